@@ -1,0 +1,28 @@
+// The kernels. Each checks its operands and plans its work once, and returns a step to run.
+// backend.py says what they compute.
+#pragma once
+
+#include <vector>
+
+#include "chain.h"
+
+namespace needle {
+
+// The instruction sets that this CPU can run, best first, and the choice of one.
+std::vector<std::string> instruction_sets();
+void use_instruction_set(const std::string& name);
+const Loops& loops();
+
+Step plan_map(Chain chain);
+Step plan_reduce(std::string_view op, const View& out, const View& a);
+// `then` runs on each finished tile. Unless `stored`, the product goes to its tile 0, and `out`
+// holds no more than partial sums.
+Step plan_matmul(const View& out, const View& a, const View& b, Chain then, bool stored);
+Step plan_gather(const View& out, const View& a, std::vector<View> indices);
+Step plan_scatter(std::string_view op, const View& out, const View& values,
+                  std::vector<View> indices);
+Step plan_softmax_loss(const View& losses, const View& slopes, const View& logits,
+                       const View& labels);
+Step plan_random(const View& out, const View& key);
+
+}  // namespace needle

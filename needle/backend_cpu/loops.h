@@ -1,0 +1,71 @@
+// The inner loops: all that is compiled once for each instruction set.
+// Kernels check arguments, cut the work into blocks and share it out; these do the arithmetic.
+#pragma once
+
+#include "view.h"
+
+namespace needle {
+
+struct Block {
+  char* data;
+  Index row, col;  // strides
+};
+
+constexpr int kMaxOperands = 7;
+
+// Operand 0 is the output. Each is contiguous along a row, or a single value (both strides 0).
+using MapLoop = void (*)(Index rows, Index cols, const Block* operands);
+using ConvertLoop = void (*)(Index rows, Index cols, Block to, Block from);
+
+struct MapOp {
+  const char* name;
+  int inputs;
+  MapLoop loops[kLaneTypes];  // null where the op has no meaning for integers
+};
+
+// Writes `cols` results of type `result`: number j reduces the elements at `reduced` from
+// `from + j * col`.
+struct ReduceOp {
+  void (*loop)(void* results, const char* from, Index cols, Index col, const Axes& reduced);
+  Dtype result;
+};
+enum Reduction { sum, max, min, argmax, kReductions };
+
+// to = addend + A B, for a few rows and one panel of columns. A is read through tables of
+// offsets, which serve a transposed matrix and a convolution's windows alike.
+struct Product {
+  Index rows, cols, depth;
+  const char* a;
+  const Index *a_rows, *a_cols;
+  Block b;       // readable in whole vectors
+  Block addend;  // null for zeros
+  Block to;
+};
+
+struct MatmulLoops {
+  Index lanes, panel_vectors;
+  void (*multiply)(const Product&);
+  // Copies a block into rows that are `to.row` apart, padded with zeros to whole vectors.
+  void (*pack)(Index rows, Index cols, Block to, Block from);
+  // to[i] = the dot product of row i of `matrix` with `vector`.
+  void (*dots)(Index rows, Index depth, Block to, Block matrix, Block vector);
+};
+
+using SoftmaxLossLoop = void (*)(Index rows, Index classes, Block losses, Block slopes,
+                                 Block logits, const Index* labels);
+using RandomLoop = void (*)(char* to, Index first, Index last, std::uint64_t key);
+
+struct Loops {
+  const MapOp* maps;  // ends with a null name
+  ConvertLoop to_lanes[kLaneTypes][kDtypes], from_lanes[kLaneTypes][kDtypes];
+  ReduceOp reductions[kLaneTypes][kReductions];
+  MatmulLoops matmul[kLaneTypes];
+  SoftmaxLossLoop softmax_loss[2];
+  RandomLoop random[2];
+};
+
+const Loops& baseline_loops();
+const Loops& avx2_loops();
+const Loops& avx512_loops();
+
+}  // namespace needle

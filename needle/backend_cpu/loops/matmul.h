@@ -1,0 +1,169 @@
+// The inner loops of a matrix product.
+#pragma once
+
+#include <array>
+
+#include "simd.h"
+
+namespace needle {
+namespace {
+
+// A tile's sums live in registers, beside one row of B and one value of A. With 32 registers the
+// widest tile is 6 rows by 4 vectors; with 16 it is 6 by 2. Each row of A also takes an address
+// register, which caps narrow tiles at 8 rows: just enough sums to hide the latency of an FMA.
+constexpr int kPanelVectors = kRegisters / 8;
+constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; }
+
+template <class T, int Rows, int Vectors>
+void multiply_tile(const Product& p, Index first_row) {
+  using V = Vec<T>;
+  V sums[Rows][Vectors] = {};
+  const char* a[Rows];
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) a[i] = p.a + p.a_rows[first_row + i];
+  char* to = p.to.data + first_row * p.to.row;
+  for (int i = 0; i < Rows; ++i)
+    for (int j = 0; j < Vectors; ++j) __builtin_prefetch(to + i * p.to.row + j * kVectorBytes, 1);
+
+  const char* b = p.b.data;
+  const Index b_row = p.b.row;
+  const Index *column = p.a_cols, *const end = column + p.depth;
+  do {
+    V row[Vectors];
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) row[j] = load<V>(b + j * kVectorBytes);
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      const V value = splat<V>(load<T>(a[i] + *column));
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) sums[i][j] = fma(value, row[j], sums[i][j]);
+    }
+    b += b_row;
+  } while (++column != end);
+
+  const Index tail = p.cols - (Vectors - 1) * kLanes<T>, to_row = p.to.row;
+  const Block addend = p.addend;
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) {
+      const bool whole = j < Vectors - 1 || tail == kLanes<T>;
+      V sum = sums[i][j];
+      if (addend.data) {
+        const char* from = addend.data + (first_row + i) * addend.row + j * kVectorBytes;
+        sum += whole ? load<V>(from) : load_first<V>(from, tail);
+      }
+      char* at = to + i * to_row + j * kVectorBytes;
+      whole ? store(at, sum) : store_first(at, sum, tail);
+    }
+  }
+}
+
+using TileLoop = void (*)(const Product&, Index);
+
+// Entry 8 * (vectors - 1) + (rows - 1) is the tile of that size.
+template <class T, std::size_t... I>
+constexpr std::array<TileLoop, sizeof...(I)> tile_table(std::index_sequence<I...>) {
+  return {multiply_tile<T, std::min<int>(I % 8 + 1, tile_rows(I / 8 + 1)), I / 8 + 1>...};
+}
+
+template <class T>
+void multiply(const Product& p) {
+  static constexpr auto tiles = tile_table<T>(std::make_index_sequence<8 * kPanelVectors>{});
+  const int vectors = ceil_div(p.cols, kLanes<T>);
+  const Index most = tile_rows(vectors);
+  for (Index row = 0; row < p.rows;) {
+    const Index left = p.rows - row;
+    // Two middling tiles are faster than a full one and a sliver.
+    const Index rows = left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
+    tiles[8 * (vectors - 1) + rows - 1](p, row);
+    row += rows;
+  }
+}
+
+// Transposes up to a square of lanes by lanes in registers: log2(lanes) perfect shuffles.
+template <class T>
+NEEDLE_INLINE void pack_transposed(Index rows, Index cols, Block to, Block from) {
+  using V = Vec<T>;
+  constexpr int n = kLanes<T>;
+  V square[n];
+#pragma GCC unroll 16
+  for (int c = 0; c < n; ++c)
+    square[c] = c < cols ? load_first<V>(from.data + c * from.col, rows) : V{};
+#pragma GCC unroll 4
+  for (int round = 1; round < n; round *= 2) {
+    V next[n];
+#pragma GCC unroll 8
+    for (int i = 0; i < n / 2; ++i) {
+      next[2 * i] = zip<0>(square[i], square[i + n / 2]);
+      next[2 * i + 1] = zip<1>(square[i], square[i + n / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < n; ++i) square[i] = next[i];
+  }
+#pragma GCC unroll 16
+  for (int r = 0; r < n; ++r)
+    if (r < rows) store(to.data + r * to.row, square[r]);
+}
+
+template <class T>
+void pack(Index rows, Index cols, Block to, Block from) {
+  using V = Vec<T>;
+  constexpr Index lanes = kLanes<T>;
+  if (from.row == kSize<T> && from.col != kSize<T>) {
+    for (Index c = 0; c < cols; c += lanes)
+      for (Index r = 0; r < rows; r += lanes)
+        pack_transposed<T>(std::min(lanes, rows - r), std::min(lanes, cols - c),
+                           {to.data + r * to.row + c * kSize<T>, to.row, 0},
+                           {from.data + r * from.row + c * from.col, 0, from.col});
+    return;
+  }
+  for (Index r = 0; r < rows; ++r, to.data += to.row, from.data += from.row) {
+    Index c = 0;
+    if (from.col == kSize<T>)
+      for (; c + lanes <= cols; c += lanes) {
+        __builtin_prefetch(from.data + 8 * from.row + c * kSize<T>);
+        store(to.data + c * kSize<T>, load<V>(from.data + c * kSize<T>));
+      }
+    for (; c < cols; c += lanes)
+      store(to.data + c * kSize<T>,
+            load_strided<V>(from.data + c * from.col, from.col, std::min(lanes, cols - c)));
+  }
+}
+
+template <class T, int Rows>
+NEEDLE_INLINE void dot_rows(Index depth, Block to, Block matrix, Block vector) {
+  using V = Vec<T>;
+  constexpr Index lanes = kLanes<T>, run = 256 * lanes;  // short runs keep a long sum accurate
+  std::conditional_t<std::is_integral_v<T>, T, double> totals[Rows] = {};
+  for (Index k = 0; k < depth;) {
+    const Index end = std::min(depth, k + run);
+    V sums[Rows] = {};
+    auto add = [&](auto read) {
+      const V x = read(vector.data + k * vector.col, vector.col);
+#pragma GCC unroll 4
+      for (int i = 0; i < Rows; ++i)
+        sums[i] = fma(x, read(matrix.data + i * matrix.row + k * matrix.col, matrix.col), sums[i]);
+    };
+    if (matrix.col == kSize<T> && vector.col == kSize<T>)
+      for (; k + lanes <= end; k += lanes) add([](const char* at, Index) { return load<V>(at); });
+    for (; k < end; k += lanes)
+      add([&](const char* at, Index col) {
+        return load_strided<V>(at, col, std::min(lanes, end - k));
+      });
+#pragma GCC unroll 4
+    for (int i = 0; i < Rows; ++i) totals[i] += sum_lanes(sums[i]);
+  }
+  for (int i = 0; i < Rows; ++i) store(to.data + i * to.row, T(totals[i]));
+}
+
+template <class T>
+void dots(Index rows, Index depth, Block to, Block matrix, Block vector) {
+  for (; rows >= 4; rows -= 4, to.data += 4 * to.row, matrix.data += 4 * matrix.row)
+    dot_rows<T, 4>(depth, to, matrix, vector);
+  for (; rows > 0; --rows, to.data += to.row, matrix.data += matrix.row)
+    dot_rows<T, 1>(depth, to, matrix, vector);
+}
+
+}  // namespace
+}  // namespace needle

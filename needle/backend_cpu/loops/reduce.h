@@ -1,0 +1,154 @@
+// Reductions. An accumulator reduces each lane on its own, and can then combine its lanes.
+#pragma once
+
+#include "math.h"
+
+namespace needle {
+namespace {
+
+template <class T>
+struct Sum;
+
+template <>
+struct Sum<Index> {
+  using Result = Index;
+  static constexpr Index identity = 0;
+  Vec<Index> total{};
+  void add(Vec<Index> x) { total += x; }
+  void write(Index* to) const { store(to, total); }
+  Index combined() const { return sum_lanes(total); }
+};
+
+// Floats are summed as doubles.
+template <>
+struct Sum<float> {
+  using Result = double;
+  static constexpr float identity = 0;
+  Vec<double> low{}, high{};
+  void add(Vec<float> x) {
+    auto wide = __builtin_convertvector(x, Vec<double, kLanes<float>>);
+    low += load<Vec<double>>(&wide);
+    high += load<Vec<double>>(reinterpret_cast<char*>(&wide) + kVectorBytes);
+  }
+  void write(double* to) const { store(to, low), store(to + kLanes<double>, high); }
+  double combined() const { return sum_lanes(low + high); }
+};
+
+// Doubles carry the rounding error of each addition along (Knuth's two-sum).
+template <>
+struct Sum<double> {
+  using Result = double;
+  static constexpr double identity = 0;
+  Vec<double> total{}, error{};
+  void add(Vec<double> x) {
+    Vec<double> next = total + x, taken = next - total;
+    error += (total - (next - taken)) + (x - taken);
+    total = next;
+  }
+  Vec<double> corrected() const { return error == error ? total + error : total; }
+  void write(double* to) const { store(to, corrected()); }
+  double combined() const { return sum_lanes(corrected()); }
+};
+
+template <class T>
+constexpr T kHighest =
+    std::is_integral_v<T> ? std::numeric_limits<T>::max() : std::numeric_limits<T>::infinity();
+template <class T>
+constexpr T kLowest = std::is_integral_v<T> ? std::numeric_limits<T>::min() : -kHighest<T>;
+
+template <class T, bool Largest>
+struct Extreme {
+  using Result = T;
+  static constexpr T identity = Largest ? kLowest<T> : kHighest<T>;
+  Vec<T> best = splat<Vec<T>>(identity);
+  static Vec<T> pick(Vec<T> a, Vec<T> b) { return Largest ? maximum(a, b) : minimum(a, b); }
+  void add(Vec<T> x) { best = pick(best, x); }
+  void write(T* to) const { store(to, best); }
+  T combined() const { return across_lanes(best, pick)[0]; }
+};
+
+// The first largest value, or the first NaN.
+template <class T>
+struct Argmax {
+  using Result = Index;
+  using V = Vec<T>;
+  static constexpr T identity = kLowest<T>;
+  V best = splat<V>(identity);
+  Bits<V> position{}, seen{};
+  void add(V x) {
+    position = best != best ? position : x <= best ? position : seen;
+    best = maximum(best, x);
+    seen += 1;
+  }
+  void write(Index* to) const {
+    for (Index i = 0; i < kLanes<T>; ++i) to[i] = position[i];
+  }
+  Index combined() const {
+    const T top = across_lanes(best, [](V a, V b) { return maximum(a, b); })[0];
+    Index first = kHighest<Index>;
+    for (Index i = 0; i < kLanes<T>; ++i)
+      if (best[i] == top || best[i] != best[i])
+        first = std::min<Index>(first, position[i] * kLanes<T> + i);
+    return first;
+  }
+};
+
+// Calls f(start, length, stride) on each run of the innermost axis.
+template <class F>
+NEEDLE_INLINE void each_run(const char* from, const Axes& axes, F f) {
+  const int inner = axes.ndim - 1;
+  Index runs = 1;
+  for (int i = 0; i < inner; ++i) runs *= axes.shape[i];
+  for (Index run = 0; run < runs; ++run)
+    f(from + axes.offset_of(run, inner), axes.shape[inner], axes.strides[inner]);
+}
+
+// Neighbouring results share a vector: lane i reduces column i. The last vector has `tail` lanes.
+template <class T, class Accumulator, int Vectors>
+NEEDLE_INLINE void reduce_down(typename Accumulator::Result* results, const char* from, Index tail,
+                               const Axes& reduced) {
+  Accumulator accumulators[Vectors];
+  each_run(from, reduced, [&](const char* run, Index n, Index stride) {
+    for (Index i = 0; i < n; ++i, run += stride) {
+      for (int v = 0; v < Vectors - 1; ++v)
+        accumulators[v].add(load<Vec<T>>(run + v * kVectorBytes));
+      accumulators[Vectors - 1].add(load_first<Vec<T>>(run + (Vectors - 1) * kVectorBytes, tail));
+    }
+  });
+  for (int v = 0; v < Vectors; ++v) accumulators[v].write(results + v * kLanes<T>);
+}
+
+template <class T, class Accumulator>
+void reduce_loop(void* to, const char* from, Index cols, Index col, const Axes& reduced) {
+  using V = Vec<T>;
+  constexpr Index lanes = kLanes<T>;
+  auto* results = static_cast<typename Accumulator::Result*>(to);
+  Index c = 0;
+  if (col == kSize<T>) {
+    for (; c + 3 * lanes < cols; c += 4 * lanes)
+      reduce_down<T, Accumulator, 4>(results + c, from + c * col,
+                                     std::min(lanes, cols - c - 3 * lanes), reduced);
+    for (; c < cols; c += lanes)
+      reduce_down<T, Accumulator, 1>(results + c, from + c * col, std::min(lanes, cols - c),
+                                     reduced);
+  }
+  // Argmax counts vectors, so over several axes it takes each value alone, in all its lanes.
+  const bool singly = std::is_same_v<Accumulator, Argmax<T>> && reduced.ndim > 1;
+  for (; c < cols; ++c) {
+    Accumulator accumulator;
+    each_run(from + c * col, reduced, [&](const char* run, Index n, Index stride) {
+      Index i = 0;
+      if (singly)
+        for (; i < n; ++i) accumulator.add(splat<V>(load<T>(run + i * stride)));
+      if (stride == kSize<T>)
+        for (; i + lanes <= n; i += lanes) accumulator.add(load<V>(run + i * stride));
+      for (; i < n; i += lanes)
+        accumulator.add(load_strided<V>(run + i * stride, stride, std::min(lanes, n - i),
+                                        Accumulator::identity));
+    });
+    results[c] = singly ? accumulator.combined() / lanes : accumulator.combined();
+  }
+}
+
+}  // namespace
+}  // namespace needle

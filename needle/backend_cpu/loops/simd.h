@@ -1,0 +1,161 @@
+// Vector types, and the few operations on them that need intrinsics.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "../loops.h"
+
+#define NEEDLE_INLINE inline __attribute__((always_inline))
+
+namespace needle {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16, kRegisters = 32;
+#else
+constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+template <class T>
+constexpr Index kLanes = kVectorBytes / sizeof(T);
+template <class T>
+constexpr Index kSize = sizeof(T);
+
+template <class T, int Lanes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+template <class T, int Lanes = kLanes<T>>
+using Vec = typename VectorOf<T, Lanes>::type;
+template <class V>
+using Lane = std::decay_t<decltype(V{}[0])>;
+template <class V>
+using Bits = decltype(V{} < V{});  // signed integers as wide as V's lanes
+
+template <class V>
+NEEDLE_INLINE V splat(Lane<V> x) {
+  return x - V{};  // x + 0 would lose the sign of -0
+}
+
+template <class V>
+NEEDLE_INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+NEEDLE_INLINE void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+template <class V>
+NEEDLE_INLINE Bits<V> lanes_below(Index n) {
+  Bits<V> lane{};
+  for (Index i = 0; i < kLanes<Lane<V>>; ++i) lane[i] = i;
+  return lane < Lane<Bits<V>>(n);
+}
+
+// The first n lanes, then zeros. Memory past them is not touched.
+template <class V>
+NEEDLE_INLINE V load_first(const void* from, Index n) {
+#if defined(__AVX512F__)
+  return V(_mm512_maskz_loadu_epi32((1u << n * sizeof(Lane<V>) / 4) - 1, from));
+#elif defined(__AVX2__)
+  return V(_mm256_maskload_epi32(static_cast<const int*>(from), __m256i(lanes_below<V>(n))));
+#else
+  V v{};
+  for (Index i = 0; i < kLanes<Lane<V>>; ++i)
+    if (i < n) v[i] = static_cast<const Lane<V>*>(from)[i];
+  return v;
+#endif
+}
+
+template <class V>
+NEEDLE_INLINE void store_first(void* to, V v, Index n) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_epi32(to, (1u << n * sizeof(Lane<V>) / 4) - 1, __m512i(v));
+#elif defined(__AVX2__)
+  _mm256_maskstore_epi32(static_cast<int*>(to), __m256i(lanes_below<V>(n)), __m256i(v));
+#else
+  for (Index i = 0; i < kLanes<Lane<V>>; ++i)
+    if (i < n) static_cast<Lane<V>*>(to)[i] = v[i];
+#endif
+}
+
+// n values that are `stride` apart, then `fill`.
+template <class V>
+NEEDLE_INLINE V load_strided(const char* from, Index stride, Index n, Lane<V> fill = 0) {
+  V v = splat<V>(fill);
+  if (stride == kSize<Lane<V>>) return lanes_below<V>(n) ? load_first<V>(from, n) : v;
+  for (Index i = 0; i < n; ++i) v[i] = load<Lane<V>>(from + i * stride);
+  return v;
+}
+
+// a * b + c. The build never contracts on its own, so a result cannot depend on inlining.
+template <class V>
+NEEDLE_INLINE V fma(V a, V b, V c) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Lane<V>, float>) return _mm512_fmadd_ps(a, b, c);
+  if constexpr (std::is_same_v<Lane<V>, double>) return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<Lane<V>, float>) return _mm256_fmadd_ps(a, b, c);
+  if constexpr (std::is_same_v<Lane<V>, double>) return _mm256_fmadd_pd(a, b, c);
+#elif defined(__aarch64__)
+  if constexpr (std::is_same_v<Lane<V>, float>) return vfmaq_f32(c, a, b);
+  if constexpr (std::is_same_v<Lane<V>, double>) return vfmaq_f64(c, a, b);
+#endif
+  return a * b + c;
+}
+
+template <class V, class F>
+NEEDLE_INLINE V each_lane(V x, F f) {
+  for (Index i = 0; i < kLanes<Lane<V>>; ++i) x[i] = f(x[i]);
+  return x;
+}
+
+// Interleaves the low (Half = 0) or high (Half = 1) halves of a and b.
+template <int Half, class V, std::size_t... I>
+NEEDLE_INLINE V zip(V a, V b, std::index_sequence<I...>) {
+  constexpr int n = sizeof...(I);
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (Half * n / 2 + I / 2 + I % 2 * n)...);
+#else
+  return __builtin_shuffle(a, b, Bits<V>{(Half * n / 2 + I / 2 + I % 2 * n)...});
+#endif
+}
+
+template <int Half, class V>
+NEEDLE_INLINE V zip(V a, V b) {
+  return zip<Half>(a, b, std::make_index_sequence<kLanes<Lane<V>>>{});
+}
+
+// Combines all of v's lanes with f, and leaves the result in every lane.
+template <class V, class F>
+NEEDLE_INLINE V across_lanes(V v, F f) {
+#pragma GCC unroll 4
+  for (Index n = 1; n < kLanes<Lane<V>>; n *= 2) v = f(zip<0>(v, v), zip<1>(v, v));
+  return v;
+}
+
+template <class V>
+NEEDLE_INLINE Lane<V> sum_lanes(V v) {
+  return across_lanes(v, [](V a, V b) { return a + b; })[0];
+}
+
+}  // namespace
+}  // namespace needle

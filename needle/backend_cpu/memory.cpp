@@ -1,0 +1,96 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cstdint>
+#include <cstdlib>
+#include <new>
+#include <utility>
+
+namespace needle {
+namespace {
+
+constexpr std::size_t kLine = 64, kHugePage = 2 << 20;
+constexpr std::size_t kMostIdle = 512 << 20, kMostIdleWhenGrowing = 64 << 20;
+
+// Sits in the cache line before the data.
+struct Header {
+  Header* next;
+  std::size_t bytes;
+  int size_class;
+};
+
+Header* idle[64 * 8];
+std::size_t idle_bytes = 0;
+
+char* aligned(std::size_t bytes) {
+  const bool large = bytes >= kHugePage / 2;
+  if (large) bytes = (bytes + kHugePage - 1) / kHugePage * kHugePage;
+  void* data = nullptr;
+  if (posix_memalign(&data, large ? kHugePage : kLine, bytes) != 0) return nullptr;
+#ifdef MADV_HUGEPAGE
+  // Contiguous physical pages also spread a weight evenly over the sets of the L2 cache.
+  if (large) madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return static_cast<char*>(data);
+}
+
+void free_idle() {
+  for (Header*& list : idle)
+    while (list) std::free(std::exchange(list, list->next));
+  idle_bytes = 0;
+}
+
+}  // namespace
+
+void* allocate(std::size_t bytes) {
+  static const std::size_t physical = std::size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  if (bytes > physical) return nullptr;
+  // Eight sizes to each power of two, so at most an eighth is wasted.
+  const int shift = std::bit_width(bytes | 511) - 4;
+  const std::size_t steps = (bytes >> shift) + 1;
+  const int size_class = 8 * shift + steps;
+  Header* block = idle[size_class];
+  if (block) {
+    idle[size_class] = block->next;
+    idle_bytes -= block->bytes;
+  } else {
+    if (idle_bytes > kMostIdleWhenGrowing) free_idle();
+    char* fresh = aligned(kLine + (steps << shift));
+    if (!fresh) return nullptr;
+    block = new (fresh) Header{nullptr, steps << shift, size_class};
+  }
+  return reinterpret_cast<char*>(block) + kLine;
+}
+
+void release(void* data) {
+  auto* block = reinterpret_cast<Header*>(static_cast<char*>(data) - kLine);
+#ifndef __SANITIZE_ADDRESS__  // reuse would hide a use after free
+  if (idle_bytes + block->bytes <= kMostIdle) {
+    block->next = std::exchange(idle[block->size_class], block);
+    idle_bytes += block->bytes;
+    return;
+  }
+#endif
+  std::free(block);
+}
+
+char* scratch(Scratch purpose, std::size_t bytes) {
+  thread_local struct Area {
+    char* data = nullptr;
+    std::size_t bytes = 0;
+    ~Area() { std::free(data); }
+  } areas[int(Scratch::count)];
+  Area& area = areas[int(purpose)];
+  if (area.bytes < bytes) {
+    char* larger = aligned(bytes);
+    if (!larger) throw std::bad_alloc();
+    std::free(std::exchange(area.data, larger));
+    area.bytes = bytes;
+  }
+  return area.data;
+}
+
+}  // namespace needle

@@ -1,0 +1,127 @@
+#include "threads.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace needle {
+namespace {
+
+// Long enough to span the Python between two kernels of one training step.
+constexpr auto kSpinBeforeSleep = std::chrono::microseconds(500);
+
+// Polls for a moment, then offers the core to anyone else who wants it.
+template <class Ready>
+bool poll(Ready ready) {
+  for (int i = 0; i < 256; ++i) {
+    if (ready()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+// A posted part belongs to whoever claims it first. The caller takes back any that a worker has
+// not started, so a worker that is asleep, or has lost its core, holds nobody up.
+struct alignas(128) Worker {
+  enum State { idle, posted, claimed };
+  std::atomic<State> state{idle};
+  std::atomic<bool> asleep{false};
+  void (*call)(const void*, Index);
+  const void* task;
+  std::exception_ptr failure;
+  std::mutex mutex;
+  std::condition_variable wake;
+
+  void post(void (*new_call)(const void*, Index), const void* new_task) {
+    call = new_call, task = new_task;
+    state = posted;
+    if (!asleep) return;
+    {
+      std::lock_guard lock(mutex);
+    }
+    wake.notify_one();
+  }
+
+  void run_if_unclaimed(Index part) {
+    State expected = posted;
+    if (!state.compare_exchange_strong(expected, claimed)) return;
+    try {
+      call(task, part);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    state.store(idle, std::memory_order_release);
+  }
+
+  [[noreturn]] void serve(Index part) {
+    auto has_work = [&] { return state == posted; };
+    for (;;) {
+      const auto deadline = std::chrono::steady_clock::now() + kSpinBeforeSleep;
+      while (!poll(has_work)) {
+        if (std::chrono::steady_clock::now() < deadline) continue;
+        std::unique_lock lock(mutex);
+        asleep = true;
+        if (!has_work()) wake.wait(lock);
+        asleep = false;
+        break;
+      }
+      run_if_unclaimed(part);
+    }
+  }
+};
+
+struct Pool {
+  std::atomic<bool> in_use{false};
+  Index started = 1;  // worker 0 stands for the caller
+  Worker workers[kMaxThreads];
+
+  void start(Index count) {
+    try {
+      for (; started < count; ++started)
+        std::thread(&Worker::serve, &workers[started], started).detach();
+    } catch (const std::exception&) {
+      // Out of threads: the caller will claim their parts.
+    }
+  }
+};
+
+// Never destroyed: its threads outlive main. A forked child has none of them, and starts afresh.
+Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Pool);
+std::atomic<int> threads{1};
+
+}  // namespace
+
+int thread_count() { return threads.load(std::memory_order_relaxed); }
+
+void set_thread_count(int count) {
+  require(count >= 1 && count <= kMaxThreads, "the number of threads must be from 1 to 256");
+  threads = count;
+}
+
+void run_parts(Index parts, void (*call)(const void*, Index), const void* task) {
+  if (pool->in_use.exchange(true, std::memory_order_acquire)) {
+    for (Index part = 0; part < parts; ++part) call(task, part);
+    return;
+  }
+  pool->start(parts);
+  Worker* workers = pool->workers;
+  for (Index part = parts - 1; part >= 0; --part) workers[part].post(call, task);
+  for (Index part = 0; part < parts; ++part) workers[part].run_if_unclaimed(part);
+  std::exception_ptr failure;
+  for (Index part = 0; part < parts; ++part) {
+    while (!poll([&] { return workers[part].state == Worker::idle; })) continue;
+    if (workers[part].failure) failure = std::exchange(workers[part].failure, nullptr);
+  }
+  pool->in_use.store(false, std::memory_order_release);
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace needle

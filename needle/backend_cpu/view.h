@@ -1,0 +1,98 @@
+// How a kernel sees an array: where it starts, its dtype, its shape and its strides.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <stdexcept>
+#include <string>
+
+namespace needle {
+
+using Index = std::int64_t;
+constexpr int kMaxAxes = 16;
+
+// Arithmetic runs in the first three, the lane types. The others are converted on the way.
+enum Dtype : std::uint8_t { f32, f64, i64, boolean, u8, i8, u16, i16, u32, i32, u64 };
+constexpr int kLaneTypes = 3, kDtypes = 11;
+
+constexpr Index size_of(Dtype dtype) {
+  constexpr Index sizes[kDtypes] = {4, 8, 8, 1, 1, 1, 2, 2, 4, 4, 8};
+  return sizes[dtype];
+}
+constexpr bool is_float(Dtype dtype) { return dtype <= f64; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// The address of each of a program's buffers. An eager call has one buffer, at address 0.
+using Bases = const std::intptr_t*;
+
+// A kernel call, checked and planned. It may run many times, from any thread.
+struct Step {
+  std::function<void(Bases)> run;
+  double work;  // roughly, in elements visited
+};
+
+// A shape with strides, which are in bytes here and everywhere else.
+struct Axes {
+  int ndim = 0;
+  Index shape[kMaxAxes], strides[kMaxAxes];
+
+  Index size() const {
+    Index n = 1;
+    for (int i = 0; i < ndim; ++i) n *= shape[i];
+    return n;
+  }
+
+  // Adds an inner axis, merged into the last one if that visits the same bytes in the same order.
+  void push(Index n, Index stride) {
+    if (n == 1) return;
+    if (ndim > 0 && strides[ndim - 1] == n * stride) {
+      shape[ndim - 1] *= n;
+    } else {
+      shape[ndim++] = n;
+    }
+    strides[ndim - 1] = stride;
+  }
+
+  Axes merged(int first, int last) const {
+    Axes result;
+    for (int i = first; i < last; ++i) result.push(shape[i], strides[i]);
+    if (result.ndim == 0) result.shape[0] = 1, result.strides[0] = 0, result.ndim = 1;
+    return result;
+  }
+
+  // The byte offset of element `flat`, counted in row-major order over the first `axes` axes.
+  Index offset_of(Index flat, int axes) const {
+    Index offset = 0;
+    for (int i = axes - 1; i > 0; --i) {
+      offset += flat % shape[i] * strides[i];
+      flat /= shape[i];
+    }
+    return axes > 0 ? offset + flat * strides[0] : 0;
+  }
+};
+
+struct View : Axes {
+  enum Kind : std::uint8_t {
+    memory,  // `offset` bytes into buffer `slot`
+    scalar,  // a Python number, held in `value`
+    tile,    // a fused chain's intermediate, which only ever exists in scratch tile `slot`
+  };
+  Kind kind = memory;
+  Dtype dtype = f32;
+  int slot = 0;
+  Index offset = 0;
+  union {
+    float f32;
+    double f64;
+    Index i64;
+  } value{};
+
+  char* data(Bases bases) const { return reinterpret_cast<char*>(bases[slot] + offset); }
+};
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+}  // namespace needle

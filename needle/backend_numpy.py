@@ -1,0 +1,141 @@
+"""The reference backend: each kernel of backend.py, in plain numpy."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from needle.backend import Array, DType
+
+empty = np.empty
+
+
+def _flushed(x: Array) -> Array:
+    return np.where(abs(x) < np.finfo(x.dtype).tiny, 0, x)
+
+
+def _sigmoid(x: Array) -> Array:
+    small = np.exp(-abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _power(a: Array, b: Array) -> Array:
+    if a.dtype.kind != "f":
+        return np.where((b < 0) & (abs(a) != 1), 0, a ** abs(b))
+    # numpy takes a lone exponent of 0.5 for a square root, which differs at -0 and -inf.
+    return np.where((b == 0.5) & ((a == 0) | np.isinf(a)), abs(a), a**b)
+
+
+MAPS: dict[str, Callable[..., Any]] = {
+    "copy": lambda x: x,
+    "negate": np.negative,
+    "abs": np.abs,
+    "sign": lambda x: (x > 0) * 1 - (x < 0),
+    "relu": lambda x: np.where(x <= 0, 0, x),
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "tanh": np.tanh,
+    "sigmoid": _sigmoid,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "sin": np.sin,
+    "cos": np.cos,
+    "erf": np.vectorize(math.erf, otypes=[float]),
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "power": _power,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "equal": np.equal,
+    "not_equal": np.not_equal,
+    "gate": lambda x, by: np.where(by <= 0, 0, x),
+    "match": lambda x, a, b: np.where(a == b, x, 0),
+    "where": np.where,
+    "descend": lambda x, slope, rate: x - rate * slope,
+    "decay": lambda moment, x, keep, take: _flushed(keep * moment + take * x),
+    "decay_square": lambda moment, x, keep, take: _flushed(keep * moment + take * x * x),
+    "adam": lambda x, mean, square, rate, eps: x - rate * (mean / (np.sqrt(square) + eps)),
+}
+
+
+def _working_dtype(out: Array, inputs: tuple[Array | float, ...]) -> DType:
+    if out.dtype.kind == "f":
+        return out.dtype
+    floats = [x for x in inputs if np.asarray(x).dtype.kind == "f"]
+    return np.result_type(*floats or [np.int64])
+
+
+def map(op: str, out: Array, *inputs: Array | float) -> None:
+    dtype = _working_dtype(out, inputs)
+    with np.errstate(all="ignore"):
+        out[...] = MAPS[op](*(np.asarray(x).astype(dtype, copy=False) for x in inputs))
+
+
+def reduce(op: str, out: Array, a: Array) -> None:
+    axes = tuple(i for i, n in enumerate(out.shape) if n == 1)
+    with np.errstate(all="ignore"):
+        if op == "sum":
+            out[...] = a.sum(axes, np.float64 if a.dtype.kind == "f" else None, keepdims=True)
+        elif op == "argmax":
+            rows = np.moveaxis(a, axes, range(-len(axes), 0))
+            count = math.prod(a.shape[i] for i in axes)
+            out[...] = rows.reshape(out.size, count).argmax(1).reshape(out.shape)
+        else:
+            out[...] = getattr(a, op)(axes, keepdims=True)
+
+
+def matmul(out: Array, a: Array, b: Array) -> None:
+    with np.errstate(all="ignore"):
+        np.matmul(a.reshape(*out.shape[:-1], b.shape[-2]), b, out=out)
+
+
+def _check_indices(a: Array, indices: tuple[Array, ...]) -> None:
+    for index, n in zip(indices, a.shape, strict=False):
+        if (bad := index[(index < -n) | (index >= n)]).size:
+            raise IndexError(f"index {bad[0]} is out of range for an axis of size {n}")
+
+
+def gather(out: Array, a: Array, *indices: Array) -> None:
+    _check_indices(a, indices)
+    out[...] = a[indices]
+
+
+def scatter(op: str, out: Array, values: Array, *indices: Array) -> None:
+    _check_indices(out, indices)
+    with np.errstate(all="ignore"):
+        if op == "add":
+            np.add.at(out, indices, values)
+        else:
+            out[indices] = values
+
+
+def softmax_loss(losses: Array, slopes: Array, logits: Array, labels: Array) -> None:
+    classes = logits.shape[1]
+    if (bad := labels[(labels < 0) | (labels >= classes)]).size:
+        raise IndexError(f"label {bad[0]} is out of range for {classes} classes")
+    chosen = np.arange(len(labels)), labels
+    with np.errstate(all="ignore"):
+        shifted = logits - logits.max(1, keepdims=True, initial=-np.inf)
+        weights = np.exp(shifted)
+        totals = weights.sum(1)
+        losses[...] = np.log(totals) - shifted[chosen]
+        slopes[...] = weights / totals[:, None]
+        slopes[chosen] -= 1
+
+
+def _scramble(x: Array) -> Array:
+    """MurmurHash3's finaliser."""
+    x = (x ^ x >> 16) * 0x85EBCA6B
+    x = (x ^ x >> 13) * 0xC2B2AE35
+    return x ^ x >> 16
+
+
+def random(out: Array, key: Array) -> None:
+    high, low = divmod(key.item() % 2**64, 2**32)
+    bits = _scramble(_scramble(np.arange(out.size, dtype=np.uint32) + low) ^ high) >> 8
+    out[...] = bits.reshape(out.shape) / 2**24
