@@ -1,0 +1,175 @@
+"""Derivatives as functions, shaped like JAX's.
+
+Arguments are tensors, arrays or floats, or lists, tuples and dicts of them. No `.grad` is touched.
+A result stays in the graph if it depends on anything outside that requires a gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from needle import devices, ops, trees
+from needle.arrays import float64
+from needle.autograd import Tensor, Tie, ancestors, as_tensors, backpropagate, zero_gradient
+from needle.factories import tensor
+from needle.modes import Using, mode
+
+Function = Callable[..., Any]
+Argnums = int | Sequence[int]
+
+
+def _variable(value: Any, device: devices.Device) -> Tensor:
+    """A node of its own for each argument, so that no inner derivative mistakes it for another."""
+    x = value if isinstance(value, Tensor) else tensor(np.asarray(value), device=device)
+    x = x if x.dtype.kind == "f" else x.to(float64)
+    return Tie()(x) if x.requires_grad and mode.grad else x.detach().requires_grad_()
+
+
+def _gradients(
+    outputs: list[Tensor], seeds: list[Any], variables: list[Tensor], keep_graph: bool
+) -> list[Tensor]:
+    totals: dict[int, Tensor] = {}
+    for output, seed in zip(outputs, seeds, strict=True):
+        wanted = set(map(id, variables))
+        for node in sorted(ancestors(output), key=lambda node: node._born):
+            if any(id(x) in wanted for x in node.inputs):
+                wanted.add(id(node))
+        if id(output) in wanted:
+            with Using(grad=keep_graph, wanted=wanted):
+                for key, part in backpropagate(output, seed, variables).items():
+                    totals[key] = totals[key] + part if key in totals else part
+    return [totals[id(x)] if id(x) in totals else zero_gradient(x) for x in variables]
+
+
+class _Linearisation:
+    """f, run on fresh variables, with its graph kept for any number of backward passes."""
+
+    def __init__(self, f: Function, primals: Sequence[Any]) -> None:
+        given = trees.leaves(list(primals))
+        device = next((x.device for x in given if isinstance(x, Tensor)), devices.device())
+        self.variables = [_variable(x, device) for x in given]
+        self.primals = trees.with_leaves(list(primals), self.variables)
+        with Using(grad=True, eager=True):
+            self.result = f(*trees.with_leaves(self.primals, self.variables))
+        self.outputs = trees.leaves(self.result)
+        for y in self.outputs:
+            if not isinstance(y, Tensor):
+                raise TypeError(
+                    f"the function returned a {type(y).__name__}, which has no graph; "
+                    "compute the result with tensor ops, without item() or numpy()"
+                )
+        own = set(map(id, self.variables))
+        self.depends_on_outside = any(
+            node.op is None and node.requires_grad and id(node) not in own
+            for y in self.outputs
+            for node in ancestors(y)
+        )
+
+    def keeps_graph(self, *extra: Any) -> bool:
+        return mode.grad and (
+            self.depends_on_outside or any(getattr(x, "requires_grad", False) for x in extra)
+        )
+
+    def value(self) -> Any:
+        return self.result if self.keeps_graph() else trees.map_leaves(Tensor.detach, self.result)
+
+    def pull_back(self, cotangent: Any) -> tuple[Any, ...]:
+        seeds = trees.leaves_like(self.result, cotangent)
+        grads = _gradients(self.outputs, seeds, self.variables, self.keeps_graph(*seeds))
+        return tuple(trees.with_leaves(self.primals, grads))
+
+
+def _at(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) -> _Linearisation:
+    """Linearise f in one argument, which is a tuple of the chosen ones if `argnums` is."""
+    chosen = [argnums] if isinstance(argnums, int) else list(argnums)
+    valid = {i % len(args) for i in chosen if -len(args) <= i < len(args)}
+    if len(valid) != len(chosen):
+        raise ValueError(f"argnums={argnums} does not pick distinct ones of {len(args)} arguments")
+
+    def restricted(values: Any) -> Any:
+        full = list(args)
+        for i, value in zip(chosen, [values] if isinstance(argnums, int) else values, strict=True):
+            full[i] = value
+        return f(*full, **kwargs)
+
+    picked = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in chosen)
+    return _Linearisation(restricted, [picked])
+
+
+def value_and_grad(f: Function, argnums: Argnums = 0) -> Function:
+    """Return a function that gives f's scalar value and its gradient, from one run of f."""
+
+    def evaluate(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        point = _at(f, argnums, args, kwargs)
+        if not isinstance(point.result, Tensor) or point.result.numel() != 1:
+            shapes = trees.map_leaves(lambda y: y.shape, point.result)
+            raise ValueError(f"grad needs a scalar result, not the shape {shapes}; use jacobian")
+        return point.value(), point.pull_back(None)[0]
+
+    return evaluate
+
+
+def grad(f: Function, argnums: Argnums = 0) -> Function:
+    """Return the gradient of a scalar function, by the arguments at `argnums`.
+
+    >>> grad(grad(lambda x: x**3))(2.0).item()
+    12.0
+    """
+    evaluate = value_and_grad(f, argnums)
+    return lambda *args, **kwargs: evaluate(*args, **kwargs)[1]
+
+
+def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
+    """Return f(*primals), and a function from a cotangent to a tuple of the primals' gradients."""
+    point = _Linearisation(f, primals)
+    return point.value(), point.pull_back
+
+
+def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    """Return f(*primals), and its derivative in the direction of `tangents`.
+
+    The backward pass is linear in its cotangent, so differentiating it by that gives forward mode.
+    """
+    if not isinstance(primals, list | tuple) or not isinstance(tangents, list | tuple):
+        raise TypeError("jvp: primals and tangents must be tuples, with an entry for each argument")
+    point = _Linearisation(f, primals)
+    pairs = zip(point.variables, trees.leaves_like(point.primals, tangents), strict=True)
+    seeds = [as_tensors(x, tangent)[1] for x, tangent in pairs]
+    for x, seed in zip(point.variables, seeds, strict=True):
+        if seed.shape != x.shape:
+            raise ValueError(f"jvp: a primal is {x.shape}, but its tangent is {seed.shape}")
+    cotangents = [zero_gradient(y).requires_grad_() for y in point.outputs]
+    grads = _gradients(point.outputs, cotangents, point.variables, keep_graph=True)
+    slopes = _gradients(grads, seeds, cotangents, point.keeps_graph(*seeds))
+    return point.value(), trees.with_leaves(point.result, slopes)
+
+
+def jacobian(f: Function, argnums: Argnums = 0) -> Function:
+    """Return a function that gives df/dx, of shape f.shape + x.shape: a backward pass a row."""
+
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        point = _at(f, argnums, args, kwargs)
+
+        def block(y: Tensor) -> Any:
+            rows = []
+            for position in np.ndindex(y.shape):
+                seed = zero_gradient(y)
+                seed[position] = 1
+                rows.append(_gradients([y], [seed], point.variables, point.keeps_graph()))
+            blocks = [
+                (
+                    ops.stack([row[i] for row in rows]) if rows else zero_gradient(x[None][:0])
+                ).reshape(y.shape + x.shape)
+                for i, x in enumerate(point.variables)
+            ]
+            return trees.with_leaves(point.primals[0], blocks)
+
+        return trees.map_leaves(block, point.result)
+
+    return evaluate
+
+
+def hessian(f: Function, argnums: Argnums = 0) -> Function:
+    """Return a function that gives the second derivatives, of shape f.shape + x.shape + x.shape."""
+    return jacobian(jacobian(f, argnums), argnums)

@@ -1,0 +1,57 @@
+"""What numpy's functions do with a tensor: stay in the graph, or refuse to drop its gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from needle import trees
+from needle.arrays import read_only
+from needle.autograd import Tensor
+from needle.modes import mode
+from needle.ops import comparisons, elementwise, linalg
+
+_SAME_NAME = "add subtract multiply divide power exp log sqrt sin cos tanh maximum minimum"
+
+_UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
+    **{getattr(np, name): getattr(elementwise, name) for name in _SAME_NAME.split()},
+    np.negative: elementwise.negate,
+    np.absolute: elementwise.abs,
+    np.square: lambda a: a**2,
+    np.matmul: linalg.matmul,
+    np.less: comparisons.less,
+    np.less_equal: comparisons.less_equal,
+    np.greater: lambda a, b: comparisons.less(b, a),
+    np.greater_equal: lambda a, b: comparisons.less_equal(b, a),
+    np.equal: comparisons.equal,
+    np.not_equal: comparisons.not_equal,
+}
+
+_IGNORE_VALUES = {"zeros_like", "ones_like", "empty_like"}
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if ufunc in _UFUNCS and method == "__call__" and not kwargs:
+        return _UFUNCS[ufunc](*args)
+    if method == "at" and isinstance(args[0], Tensor):  # numpy lets it write to read-only arrays
+        raise TypeError(f"np.{ufunc.__name__}.at cannot write to a tensor")
+    return call_on_arrays(getattr(ufunc, method), ufunc.__name__, args, kwargs)
+
+
+def call_on_arrays(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    """Run numpy on read-only views. Bools, indices and shapes have no gradient to lose."""
+    tensors = [x for x in trees.leaves((args, kwargs)) if isinstance(x, Tensor)]
+    if not tensors:
+        return NotImplemented
+    tracked = mode.grad and name not in _IGNORE_VALUES and any(x.requires_grad for x in tensors)
+    if not (tracked and "out" in kwargs):
+        args, kwargs = trees.map_leaves(
+            lambda x: read_only(x._read(f"np.{name}()")) if isinstance(x, Tensor) else x,
+            (args, kwargs),
+        )
+        result = function(*args, **kwargs)
+        if not tracked or all(np.asarray(x).dtype.kind in "biuU" for x in trees.leaves(result)):
+            return result
+    raise TypeError(
+        f"np.{name} would drop this tensor's gradient; use needle's ops, or pass tensor.numpy()"
+    )

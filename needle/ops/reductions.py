@@ -1,0 +1,217 @@
+"""Reductions, and the softmax family.
+
+They take `axes` and `keepdims`, and also numpy's `axis` and PyTorch's `dim` and `keepdim`.
+"""
+
+import builtins
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from needle.arrays import as_axes, as_axis, floating
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors, wrap
+from needle.backend import Array, Shape
+from needle.modes import mode
+from needle.ops.elementwise import DivScalar, exp, log, sqrt, where
+from needle.ops.shapes import BroadcastTo, Reshape, one_axis, reduce_to, reshape
+
+
+def _resolve(
+    op: str,
+    a: Operand,
+    axes: Any = None,
+    keepdims: bool = False,
+    *,
+    axis: Any = None,
+    dim: Any = None,
+    keepdim: bool = False,
+) -> tuple[Tensor, Shape, bool]:
+    if not isinstance(a, Tensor):
+        (a,) = as_tensors(a)
+    if axis is not None or dim is not None:
+        axes = one_axis(op, None, axes=axes, axis=axis, dim=dim)
+    return a, as_axes(op, axes, a.ndim), keepdims or keepdim
+
+
+class Reduction(KernelOp):
+    kernel: str
+
+    def __init__(self, axes: Shape, keepdims: bool = False) -> None:
+        self.axes, self.keepdims = axes, keepdims
+
+    def kept(self, shape: Shape) -> Shape:
+        return tuple([1 if i in self.axes else n for i, n in enumerate(shape)])
+
+    def count(self, shape: Shape) -> int:
+        return math.prod([shape[i] for i in self.axes])
+
+    def compute(self, a: Array) -> Array:
+        shape = kept = self.kept(a.shape)
+        if not self.keepdims:
+            shape = tuple([n for i, n in enumerate(a.shape) if i not in self.axes])
+        if self.kernel != "sum" and self.count(a.shape) == 0:
+            raise ValueError(f"{self.kernel}: the input of shape {a.shape} is empty")
+        return reduce_to(self.device, self.kernel, a, kept, shape)
+
+    def restore_axes(self, reduced: Tensor, shape: Shape) -> Tensor:
+        return Reshape(self.kept(shape))(reduced) if reduced.ndim and not self.keepdims else reduced
+
+
+class Summation(Reduction):
+    kernel = "sum"
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        shape = node.inputs[0].shape
+        return BroadcastTo(shape)(self.restore_axes(grad, shape))
+
+
+def summation(a: Operand, axes: Any = None, keepdims: bool = False, **spelling: Any) -> Tensor:
+    """The sum over `axes`, by default all. Integers and bools give int64.
+
+    >>> summation([[1, 2], [3, 4]], axes=0).tolist()
+    [4, 6]
+    """
+    a, axes, keepdims = _resolve("sum", a, axes, keepdims, **spelling)
+    return Summation(axes, keepdims)(a)
+
+
+def mean(a: Operand, axes: Any = None, keepdims: bool = False, **spelling: Any) -> Tensor:
+    """The mean over `axes`, by default all."""
+    a, axes, keepdims = _resolve("mean", a, axes, keepdims, **spelling)
+    total = Summation(axes, keepdims)
+    return DivScalar(total.count(a.shape))(total(a))
+
+
+def var(
+    a: Operand,
+    axes: Any = None,
+    keepdims: bool = False,
+    *,
+    correction: float = 1,
+    unbiased: bool = True,
+    **spelling: Any,
+) -> Tensor:
+    """sum((a - mean)^2) / (n - correction). The default is unbiased, as in PyTorch."""
+    a, axes, keepdims = _resolve("var", a, axes, keepdims, **spelling)
+    total = Summation(axes, keepdims)
+    freedom = total.count(a.shape) - (correction if unbiased else 0)
+    return total((a - mean(a, axes, keepdims=True)) ** 2) / builtins.max(freedom, 0)
+
+
+def std(a: Operand, axes: Any = None, keepdims: bool = False, **options: Any) -> Tensor:
+    """The square root of `var`."""
+    return sqrt(var(a, axes, keepdims, **options))
+
+
+class Max(Reduction):
+    kernel = "max"
+
+    def compute(self, a: Array) -> Array:
+        return self.device.cast(super().compute(a), a.dtype)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        (a,) = node.inputs
+        winners = a == self.restore_axes(node, a.shape)
+        return self.restore_axes(grad, a.shape) / summation(winners, self.axes, True) * winners
+
+
+class Min(Max):
+    kernel = "min"
+
+
+class Argmax(Reduction):
+    kernel = "argmax"
+
+
+class Extremes(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _extreme(op: type[Max], a: Operand, positional: tuple[Any, ...], **options: Any) -> Any:
+    if positional:
+        raise TypeError(
+            f"{op.kernel}: write axes= for the values, or dim= for PyTorch's (values, indices); "
+            f"to compare two tensors, use {op.kernel}imum"
+        )
+    a, axes, keepdims = _resolve(op.kernel, a, **options)
+    if options.get("dim") is None:
+        return op(axes, keepdims)(a)
+    axis = as_axis(op.kernel, options["dim"], a.ndim)
+    best = op(axes, keepdims=True)(a.detach())
+    indices = argmax((a == best) | (a != a), axis, keepdims=True)
+    positions = np.arange(a.shape[axis]).reshape(-1, *[1] * (a.ndim - axis - 1))
+    values = summation(where(indices == positions, a, 0), axis, keepdims).to(a.dtype)
+    return Extremes(values, reshape(indices, values.shape))
+
+
+def max(a: Operand, *positional: Any, **options: Any) -> Any:
+    """The largest values with `axes=`; ties share the gradient.
+
+    With `dim=` it is PyTorch's pair (values, indices), and the first of a tie gets the gradient.
+    """
+    return _extreme(Max, a, positional, **options)
+
+
+def min(a: Operand, *positional: Any, **options: Any) -> Any:
+    """The smallest values, in the manner of `max`."""
+    return _extreme(Min, a, positional, **options)
+
+
+def argmax(a: Operand, axes: Any = None, keepdims: bool = False, **spelling: Any) -> Tensor:
+    """The position of the first largest value, counted in row-major order over `axes`."""
+    a, axes, keepdims = _resolve("argmax", a, axes, keepdims, **spelling)
+    return Argmax(axes, keepdims)(a.detach())
+
+
+def _shifted(a: Tensor, axes: Shape) -> tuple[Tensor, Tensor]:
+    """Subtract the largest value, so that exp cannot overflow. The slope does not depend on it."""
+    a = a.to(floating(a.dtype))
+    if a.numel() == 0:
+        return a, summation(a.detach(), axes, True)
+    top = Max(axes, keepdims=True)(a.detach())
+    top = where(abs(top) == math.inf, 0, top)
+    return a - top, top
+
+
+def logsumexp(a: Operand, axes: Any = None, keepdims: bool = False, **spelling: Any) -> Tensor:
+    """log(sum(exp(a))), without overflow."""
+    a, axes, keepdims = _resolve("logsumexp", a, axes, keepdims, **spelling)
+    shifted, top = _shifted(a, axes)
+    total = summation(exp(shifted), axes, keepdims)
+    return log(total) + reshape(top, total.shape)
+
+
+def softmax(a: Operand, axes: Any = None, *, axis: Any = None, dim: Any = None) -> Tensor:
+    """exp(a) / sum(exp(a)), by default along the last axis."""
+    a, axes, _ = _resolve("softmax", a, one_axis("softmax", -1, axes=axes, axis=axis, dim=dim))
+    weights = exp(_shifted(a, axes)[0])
+    return weights / summation(weights, axes, True)
+
+
+def logsoftmax(a: Operand, axes: Any = None, *, axis: Any = None, dim: Any = None) -> Tensor:
+    """log(softmax(a)), without overflow or underflow."""
+    axes = one_axis("logsoftmax", -1, axes=axes, axis=axis, dim=dim)
+    a, axes, _ = _resolve("logsoftmax", a, axes)
+    shifted, _ = _shifted(a, axes)
+    return shifted - log(summation(exp(shifted), axes, True))
+
+
+class SoftmaxCrossEntropy(KernelOp):
+    """Each row's loss, from (n, classes) logits and (n,) labels."""
+
+    def compute(self, logits: Array, labels: Array) -> Array:
+        logits = self.device.cast(logits, floating(logits.dtype))
+        losses = self.device.empty(labels.shape, logits.dtype)
+        self.slopes = self.device.empty(logits.shape, logits.dtype)
+        self.device.softmax_loss(losses, self.slopes, logits, labels)
+        return losses
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        logits, labels = node.inputs
+        if mode.grad:  # the kernel's slopes are constants, which would make the next order 0
+            slopes = softmax(logits) - (labels[:, None] == np.arange(logits.shape[1]))
+        else:
+            slopes = wrap(self.slopes, grad.device)
+        return slopes * Reshape((len(labels), 1))(grad), None

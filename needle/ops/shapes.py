@@ -1,0 +1,198 @@
+"""Ops that rearrange values. All but `cat` and `stack` return views where they can."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from needle.arrays import as_axes, as_axis, as_shape, broadcast, int64, promote
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors, needs
+from needle.backend import Array, Shape
+from needle.devices import Device
+
+
+def one_axis(op: str, default: Any, **spellings: Any) -> Any:
+    """The value given under one of several names, such as numpy's axis and PyTorch's dim."""
+    given = {name: value for name, value in spellings.items() if value is not None}
+    if len(given) > 1:
+        raise TypeError(f"{op}: {' and '.join(given)} mean the same; give one")
+    return next(iter(given.values()), default)
+
+
+class Reshape(KernelOp):
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def compute(self, a: Array) -> Array:
+        try:
+            return self.device.reshape(a, self.shape)
+        except ValueError:
+            raise ValueError(f"reshape: cannot reshape {a.shape} to {self.shape}") from None
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return Reshape(node.inputs[0].shape)(grad)
+
+
+def reshape(a: Operand, shape: Any) -> Tensor:
+    """The same values in another shape. One size may be -1."""
+    return Reshape(as_shape(shape))(a)
+
+
+class BroadcastTo(KernelOp):
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def compute(self, a: Array) -> Array:
+        return broadcast(a, self.shape)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return sum_to(grad, node.inputs[0].shape)
+
+
+def broadcast_to(a: Operand, shape: Any) -> Tensor:
+    """A read-only view that repeats `a`, by numpy's rules."""
+    return BroadcastTo(as_shape(shape))(a)
+
+
+def reduce_to(device: Device, op: str, a: Array, kept: Shape, shape: Shape) -> Array:
+    """Reduce `a` over the axes where `kept` is 1, and give the result this shape."""
+    if a.dtype.kind != "f":
+        a = device.cast(a, int64)
+    out = device.empty(shape, int64 if op == "argmax" else a.dtype)
+    device.reduce(op, out.reshape(kept), a)
+    return out
+
+
+class SumTo(KernelOp):
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def compute(self, a: Array) -> Array:
+        kept = (1,) * (a.ndim - len(self.shape)) + self.shape
+        return reduce_to(self.device, "sum", a, kept, self.shape)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return BroadcastTo(node.inputs[0].shape)(grad)
+
+
+def sum_to(grad: Tensor, shape: Shape) -> Tensor:
+    """Undo broadcasting: sum over the axes that `shape` was stretched along."""
+    return grad if grad._array.shape == shape else SumTo(shape)(grad)
+
+
+class Permute(KernelOp):
+    def __init__(self, axes: Shape) -> None:
+        self.axes = axes
+
+    def compute(self, a: Array) -> Array:
+        return a.transpose(self.axes)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return Permute(tuple(map(self.axes.index, range(len(self.axes)))))(grad)
+
+
+def permute(a: Operand, axes: Any) -> Tensor:
+    """Axis i of the result is axis `axes[i]` of `a`."""
+    (a,) = as_tensors(a)
+    if len(order := as_axes("permute", axes, a.ndim)) != a.ndim:
+        raise ValueError(f"permute: {axes} does not list every axis of the shape {a.shape}")
+    return Permute(order)(a)
+
+
+class Transpose(KernelOp):
+    def __init__(self, axes: Shape = (-2, -1)) -> None:
+        self.axes = axes
+
+    def compute(self, a: Array) -> Array:
+        try:
+            return a.swapaxes(*self.axes)
+        except IndexError:
+            raise ValueError(f"transpose: the shape {a.shape} has no axes {self.axes}") from None
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return Transpose(self.axes)(grad)
+
+
+def transpose(a: Operand, *pair: Any, axes: Any = None) -> Tensor:
+    """Swap two axes, by default the last two: `transpose(a, i, j)` or `axes=(i, j)`."""
+    if axes is None:
+        axes = as_shape(*pair) if pair and pair[0] is not None else (-2, -1)
+    if len(axes) != 2:
+        raise ValueError(f"transpose swaps two axes, not {axes}; to reorder more, use permute")
+    return Transpose(tuple(axes))(a)
+
+
+def squeeze(a: Operand, axes: Any = None, *, axis: Any = None, dim: Any = None) -> Tensor:
+    """Drop the axes of length 1, among those named or among all."""
+    (a,) = as_tensors(a)
+    chosen = as_axes("squeeze", one_axis("squeeze", None, axes=axes, axis=axis, dim=dim), a.ndim)
+    return Reshape(tuple(n for i, n in enumerate(a.shape) if n != 1 or i not in chosen))(a)
+
+
+def unsqueeze(a: Operand, axis: int | None = None, *, dim: int | None = None) -> Tensor:
+    """Insert an axis of length 1."""
+    (a,) = as_tensors(a)
+    at = as_axis("unsqueeze", one_axis("unsqueeze", None, axis=axis, dim=dim), a.ndim + 1)
+    return Reshape((*a.shape[:at], 1, *a.shape[at:]))(a)
+
+
+def flatten(a: Operand, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merge the axes from `start_dim` to `end_dim`, both included."""
+    (a,) = as_tensors(a)
+    first, last = (as_axis("flatten", axis, max(a.ndim, 1)) for axis in (start_dim, end_dim))
+    return reshape(
+        a, (*a.shape[:first], math.prod(a.shape[first : last + 1]), *a.shape[last + 1 :])
+    )
+
+
+def along(axis: int, part: slice) -> tuple[slice, ...]:
+    """The key that takes `part` of one axis."""
+    return (slice(None),) * axis + (part,)
+
+
+def consecutive(axis: int, sizes: Sequence[int]) -> list[tuple[slice, ...]]:
+    ends = accumulate(sizes)
+    return [along(axis, slice(end - n, end)) for n, end in zip(sizes, ends, strict=True)]
+
+
+class Cat(KernelOp):
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def compute(self, *arrays: Array) -> Array:
+        shapes, axis = [a.shape for a in arrays], self.axis
+        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+            listed = " and ".join(map(str, dict.fromkeys(shapes)))
+            raise ValueError(f"cat: the shapes {listed} differ outside axis {axis}")
+        sizes = [shape[axis] for shape in shapes]
+        shape = (*shapes[0][:axis], sum(sizes), *shapes[0][axis + 1 :])
+        out = self.device.empty(shape, promote(*{a.dtype for a in arrays}))
+        for key, a in zip(consecutive(axis, sizes), arrays, strict=True):
+            self.device.map("copy", out[key], a)
+        return out
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        keys = consecutive(self.axis, [x.shape[self.axis] for x in node.inputs])
+        return [grad[key] if needs(x) else None for key, x in zip(keys, node.inputs, strict=True)]
+
+
+def _some_tensors(op: str, tensors: Sequence[Operand]) -> list[Tensor]:
+    if not (result := as_tensors(*tensors)):
+        raise ValueError(f"{op}: needs at least one tensor")
+    return result
+
+
+def cat(tensors: Sequence[Operand], axis: int | None = None, *, dim: int | None = None) -> Tensor:
+    """Join tensors along an axis that they have, by default the first."""
+    parts = _some_tensors("cat", tensors)
+    return Cat(as_axis("cat", one_axis("cat", 0, axis=axis, dim=dim), parts[0].ndim))(*parts)
+
+
+def stack(tensors: Sequence[Operand], axis: int | None = None, *, dim: int | None = None) -> Tensor:
+    """Join tensors of one shape along a new axis, by default the first."""
+    parts = _some_tensors("stack", tensors)
+    if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
+        raise ValueError(f"stack: the shapes {' and '.join(map(str, shapes))} differ")
+    at = as_axis("stack", one_axis("stack", 0, axis=axis, dim=dim), parts[0].ndim + 1)
+    shape = (*parts[0].shape[:at], 1, *parts[0].shape[at:])
+    return Cat(at)(*(Reshape(shape)(x) for x in parts))
