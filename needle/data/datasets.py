@@ -1,0 +1,114 @@
+"""Datasets, and how their items become a batch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from needle import ops
+from needle.arrays import SCALARS, as_array
+from needle.autograd import Tensor
+from needle.backend import Array
+from needle.factories import from_numpy, tensor
+
+
+class Dataset:
+    """Define `__len__` and `__getitem__`. An item is a tensor, an array, a number or a string,
+    or a tuple or dict of those.
+    """
+
+    def __len__(self) -> int:
+        raise NotImplementedError(f"{type(self).__name__} does not define __len__")
+
+    def __getitem__(self, index: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} does not define __getitem__")
+
+    def _batch(self, indices: Array) -> Any:
+        """The collated items, by a way that is faster than one at a time, or else None."""
+        return None
+
+
+def batch(dataset: Any, indices: Array) -> Any:
+    if isinstance(dataset, Tensor):
+        return dataset.detach()[indices]
+    if isinstance(dataset, np.ndarray):
+        if dataset.dtype.kind in "biuf" and dataset.dtype.isnative and dataset.flags.aligned:
+            return from_numpy(dataset)[indices]
+        return collate(list(dataset[indices]))
+    # A subclass with its own __getitem__ may change the items, so it must be asked for each.
+    owner = next((kind for kind in type(dataset).__mro__ if "__getitem__" in vars(kind)), None)
+    if owner and "_batch" in vars(owner) and (result := dataset._batch(indices)) is not None:
+        return result
+    return collate([dataset[i] for i in indices.tolist()])
+
+
+def collate(items: Sequence[Any]) -> Any:
+    first = items[0]
+    if isinstance(first, Tensor):
+        return ops.stack([x.detach() if getattr(x, "requires_grad", False) else x for x in items])
+    if isinstance(first, np.ndarray):
+        return from_numpy(as_array(np.stack(items)))
+    if isinstance(first, SCALARS):
+        return tensor(items)
+    if isinstance(first, str):
+        return list(items)
+    if isinstance(first, Mapping):
+        return {key: collate([item[key] for item in items]) for key in first}
+    if isinstance(first, list | tuple):
+        if len(lengths := {len(item) for item in items}) > 1:
+            raise ValueError(f"the items of a batch differ in length: {sorted(lengths)}")
+        fields = [collate(field) for field in zip(*items, strict=True)]
+        return getattr(first, "_make", tuple)(fields)
+    raise TypeError(f"cannot make a batch of {type(first).__name__} items")
+
+
+class NDArrayDataset(Dataset):
+    """Item i is the tuple of row i of each array or tensor. A batch is one gather from each."""
+
+    def __init__(self, *arrays: Any) -> None:
+        self.arrays = [a if isinstance(a, Tensor) else np.asarray(a) for a in arrays]
+        for i, given in enumerate(arrays):
+            if isinstance(given, list | tuple) and self.arrays[i].dtype.kind == "f":
+                self.arrays[i] = tensor(given).numpy()
+        if len(set(lengths := [len(a) for a in self.arrays])) != 1:
+            raise ValueError(f"a dataset needs arrays of one length, not of the lengths {lengths}")
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    def __getitem__(self, index: Any) -> tuple[Any, ...]:
+        return tuple(a[index] for a in self.arrays)
+
+    def _batch(self, indices: Array) -> Any:
+        return tuple(batch(a, indices) for a in self.arrays)
+
+
+class Subset(Dataset):
+    """The items of `dataset` at `indices`."""
+
+    def __init__(self, dataset: Any, indices: Sequence[int] | Array) -> None:
+        self.dataset, self.indices = dataset, np.asarray(indices, np.int64)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.dataset[self.indices[index].tolist()]
+
+    def _batch(self, indices: Array) -> Any:
+        return batch(self.dataset, self.indices[indices])
+
+
+def random_split(dataset: Any, lengths: Sequence[float]) -> list[Subset]:
+    """Split at random into subsets of these lengths, or of these fractions if they sum to 1."""
+    n, sizes = len(dataset), [int(length) for length in lengths]
+    if math.isclose(sum(lengths), 1):
+        sizes = [math.floor(n * fraction) for fraction in lengths]
+        for i in range(n - sum(sizes)):
+            sizes[i % len(sizes)] += 1
+    if sum(sizes) != n or min(lengths) < 0:
+        raise ValueError(f"random_split: cannot split {n} items into {list(lengths)}")
+    parts = np.split(np.random.permutation(n), list(accumulate(sizes[:-1])))
+    return [Subset(dataset, part) for part in parts]

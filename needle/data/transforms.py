@@ -1,0 +1,32 @@
+"""Random changes to a (height, width, channels) image."""
+
+import numpy as np
+
+from needle.backend import Array
+
+
+class RandomFlipHorizontal:
+    """Mirrors left and right, with probability p."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        if not 0 <= p <= 1:
+            raise ValueError(f"RandomFlipHorizontal: p must be from 0 to 1, not {p}")
+        self.p = p
+
+    def __call__(self, image: Array) -> Array:
+        return image[:, ::-1] if np.random.rand() < self.p else image
+
+
+class RandomCrop:
+    """Shifts by up to `padding` pixels along each axis, and fills with zeros."""
+
+    def __init__(self, padding: int = 3) -> None:
+        if padding < 0:
+            raise ValueError(f"RandomCrop: padding must be from 0 up, not {padding}")
+        self.padding = padding
+
+    def __call__(self, image: Array) -> Array:
+        pad, (height, width) = self.padding, image.shape[:2]
+        top, left = pad + np.random.randint(-pad, pad + 1, size=2)
+        padded = np.pad(image, [(pad, pad)] * 2 + [(0, 0)] * (image.ndim - 2))
+        return padded[top : top + height, left : left + width]

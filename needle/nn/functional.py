@@ -1,0 +1,125 @@
+"""Layers and losses as functions. A loss's `reduction` is "mean", "sum" or "none"."""
+
+import math
+
+import numpy as np
+
+from needle import ops
+from needle.arrays import floating, int64
+from needle.autograd import Operand, Tensor, as_tensors, wrap
+from needle.backend import Shape
+from needle.factories import sample
+from needle.ops import (
+    avg_pool2d,
+    conv2d,
+    log_softmax,
+    max_pool2d,
+    relu,
+    sigmoid,
+    softmax,
+    softplus,
+    tanh,
+)
+from needle.ops.reductions import SoftmaxCrossEntropy
+
+__all__ = [
+    "avg_pool2d", "binary_cross_entropy_with_logits", "conv2d", "cross_entropy", "dropout", "gelu",
+    "l1_loss", "log_softmax", "max_pool2d", "mse_loss", "relu", "sigmoid", "softmax", "softplus",
+    "tanh",
+]  # fmt: skip
+
+
+def gelu(x: Operand, approximate: str = "none") -> Tensor:
+    """x * P(Z <= x) for a standard normal Z, exactly or by the "tanh" approximation."""
+    (a,) = as_tensors(x)
+    if approximate == "none":
+        return a * (ops.erf(a * math.sqrt(0.5)) + 1) * 0.5
+    if approximate == "tanh":
+        return a * sigmoid((a * a * 0.044715 + 1) * a * math.sqrt(8 / math.pi))
+    raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+
+
+def check_probability(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout: p must be from 0 to 1, not {p}")
+    return float(p)
+
+
+def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zero each value with probability p, and scale the rest by 1 / (1 - p)."""
+    a, p = as_tensors(x)[0], check_probability(p)
+    if not training or p == 0:
+        return a
+    key = sample(np.random.randint, (0, 2**63), (), dtype=int64, device=a.device)
+    mask = a.device.empty(a.shape, floating(a.dtype))
+    a.device.random(mask, key._array)
+    a.device.map("less_equal", mask, p, mask)
+    a.device.map("multiply", mask, mask, 1 / (1 - p) if p < 1 else 0)
+    return a * wrap(mask, a.device)
+
+
+def standardise(x: Tensor, axes: Shape, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Return (x - mean) / sqrt(variance + eps), the mean and the biased variance."""
+    mean = ops.mean(x, axes, keepdims=True)
+    centred = x - mean
+    variance = ops.mean(centred**2, axes, keepdims=True)
+    return centred * (1 / ops.sqrt(variance + eps)), mean, variance
+
+
+def check_reduction(reduction: str) -> str:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    return reduction
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    if reduction == "mean":
+        return ops.mean(losses)
+    return ops.summation(losses) if check_reduction(reduction) == "sum" else losses
+
+
+def cross_entropy(logits: Operand, labels: Operand, *, reduction: str = "mean") -> Tensor:
+    """-log(softmax(logits)[label]), from (n, classes, ...) logits and (n, ...) class indices."""
+    z, y = as_tensors(logits, labels)
+    if y.dtype.kind not in "iu":
+        raise TypeError(f"cross_entropy: labels must be class indices, not {y.dtype}; use .long()")
+    if z.ndim == 0 or y.shape != (z.shape[:1] + z.shape[2:] if z.ndim > 1 else ()):
+        raise ValueError(
+            f"cross_entropy: the labels {y.shape} do not fit the logits {z.shape}; "
+            "expected (n,) and (n, classes)"
+        )
+    if z.ndim == 2:
+        return _reduced(SoftmaxCrossEntropy()(z, y), reduction)
+    rows = z if z.ndim == 1 else z.permute(0, *range(2, z.ndim), 1)
+    losses = SoftmaxCrossEntropy()(rows.reshape(y.numel(), rows.shape[-1]), y.flatten())
+    return _reduced(losses.reshape(y.shape), reduction)
+
+
+def _alike(loss: str, prediction: Operand, target: Operand) -> list[Tensor]:
+    a, b = as_tensors(prediction, target)
+    if a.shape != b.shape:
+        raise ValueError(
+            f"{loss}: the prediction is {a.shape} but the target is {b.shape}; "
+            "reshape one, since broadcasting would compare the wrong pairs"
+        )
+    return [a if a.dtype.kind == "f" else a.to(floating(b.dtype)), b]
+
+
+def mse_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
+    """(prediction - target)^2, for equal shapes."""
+    a, b = _alike("mse_loss", prediction, target)
+    return _reduced((a - b) ** 2, reduction)
+
+
+def l1_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
+    """|prediction - target|, for equal shapes."""
+    a, b = _alike("l1_loss", prediction, target)
+    return _reduced(ops.abs(a - b), reduction)
+
+
+def binary_cross_entropy_with_logits(
+    logits: Operand, target: Operand, *, reduction: str = "mean"
+) -> Tensor:
+    """-y log(sigmoid(z)) - (1 - y) log(1 - sigmoid(z)), for equal shapes and without overflow."""
+    z, y = _alike("binary_cross_entropy_with_logits", logits, target)
+    return _reduced(z - y * z + softplus(-z), reduction)

@@ -1,0 +1,157 @@
+"""Layers. Those with parameters also take `device` and `dtype`."""
+
+from typing import Any
+
+from needle import init, ops
+from needle.autograd import Operand, Tensor, as_tensors
+from needle.factories import class_indices, randn, zeros
+from needle.nn import functional as F
+from needle.nn.module import Module, Parameter
+from needle.ops.convolution import Pair, as_pair
+
+
+class Linear(Module):
+    """x @ weight + bias. The weight is (in, out), uniform within sqrt(6 / in); the bias is zeros."""
+
+    _transposed_in_torch = ("weight",)
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, **options: Any
+    ) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = Parameter(init.kaiming_uniform(in_features, out_features, **options))
+        self.bias = Parameter(zeros(out_features, **options)) if bias else None
+
+    def forward(self, x: Operand) -> Tensor:
+        y = ops.matmul(x, self.weight)
+        return y if self.bias is None else ops.add(y, self.bias)
+
+
+class Embedding(Module):
+    """Looks up rows of a (num_embeddings, embedding_dim) weight, which starts standard normal."""
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, **options: Any) -> None:
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.weight = Parameter(randn(num_embeddings, embedding_dim, **options))
+
+    def forward(self, indices: Operand) -> Tensor:
+        given = as_tensors(self.weight, indices)[1]
+        return self.weight[class_indices("Embedding", given, len(self.weight))]
+
+
+class Conv2d(Module):
+    """`conv2d` with an (out, in / groups, kh, kw) weight, which starts as Linear's does."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair | str = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        **options: Any,
+    ) -> None:
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(
+                f"Conv2d: groups={groups} does not divide {in_channels} and {out_channels} channels"
+            )
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size = kh, kw = as_pair("Conv2d", "kernel_size", kernel_size, 1)
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        shape, fan_in = (
+            (out_channels, in_channels // groups, kh, kw),
+            in_channels // groups * kh * kw,
+        )
+        self.weight = Parameter(init.kaiming_uniform(fan_in, out_channels, shape=shape, **options))
+        self.bias = Parameter(zeros(out_channels, **options)) if bias else None
+
+    def forward(self, x: Operand) -> Tensor:
+        settings = self.stride, self.padding, self.dilation, self.groups
+        return ops.conv2d(x, self.weight, self.bias, *settings)
+
+
+class MaxPool2d(Module):
+    """`max_pool2d` as a layer."""
+
+    def __init__(
+        self, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0, dilation: Pair = 1
+    ) -> None:
+        self.kernel_size, self.stride = kernel_size, stride
+        self.padding, self.dilation = padding, dilation
+
+    def forward(self, x: Operand) -> Tensor:
+        return ops.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation)
+
+
+class AvgPool2d(Module):
+    """`avg_pool2d` as a layer."""
+
+    def __init__(self, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> None:
+        self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
+
+    def forward(self, x: Operand) -> Tensor:
+        return ops.avg_pool2d(x, self.kernel_size, self.stride, self.padding)
+
+
+class Flatten(Module):
+    """Merges axes: by default, all but the first."""
+
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        self.start_dim, self.end_dim = start_dim, end_dim
+
+    def forward(self, x: Operand) -> Tensor:
+        return ops.flatten(x, self.start_dim, self.end_dim)
+
+
+class Identity(Module):
+    """Returns its input."""
+
+    def forward(self, x: Any) -> Any:
+        return x
+
+
+class ReLU(Module):
+    """max(x, 0). PyTorch's `inplace` is accepted, and changes nothing."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+    def forward(self, x: Operand) -> Tensor:
+        return ops.relu(x)
+
+
+class Sigmoid(Module):
+    """1 / (1 + exp(-x))"""
+
+    def forward(self, x: Operand) -> Tensor:
+        return ops.sigmoid(x)
+
+
+class Tanh(Module):
+    """tanh(x)"""
+
+    def forward(self, x: Operand) -> Tensor:
+        return ops.tanh(x)
+
+
+class GELU(Module):
+    """`gelu` as a layer."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        self.approximate = approximate
+
+    def forward(self, x: Operand) -> Tensor:
+        return F.gelu(x, self.approximate)
+
+
+class Dropout(Module):
+    """In training, zeros each value with probability p and scales the rest by 1 / (1 - p)."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = F.check_probability(p)
+
+    def forward(self, x: Operand) -> Tensor:
+        return F.dropout(x, self.p, self.training)

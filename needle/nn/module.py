@@ -1,0 +1,203 @@
+"""Module and Parameter."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from textwrap import indent
+from typing import Any, TypeVar
+
+import numpy as np
+
+from needle.autograd import Tensor
+from needle.factories import tensor
+from needle.modes import no_grad
+from needle.serialization import ForeignTensor, check_shapes
+
+M = TypeVar("M", bound="Module")
+
+
+class Parameter(Tensor):
+    """A copy of `data` that a Module lists among its parameters, in PyTorch's spelling."""
+
+    def __init__(self, data: Any, requires_grad: bool = True, **options: Any) -> None:
+        vars(self).update(vars(tensor(data, **options)), requires_grad=requires_grad)
+
+
+def _members(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The modules and tensors in `value`, however deep in lists, tuples and dicts."""
+    if isinstance(value, Module | Tensor):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple | deque) and id(value) not in above:
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _members(f"{name}.{key}", item, (*above, id(value)))
+    elif isinstance(value, set | frozenset) and any(
+        isinstance(x, Module | Parameter) for x in value
+    ):
+        raise TypeError(f"{name} holds layers in a set, which has no order; use a list")
+
+
+def _once_each(named: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    first: dict[int, tuple[str, Any]] = {}
+    for name, value in named:
+        first.setdefault(id(value), (name, value))
+    return list(first.values())
+
+
+class Module:
+    """A layer or a model: set attributes in `__init__`, and define `forward`.
+
+    Parameters and modules are found among the attributes, also inside lists, tuples and dicts.
+    """
+
+    training = True
+    _buffers: tuple[str, ...] = ()
+    _transposed_in_torch: tuple[str, ...] = ()
+    _absent_from_needle: tuple[str, ...] = ()
+    forward: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def register_buffer(self, name: str, value: Tensor) -> None:
+        """Set an attribute that is saved with the parameters, but not trained."""
+        setattr(self, name, value)
+        self._buffers = (*self._buffers, name)
+
+    def _attributes(self) -> Mapping[str, Any]:
+        return vars(self)
+
+    def _own(self) -> Iterator[tuple[str, Any]]:
+        for name, value in self._attributes().items():
+            yield from _members(name, value)
+
+    def _walk(
+        self, prefix: str = "", above: tuple[Module, ...] = ()
+    ) -> Iterator[tuple[str, Module]]:
+        """Every module under each of its prefixes. A link back to a parent is not followed."""
+        yield prefix, self
+        for name, child in self._own():
+            if isinstance(child, Module) and all(child is not m for m in (*above, self)):
+                yield from child._walk(f"{prefix}{name}.", (*above, self))
+
+    def _state(self) -> dict[str, Tensor]:
+        return {
+            prefix + name: value
+            for prefix, module in self._walk()
+            for name, value in module._own()
+            if isinstance(value, Parameter) or name in module._buffers
+        }
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """This module and all below it."""
+        return _once_each((prefix[:-1], module) for prefix, module in self._walk())
+
+    def children(self) -> list[Module]:
+        """The modules directly below this one."""
+        return [child for _, child in _once_each(self._own()) if isinstance(child, Module)]
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """A shared parameter is listed once, under its first name."""
+        return _once_each(item for item in self._state().items() if isinstance(item[1], Parameter))
+
+    def parameters(self) -> list[Parameter]:
+        """The parameters of this module and all below it, once each."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def apply(self: M, function: Callable[[Module], object]) -> M:
+        """Call `function` on this module and all below it."""
+        for _, module in self.named_modules():
+            function(module)
+        return self
+
+    def train(self: M, mode: bool = True) -> M:
+        """Make dropout and batch normalisation act as in training."""
+        return self.apply(lambda module: setattr(module, "training", mode))
+
+    def eval(self: M) -> M:
+        """Make dropout and batch normalisation act as in inference."""
+        return self.train(False)
+
+    def requires_grad_(self: M, requires_grad: bool = True) -> M:
+        """Freeze or unfreeze every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self) -> None:
+        """Drop every parameter's gradient."""
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    @no_grad()
+    def to(self: M, *targets: Any, **options: Any) -> M:
+        """Move the parameters and buffers to a device, or their floats to a dtype, in place."""
+        for x in self._state().values():
+            if (moved := x.to(*targets, **options)) is not x:
+                grad = x._unspent_grad()
+                x.device = moved.device
+                x.data = moved if x.dtype.kind == "f" else x
+                x.grad = None if grad is None else grad.clone()
+        return self
+
+    def double(self: M) -> M:
+        """`to(float64)`"""
+        return self.to(np.float64)
+
+    def cpu(self: M) -> M:
+        """This module: both backends keep their values in the CPU's memory."""
+        return self
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of the parameters and buffers, under PyTorch's keys."""
+        return {key: tensor(value) for key, value in self._state().items()}
+
+    @no_grad()
+    def load_state_dict(self, state: Mapping[str, Any], layout: str | None = None) -> None:
+        """Copy values in. If any does not fit, raise and change nothing.
+
+        `layout="torch"` takes a state from PyTorch, whose Linear weights are (out, in).
+        """
+        if layout not in (None, "needle", "torch"):
+            raise ValueError(f"layout must be 'needle' or 'torch', not {layout!r}")
+        targets, state = self._state(), dict(state)
+        for prefix, module in self._walk():
+            for name in module._absent_from_needle if layout == "torch" else ():
+                state.pop(prefix + name, None)
+            for key in {prefix + name for name in module._transposed_in_torch} & state.keys():
+                if layout == "torch":
+                    state[key] = np.asarray(state[key]).T
+                elif layout is None and _may_be_transposed(state[key], targets[key]):
+                    raise ValueError(
+                        f"{key} does not come from needle, and its shape {tuple(state[key].shape)} "
+                        "fits PyTorch's (out, in) layout; pass layout='torch' or layout='needle'"
+                    )
+        check_shapes("model", targets, state)
+        values = [tensor(state[key], x.dtype, x.device) for key, x in targets.items()]
+        for x, value in zip(targets.values(), values, strict=True):
+            x.copy_(value)
+
+    def extra_repr(self) -> str:
+        """The settings to print between the brackets."""
+        plain = {k: v for k, v in vars(self).items() if k != "training" and not k.startswith("_")}
+        numbers = (int, float, str, tuple)
+        shown = (k for k, v in plain.items() if isinstance(v, numbers) and not any(_members(k, v)))
+        return ", ".join(f"{name}={plain[name]!r}" for name in shown)
+
+    def _describe(self, above: tuple[Module, ...]) -> str:
+        lines = [
+            f"({name}): {child._describe((*above, self))}\n"
+            for name, child in self._own()
+            if isinstance(child, Module) and all(child is not m for m in (*above, self))
+        ]
+        count = sum(parameter.numel() for parameter in self.parameters())
+        inside = self.extra_repr() + ("\n" + indent("".join(lines), "  ") if lines else "")
+        return f"{type(self).__name__}({inside})" + (f"  # {count:,} parameters" if count else "")
+
+    def __repr__(self) -> str:
+        return self._describe(())
+
+
+def _may_be_transposed(value: Any, target: Tensor) -> bool:
+    ours = isinstance(value, Tensor | np.ndarray | list) and not isinstance(value, ForeignTensor)
+    return not ours and tuple(np.shape(value)) == target.shape[::-1]

@@ -1,0 +1,134 @@
+"""Checkpoints, as safetensors files. Loading one never runs code.
+
+Format 1: each array is stored under its path in the state, joined with "/". The metadata holds
+"needle_format": "1", and in "needle_state" the nesting as JSON, where a container or an array is
+one of {"dict": [[key, value], ...]}, {"list": [...]}, {"tuple": [...]} and {"tensor": name}.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from needle import devices
+from needle.arrays import as_array
+from needle.autograd import Tensor
+from needle.backend import Array
+from needle.devices import Device
+from needle.factories import from_numpy
+
+FORMAT = "1"
+
+
+class ForeignTensor(Tensor):
+    """A tensor from a file that needle did not write, whose layout is therefore unknown."""
+
+
+def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
+    def child(key: Any, item: Any) -> Any:
+        if not isinstance(key, str | int):
+            raise TypeError(f"save: a key must be a string or an integer, not {key!r}")
+        return _encode(item, f"{name}/{key}" if name else str(key), arrays)
+
+    if isinstance(value, Tensor | np.ndarray):
+        while name in arrays or name in ("", "__metadata__"):
+            name += "_"
+        # safetensors would write a strided array's memory in the wrong order.
+        arrays[name] = np.asarray(as_array(value), order="C")
+        return {"foreign" if isinstance(value, ForeignTensor) else "tensor": name}
+    if isinstance(value, Mapping):
+        return {"dict": [[key, child(key, item)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return {kind: [child(*pair) for pair in enumerate(value)]}
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, str | int | float):
+        return value
+    hint = "; save its state_dict()" if hasattr(value, "state_dict") else ""
+    raise TypeError(f"save: cannot store the {type(value).__name__} at {name or 'the top'}{hint}")
+
+
+def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    match value:
+        case {"tensor": str(name)} if name in tensors:
+            return tensors[name]
+        case {"foreign": str(name)} if name in tensors:
+            return ForeignTensor(tensors[name], requires_grad=False)
+        case {"dict": list(items)}:
+            return {key: _decode(item, tensors) for key, item in items}
+        case {"list": list(items)}:
+            return [_decode(item, tensors) for item in items]
+        case {"tuple": list(items)}:
+            return tuple(_decode(item, tensors) for item in items)
+        case None | str() | int() | float():
+            return value
+    raise ValueError(f"its metadata has the bad entry {value!r:.60}")
+
+
+def save(state: Any, path: str | os.PathLike[str]) -> None:
+    """Write tensors, arrays, numbers and strings, nested in dicts, lists and tuples.
+
+    The file is replaced in one step: if this fails or is killed, the old one is still there.
+    """
+    import safetensors.numpy
+
+    arrays: dict[str, Array] = {}
+    metadata = {"needle_format": FORMAT, "needle_state": json.dumps(_encode(state, "", arrays))}
+    contents = safetensors.numpy.save(arrays, metadata)
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot write {path}: it is not a regular file")
+    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], device: Device | str | None = None) -> Any:
+    """Read what `save` wrote, with tensors for arrays. Any other safetensors file gives a dict."""
+    import safetensors
+
+    device = devices.device(device)
+    open(path, "rb").close()  # for Python's own errors, which name the file
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: from_numpy(file.get_tensor(name), device) for name in names}
+        if (version := metadata.get("needle_format")) is None:
+            return {name: ForeignTensor(x, requires_grad=False) for name, x in tensors.items()}
+        if version != FORMAT:
+            raise ValueError(f"it has format {version!r}, and this needle reads format {FORMAT}")
+        return _decode(json.loads(metadata.get("needle_state", "")), tensors)
+    except (
+        safetensors.SafetensorError,
+        ValueError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as e:
+        raise ValueError(f"cannot load {path} as a safetensors checkpoint: {e}") from e
+
+
+def check_shapes(what: str, expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Raise unless `given` has exactly the keys of `expected`, with values of the same shapes."""
+    problems = [f"{key} is missing" for key in expected if key not in given]
+    problems += [f"{key} is not expected" for key in given if key not in expected]
+    problems += [
+        f"{key} has shape {tuple(np.shape(given[key]))}, not {value.shape}"
+        for key, value in expected.items()
+        if key in given and tuple(np.shape(given[key])) != value.shape
+    ]
+    if problems:
+        raise ValueError(f"the state does not fit this {what}: {'; '.join(problems)}")
