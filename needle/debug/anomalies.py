@@ -1,0 +1,141 @@
+"""Finds where a NaN or an infinity came from."""
+
+import linecache
+import os
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+
+from needle.autograd import DeadEnd, Tensor, TensorOp, changed_in_place
+from needle.modes import Using
+
+_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_ADVICE = "Run the step again under `with ndl.detect_anomaly():`, which raises at the op."
+
+
+def _is_finite(x: Tensor) -> bool:
+    return bool(np.isfinite(x._array).all())
+
+
+def _has_nan(x: Tensor) -> bool:
+    return bool(np.isnan(x._array).any())
+
+
+def _creates_fault(inputs: Sequence[Tensor], result: Tensor) -> bool:
+    """An infinity may be meant, as in a mask, so turning one into NaN counts too."""
+    if _has_nan(result):
+        return not any(map(_has_nan, inputs))
+    return not _is_finite(result) and all(map(_is_finite, inputs))
+
+
+def _first_fault(x: Tensor) -> tuple[int, ...]:
+    bad = np.isnan(x._array) if _has_nan(x) else np.isinf(x._array)
+    return tuple(map(int, np.unravel_index(bad.argmax(), x.shape)))
+
+
+def _describe(
+    name: str, inputs: Sequence[Tensor], result: Tensor, labels: Sequence[str] = ()
+) -> str:
+    at, values = _first_fault(result), []
+    aligned = "MatMul" not in name
+    for label, x in zip(labels or [f"input {i}" for i in range(len(inputs))], inputs, strict=True):
+        sizes = zip(x.shape[::-1], result.shape[::-1], strict=False)
+        if aligned and x.ndim <= result.ndim and all(n in (1, m) for n, m in sizes):
+            found = f"is {np.broadcast_to(x._array, result.shape)[at]:.6g} there"
+        else:
+            found = (
+                f"spans {x._array.min():.6g} to {x._array.max():.6g}" if x.numel() else "is empty"
+            )
+        values.append(f"{label}, of shape {x.shape}, {found}")
+    return (
+        f"{name} gave {'NaN' if _has_nan(result) else result._array[at]} at {list(at)} of its "
+        f"result of shape {result.shape}: {'; '.join(values)}."
+    )
+
+
+def _op_name(op: TensorOp | None) -> str:
+    return type(op).__name__ + (f"({op.scalar})" if op and hasattr(op, "scalar") else "")
+
+
+def explain(tensor: Tensor) -> str:
+    """Name the first op, in the graph that `tensor` already has, that led to its NaN or inf.
+
+    >>> print(explain(Tensor([1.0, -2.0]).log().sum()))
+    Log gave NaN at [1] of its result of shape (2,): input 0, of shape (2,), is -2 there.
+    """
+    if _is_finite(tensor):
+        return f"This tensor is finite. Is a gradient not? {_ADVICE}"
+    trail, stack = {id(tensor): tensor}, [tensor]
+    while stack:
+        node = stack.pop()
+        if (node is tensor and node.op is None) or isinstance(node.op, DeadEnd):
+            return (
+                "This tensor is not finite, but its graph is gone: it is a leaf, or comes from "
+                f"no_grad, detach or a jitted step. {_ADVICE}"
+            )
+        if node.op and changed_in_place(node) is not None:
+            return _changed(node)
+        for x in node.inputs:
+            if id(x) not in trail and not _is_finite(x):
+                trail[id(x)] = x
+                stack.append(x)
+    ordered = sorted(trail.values(), key=lambda node: node._born)
+    for node in ordered:
+        if node.op and _creates_fault(node.inputs, node):
+            return _describe(_op_name(node.op), node.inputs, node)
+    source = next((x for x in ordered if _has_nan(x)), ordered[0])
+    user = next(node for node in ordered if any(x is source for x in node.inputs))
+    at = _first_fault(source)
+    return (
+        f"No op in the graph made it. An input of {_op_name(user.op)}, the {type(source).__name__} "
+        f"of shape {source.shape}, already held {source._array[at]} at {list(at)}. If that was "
+        f"computed: {_ADVICE}"
+    )
+
+
+def _changed(node: Tensor) -> str:
+    return (
+        f"This tensor is not finite, but values that {_op_name(node.op)} used have since been "
+        f"changed in place, as weights are by step(). {_ADVICE}"
+    )
+
+
+def _user_line() -> tuple[str, int]:
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def _fail(description: str, line: tuple[str, int] | None) -> None:
+    if line is None:
+        raise FloatingPointError(f"{description} The op ran before detect_anomaly began.")
+    source = linecache.getline(*line).strip()
+    raise FloatingPointError(f"{description}\nThe op ran at {line[0]}, line {line[1]}: {source}")
+
+
+class Observer:
+    def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
+        vars(node)["_line"] = line = _user_line()
+        if _creates_fault(inputs, node):
+            _fail(_describe(_op_name(op), inputs, node), line)
+
+    def gradient(self, node: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+        assert node.op is not None
+        with Using(observer=None):  # a rule may pass through an infinity on its way
+            parts = node.op.gradient_as_tuple(grad, node)
+        for i, part in enumerate(parts):
+            if isinstance(part, Tensor) and not _is_finite(part) and _is_finite(grad):
+                name = f"In the backward pass, {_op_name(node.op)}'s gradient for input {i}"
+                labels = ["the incoming gradient", *(f"input {j}" for j in range(len(node.inputs)))]
+                _fail(_describe(name, [grad, *node.inputs], part, labels), vars(node).get("_line"))
+        return parts
+
+
+def detect_anomaly() -> Using:
+    """Raise FloatingPointError at the op that makes a NaN or an inf, forward or backward.
+
+    The error gives the source line that ran the op. `jit` is off inside the block.
+    """
+    return Using(observer=Observer(), eager=True)

@@ -1,0 +1,140 @@
+"""Checks gradients against finite differences."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from needle import ops, trees
+from needle.arrays import float64
+from needle.autograd import DeadEnd, Tensor, ancestors
+from needle.backend import Array
+from needle.factories import tensor
+from needle.functional import jacobian, vjp
+from needle.modes import Using
+
+Function = Callable[..., Any]
+
+STEP, RELATIVE_TOLERANCE = 1e-6, 1e-5
+
+
+def _flat(result: Any) -> Tensor:
+    return ops.cat([ops.flatten(y) for y in trees.leaves(result)])
+
+
+def _central_differences(f: Function, inputs: Sequence[Tensor], i: int, step: float) -> Array:
+    x, columns = inputs[i].numpy(), []
+    for position in np.ndindex(x.shape):
+        sides = x.copy(), x.copy()
+        h = step * max(1, abs(x[position]))
+        sides[0][position] += h
+        sides[1][position] -= h
+        above, below = (
+            f(*inputs[:i], tensor(side, device=inputs[i].device), *inputs[i + 1 :]).numpy()
+            for side in sides
+        )
+        columns.append((above - below) / (2 * h))
+    return np.stack(columns, axis=1)
+
+
+def _worst_error(
+    f: Function, inputs: Sequence[Tensor], names: Sequence[str], of: str
+) -> str | None:
+    size = abs(f(*inputs).numpy())[:, None]
+    for i, (x, name) in enumerate(zip(inputs, names, strict=True)):
+        if x.numel() == 0 or size.size == 0:
+            continue
+        exact = jacobian(f, i)(*inputs).numpy().reshape(len(size), -1)
+        coarse, fine = (_central_differences(f, inputs, i, h) for h in (2 * STEP, STEP))
+        # Allow for the differences' own errors: rounding, and some of what halving the step shows.
+        curvature = np.minimum(abs(coarse - fine), 1e-2 * abs(fine))
+        allowed = RELATIVE_TOLERANCE * abs(fine) + curvature + 1e-8 + 2e-9 * size
+        error = np.nan_to_num(abs(exact - fine), nan=np.inf)
+        if not (error <= allowed).all():
+            worst = np.where(error <= allowed, -1, error).argmax()
+            row, column = map(int, np.unravel_index(worst, exact.shape))
+            element = list(map(int, np.unravel_index(column, x.shape)))
+            return (
+                f"for {name}, element {element}, and element {row} of the flattened {of}: the "
+                f"rules give {exact[row, column]:.9g}, but finite differences give "
+                f"{fine[row, column]:.9g}"
+            )
+    return None
+
+
+def _restricted(f: Function, arguments: Sequence[Any], varied: Sequence[int]) -> Function:
+    """f of the varied arguments alone, flattened, and with the same random numbers each time."""
+    state = np.random.get_state()
+
+    def restricted(*values: Tensor) -> Tensor:
+        np.random.set_state(state)
+        given = dict(zip(varied, values, strict=True))
+        return _flat(f(*(given.get(i, x) for i, x in enumerate(arguments))))
+
+    return restricted
+
+
+def _check(
+    f: Function, arguments: Sequence[Any], varied: Sequence[int], names: Sequence[str]
+) -> str | None:
+    g, inputs = _restricted(f, arguments, varied), [arguments[i].detach().double() for i in varied]
+    if problem := _worst_error(g, inputs, names, "result"):
+        return f"the first derivative is wrong {problem}"
+
+    def gradient(*values: Tensor) -> Tensor:
+        return _flat(vjp(g, *values[:-1])[1](values[-1]))
+
+    weights = np.random.default_rng(0).uniform(0.5, 1.5, g(*inputs).shape)
+    inputs.append(tensor(weights, device=inputs[0].device))
+    if problem := _worst_error(gradient, inputs, [*names, "the incoming gradient"], "gradient"):
+        return f"the second derivative is wrong {problem}"
+    return None
+
+
+def _blame(result: Tensor) -> str:
+    """Check each op alone, on the values that it had. Users' ops are the likelier, and go first."""
+    nodes = [(node.op, node) for node in ancestors(result) if node.op]
+    for op, node in sorted(nodes, key=lambda pair: (pair[0].uses_kernels, pair[1]._born)):
+        varied = [i for i, x in enumerate(node.inputs) if x.requires_grad and x.dtype.kind == "f"]
+        if isinstance(op, DeadEnd) or not varied:
+            continue
+        inputs = [x.detach() for x in node.inputs]
+        if _check(lambda *xs, op=op: copy.copy(op)(*xs), inputs, varied, [""] * len(varied)):
+            return (
+                f"The gradient rule of {type(op).__name__} is wrong, or the op has no slope here."
+            )
+    return "Each op's rule is right: look for detach(), .data or numpy() between them."
+
+
+def gradcheck(f: Function, *inputs: Any) -> bool:
+    """Check f's first and second derivatives at `inputs`, in float64. Return True, or raise.
+
+    Inputs may be nested in lists and dicts; all that are floating point are checked. The
+    AssertionError names the input, the worst element with both values, and the op at fault.
+
+    >>> gradcheck(lambda x, w: (x @ w).tanh(), np.ones((2, 3)), np.full((3, 4), 0.1))
+    True
+    """
+    flat, names, varied = [], [], []
+    for i, given in enumerate(inputs):
+        for j, x in enumerate(parts := trees.leaves(given)):
+            if isinstance(x, float | np.floating | np.ndarray):
+                x = tensor(np.asarray(x))
+            if isinstance(x, Tensor) and x.dtype.kind == "f":
+                x = tensor(x, float64, requires_grad=True)
+                varied.append(len(flat))
+                names.append(f"input {i}" + (f", entry {j}" if len(parts) > 1 else ""))
+            flat.append(x)
+    if not varied:
+        raise TypeError("gradcheck: no input is floating point, so there is nothing to check")
+
+    def unflattened(*values: Any) -> Any:
+        return f(*trees.with_leaves(inputs, values))
+
+    state = np.random.get_state()
+    with Using(grad=True, eager=True), np.errstate(all="ignore"):
+        if problem := _check(unflattened, flat, varied, names):
+            raise AssertionError(f"gradcheck: {problem}. {_blame(_flat(unflattened(*flat)))}")
+    np.random.set_state(state)
+    return True

@@ -1,0 +1,265 @@
+"""`jit`: decides, for each call, whether to record, audit, replay or simply run."""
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from needle import devices, trees
+from needle.arrays import as_array
+from needle.autograd import Tensor, wrap
+from needle.backend_cpu import native
+from needle.modes import mode
+from needle.tracing.guards import Reach
+from needle.tracing.recording import Recording
+from needle.tracing.replay import DECLINED, Replay, tensor_of, without_graph
+from needle.tracing.trace import whole
+
+MAX_RECORDINGS = 32
+MAX_AUDIT_GAP = 1024
+MAX_UNSETTLED = 3
+
+Signature = tuple[Any, ...]
+
+
+def _describe(value: Any, arguments: list[Any], others: list[Any]) -> Any:
+    """What must be the same for a recording to fit. Collects tensors and arrays in `arguments`,
+    and in `others` the objects that only their identity describes.
+    """
+    if isinstance(value, Tensor):
+        array = value._array
+        arguments.append(value)
+        if not value.requires_grad:
+            return array.shape, array.strides, array.dtype, value.device, value._accumulates
+        # The same leaf twice gets the sum of two gradients.
+        first = [x is value for x in arguments].index(True)
+        flags = value._accumulates, value.op is None, first
+        return array.shape, array.strides, array.dtype, value.device, *flags
+    if isinstance(value, np.ndarray):
+        arguments.append(array := as_array(value))
+        return array.shape, array.strides, array.dtype
+    if isinstance(value, list | tuple):
+        return type(value), *[_describe(item, arguments, others) for item in value]
+    if isinstance(value, dict):
+        return dict, *[(key, _describe(item, arguments, others)) for key, item in value.items()]
+    if value is None or isinstance(value, int | float | str | slice | range | np.generic):
+        return repr(value)  # which tells 1 from 1.0 and True, and 0.0 from -0.0
+    others.append(value)
+    return id(value)
+
+
+class Variant:
+    """One recording, with the state in which it holds."""
+
+    def __init__(
+        self, recording: Recording, reach: Reach, arguments: list[Any], others: list[Any]
+    ) -> None:
+        self.recording, self.others = recording, others  # holding `others` keeps their ids taken
+        self.replay: Replay | None = None
+        self.replays_left, self.gap = 0, 1
+        self.known = reach.tensors
+        self.shared = [id(x) if id(x) in self.known else 0 for x in arguments]
+        places = [*reach.places, *recording.watched]
+        for tensor in self.known.values():
+            places += [(tensor, "requires_grad"), (tensor, "device")]
+            if recording.replayable and not recording.replaces_array_of(tensor):
+                places.append((tensor, "_array"))
+        snapshots = [native.snapshot(*place) for place in places]
+        self.inputs = []
+        for owner, field, layout in recording.inputs if recording.replayable else ():
+            if layout is None and isinstance(owner, Tensor):
+                snapshots.append((owner, field, None))
+            elif field == "_grad" or isinstance(owner, Tensor):
+                self.inputs.append((owner, field, layout))
+        self.snapshots = tuple(snapshots)
+
+    def confirm(self, earlier: "Variant") -> None:
+        """Start or go on replaying, if this recording is the same as the earlier one."""
+        if difference := self.recording.difference(earlier.recording):
+            raise RuntimeError(
+                f"jit: the function ran again on the same state, and {difference}. It depends on "
+                "Python state that a replay cannot follow, such as a counter, numpy randomness or "
+                "next(); pass that in as a tensor or an array"
+            )
+        self.replay = earlier.replay or Replay(self.recording)
+        self.replays_left = self.gap = min(4 * earlier.gap, MAX_AUDIT_GAP)
+
+    def fits(self, arguments: list[Any]) -> bool:
+        for argument, shared in zip(arguments, self.shared, strict=True):
+            if id(argument) != shared and (shared or id(argument) in self.known):
+                return False
+        for owner, field, layout in self.inputs:
+            value = getattr(tensor_of(owner, arguments), field, None)
+            if value is None or layout is None:
+                if value is not layout:
+                    return False
+            elif whole(layout.buffer, getattr(value, "_array", value)) != layout:
+                return False
+        return bool(native.unchanged(self.snapshots))
+
+
+class Jitted:
+    """A function under `jit`. `counts` says how many calls were recorded, replayed and so on."""
+
+    _jitted = True
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.counts: Counter[str] = Counter()
+        self._variants: dict[Signature, list[Variant]] = {}
+        self._unsettled = 0
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Jitted, (self.__wrapped__,)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments: list[Any] = []
+        others: list[Any] = []
+        signature = (mode.grad, *[_describe(x, arguments, others) for x in args])
+        if kwargs:
+            signature += (_describe(kwargs, arguments, others), "by name")
+        if mode.eager or self._unsettled >= MAX_UNSETTLED:
+            return self._run_eagerly((args, kwargs), arguments, others)
+        for variant in self._variants.get(signature, ()):
+            if variant.fits(arguments):
+                break
+        else:
+            return self._record((args, kwargs), arguments, others, signature, None)
+        if variant.replay and variant.replays_left > 0:
+            if (result := variant.replay(arguments)) is not DECLINED:
+                variant.replays_left -= 1
+                self.counts["replayed"] += 1
+                return result
+        elif variant.recording.replayable:
+            return self._record((args, kwargs), arguments, others, signature, variant)
+        return self._run_eagerly((args, kwargs), arguments, others, variant.recording.device)
+
+    def _device(self, reach: Reach, arguments: list[Any]) -> devices.Device:
+        """Where array arguments go: to the device of the nearest tensor."""
+        tensors = [x for x in arguments if isinstance(x, Tensor)] or reach.tensors.values()
+        return next((x.device for x in tensors), devices.device())
+
+    def _run_on(self, call: Any, tensors: list[Tensor]) -> Any:
+        """Call the function with `tensors` in place of the call's tensors and arrays."""
+        remaining = iter(tensors)
+        args, kwargs = copy = trees.map_leaves(
+            lambda x: next(remaining) if isinstance(x, Tensor | np.ndarray) else x, call
+        )
+        before = trees.leaves(copy)
+        result = self.__wrapped__(*args, **kwargs)
+        if list(map(id, trees.leaves(copy))) != list(map(id, before)):
+            raise RuntimeError(
+                "jit: the function changed a list or dict that it was passed, which the caller "
+                "would not see; return the new value"
+            )
+        return result
+
+    def _run_eagerly(
+        self,
+        call: Any,
+        arguments: list[Any],
+        others: list[Any],
+        device: devices.Device | None = None,
+    ) -> Any:
+        self.counts["eager"] += 1
+        if all(isinstance(x, Tensor) for x in arguments):
+            return self.__wrapped__(*call[0], **call[1])
+        on = device or self._device(Reach([self.__wrapped__, *others]), arguments)
+        return self._run_on(call, [x if isinstance(x, Tensor) else wrap(x, on) for x in arguments])
+
+    def _record(
+        self,
+        call: Any,
+        arguments: list[Any],
+        others: list[Any],
+        signature: Signature,
+        audited: Variant | None,
+    ) -> Any:
+        roots = [self.__wrapped__, *others]
+        reach = Reach(roots)
+        recording = Recording(self._device(reach, arguments))
+        if recording.device is not devices.cpu() or any(
+            isinstance(x, Tensor) and x.requires_grad and x.op is not None for x in arguments
+        ):
+            recording.replayable = False
+            self._remember(signature, Variant(recording, reach, arguments, others))
+            return self._run_eagerly(call, arguments, others, recording.device)
+
+        self.counts["audited" if audited else "recorded"] += 1
+        with recording.standing_in(arguments, reach.tensors) as tensors:
+            result = recording.run(lambda: self._run_on(call, tensors))
+            reach = Reach(roots)
+            settled = recording.finish(result, reach.tensors.values())
+        if audited:
+            self._variants[signature] = [
+                v for v in self._variants.get(signature, ()) if v is not audited
+            ]
+        if settled:
+            self._unsettled = 0
+            variant = Variant(recording, reach, arguments, others)
+            if audited and recording.replayable:
+                variant.confirm(audited)
+            self._remember(signature, variant)
+        else:
+            self._count_unsettled()
+        originals = {
+            id(x): given
+            for x, given in zip(tensors, arguments, strict=True)
+            if isinstance(given, Tensor)
+        }
+
+        def as_replayed(x: Any) -> Any:
+            if id(x) in originals:
+                return originals[id(x)]
+            if (
+                recording.replayable
+                and isinstance(x, Tensor)
+                and x.op
+                and x._born > recording.start
+            ):
+                return without_graph(x._array)
+            return x
+
+        return trees.map_leaves(as_replayed, result)
+
+    def _count_unsettled(self) -> None:
+        self._unsettled += 1
+        if self._unsettled == MAX_UNSETTLED:
+            warnings.warn(
+                "jit: this function stores a new tensor in a Python object on every call, which a "
+                "replay cannot do, so it will run eagerly. Return the tensor, or update one in place",
+                stacklevel=4,
+            )
+
+    def _remember(self, signature: Signature, variant: Variant) -> None:
+        """The signatures are in order of their last recording, and the oldest go first."""
+        variants = self._variants.copy()
+        variants[signature] = [*variants.pop(signature, ()), variant][-MAX_RECORDINGS:]
+        while max(len(variants), sum(map(len, variants.values()))) > MAX_RECORDINGS:
+            del variants[next(iter(variants))]
+        self._variants = variants
+
+
+def jit(function: Callable[..., Any]) -> Jitted:
+    """Record a function's kernel calls, and replay them in C++ with the same results, bit for bit.
+
+    The function may run a forward pass, `backward()` and `optimizer.step()`. It receives arrays
+    as tensors. Its Python runs on the first two calls and on later audits only: see docs/jit.md.
+
+    >>> double = jit(lambda x: x * 2)
+    >>> [double(np.array(i)).item() for i in range(4)]
+    [0, 2, 4, 6]
+    >>> double.counts["replayed"]
+    2
+    """
+    if not callable(function):
+        raise TypeError(f"jit takes a function, not a {type(function).__name__}")
+    return Jitted(function)

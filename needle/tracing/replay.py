@@ -1,0 +1,140 @@
+"""Compiles a recording, and runs it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from needle import devices, writes
+from needle.arrays import float64
+from needle.autograd import Tensor, dead_end, wrap
+from needle.backend import Array
+from needle.backend_cpu import native
+from needle.modes import mode
+from needle.tracing import passes
+from needle.tracing.recording import Given, Made, Owner, Recording, descriptions, rebuild
+from needle.tracing.trace import Ref, written
+
+DECLINED: Any = object()
+
+
+def without_graph(array: Array) -> Tensor:
+    reason = (
+        "this tensor comes from a jitted function that called backward(), and its graph was not "
+        "kept; differentiate it inside that function"
+    )
+    return dead_end(array, devices.cpu(), reason)
+
+
+def _refs(value: Any) -> list[Ref]:
+    if isinstance(value, Made):
+        return [value.ref, *_refs(value.grad)]
+    return [value] if isinstance(value, Ref) else []
+
+
+def tensor_of(owner: Owner, arguments: list[Any]) -> Any:
+    return arguments[owner] if isinstance(owner, int) else owner
+
+
+class Replay:
+    """The program's buffers are the fixed ones, the inputs, the results and last the arena.
+
+    Results and the arena are allocated for each run, so runs never share them.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        self.result, self.effects = recording.result, recording.effects
+        self.inputs = [(owner, field) for owner, field, layout in recording.inputs if layout]
+        self.fixed = list(recording.fixed.values())
+        layouts = recording.layouts
+        given = [*recording.fixed, *(x.layout.buffer for x in recording.inputs if x.layout)]
+        visible = [*descriptions(self.result), *(effect.value for effect in self.effects)]
+        results = sorted({ref.buffer for value in visible for ref in _refs(value)} - set(given))
+        self.slots = {buffer: slot for slot, buffer in enumerate(given + results)}
+        private = set(range(len(layouts))) - self.slots.keys()
+
+        groups = passes.fuse(passes.drop_dead_work(recording.calls, private))
+        groups = passes.keep_in_tiles(groups, private)
+        sizes = {b: math.prod(layouts[b].shape) * layouts[b].dtype.itemsize for b in private}
+        offsets, size = passes.plan_buffers(groups, sizes)
+
+        arena = len(self.slots)
+        moved = {buffer: (slot, 0) for buffer, slot in self.slots.items()}
+        moved |= {buffer: (arena, offset) for buffer, offset in offsets.items()}
+        changed = written(recording.calls)
+        buffers = [(layouts[buffer], buffer in changed) for buffer in self.slots]
+        buffers.append((Ref(arena, 0, (size // 8,), (8,), float64), True))
+        self.allocations = [(ref.shape, ref.dtype) for ref, _ in buffers[len(given) :]]
+        self.layouts = layouts
+        self.names = ["+".join(call.name for call in group) for group in groups]
+        self.program = native.plan_program(
+            buffers, [[call.with_refs(moved) for call in group] for group in groups]
+        )
+
+        self.stamp = writes.Stamp()
+        for buffer in changed & recording.fixed.keys():
+            writes.share_stamp(recording.fixed[buffer], self.stamp, self)
+        self.written_inputs = [self.slots[b] for b in given[len(self.fixed) :] if b in changed]
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        """Return DECLINED, having done nothing, if memory that it writes is another operand too."""
+        arrays = self.fixed.copy()
+        for owner, field in self.inputs:
+            source = arguments[owner] if type(owner) is int else owner
+            if field == "_grad":
+                source = source._grad
+            arrays.append(source if type(source) is np.ndarray else source._array)
+        for shape, dtype in self.allocations:
+            arrays.append(native.empty(shape, dtype))
+        self.stamp.renew()
+        for slot in self.written_inputs:
+            writes.note_write(arrays[slot])
+
+        seconds: list[float] | None = [] if mode.profile else None
+        if not native.run_program(self.program, tuple(arrays), seconds):
+            return DECLINED
+        if seconds:
+            mode.profile.add_all(zip(self.names, seconds, strict=True))
+
+        for owner, field, value in self.effects:
+            if isinstance(value, tuple):
+                value = self._make(value, arrays, arguments)
+                if field == "_array":
+                    writes.note_write(value)
+            setattr(arguments[owner] if type(owner) is int else owner, field, value)
+        if self.result is None or type(self.result) is Made:
+            return self._make(self.result, arrays, arguments)
+        return rebuild(lambda value: self._make(value, arrays, arguments), self.result)
+
+    def _view(self, ref: Ref, arrays: list[Array]) -> Array:
+        root = arrays[self.slots[ref.buffer]]
+        return root if ref == self.layouts[ref.buffer] else np.asarray(_Window(root, ref))
+
+    def _make(self, value: Any, arrays: list[Array], arguments: list[Any]) -> Any:
+        if type(value) is Made:
+            array = self._view(value.ref, arrays)
+            if value.had_graph and value.requires_grad:
+                return without_graph(array)
+            made = wrap(array, devices.cpu())
+            if value.requires_grad or not value.accumulates:
+                made.requires_grad, made._accumulates = value.requires_grad, value.accumulates
+                made._grad = self._make(value.grad, arrays, arguments)
+            return made
+        if type(value) is Given:
+            source = tensor_of(value.owner, arguments)
+            return source if isinstance(source, Tensor) else wrap(source, devices.cpu())
+        return self._view(value, arrays) if type(value) is Ref else value
+
+
+class _Window:
+    """Shows numpy the part of `base` that `ref` covers."""
+
+    def __init__(self, base: Array, ref: Ref) -> None:
+        address, frozen = base.__array_interface__["data"]
+        repeats = any(n > 1 and not step for n, step in zip(ref.shape, ref.strides, strict=True))
+        self.base = base
+        self.__array_interface__ = base.__array_interface__ | {
+            "data": (address + ref.offset, frozen or repeats),
+            "shape": ref.shape,
+            "strides": ref.strides,
+        }
