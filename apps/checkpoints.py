@@ -1,0 +1,36 @@
+"""Saving and resuming a run: its settings, its parts' state, the random state and its figures."""
+
+from pathlib import Path
+from typing import Any
+
+import needle as ndl
+
+History = list[list[float]]
+
+
+def save(path: Path, settings: dict[str, Any], parts: dict[str, Any], history: History) -> None:
+    state = {name: part.state_dict() for name, part in parts.items()}
+    ndl.save(
+        state | {"settings": settings, "random": ndl.get_rng_state(), "history": history}, path
+    )
+
+
+def resume(path: Path, settings: dict[str, Any], parts: dict[str, Any]) -> History:
+    """Load the run that `path` holds, if it exists, and return its figures so far."""
+    if not path.exists():
+        return []
+    saved = ndl.load(path)
+    try:
+        for name, value in settings.items():
+            if (before := saved["settings"][name]) != value:
+                raise ValueError(f"it was made with {name} {before}, and this run has {value}")
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+        ndl.set_rng_state(saved["random"])
+        return [[float(x) for x in row] for row in saved["history"]]
+    except ValueError as error:
+        raise ValueError(f"cannot resume from {path}: {error}") from error
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"cannot resume from {path}: this app did not write it ({error!r})"
+        ) from error

@@ -1,0 +1,82 @@
+"""What the apps' command lines share."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None) -> None:
+        super().__init__(
+            description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+        )
+        self.add_argument("--seed", type=seed, default=0, help="fixes all randomness")
+        self.add_argument("--device", help="cpu or cpu_numpy; NEEDLE_BACKEND sets the default")
+        self.add_argument("--no-jit", action="store_true", help="run every step eagerly")
+        self.add_argument(
+            "--plot", type=output_file, metavar="FILE", help="draw the run to this image"
+        )
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text}")
+    return int(text)
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to 2^32 - 1, not {text}")
+    return int(text)
+
+
+def rate(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a finite number above 0, not {text}")
+    return float(text)
+
+
+def output_file(text: str) -> Path:
+    """Checked at the start, so that a long run does not fail at its end."""
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+        raise argparse.ArgumentTypeError(f"cannot write {path}: {problem}")
+    return path
+
+
+def check_distinct(**files: Path | None) -> None:
+    """Refuse to let one file serve twice, which would overwrite it."""
+    seen: dict[object, str] = {}
+    for role, path in files.items():
+        if path is not None:
+            key = (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()
+            if (other := seen.setdefault(key, role)) != role and role in ("out", "plot"):
+                raise ValueError(f"--{role} would overwrite the {other} file, {path}")
+
+
+def run(main: Callable[[], None]) -> None:
+    """Run an app. What a user can put right ends it with one line, and no traceback."""
+    try:
+        main()
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (OSError, ValueError, RuntimeError, ImportError, MemoryError, ArithmeticError) as error:
+        _fail(f"error: {' '.join(str(error).splitlines()) or type(error).__name__}", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"{Path(sys.argv[0]).name}: {message}", file=sys.stderr)
+    if (job := sys.modules.get("needle.distributed")) and job.world_size > 1:
+        job.abort(status)
+    sys.exit(status)

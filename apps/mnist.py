@@ -1,0 +1,127 @@
+"""The MNIST apps' flags and training loop."""
+
+import math
+import zlib
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+import needle as ndl
+from needle.apps import checkpoints, cli, plots
+
+COLUMNS = ("Epoch", "Train Loss", "Train Err", "Test Loss", "Test Err")
+SCORING_BATCH = 500
+
+# These change how a run is carried out or how far it goes, but not what it computes.
+_FREE_FLAGS = {"epochs", "device", "no_jit", "plot", "checkpoint", "mpi"}
+
+
+def parser(description: str | None, epochs: int, lr: float) -> cli.Parser:
+    flags = cli.Parser(description)
+    flags.add_argument("--epochs", type=cli.count, default=epochs, help="passes over the data")
+    flags.add_argument("--lr", type=cli.rate, default=lr, help="learning rate")
+    flags.add_argument("--batch", type=cli.count, default=100, help="images a step")
+    flags.add_argument("--data", type=Path, metavar="DIR", help="another set in MNIST's format")
+    flags.add_argument(
+        "--checkpoint", type=cli.output_file, metavar="FILE", help="save each epoch, and resume"
+    )
+    flags.add_argument("--mpi", action="store_true", help="share each batch among MPI ranks")
+    return flags
+
+
+def _row(cells: Any) -> str:
+    return (
+        "| "
+        + " | ".join(f"{x:>{len(name)}}" for x, name in zip(cells, COLUMNS, strict=True))
+        + " |"
+    )
+
+
+@ndl.no_grad()
+def predict(model: Callable[..., ndl.Tensor], images: ndl.Tensor) -> ndl.Tensor:
+    return ndl.cat([model(batch) for batch in images.split(SCORING_BATCH)])
+
+
+def score(logits: ndl.Tensor, labels: ndl.Tensor) -> list[float]:
+    """The loss and the error rate."""
+    errors = logits.argmax(axes=1) != labels
+    return [ndl.nn.SoftmaxLoss()(logits, labels).item(), errors.sum().item() / len(labels)]
+
+
+def train(
+    build: Callable[[int, int, Namespace], ndl.nn.Module],
+    options: Namespace,
+    momentum: float = 0.0,
+    decay: float = 1.0,
+) -> None:
+    """Train `build(pixels, classes, options)` by SGD, on batches in file order.
+
+    Each epoch prints a row of the table, and multiplies the learning rate by `decay`.
+    """
+    leader = not options.mpi or ndl.distributed.rank == 0
+    device = ndl.device(options.device)
+    cli.check_distinct(checkpoint=options.checkpoint, plot=options.plot)
+    plots.check(options.plot)
+    arrays = ndl.data.load_mnist(options.data)
+    if not all(a.size for a in arrays):
+        raise ValueError(f"{options.data} has no training images, or no test images")
+    X, y, X_test, y_test = (ndl.from_numpy(a, device) for a in arrays)
+
+    ndl.manual_seed(options.seed)
+    classes = max(y.max().item(), y_test.max().item()) + 1
+    model = build(X.shape[1], classes, options).to(device)
+    optimizer: Any = ndl.optim.SGD(model.parameters(), options.lr, momentum)
+    schedule = ndl.optim.StepLR(optimizer, step_size=1, gamma=decay)
+
+    parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    settings = {f"--{k}": v for k, v in vars(options).items() if k not in _FREE_FLAGS}
+    history: list[list[float]] = []
+    if options.checkpoint and leader:
+        fingerprint = " ".join(f"{zlib.crc32(a):08x}" for a in arrays)
+        settings = {
+            "model": type(model).__name__,
+            **settings,
+            "--data": f"of checksum {fingerprint}",
+        }
+        history = checkpoints.resume(options.checkpoint, settings, parts)
+    if options.mpi:
+        optimizer = ndl.distributed.DataParallel(optimizer)
+        history, position = ndl.distributed.broadcast((history, schedule.state_dict()))
+        schedule.load_state_dict(position)
+
+    loss = ndl.nn.SoftmaxLoss()
+
+    def eager_step(images: ndl.Tensor, labels: ndl.Tensor) -> None:
+        loss(model(images), labels).backward()
+        optimizer.step()
+
+    step, forward = (f if options.no_jit else ndl.jit(f) for f in (eager_step, model.__call__))
+    if leader:
+        print(_row(COLUMNS), flush=True)
+    for epoch in range(len(history), options.epochs):
+        model.train()
+        starts = range(0, len(X), options.batch)
+        for i in tqdm(starts, f"epoch {epoch}", leave=False, disable=None if leader else True):
+            batch = X[i : i + options.batch], y[i : i + options.batch]
+            step(*(optimizer.share(*batch) if options.mpi else batch))
+        schedule.step()
+        if not leader:
+            continue
+        model.eval()
+        figures = score(predict(forward, X), y) + score(predict(forward, X_test), y_test)
+        if not all(map(math.isfinite, figures)) or figures[0] > 100 * math.log(max(classes, 2)):
+            raise FloatingPointError(
+                f"training diverged in epoch {epoch}, with a loss of {figures[0]:.5g}; lower --lr"
+            )
+        history.append(figures)
+        print(_row([epoch, *(f"{x:.5f}" for x in figures)]), flush=True)
+        if options.checkpoint:
+            checkpoints.save(options.checkpoint, settings, parts, history)
+
+    if options.plot and leader:
+        chances = predict(model.eval(), X_test).softmax().numpy()
+        plots.mnist(options.plot, np.array(history), arrays[2], arrays[3], chances)
