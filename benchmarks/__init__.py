@@ -1,0 +1,1 @@
+"""needle against its peers. Run `python -m benchmarks`; docs/performance.md gives the method."""

@@ -1,0 +1,136 @@
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import needle as ndl
+from benchmarks import workloads as w
+from benchmarks.harness import Job
+from needle.apps.mnist_cnn import ConvolutionalNetwork
+from needle.nn import functional as F
+from needle.tracing import passes
+
+# What stands in for each of jit's passes when it is left out.
+WITHOUT: dict[str, Callable[..., Any]] = {
+    "drop_dead_work": lambda calls, private: calls,
+    "fuse": lambda calls: [[call] for call in calls],
+    "keep_in_tiles": lambda groups, private, run=passes.keep_in_tiles: run(groups, set()),
+    "plan_buffers": lambda groups, sizes, run=passes.plan_buffers: run([[call for group in groups for call in group]], sizes),
+}
+
+
+def training_step(net: w.Network, leaf: Any = None) -> tuple[Callable[..., None], list[Any]]:
+    weights = [ndl.nn.Parameter(a) for a in net.weights()]
+    optimizer: ndl.optim.Optimizer
+    if net.rule == "adam":
+        optimizer = ndl.optim.Adam(weights, net.lr)
+    else:
+        optimizer = ndl.optim.SGD(weights, net.lr, w.MOMENTUM * (net.rule == "momentum"))
+    loss = F.mse_loss if net.regression else F.cross_entropy
+
+    def step(x: ndl.Tensor, y: ndl.Tensor) -> None:
+        loss(net.forward(weights, leaf(x) if leaf else x, ndl.relu), y).backward()
+        optimizer.step()
+
+    return step, weights
+
+
+def _epoch(step: Callable[..., None], data: tuple[w.Array, w.Array], batch: int) -> Callable[[], None]:
+    X, y = map(ndl.from_numpy, data)
+    batches = [(X[i : i + batch], y[i : i + batch]) for i in range(0, len(X), batch)]
+
+    def epoch() -> None:
+        for inputs, targets in batches:
+            step(inputs, targets)
+
+    return epoch
+
+
+def train(net: w.Network, jit: bool, without: str = "", course_spelling: bool = False) -> Job:
+    if without:
+        setattr(passes, without, WITHOUT[without])
+    step, weights = training_step(net, ndl.Tensor if course_spelling else None)
+    return Job(_epoch(ndl.jit(step) if jit else step, net.data(), net.batch), lambda: net.loss(weights))
+
+
+def first_call(net: w.Network) -> Job:
+    step, _ = training_step(net)
+    x, y = (ndl.tensor(a[: net.batch]) for a in net.data())
+    return Job(lambda: ndl.jit(step)(x, y))
+
+
+def matmul(m: int, k: int, n: int, order: str) -> Job:
+    a, b = w.matrices(m, k, n, order, ndl.tensor)
+    return Job(lambda: a @ b, lambda: w.checksum(a @ b))
+
+
+def chain() -> Job:
+    x = ndl.ones(4, requires_grad=True)
+
+    def run() -> None:
+        x.grad, y = None, x
+        for _ in range(w.CHAIN_LENGTH // 2):
+            y = y * 1.0001 + 0.5
+        y.sum().backward()
+
+    return Job(run, lambda: w.checksum(x.grad))
+
+
+def loader() -> Job:
+    batches = ndl.data.DataLoader(ndl.data.TensorDataset(*w.mnist()), 100, shuffle=True)
+    return Job(lambda: sum(1 for _ in batches), lambda: sum(y.sum().item() for _, y in batches))
+
+
+def cnn() -> Job:
+    model = ConvolutionalNetwork(784, 10, Namespace())
+    model.load_state_dict(dict(zip(model.state_dict(), w.cnn_weights(), strict=True)))
+    optimizer = ndl.optim.SGD(model.parameters(), w.CNN_LR, w.MOMENTUM)
+    X, y = data = w.mnist()
+
+    @ndl.jit
+    def step(images: ndl.Tensor, labels: ndl.Tensor) -> None:
+        F.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+
+    @ndl.no_grad()
+    def accuracy() -> float:
+        guesses = [model.eval()(part).argmax(1) for part in ndl.from_numpy(X[:5000]).split(100)]
+        model.train()
+        return float((ndl.cat(guesses) == y[:5000]).mean())
+
+    return Job(_epoch(step, data, w.CNN_BATCH), accuracy)
+
+
+def conv_layer(channels_last: bool) -> Job:
+    def place(a: w.Array) -> ndl.Tensor:
+        return ndl.tensor(a.transpose(0, 2, 3, 1)).permute(0, 3, 1, 2) if channels_last else ndl.tensor(a)
+
+    x, seed = (place(w.normal(*w.LAYER_IMAGES, seed=i)) for i in range(2))
+    weight = ndl.tensor(w.normal(*w.LAYER_WEIGHTS))
+
+    @ndl.jit
+    def everything() -> Any:
+        y, pull_back = ndl.vjp(lambda a, b: ndl.conv2d(a, b, padding=1), x, weight)
+        return y, pull_back(seed)
+
+    return Job(everything, lambda: sum(map(w.checksum, everything()[1])))
+
+
+def idle_adam(steps_before: int) -> Job:
+    """Adam on zero gradients, `steps_before` steps after the only one that was not."""
+    p = ndl.nn.Parameter(ndl.zeros(100_000))
+    optimizer = ndl.optim.Adam([p])
+
+    def steps(count: int, slope: float = 0.0) -> None:
+        for _ in range(count):
+            p.grad = ndl.full(p.shape, slope)
+            optimizer.step()
+
+    steps(1, 1.0)
+    steps(steps_before)
+    state = optimizer.state_dict()
+
+    def run() -> None:
+        optimizer.load_state_dict(state)
+        steps(100)
+
+    return Job(run)

@@ -1,0 +1,101 @@
+"""Times contestants, each in a process of its own.
+
+They take turns, round after round, so that a busy spell on the machine falls on all of them.
+"""
+
+import importlib
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+SAMPLE_SECONDS = 0.2
+SETTLE_SECONDS = 0.15  # for the last contestant's threads to stop spinning
+
+
+class Job(NamedTuple):
+    run: Callable[[], object]
+    result: Callable[[], float] = float  # read after the first run, and compared between contestants
+
+
+class Entry(NamedTuple):
+    """`function(*args)`, from a module of `contestants`, makes the job."""
+
+    module: str
+    function: str
+    args: tuple[Any, ...] = ()
+    environment: Mapping[str, str] = {}
+
+
+class Score(NamedTuple):
+    seconds: float
+    result: float
+    peak_megabytes: float
+
+
+def peak_megabytes(who: int = resource.RUSAGE_SELF) -> float:
+    return resource.getrusage(who).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def _serve(pipe: Any, environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
+    if "CORES" in environment:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(environment["CORES"])])
+    for entry in iter(pipe.recv, None):
+        if isinstance(entry, Entry):
+            module = importlib.import_module(f"benchmarks.contestants.{entry.module}")
+            job: Job = getattr(module, entry.function)(*entry.args)
+            job.run()
+            pipe.send(job.result())
+            continue
+        start, runs = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < SAMPLE_SECONDS or not runs:
+            job.run()
+            runs += 1
+        pipe.send((elapsed / runs, peak_megabytes()))
+
+
+class Arena:
+    """Keeps a process for each contestant, from one race to the next."""
+
+    def __init__(self, rounds: int) -> None:
+        self.rounds = rounds
+        self.pipes: dict[str, Any] = {}
+
+    def __enter__(self) -> "Arena":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in multiprocessing.active_children():
+            process.kill()
+            process.join()
+
+    def _ask(self, name: str, entry: Entry, message: Any) -> Any:
+        if name not in self.pipes:
+            context = multiprocessing.get_context("spawn")
+            self.pipes[name], theirs = context.Pipe()
+            context.Process(target=_serve, args=(theirs, dict(entry.environment))).start()
+            theirs.close()
+        self.pipes[name].send(message)
+        return self.pipes[name].recv()
+
+    def race(self, entries: Mapping[str, Entry], tolerance: float) -> dict[str, Score]:
+        """Each sample is a mean over many runs, and a contestant's score is its best sample."""
+        results = {name: self._ask(name, entry, entry) for name, entry in entries.items()}
+        low, high = min(results.values()), max(results.values())
+        if not all(r == r for r in results.values()) or high - low > tolerance * abs(high):
+            raise RuntimeError(f"the contestants' results differ: {results}")
+        samples: dict[str, list[tuple[float, float]]] = {name: [] for name in entries}
+        for _ in range(self.rounds):
+            for name, entry in entries.items():
+                time.sleep(SETTLE_SECONDS)
+                samples[name].append(self._ask(name, entry, "sample"))
+        return {name: Score(min(s)[0], results[name], s[-1][1]) for name, s in samples.items()}
+
+
+def table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    lines = [header, ["---"] * len(header), *rows]
+    print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)

@@ -1,0 +1,125 @@
+"""The benchmarks in which contestants race on the same work."""
+
+from collections.abc import Iterable, Mapping
+
+from benchmarks.harness import Arena, Entry, Score, table
+from benchmarks.workloads import NETWORKS
+
+LOSS_TOLERANCE = 0.03  # training amplifies rounding
+
+ONE_THREAD = {"CORES": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+AVX2 = {
+    "NEEDLE_ISA": "avx2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
+
+
+def _ms(score: Score) -> str:
+    return f"{score.seconds * 1e3:.3g}" if score.seconds < 1 else f"{score.seconds * 1e3:.0f}"
+
+
+def _speedup(ours: Score, peers: Iterable[Score]) -> str:
+    return f"{min(peer.seconds for peer in peers) / ours.seconds:.2f}x"
+
+
+def _training(title: str, names: Iterable[str], rounds: int, environment: Mapping[str, str]) -> dict[str, dict[str, Score]]:
+    results, rows = {}, []
+    for name in names:
+        net = NETWORKS[name]
+        ways = {
+            "needle jit": ("with_needle", True),
+            "needle eager": ("with_needle", False),
+            "numpy by hand": ("with_numpy",),
+            "PyTorch": ("with_torch", False),
+            "torch.compile": ("with_torch", True),
+            "JAX jit": ("with_jax", False),
+            "JAX scan": ("with_jax", True),
+        }
+        entries = {who: Entry(str(way[0]), "train", (net, *way[1:]), environment) for who, way in ways.items()}
+        with Arena(rounds) as arena:
+            scores = results[name] = arena.race(entries, LOSS_TOLERANCE)
+        jit, eager, *peers = scores.values()
+        ratios = _speedup(jit, peers), _speedup(eager, [scores["PyTorch"]])
+        rows.append([name, *map(_ms, scores.values()), *ratios])
+    table(title, ["network", *entries, "jit vs fastest peer", "eager vs PyTorch"], rows)
+    return results
+
+
+def training(rounds: int) -> dict[str, dict[str, Score]]:
+    return _training("Milliseconds an epoch", NETWORKS, rounds, {})
+
+
+def one_thread(rounds: int) -> None:
+    _training("Milliseconds an epoch, all on one core", list(NETWORKS)[:3], rounds, ONE_THREAD)
+
+
+def avx2(rounds: int) -> None:
+    _training("Milliseconds an epoch, all asked to keep to AVX2", list(NETWORKS)[:3], rounds, AVX2)
+
+
+def matmul(rounds: int) -> None:
+    def cell(m: int, k: int, n: int, order: str) -> str:
+        entries = {who: Entry(f"with_{who}", "matmul", (m, k, n, order)) for who in ("needle", "numpy", "torch")}
+        ours, *peers = arena.race(entries, 1e-4).values()
+        return f"{_speedup(ours, peers)} ({2 * m * k * n / ours.seconds / 1e9:.0f})"
+
+    orders = ["nn", "nt", "tn", "tt"]
+    title = "float32 matmul against the better of numpy and PyTorch (needle's GFLOP/s)"
+    shapes = [
+        (100, 784, 400, "nn"), (784, 100, 400, "tn"), (100, 400, 10, "nn"), (400, 100, 10, "tn"),
+        (100, 10, 400, "nt"), (100, 784, 10, "nn"), (784, 100, 10, "tn"), (1, 784, 400, "nn"),
+    ]  # fmt: skip
+    with Arena(rounds) as arena:
+        squares = [[str(n), *(cell(n, n, n, order) for order in orders)] for n in (64 << i for i in range(7))]
+        table(title, ["size", *orders], squares)
+        others = [["{} x {} x {}, {}".format(*shape), cell(*shape)] for shape in shapes]
+        table("The same, on the MNIST networks' shapes", ["m x k x n", "ratio"], others)
+
+
+def overheads(rounds: int) -> None:
+    rows = []
+    with Arena(rounds) as arena:
+        for title, job in ("10,000 tiny ops, forward and backward", "chain"), ("a shuffled MNIST epoch through DataLoader", "loader"):
+            ours, theirs = arena.race({who: Entry(f"with_{who}", job) for who in ("needle", "torch")}, 1e-3).values()
+            rows.append([title, _ms(ours), _ms(theirs), _speedup(ours, [theirs])])
+    table("Milliseconds", ["work", "needle", "PyTorch", "ratio"], rows)
+
+
+def convolution(rounds: int) -> None:
+    for title, job, ours, turns in (
+        ("An epoch of apps/mnist_cnn.py's network", "cnn", {"needle jit": ()}, min(rounds, 3)),
+        (
+            "A 3x3 layer on 32 images of 64 channels by 32x32: forward and both gradients",
+            "conv_layer",
+            {"needle jit, NCHW": (False,), "needle jit, channels last": (True,)},
+            rounds,
+        ),
+    ):
+        peers = {
+            "PyTorch, NCHW": Entry("with_torch", job, (False,)),
+            "PyTorch, channels last": Entry("with_torch", job, (True,)),
+            "JAX jit": Entry("with_jax", job),
+        }
+        with Arena(turns) as arena:
+            scores = arena.race({who: Entry("with_needle", job, args) for who, args in ours.items()} | peers, 0.015)
+        rows = [
+            [who, _ms(score), _speedup(score, map(scores.__getitem__, peers)), f"{score.peak_megabytes:.0f}"]
+            for who, score in scores.items()
+        ]
+        table(title, ["contestant", "ms", "vs fastest peer", "peak MB"], rows)
+
+
+def passes(rounds: int) -> None:
+    rows = []
+    left_out = ["drop_dead_work", "fuse", "keep_in_tiles", "plan_buffers"]
+    cases = [(name, False) for name in ("mlp", "regression", "deep, momentum", "wide, Adam")] + [("mlp", True)]
+    for name, course in cases:
+        entries = {p: Entry("with_needle", "train", (NETWORKS[name], True, p, course)) for p in ["", *left_out]}
+        with Arena(rounds) as arena:
+            full, *partial = arena.race(entries, 0).values()
+        rows.append([name + ", on ndl.Tensor batches" * course, *(_speedup(full, [x]) for x in partial)])
+    table("What each of jit's passes wins: time without it, over time with it", ["network", *left_out], rows)
