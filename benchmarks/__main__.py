@@ -9,7 +9,15 @@ from benchmarks import races
 
 SECTIONS: dict[str, Callable[[int], Any]] = {
     f.__name__: f
-    for f in (races.training, races.one_thread, races.avx2, races.matmul, races.overheads, races.convolution, races.passes)
+    for f in (
+        races.training,
+        races.one_thread,
+        races.avx2,
+        races.matmul,
+        races.overheads,
+        races.convolution,
+        races.passes,
+    )
 }
 
 if __name__ == "__main__":

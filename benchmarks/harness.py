@@ -18,7 +18,9 @@ SETTLE_SECONDS = 0.15  # for the last contestant's threads to stop spinning
 
 class Job(NamedTuple):
     run: Callable[[], object]
-    result: Callable[[], float] = float  # read after the first run, and compared between contestants
+    result: Callable[[], float] = (
+        float  # read after the first run, and compared between contestants
+    )
 
 
 class Entry(NamedTuple):

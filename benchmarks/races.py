@@ -26,7 +26,9 @@ def _speedup(ours: Score, peers: Iterable[Score]) -> str:
     return f"{min(peer.seconds for peer in peers) / ours.seconds:.2f}x"
 
 
-def _training(title: str, names: Iterable[str], rounds: int, environment: Mapping[str, str]) -> dict[str, dict[str, Score]]:
+def _training(
+    title: str, names: Iterable[str], rounds: int, environment: Mapping[str, str]
+) -> dict[str, dict[str, Score]]:
     results, rows = {}, []
     for name in names:
         net = NETWORKS[name]
@@ -39,7 +41,10 @@ def _training(title: str, names: Iterable[str], rounds: int, environment: Mappin
             "JAX jit": ("with_jax", False),
             "JAX scan": ("with_jax", True),
         }
-        entries = {who: Entry(str(way[0]), "train", (net, *way[1:]), environment) for who, way in ways.items()}
+        entries = {
+            who: Entry(str(way[0]), "train", (net, *way[1:]), environment)
+            for who, way in ways.items()
+        }
         with Arena(rounds) as arena:
             scores = results[name] = arena.race(entries, LOSS_TOLERANCE)
         jit, eager, *peers = scores.values()
@@ -63,7 +68,10 @@ def avx2(rounds: int) -> None:
 
 def matmul(rounds: int) -> None:
     def cell(m: int, k: int, n: int, order: str) -> str:
-        entries = {who: Entry(f"with_{who}", "matmul", (m, k, n, order)) for who in ("needle", "numpy", "torch")}
+        entries = {
+            who: Entry(f"with_{who}", "matmul", (m, k, n, order))
+            for who in ("needle", "numpy", "torch")
+        }
         ours, *peers = arena.race(entries, 1e-4).values()
         return f"{_speedup(ours, peers)} ({2 * m * k * n / ours.seconds / 1e9:.0f})"
 
@@ -74,7 +82,10 @@ def matmul(rounds: int) -> None:
         (100, 10, 400, "nt"), (100, 784, 10, "nn"), (784, 100, 10, "tn"), (1, 784, 400, "nn"),
     ]  # fmt: skip
     with Arena(rounds) as arena:
-        squares = [[str(n), *(cell(n, n, n, order) for order in orders)] for n in (64 << i for i in range(7))]
+        squares = [
+            [str(n), *(cell(n, n, n, order) for order in orders)]
+            for n in (64 << i for i in range(7))
+        ]
         table(title, ["size", *orders], squares)
         others = [["{} x {} x {}, {}".format(*shape), cell(*shape)] for shape in shapes]
         table("The same, on the MNIST networks' shapes", ["m x k x n", "ratio"], others)
@@ -83,8 +94,13 @@ def matmul(rounds: int) -> None:
 def overheads(rounds: int) -> None:
     rows = []
     with Arena(rounds) as arena:
-        for title, job in ("10,000 tiny ops, forward and backward", "chain"), ("a shuffled MNIST epoch through DataLoader", "loader"):
-            ours, theirs = arena.race({who: Entry(f"with_{who}", job) for who in ("needle", "torch")}, 1e-3).values()
+        for title, job in (
+            ("10,000 tiny ops, forward and backward", "chain"),
+            ("a shuffled MNIST epoch through DataLoader", "loader"),
+        ):
+            ours, theirs = arena.race(
+                {who: Entry(f"with_{who}", job) for who in ("needle", "torch")}, 1e-3
+            ).values()
             rows.append([title, _ms(ours), _ms(theirs), _speedup(ours, [theirs])])
     table("Milliseconds", ["work", "needle", "PyTorch", "ratio"], rows)
 
@@ -105,9 +121,16 @@ def convolution(rounds: int) -> None:
             "JAX jit": Entry("with_jax", job),
         }
         with Arena(turns) as arena:
-            scores = arena.race({who: Entry("with_needle", job, args) for who, args in ours.items()} | peers, 0.015)
+            scores = arena.race(
+                {who: Entry("with_needle", job, args) for who, args in ours.items()} | peers, 0.015
+            )
         rows = [
-            [who, _ms(score), _speedup(score, map(scores.__getitem__, peers)), f"{score.peak_megabytes:.0f}"]
+            [
+                who,
+                _ms(score),
+                _speedup(score, map(scores.__getitem__, peers)),
+                f"{score.peak_megabytes:.0f}",
+            ]
             for who, score in scores.items()
         ]
         table(title, ["contestant", "ms", "vs fastest peer", "peak MB"], rows)
@@ -116,10 +139,21 @@ def convolution(rounds: int) -> None:
 def passes(rounds: int) -> None:
     rows = []
     left_out = ["drop_dead_work", "fuse", "keep_in_tiles", "plan_buffers"]
-    cases = [(name, False) for name in ("mlp", "regression", "deep, momentum", "wide, Adam")] + [("mlp", True)]
+    cases = [(name, False) for name in ("mlp", "regression", "deep, momentum", "wide, Adam")] + [
+        ("mlp", True)
+    ]
     for name, course in cases:
-        entries = {p: Entry("with_needle", "train", (NETWORKS[name], True, p, course)) for p in ["", *left_out]}
+        entries = {
+            p: Entry("with_needle", "train", (NETWORKS[name], True, p, course))
+            for p in ["", *left_out]
+        }
         with Arena(rounds) as arena:
             full, *partial = arena.race(entries, 0).values()
-        rows.append([name + ", on ndl.Tensor batches" * course, *(_speedup(full, [x]) for x in partial)])
-    table("What each of jit's passes wins: time without it, over time with it", ["network", *left_out], rows)
+        rows.append(
+            [name + ", on ndl.Tensor batches" * course, *(_speedup(full, [x]) for x in partial)]
+        )
+    table(
+        "What each of jit's passes wins: time without it, over time with it",
+        ["network", *left_out],
+        rows,
+    )

@@ -13,6 +13,8 @@ float32, float64 = np.dtype(np.float32), np.dtype(np.float64)
 int64, bool_ = np.dtype(np.int64), np.dtype(np.bool_)
 
 SCALARS = (int, float, np.number, np.bool_)
+# For hot paths: a failing isinstance costs as much as a small kernel.
+SCALAR_TYPES = frozenset({int, float, bool, float32.type, float64.type, int64.type})
 
 
 def as_dtype(dtype: Any) -> DType:

@@ -189,15 +189,20 @@ class Tensor(TensorMethods):
         self._array = self.device.copy(as_array(self._array))
 
 
+_blank = object.__new__
+
+
 def wrap(array: Array, device: Device) -> Tensor:
     """A leaf that shares `array`'s memory and requires no gradient."""
-    result = Tensor.__new__(Tensor)
+    result = _blank(Tensor)
     result._array, result.device, result._born = array, device, tick()
     return result
 
 
 def as_tensors(*operands: Operand) -> list[Tensor]:
     """Copy arrays to the tensors' device. Numbers and lists also take the tensors' precision."""
+    if all([isinstance(x, Tensor) for x in operands]):
+        return list(operands)
     device = next((x.device for x in operands if isinstance(x, Tensor)), None) or devices.device()
     typed = [x.dtype for x in operands if isinstance(x, Tensor | np.ndarray)]
     dtype = promote(*typed) if typed else None
@@ -240,21 +245,28 @@ class TensorOp:
 
     def gradient_as_tuple(self, out_grad: Tensor, node: Tensor) -> tuple[Tensor | None, ...]:
         grads = self.gradient(out_grad, node)
-        return tuple(grads) if isinstance(grads, (tuple, list)) else (grads,)
+        return (
+            (grads,)
+            if isinstance(grads, Tensor)
+            else tuple(grads)
+            if isinstance(grads, (tuple, list))
+            else (grads,)
+        )
 
     def __call__(self, *inputs: Operand) -> Tensor:
-        arrays, tracked = [], False
+        arrays, tracked, device = [], False, None
         for x in inputs:
             if not isinstance(x, Tensor):
                 return self(*as_tensors(*inputs))
-            if x.device is not inputs[0].device:
+            if device is None:
+                self.device = device = x.device
+            elif x.device is not device:
                 raise ValueError(
                     f"{type(self).__name__}: the inputs are on different devices, "
-                    f"{inputs[0].device} and {x.device}; move one with .to()"
+                    f"{device} and {x.device}; move one with .to()"
                 )
             arrays.append(x._array)
             tracked = tracked or x.requires_grad
-        self.device = inputs[0].device
         array = self.compute(*arrays) if self.uses_kernels else _compute_in_python(self, arrays)
         node = wrap(array, self.device)
         if tracked and mode.grad:
@@ -367,7 +379,7 @@ def backpropagate(
         if node.op is None or id(node) in stops:
             # A rule may pass on a view, or one tensor twice. Each result must own its memory.
             array = grad._array
-            if grad._born < start or isinstance(array.base, np.ndarray) or id(array) in given_away:
+            if grad._born < start or type(array.base) is np.ndarray or id(array) in given_away:
                 grad = grad.clone()
             given_away.add(id(grad._array))
             results[id(node)] = grad
@@ -377,7 +389,8 @@ def backpropagate(
         parts = observer.gradient(node, grad) if observer else node.op.gradient_as_tuple(grad, node)
         if not node.op.uses_kernels:
             parts = _checked(node, parts)
-        for x, part in zip(node.inputs, parts, strict=True):
+        for i, part in enumerate(parts):
+            x = node.inputs[i]
             if part is None or not needs(x):
                 continue
             if part._array.dtype is not x._array.dtype and x.dtype.kind == "f":

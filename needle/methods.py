@@ -32,7 +32,7 @@ def _op(name: str) -> Callable[..., Any]:
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     def method(a: Any, b: Any) -> Any:
-        if b is None or isinstance(b, str):
+        if b is None or type(b) is str:
             return NotImplemented
         return getattr(ndl.ops, name)(b, a) if reflected else getattr(ndl.ops, name)(a, b)
 

@@ -31,7 +31,7 @@ class Using:
 
     def __enter__(self) -> None:
         state = vars(mode)
-        state["saved"].append({name: state[name] for name in self.fields})
+        state["saved"].append(state.copy())
         state.update(self.fields)
 
     def __exit__(self, *exception: object) -> None:

@@ -27,7 +27,7 @@ _stamps: dict[int, list[Stamp]] = {}  # by the id of an owner array; the first i
 
 
 def _stamps_of(array: Array) -> list[Stamp]:
-    root = owner(array)
+    root = array if id(array) in _stamps else owner(array)
     if id(root) not in _stamps:
         _stamps[id(root)] = [Stamp()]
         weakref.finalize(root, _stamps.pop, id(root), None).atexit = False

@@ -24,7 +24,10 @@ def _trainer(
         grads = jax.grad(loss)([layer[0] for layer in layers], *batch, t)
         kept = len(layers[0])
         padded = [(*layer, None, None)[:3] for layer in layers]
-        new = [net.updated(a, g, m, v, t + 1)[:kept] for (a, m, v), g in zip(padded, grads, strict=True)]
+        new = [
+            net.updated(a, g, m, v, t + 1)[:kept]
+            for (a, m, v), g in zip(padded, grads, strict=True)
+        ]
         return (new, t + 1), None
 
     moments = ("sgd", "momentum", "adam").index(net.rule)
@@ -67,7 +70,9 @@ def cnn() -> Job:
             x = _conv(x, weights[i], "VALID") + weights[i + 1]
             n, half = len(x), x.shape[1] // 2
             # This is faster than reduce_window.
-            x = jax.nn.relu(x[:, : 2 * half, : 2 * half].reshape(n, half, 2, half, 2, -1).max((2, 4)))
+            x = jax.nn.relu(
+                x[:, : 2 * half, : 2 * half].reshape(n, half, 2, half, 2, -1).max((2, 4))
+            )
         x = jax.nn.relu(x.transpose(0, 3, 1, 2).reshape(n, -1) @ weights[4] + weights[5])
         if t is not None:
             keep = 1 - w.CNN_DROPOUT
@@ -76,12 +81,16 @@ def cnn() -> Job:
 
     def accuracy(weights: list[Any]) -> float:
         X, y = (a[:5000].reshape(50, 100, -1) for a in w.mnist())
-        hits = [logits(weights, x).argmax(1) == labels[:, 0] for x, labels in zip(X, y, strict=True)]
+        hits = [
+            logits(weights, x).argmax(1) == labels[:, 0] for x, labels in zip(X, y, strict=True)
+        ]
         return float(jnp.array(hits).mean())
 
     net = w.Network((784, 10), w.CNN_BATCH, 60_000 // w.CNN_BATCH, "momentum", w.CNN_LR)
     arrays = [a.transpose(2, 3, 1, 0) if a.ndim == 4 else a for a in w.cnn_weights()]
-    return _trainer(net, lambda ws, x, y, t: _cross_entropy(logits(ws, x, t), y), arrays, False, accuracy)
+    return _trainer(
+        net, lambda ws, x, y, t: _cross_entropy(logits(ws, x, t), y), arrays, False, accuracy
+    )
 
 
 def conv_layer() -> Job:

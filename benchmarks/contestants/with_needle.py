@@ -14,7 +14,9 @@ WITHOUT: dict[str, Callable[..., Any]] = {
     "drop_dead_work": lambda calls, private: calls,
     "fuse": lambda calls: [[call] for call in calls],
     "keep_in_tiles": lambda groups, private, run=passes.keep_in_tiles: run(groups, set()),
-    "plan_buffers": lambda groups, sizes, run=passes.plan_buffers: run([[call for group in groups for call in group]], sizes),
+    "plan_buffers": lambda groups, sizes, run=passes.plan_buffers: run(
+        [[call for group in groups for call in group]], sizes
+    ),
 }
 
 
@@ -34,7 +36,9 @@ def training_step(net: w.Network, leaf: Any = None) -> tuple[Callable[..., None]
     return step, weights
 
 
-def _epoch(step: Callable[..., None], data: tuple[w.Array, w.Array], batch: int) -> Callable[[], None]:
+def _epoch(
+    step: Callable[..., None], data: tuple[w.Array, w.Array], batch: int
+) -> Callable[[], None]:
     X, y = map(ndl.from_numpy, data)
     batches = [(X[i : i + batch], y[i : i + batch]) for i in range(0, len(X), batch)]
 
@@ -49,7 +53,9 @@ def train(net: w.Network, jit: bool, without: str = "", course_spelling: bool = 
     if without:
         setattr(passes, without, WITHOUT[without])
     step, weights = training_step(net, ndl.Tensor if course_spelling else None)
-    return Job(_epoch(ndl.jit(step) if jit else step, net.data(), net.batch), lambda: net.loss(weights))
+    return Job(
+        _epoch(ndl.jit(step) if jit else step, net.data(), net.batch), lambda: net.loss(weights)
+    )
 
 
 def first_call(net: w.Network) -> Job:
@@ -102,7 +108,11 @@ def cnn() -> Job:
 
 def conv_layer(channels_last: bool) -> Job:
     def place(a: w.Array) -> ndl.Tensor:
-        return ndl.tensor(a.transpose(0, 2, 3, 1)).permute(0, 3, 1, 2) if channels_last else ndl.tensor(a)
+        return (
+            ndl.tensor(a.transpose(0, 2, 3, 1)).permute(0, 3, 1, 2)
+            if channels_last
+            else ndl.tensor(a)
+        )
 
     x, seed = (place(w.normal(*w.LAYER_IMAGES, seed=i)) for i in range(2))
     weight = ndl.tensor(w.normal(*w.LAYER_WEIGHTS))

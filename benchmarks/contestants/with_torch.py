@@ -10,7 +10,9 @@ from benchmarks.harness import Job
 torch.set_flush_denormal(True)
 
 
-def _epoch(step: Callable[..., None], data: tuple[w.Array, w.Array], batch: int) -> Callable[[], None]:
+def _epoch(
+    step: Callable[..., None], data: tuple[w.Array, w.Array], batch: int
+) -> Callable[[], None]:
     batches = list(zip(*(torch.from_numpy(a).split(batch) for a in data), strict=True))
 
     def epoch() -> None:
@@ -52,11 +54,15 @@ def train(net: w.Network, compiled: bool) -> Job:
 
         step = torch.compile(whole_step, fullgraph=True, dynamic=False)
     elif net.rule == "adam":
-        step = _stepper(lambda x, y: loss(weights, x, y), torch.optim.Adam(weights, net.lr, fused=True))
+        step = _stepper(
+            lambda x, y: loss(weights, x, y), torch.optim.Adam(weights, net.lr, fused=True)
+        )
     else:
         optimizer = torch.optim.SGD(weights, net.lr, w.MOMENTUM * (net.rule == "momentum"))
         step = _stepper(lambda x, y: loss(weights, x, y), optimizer)
-    return Job(_epoch(step, net.data(), net.batch), lambda: net.loss([a.detach().numpy() for a in weights]))
+    return Job(
+        _epoch(step, net.data(), net.batch), lambda: net.loss([a.detach().numpy() for a in weights])
+    )
 
 
 def matmul(m: int, k: int, n: int, order: str) -> Job:

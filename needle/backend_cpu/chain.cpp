@@ -15,17 +15,6 @@ namespace {
 constexpr Index kTileBytes = kTileElements * 8 + 5 * 64;
 constexpr double kGrain = 32768;
 
-const MapOp& find_op(std::string_view name) {
-  static const auto by_name = [] {
-    std::unordered_map<std::string_view, const MapOp*> ops;
-    for (const MapOp* op = loops().maps; op->name; ++op) ops[op->name] = op;
-    return ops;
-  }();
-  auto found = by_name.find(name);
-  require(found != by_name.end(), "map: no such op");
-  return *found->second;
-}
-
 // A float output sets the type to compute in. Otherwise the inputs do, arrays before scalars.
 Dtype lane_type(const View* operands, int count) {
   if (is_float(operands[0].dtype)) return operands[0].dtype;
@@ -55,8 +44,19 @@ void broadcast(View& view, const Axes& target) {
 
 }  // namespace
 
+const MapOp& find_map_op(std::string_view name) {
+  static const auto by_name = [] {
+    std::unordered_map<std::string_view, const MapOp*> ops;
+    for (const MapOp* op = loops().maps; op->name; ++op) ops[op->name] = op;
+    return ops;
+  }();
+  auto found = by_name.find(name);
+  require(found != by_name.end(), "map: no such op");
+  return *found->second;
+}
+
 void Chain::add(std::string_view name, const View* operands, int count) {
-  const MapOp& op = find_op(name);
+  const MapOp& op = find_map_op(name);
   require(count == op.inputs + 1, "map: wrong number of inputs");
   require(operands[0].kind != View::scalar, "map: the output must be an array");
   const Dtype lane = lane_type(operands, count);

@@ -12,6 +12,8 @@ namespace needle {
 constexpr Index kTileElements = 2048;
 constexpr int kMaxTiles = 8;
 
+const MapOp& find_map_op(std::string_view name);
+
 class Chain {
  public:
   // Appends operands[0] = op(operands[1], ...). Inputs broadcast to the output's shape.

@@ -23,10 +23,10 @@ struct MapOp {
   MapLoop loops[kLaneTypes];  // null where the op has no meaning for integers
 };
 
-// Writes `cols` results of type `result`: number j reduces the elements at `reduced` from
-// `from + j * col`.
+// For each place in a block, reduces the elements that lie at `reduced` from it. The results, of
+// type `result`, are contiguous, and up to a vector of padding follows them.
 struct ReduceOp {
-  void (*loop)(void* results, const char* from, Index cols, Index col, const Axes& reduced);
+  void (*loop)(void* results, Index rows, Index cols, Block from, const Axes& reduced);
   Dtype result;
 };
 enum Reduction { sum, max, min, argmax, kReductions };
@@ -45,14 +45,17 @@ struct Product {
 struct MatmulLoops {
   Index lanes, panel_vectors;
   void (*multiply)(const Product&);
-  // Copies a block into rows that are `to.row` apart, padded with zeros to whole vectors.
+  // Copies a block into rows `to.row` apart, padded with zeros to whole vectors if they fit.
   void (*pack)(Index rows, Index cols, Block to, Block from);
-  // to[i] = the dot product of row i of `matrix` with `vector`.
-  void (*dots)(Index rows, Index depth, Block to, Block matrix, Block vector);
+  // to[i][j] = the dot product of row i of a with row j of b. Their rows are contiguous.
+  void (*dots)(Index rows, Index cols, Index depth, Block to, Block a, Block b);
+  // The same for any strides, one value at a time. Integers have no other loop.
+  void (*plain_dots)(Index rows, Index cols, Index depth, Block to, Block a, Block b);
 };
 
+// `scratch` has a vector for each class.
 using SoftmaxLossLoop = void (*)(Index rows, Index classes, Block losses, Block slopes,
-                                 Block logits, const Index* labels);
+                                 Block logits, const Index* labels, char* scratch);
 using RandomLoop = void (*)(char* to, Index first, Index last, std::uint64_t key);
 
 struct Loops {

@@ -7,7 +7,9 @@
 // from the same core.
 //
 // The order of every sum depends on the shapes alone, and so not on the number of threads.
+#include <bit>
 #include <cstdlib>
+#include <utility>
 
 #include "kernels.h"
 #include "memory.h"
@@ -20,6 +22,7 @@ constexpr Index kStrip = 24;  // rows: a whole number of tiles of 6 and of 8
 constexpr Index kMaxDepth = 400;
 constexpr Index kBlockBytes = 400 << 10;
 constexpr Index kMaxPanels = 64;
+constexpr Index kNarrow = 12;  // columns
 constexpr Index kLine = 64;
 constexpr double kGrain = 1 << 13;  // vector multiply-adds
 
@@ -61,13 +64,16 @@ struct Matmul {
   Index m, n, k, size;
   Axes a_rows, a_cols;
   Index b_row, b_col, c_row;
-  bool swapped = false;  // computing the transpose of a column, which is laid out alike
-  bool by_dots;
+  // Tiles put C's columns in the lanes of a vector. Where C has too few of them to fill one, or B
+  // would be packed for just a few rows, the lanes hold A's rows or the terms of each sum instead.
+  enum { by_columns, by_rows, by_terms, by_scalars } method = by_columns;
+  Index slices = 1;
   const MatmulLoops* loop;
 
   struct Operands {
     Bases bases;
     char *c, *a, *b;
+    Range depth;  // the terms to sum: all of them, or one slice, whose sums go to `c` as they are
   };
 
   bool plain_a() const { return a_rows.ndim == 1 && a_cols.ndim == 1; }
@@ -77,33 +83,58 @@ struct Matmul {
   }
 
   Block destination(const Operands& at, Index row, Range cols) const {
-    return stored ? c_block(at, row, cols.first) : Chain::tile(0, cols.size(), out.dtype);
+    return stored || at.depth.size() < k ? c_block(at, row, cols.first)
+                                         : Chain::tile(0, cols.size(), out.dtype);
   }
 
   void finish(const Operands& at, Range rows, Range cols) const {
-    if (swapped) std::swap(rows, cols);
-    if (!then.empty()) then.run_tile(at.bases, 0, rows.first, rows.size(), cols.first, cols.size());
+    if (!then.empty() && at.depth.size() == k)
+      then.run_tile(at.bases, 0, rows.first, rows.size(), cols.first, cols.size());
   }
 
   void run_dots(const Operands& at, Range rows, Range cols) const {
-    for (Index row = rows.first; row < rows.last; row += kStrip) {
-      const Range strip{row, std::min(rows.last, row + kStrip)};
-      for (Index col = cols.first; col < cols.last; col += 64) {
-        const Range panel{col, std::min(cols.last, col + 64)};
-        const Block to = destination(at, row, panel);
-        const Block left{at.a + row * a_rows.strides[0], a_rows.strides[0], a_cols.strides[0]};
-        const Block right{at.b + col * b_col, b_col, b_row};
-        if (strip.size() >= panel.size()) {
-          for (Index j = 0; j < panel.size(); ++j)
-            loop->dots(strip.size(), k, {to.data + j * size, to.row, 0}, left,
-                       {right.data + j * right.row, 0, right.col});
-        } else {
-          for (Index i = 0; i < strip.size(); ++i)
-            loop->dots(panel.size(), k, {to.data + i * to.row, size, 0}, right,
-                       {left.data + i * left.row, 0, left.col});
-        }
-        finish(at, strip, panel);
+    const Index depth = at.depth.size(), down = a_rows.strides[0], along = a_cols.strides[0];
+    Block right{at.b + at.depth.first * b_row, b_col, b_row};  // B, transposed
+    if (method == by_terms && b_row != size) {
+      const Index row = ceil_div(depth * size, kLine) * kLine;
+      const Block packed{scratch(Scratch::packed_b, n * row), row, size};
+      loop->pack(n, depth, packed, std::exchange(right, packed));
+    }
+    for (Index row = rows.first; row < rows.last; row += kStrip)
+      for (Index col = cols.first; col < cols.last; col += 60) {
+        const Range strip{row, std::min(rows.last, row + kStrip)},
+            span{col, std::min(cols.last, col + 60)};
+        (method == by_terms ? loop->dots : loop->plain_dots)(
+            strip.size(), span.size(), depth, destination(at, row, span),
+            {at.a + row * down + at.depth.first * along, down, along},
+            {right.data + col * right.row, right.row, right.col});
+        finish(at, strip, span);
       }
+  }
+
+  // Computes the transpose of C, a panel at a time, from a narrow B and a transposed A.
+  void run_by_rows(const Operands& at, Range rows) const {
+    const Index along = a_cols.strides[0], width = loop->panel_vectors * loop->lanes;
+    const Index panels = ceil_div(rows.size(), width);
+    alignas(kLine) char sums[kNarrow * 4 * kLine];
+    const Block transposed{sums, width * size, size};
+    Index row_offsets[kNarrow], col_offsets[kMaxDepth];
+    for (Index i = 0; i < n; ++i) row_offsets[i] = i * b_col;
+    for (Index i = 0; i < std::min(k, kMaxDepth); ++i) col_offsets[i] = i * b_row;
+    for (Index p = 0; p < panels; ++p) {
+      const Range span = share(rows, p, panels, loop->lanes);
+      for (Index first = at.depth.first; first < at.depth.last; first += kMaxDepth) {
+        const Index depth = std::min(kMaxDepth, at.depth.last - first);
+        Block panel{at.a + span.first * size + first * along, along, size};
+        if (span.size() % loop->lanes) {
+          const Block packed{scratch(Scratch::packed_b, depth * width * size), width * size, size};
+          loop->pack(depth, span.size(), packed, std::exchange(panel, packed));
+        }
+        loop->multiply({n, span.size(), depth, at.b + first * b_row, row_offsets, col_offsets,
+                        panel, first > at.depth.first ? transposed : Block{}, transposed});
+      }
+      loop->pack(span.size(), n, destination(at, span.first, {0, n}), {sums, size, transposed.row});
+      finish(at, span, {0, n});
     }
   }
 
@@ -138,7 +169,7 @@ struct Matmul {
       tabulate(col_offsets, a_cols, depth);
     }
 
-    const bool first = depth.first == 0, last = depth.last == k;
+    const bool first = depth.first == at.depth.first, last = depth.last == at.depth.last;
     for (Index row = rows.first; row < rows.last; row += kStrip) {
       const Range strip{row, std::min(rows.last, row + kStrip)};
       char* left = at.a;
@@ -162,30 +193,75 @@ struct Matmul {
   }
 
   void run_rectangle(const Operands& at, Range rows, Range cols) const {
-    if (by_dots) return run_dots(at, rows, cols);
-    const Index layers = ceil_div(k, kMaxDepth), panel = loop->panel_vectors * loop->lanes;
+    if (method == by_rows) return run_by_rows(at, rows);
+    if (method != by_columns) return run_dots(at, rows, cols);
+    const Index layers = ceil_div(at.depth.size(), kMaxDepth),
+                panel = loop->panel_vectors * loop->lanes;
     const Index most_panels =
-        std::min(kMaxPanels, kBlockBytes / (ceil_div(k, layers) * panel * size));
+        std::min(kMaxPanels, kBlockBytes / (ceil_div(at.depth.size(), layers) * panel * size));
     const Index blocks = ceil_div(ceil_div(cols.size(), panel), most_panels);
     for (Index block = 0; block < blocks; ++block)
       for (Index layer = 0; layer < layers; ++layer)
-        run_block(at, rows, share(cols, block, blocks, panel), share({0, k}, layer, layers, 1));
+        run_block(at, rows, share(cols, block, blocks, panel), share(at.depth, layer, layers, 1));
+  }
+
+  // A small C with long sums: threads share out the terms, so each reads its own part of A and B.
+  void run_in_slices(const Operands& at, Index threads) const {
+    const Index bytes = ceil_div(m * c_row, kLine) * kLine;
+    char* sums = scratch(Scratch::partial_sums, slices * bytes);
+    parallel_range(slices, threads, [&](Index first, Index last) {
+      for (Index i = first; i < last; ++i)
+        run_rectangle({at.bases, sums + i * bytes, at.a, at.b, share(at.depth, i, slices, 16)},
+                      {0, m}, {0, n});
+    });
+    const MapLoop add = find_map_op("add").loops[out.dtype];
+    for (Index row = 0, height = kTileElements / n; row < m; row += height) {
+      const Range strip{row, std::min(m, row + height)};
+      const Block to = destination(at, row, {0, n});
+      for (Index i = 1; i < slices; ++i) {
+        const Block slice{sums + i * bytes + row * c_row, 0, size};
+        const Block operands[] = {to, i > 1 ? to : Block{sums + row * c_row, 0, size}, slice};
+        add(1, strip.size() * n, operands);
+      }
+      finish(at, strip, {0, n});
+    }
+  }
+
+  void choose_method() {
+    method = !loop->multiply || k == 0 ? by_scalars : by_columns;
+    const bool small = batch_axes == 0 && m * n <= 4096 && n <= 128 && c_row == n * size;
+    slices = small && k >= 2 * std::max(m, n)
+                 ? std::bit_floor<std::uint64_t>(std::clamp<Index>(k / 384, 1, 16))
+                 : 1;
+    if (method == by_scalars || !plain_a()) return;
+    const bool narrow = n <= kNarrow && 4 * n <= 3 * ceil_div(n, loop->lanes) * loop->lanes;
+    const bool packable = narrow && m >= 16 && k >= 16 * n && k <= 1 << 16;
+    if (a_cols.strides[0] == size && k >= 64 &&
+        (packable || (b_row == size && std::min(m, n) <= 4)))
+      method = by_terms;
+    else if (narrow && a_rows.strides[0] == size && c_row == n * size && m >= 64 && k >= 16)
+      method = by_rows;
   }
 
   double vector_work() const {
     // A product with few rows is bound by reading B, as if it had more.
-    return by_dots ? 4.0 * m * n * ceil_div(k, loop->lanes)
-                   : double(std::max<Index>(m, 4)) * ceil_div(n, loop->lanes) * k;
+    const double products = double(std::max<Index>(m, 4)) *
+                            std::max<Index>(n, method == by_columns ? loop->lanes : 4) * k;
+    return (method == by_scalars ? products : products / loop->lanes) +
+           (then.empty() ? 0 : then.work() / 4);
   }
 
   void operator()(Bases bases) const {
     if (out.size() == 0) return;
     const Index batch = out.size() / (m * n), threads = threads_for(batch * vector_work(), kGrain);
     auto operands = [&](Index i) {
-      return Operands{bases, out.data(bases) + out.offset_of(i, batch_axes),
+      return Operands{bases,
+                      out.data(bases) + out.offset_of(i, batch_axes),
                       a.data(bases) + a.offset_of(i, batch_axes),
-                      b.data(bases) + b.offset_of(i, batch_axes)};
+                      b.data(bases) + b.offset_of(i, batch_axes),
+                      {0, k}};
     };
+    if (slices > 1) return run_in_slices(operands(0), threads);
     if (batch >= threads)
       return parallel_range(batch, threads, [&](Index first, Index last) {
         for (Index i = first; i < last; ++i) run_rectangle(operands(i), {0, m}, {0, n});
@@ -193,12 +269,12 @@ struct Matmul {
     // Cuts fall between cache lines, and leave each thread enough columns to fill its registers.
     const Index unit = kLine / size;
     Index across = std::clamp<Index>(n / (loop->panel_vectors * loop->lanes * 2), 1, threads);
-    across = std::min(across, ceil_div(n, unit));
+    across = method == by_rows ? 1 : std::min(across, ceil_div(n, unit));
     while (threads % across) --across;
     const Index down = std::min(threads / across, m);
     for (Index i = 0; i < batch; ++i)
       parallel(across * down, [&](Index part) {
-        run_rectangle(operands(i), share({0, m}, part / across, down, 1),
+        run_rectangle(operands(i), share({0, m}, part / across, down, method == by_rows ? unit : 1),
                       share({0, n}, part % across, across, unit));
       });
   }
@@ -234,13 +310,7 @@ Step plan_matmul(const View& out, const View& a, const View& b, Chain then, bool
           "matmul: the chain that follows has another shape");
   require(p.loop->multiply || p.plain_a(), "matmul: integer operands must be plain matrices");
 
-  const bool along_k = p.plain_a() && p.a_cols.strides[0] == p.size && p.b_row == p.size;
-  p.by_dots = !p.loop->multiply || p.k == 0 || (along_k && std::min(p.m, p.n) <= 4 && p.k >= 64);
-  if (!p.by_dots && p.n == 1 && p.plain_a() && p.a_rows.strides[0] == p.size && p.c_row == p.size) {
-    p.swapped = true;
-    std::swap(p.a, p.b), std::swap(p.m, p.n), std::swap(p.a_cols.strides[0], p.b_row);
-    p.a_rows.shape[0] = 1;
-  }
+  if (out.size() > 0) p.choose_method();
   const double work = double(out.size()) * (p.k / 16 + 1);
   return {std::move(p), work};
 }

@@ -26,6 +26,7 @@ Step plan_softmax_loss(const View& losses, const View& slopes, const View& logit
               contiguous(losses) && contiguous(slopes),
           "softmax_loss: the shapes do not fit");
   const Index rows = logits.shape[0], classes = logits.shape[1], size = size_of(logits.dtype);
+  require(classes <= INT32_MAX, "softmax_loss: at most 2^31 - 1 classes");
   const double work = logits.size();
   auto run = [=](Bases bases) {
     char* copied = scratch(Scratch::labels, rows * sizeof(Index));
@@ -41,7 +42,7 @@ Step plan_softmax_loss(const View& losses, const View& slopes, const View& logit
           last - first, classes, {losses.data(bases) + first * size, size, 0},
           {slopes.data(bases) + first * classes * size, classes * size, size},
           {logits.data(bases) + first * logits.strides[0], logits.strides[0], logits.strides[1]},
-          label + first);
+          label + first, scratch(Scratch::packed_b, classes * 64));
     });
   };
   return {run, work};

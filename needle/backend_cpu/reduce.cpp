@@ -1,14 +1,16 @@
-// Reductions. Threads share out the results, never one sum, so their number changes nothing.
+// Reductions. How a sum is split up depends on the shapes alone, and not on the number of threads.
 #include <cstdlib>
 #include <numeric>
 
 #include "kernels.h"
+#include "memory.h"
 #include "threads.h"
 
 namespace needle {
 namespace {
 
-constexpr Index kBatch = 256;  // results to a call of the loop
+constexpr Index kBatch = 1024;  // results to a call of the loop
+constexpr Index kSlices = 16;
 constexpr double kGrain = 32768;
 
 Reduction find_reduction(std::string_view name) {
@@ -51,27 +53,59 @@ Step plan_reduce(std::string_view name, const View& out, const View& a) {
     to.strides[to.ndim - 1] = out.strides[axis];
   }
   reduced = reduced.merged(0, reduced.ndim);
-  if (to.ndim == 0) from = to = to.merged(0, 0);
+  for (Axes* axes : {&from, &to})
+    for (; axes->ndim < 2; ++axes->ndim) {  // the loop takes a block: add outer axes of length 1
+      if (axes->ndim) axes->shape[1] = axes->shape[0], axes->strides[1] = axes->strides[0];
+      axes->shape[0] = 1, axes->strides[0] = 0;
+    }
   require(kind != argmax || reduced.size() <= INT32_MAX, "argmax: at most 2^31 - 1 values");
 
   const ReduceOp op = loops().reductions[a.dtype][kind];
   const ConvertLoop write = loops().from_lanes[op.result][out.dtype];
   const double work = a.size();
+  if (kind != argmax && to.size() == to.shape[1] && to.size() <= kBatch && to.ndim == 2 &&
+      reduced.shape[0] >= 4 * kSlices && work >= 4 * kGrain) {
+    const ReduceOp combine = loops().reductions[op.result][kind];
+    auto run = [=](Bases bases) {
+      const Index cols = to.size(), size = size_of(op.result), row = ceil_div(cols, 16) * 16 * size;
+      char* partial = scratch(Scratch::partial_sums, (kSlices + 1) * row);
+      parallel_range(kSlices, threads_for(work, kGrain), [&](Index first, Index last) {
+        for (Index i = first; i < last; ++i) {
+          const Index start = reduced.shape[0] * i / kSlices;
+          Axes slice = reduced;
+          slice.shape[0] = reduced.shape[0] * (i + 1) / kSlices - start;
+          op.loop(partial + i * row, 1, cols,
+                  {a.data(bases) + start * slice.strides[0], 0, from.strides[1]}, slice);
+        }
+      });
+      char* results = partial + kSlices * row;
+      combine.loop(results, 1, cols, {partial, 0, size}, Axes{1, {kSlices}, {row}});
+      write(1, cols, {out.data(bases), 0, to.strides[1]}, {results, 0, size});
+    };
+    return {run, work};
+  }
   auto run = [=](Bases bases) {
     if (to.size() == 0) return;
-    const int inner = to.ndim - 1;
-    const Index cols = to.shape[inner], rows = to.size() / cols,
-                threads = threads_for(work, kGrain);
-    const Index share = ceil_div(ceil_div(cols, ceil_div(threads, rows)), 16) * 16;
-    const Index batch = std::min(kBatch, share), across = ceil_div(cols, batch);
-    parallel_range(rows * across, threads, [&](Index first, Index last) {
-      alignas(64) char results[kBatch * 8];
+    const int outer = to.ndim - 2;
+    const Index rows = to.shape[outer], cols = to.shape[outer + 1], all_rows = to.size() / cols;
+    const Index threads = threads_for(work, kGrain);
+    const Index width =
+        std::min({kBatch, cols, ceil_div(ceil_div(cols, ceil_div(threads, all_rows)), 16) * 16});
+    const Index height = std::min(kBatch / width, ceil_div(all_rows, threads));
+    const Index down = ceil_div(rows, height), across = ceil_div(cols, width);
+    parallel_range(all_rows / rows * down * across, threads, [&](Index first, Index last) {
+      alignas(64) char results[(kBatch + 16) * 8];
       for (Index t = first; t < last; ++t) {
-        const Index row = t / across, col = t % across * batch, count = std::min(batch, cols - col);
-        op.loop(results, a.data(bases) + from.offset_of(row, inner) + col * from.strides[inner],
-                count, from.strides[inner], reduced);
-        char* at = out.data(bases) + to.offset_of(row, inner) + col * to.strides[inner];
-        write(1, count, {at, 0, to.strides[inner]}, {results, 0, size_of(op.result)});
+        const Index row = t / across % down * height, col = t % across * width;
+        const Index m = std::min(height, rows - row), n = std::min(width, cols - col);
+        auto block = [&](char* data, const Axes& axes) {
+          const Index *strides = axes.strides + outer,
+                      start = axes.offset_of(t / across / down, outer);
+          return Block{data + start + row * strides[0] + col * strides[1], strides[0], strides[1]};
+        };
+        op.loop(results, m, n, block(a.data(bases), from), reduced);
+        write(m, n, block(out.data(bases), to),
+              {results, n * size_of(op.result), size_of(op.result)});
       }
     });
   };

@@ -21,7 +21,7 @@ constexpr Index size_of(Dtype dtype) {
   return sizes[dtype];
 }
 constexpr bool is_float(Dtype dtype) { return dtype <= f64; }
-constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index ceil_div(Index a, Index b) { return a <= b ? a > 0 : (a + b - 1) / b; }
 
 // The address of each of a program's buffers. An eager call has one buffer, at address 0.
 using Bases = const std::intptr_t*;

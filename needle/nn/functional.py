@@ -20,7 +20,7 @@ from needle.ops import (
     softplus,
     tanh,
 )
-from needle.ops.reductions import SoftmaxCrossEntropy
+from needle.ops.reductions import Mean, SoftmaxCrossEntropy
 
 __all__ = [
     "avg_pool2d", "binary_cross_entropy_with_logits", "conv2d", "cross_entropy", "dropout", "gelu",
@@ -74,7 +74,7 @@ def check_reduction(reduction: str) -> str:
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
     if reduction == "mean":
-        return ops.mean(losses)
+        return Mean(tuple(range(losses.ndim)))(losses)
     return ops.summation(losses) if check_reduction(reduction) == "sum" else losses
 
 

@@ -282,7 +282,7 @@ class WindowMax(Max):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (windows,), device = node.inputs, grad.device
-        kept, (kh, kw) = self.kept(windows.shape), windows.shape[2::2]
+        kept, (kh, kw) = self.kept, windows.shape[2::2]
         winners = device.empty(kept, grad.dtype)
         device.reduce("argmax", winners, windows._array)
         positions = np.arange(kh * kw, dtype=grad.dtype).reshape(kh, 1, kw, 1)

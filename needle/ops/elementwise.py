@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from needle.arrays import SCALARS, bool_, floating, promote, promote_scalar
+from needle.arrays import SCALAR_TYPES, bool_, floating, promote, promote_scalar
 from needle.autograd import (
     Gradients,
     KernelOp,
@@ -37,7 +37,7 @@ class Elementwise(KernelOp):
         for i, x in enumerate(node.inputs):
             part = self.partial(i, grad, node) if needs(x) else None
             grads.append(None if part is None else sum_to(part, x._array.shape))
-        return grads
+        return tuple(grads)
 
 
 class Real(KernelOp):
@@ -53,16 +53,19 @@ class WithScalar(KernelOp):
     kernel: str
 
     def __init__(self, scalar: Any) -> None:
-        if isinstance(scalar, np.ndarray):
-            scalar = as_tensors(scalar)[0]
-        self.scalar: float = scalar.item() if hasattr(scalar, "item") else scalar
+        # An array goes by way of a tensor, so that jit refuses to bake its value in.
+        scalar = Tensor(scalar) if type(scalar) is np.ndarray else scalar
+        self.scalar: float = (
+            scalar if type(scalar) is float or type(scalar) is int else np.asarray(scalar).item()
+        )
 
     def result_dtype(self, a: Array) -> DType:
         return promote_scalar(a.dtype, self.scalar)
 
     def compute(self, a: Array) -> Array:
-        out = self.device.empty_like(a, self.result_dtype(a))
-        self.device.map(self.kernel, out, a, self.scalar)
+        device, dtype = self.device, self.result_dtype(a)
+        out = device.empty(a.shape, dtype) if a.ndim < 4 else device.empty_like(a, dtype)
+        device.map(self.kernel, out, a, self.scalar)
         return out
 
 
@@ -82,9 +85,9 @@ class AddScalar(WithScalar):
 
 def add(a: Operand, b: Operand) -> Tensor:
     """a + b"""
-    if isinstance(a, SCALARS):
+    if type(a) in SCALAR_TYPES:
         a, b = b, a
-    return AddScalar(b)(a) if isinstance(b, SCALARS) else Add()(a, b)
+    return AddScalar(b)(a) if type(b) in SCALAR_TYPES else Add()(a, b)
 
 
 def add_scalar(a: Operand, scalar: Any) -> Tensor:
@@ -125,9 +128,9 @@ class MulScalar(WithScalar):
 
 def multiply(a: Operand, b: Operand) -> Tensor:
     """a * b"""
-    if isinstance(a, SCALARS):
+    if type(a) in SCALAR_TYPES:
         a, b = b, a
-    return MulScalar(b)(a) if isinstance(b, SCALARS) else Multiply()(a, b)
+    return MulScalar(b)(a) if type(b) in SCALAR_TYPES else Multiply()(a, b)
 
 
 def mul_scalar(a: Operand, scalar: Any) -> Tensor:
@@ -157,7 +160,7 @@ class DivScalar(WithScalar):
 
 def divide(a: Operand, b: Operand) -> Tensor:
     """a / b"""
-    return DivScalar(b)(a) if isinstance(b, SCALARS) else Divide()(a, b)
+    return DivScalar(b)(a) if type(b) in SCALAR_TYPES else Divide()(a, b)
 
 
 def divide_scalar(a: Operand, scalar: Any) -> Tensor:
@@ -191,12 +194,12 @@ class PowerScalar(WithScalar):
         a, n = node.inputs[0], self.scalar
         if n == 0:
             return zero_gradient(a)
-        return grad * n * (a if n == 2 else PowerScalar(n - 1)(a))
+        return Multiply()(MulScalar(n)(grad), a if n == 2 else PowerScalar(n - 1)(a))
 
 
 def power(a: Operand, b: Operand) -> Tensor:
     """a ** b. The slope of x ** 0 is 0, also at 0, and so is that of 0 ** p for p >= 0."""
-    return PowerScalar(b)(a) if isinstance(b, SCALARS) else Power()(a, b)
+    return PowerScalar(b)(a) if type(b) in SCALAR_TYPES else Power()(a, b)
 
 
 def power_scalar(a: Operand, scalar: Any) -> Tensor:
@@ -342,10 +345,11 @@ def erf(a: Operand) -> Tensor:
     return Erf()(a)
 
 
-class Relu(Elementwise):
-    kernel = "relu"
+class Relu(KernelOp):
+    def compute(self, a: Array) -> Array:
+        return self.device.apply("relu", a)
 
-    def partial(self, i: int, grad: Tensor, node: Tensor) -> Tensor:
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         # Gating by the result, not the input, lets a replay skip storing the input.
         return Gate()(grad, node)
 
@@ -353,8 +357,7 @@ class Relu(Elementwise):
 class Gate(Elementwise):
     """The first input, but 0 where the second is not positive."""
 
-    def compute(self, a: Array, by: Array) -> Array:  # type: ignore[override]
-        return self.device.apply("gate", a, by)
+    kernel = "gate"
 
     def partial(self, i: int, grad: Tensor, node: Tensor) -> Tensor | None:
         return None if i else Gate()(grad, node.inputs[1])

@@ -3,23 +3,22 @@
 import math
 
 from needle.arrays import broadcast, broadcast_shapes, int64, promote
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, needs
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, needs, wrap
 from needle.backend import Array
+from needle.modes import mode
 from needle.ops.shapes import Reshape, Transpose, sum_to
 
 
 class MatMul(KernelOp):
     def compute(self, a: Array, b: Array) -> Array:
         device = self.device
-        if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
             raise ValueError(f"matmul: cannot multiply {a.shape} by {b.shape}: inner sizes differ")
-        if a.dtype is not b.dtype or a.dtype.kind != "f":
-            dtype = promote(a.dtype, b.dtype)
-            working = dtype if dtype.kind == "f" else int64
-            return device.cast(
-                self.multiply(device.cast(a, working), device.cast(b, working)), dtype
-            )
-        return self.multiply(a, b)
+        if a.dtype is b.dtype and a.dtype.kind == "f":
+            return self.multiply(a, b)
+        dtype = promote(a.dtype, b.dtype)
+        working = dtype if dtype.kind == "f" else int64
+        return device.cast(self.multiply(device.cast(a, working), device.cast(b, working)), dtype)
 
     def multiply(self, a: Array, b: Array) -> Array:
         device = self.device
@@ -42,22 +41,31 @@ class MatMul(KernelOp):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         a, b = node.inputs
+        if a._array.ndim == 2 == b._array.ndim:
+            return _matrix_gradients(grad, a, b, needs(a), needs(b))
         left, right = a, b
-        if b.ndim <= 2 and (a.ndim, b.ndim) != (2, 2):
+        if b.ndim <= 2:
             rows, cols = math.prod(a.shape[:-1]), math.prod(b.shape[1:])
             left, right = Reshape((rows, len(b)))(a), Reshape((len(b), cols))(b)
             grad = Reshape((rows, cols))(grad)
         elif a.ndim == 1:
             left, grad = a[None], grad[..., None, :]
-        return (
-            _restored(MatMul()(grad, Transpose()(right)), left, a) if needs(a) else None,
-            _restored(MatMul()(Transpose()(left), grad), right, b) if needs(b) else None,
-        )
+        parts = _matrix_gradients(grad, left, right, needs(a), needs(b))
+        return [
+            None if part is None else Reshape(x.shape)(sum_to(part, matrix.shape))
+            for part, matrix, x in zip(parts, (left, right), (a, b), strict=True)
+        ]
 
 
-def _restored(grad: Tensor, matrix: Tensor, original: Tensor) -> Tensor:
-    grad = sum_to(grad, matrix.shape)
-    return grad if matrix is original else Reshape(original.shape)(grad)
+def _matrix_gradients(grad: Tensor, a: Tensor, b: Tensor, for_a: bool, for_b: bool) -> Gradients:
+    return (
+        MatMul()(grad, _transposed(b)) if for_a else None,
+        MatMul()(_transposed(a), grad) if for_b else None,
+    )
+
+
+def _transposed(a: Tensor) -> Tensor:
+    return Transpose()(a) if mode.grad else wrap(a._array.mT, a.device)
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:

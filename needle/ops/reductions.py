@@ -4,12 +4,13 @@ They take `axes` and `keepdims`, and also numpy's `axis` and PyTorch's `dim` and
 """
 
 import builtins
+import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from needle.arrays import as_axes, as_axis, floating
+from needle.arrays import as_axes, as_axis, float32, floating
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors, wrap
 from needle.backend import Array, Shape
 from needle.modes import mode
@@ -34,36 +35,37 @@ def _resolve(
     return a, as_axes(op, axes, a.ndim), keepdims or keepdim
 
 
+@functools.lru_cache(maxsize=1024)
+def _shapes(shape: Shape, axes: Shape) -> tuple[Shape, Shape, int]:
+    """The result's shape with its reduced axes kept and dropped, and the values to each result."""
+    kept = tuple(1 if i in axes else n for i, n in enumerate(shape))
+    dropped = tuple(n for i, n in enumerate(shape) if i not in axes)
+    return kept, dropped, math.prod(shape[i] for i in axes)
+
+
 class Reduction(KernelOp):
     kernel: str
 
     def __init__(self, axes: Shape, keepdims: bool = False) -> None:
         self.axes, self.keepdims = axes, keepdims
 
-    def kept(self, shape: Shape) -> Shape:
-        return tuple([1 if i in self.axes else n for i, n in enumerate(shape)])
-
-    def count(self, shape: Shape) -> int:
-        return math.prod([shape[i] for i in self.axes])
-
     def compute(self, a: Array) -> Array:
-        shape = kept = self.kept(a.shape)
-        if not self.keepdims:
-            shape = tuple([n for i, n in enumerate(a.shape) if i not in self.axes])
-        if self.kernel != "sum" and self.count(a.shape) == 0:
+        self.kept, dropped, self.count = _shapes(a.shape, self.axes)
+        if self.count == 0 and self.kernel != "sum":
             raise ValueError(f"{self.kernel}: the input of shape {a.shape} is empty")
-        return reduce_to(self.device, self.kernel, a, kept, shape)
+        return reduce_to(
+            self.device, self.kernel, a, self.kept, self.kept if self.keepdims else dropped
+        )
 
-    def restore_axes(self, reduced: Tensor, shape: Shape) -> Tensor:
-        return Reshape(self.kept(shape))(reduced) if reduced.ndim and not self.keepdims else reduced
+    def restore_axes(self, reduced: Tensor) -> Tensor:
+        return Reshape(self.kept)(reduced) if reduced.ndim and not self.keepdims else reduced
 
 
 class Summation(Reduction):
     kernel = "sum"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        shape = node.inputs[0].shape
-        return BroadcastTo(shape)(self.restore_axes(grad, shape))
+        return BroadcastTo(node.inputs[0].shape)(self.restore_axes(grad))
 
 
 def summation(a: Operand, axes: Any = None, keepdims: bool = False, **spelling: Any) -> Tensor:
@@ -76,11 +78,21 @@ def summation(a: Operand, axes: Any = None, keepdims: bool = False, **spelling: 
     return Summation(axes, keepdims)(a)
 
 
+class Mean(Summation):
+    def compute(self, a: Array) -> Array:
+        total = super().compute(a)
+        out = total if total.dtype.kind == "f" else self.device.empty(total.shape, float32)
+        self.device.map("divide", out, total, self.count)
+        return out
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return super().gradient(DivScalar(self.count)(grad), node)
+
+
 def mean(a: Operand, axes: Any = None, keepdims: bool = False, **spelling: Any) -> Tensor:
     """The mean over `axes`, by default all."""
     a, axes, keepdims = _resolve("mean", a, axes, keepdims, **spelling)
-    total = Summation(axes, keepdims)
-    return DivScalar(total.count(a.shape))(total(a))
+    return Mean(axes, keepdims)(a)
 
 
 def var(
@@ -94,9 +106,9 @@ def var(
 ) -> Tensor:
     """sum((a - mean)^2) / (n - correction). The default is unbiased, as in PyTorch."""
     a, axes, keepdims = _resolve("var", a, axes, keepdims, **spelling)
-    total = Summation(axes, keepdims)
-    freedom = total.count(a.shape) - (correction if unbiased else 0)
-    return total((a - mean(a, axes, keepdims=True)) ** 2) / builtins.max(freedom, 0)
+    freedom = _shapes(a.shape, axes)[2] - (correction if unbiased else 0)
+    squares = (a - Mean(axes, keepdims=True)(a)) ** 2
+    return Summation(axes, keepdims)(squares) / builtins.max(freedom, 0)
 
 
 def std(a: Operand, axes: Any = None, keepdims: bool = False, **options: Any) -> Tensor:
@@ -112,8 +124,8 @@ class Max(Reduction):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (a,) = node.inputs
-        winners = a == self.restore_axes(node, a.shape)
-        return self.restore_axes(grad, a.shape) / summation(winners, self.axes, True) * winners
+        winners = a == self.restore_axes(node)
+        return self.restore_axes(grad) / summation(winners, self.axes, True) * winners
 
 
 class Min(Max):

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -17,10 +16,10 @@ from needle.modes import mode
 from needle.tracing.guards import Reach
 from needle.tracing.recording import Recording
 from needle.tracing.replay import DECLINED, Replay, tensor_of, without_graph
-from needle.tracing.trace import whole
+from needle.tracing.trace import ref_to
 
 MAX_RECORDINGS = 32
-MAX_AUDIT_GAP = 1024
+MAX_AUDIT_GAP = 4096
 MAX_UNSETTLED = 3
 
 Signature = tuple[Any, ...]
@@ -61,8 +60,9 @@ class Variant:
         self.recording, self.others = recording, others  # holding `others` keeps their ids taken
         self.replay: Replay | None = None
         self.replays_left, self.gap = 0, 1
-        self.known = reach.tensors
-        self.shared = [id(x) if id(x) in self.known else 0 for x in arguments]
+        self.reach, self.known = reach, reach.tensors
+        self.shared = self._shared(arguments)
+        self.shares = any(self.shared)
         places = [*reach.places, *recording.watched]
         for tensor in self.known.values():
             places += [(tensor, "requires_grad"), (tensor, "device")]
@@ -88,16 +88,21 @@ class Variant:
         self.replay = earlier.replay or Replay(self.recording)
         self.replays_left = self.gap = min(4 * earlier.gap, MAX_AUDIT_GAP)
 
+    def _shared(self, arguments: list[Any]) -> list[int]:
+        """The arguments that the function can also reach in another way."""
+        return [id(x) if id(x) in self.known else 0 for x in arguments]
+
     def fits(self, arguments: list[Any]) -> bool:
-        for argument, shared in zip(arguments, self.shared, strict=True):
-            if id(argument) != shared and (shared or id(argument) in self.known):
-                return False
+        if (self.shares or not self.known.keys().isdisjoint(map(id, arguments))) and self._shared(
+            arguments
+        ) != self.shared:
+            return False
         for owner, field, layout in self.inputs:
             value = getattr(tensor_of(owner, arguments), field, None)
             if value is None or layout is None:
                 if value is not layout:
                     return False
-            elif whole(layout.buffer, getattr(value, "_array", value)) != layout:
+            elif ref_to(getattr(value, "_array", value), layout.buffer) != layout:
                 return False
         return bool(native.unchanged(self.snapshots))
 
@@ -110,7 +115,7 @@ class Jitted:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.counts: Counter[str] = Counter()
+        self.counts = dict.fromkeys(("recorded", "audited", "replayed", "eager"), 0)
         self._variants: dict[Signature, list[Variant]] = {}
         self._unsettled = 0
 
@@ -184,7 +189,7 @@ class Jitted:
         audited: Variant | None,
     ) -> Any:
         roots = [self.__wrapped__, *others]
-        reach = Reach(roots)
+        reach = audited.reach if audited else Reach(roots)
         recording = Recording(self._device(reach, arguments))
         if recording.device is not devices.cpu() or any(
             isinstance(x, Tensor) and x.requires_grad and x.op is not None for x in arguments
@@ -196,7 +201,8 @@ class Jitted:
         self.counts["audited" if audited else "recorded"] += 1
         with recording.standing_in(arguments, reach.tensors) as tensors:
             result = recording.run(lambda: self._run_on(call, tensors))
-            reach = Reach(roots)
+            if not (audited and native.unchanged(audited.snapshots)):
+                reach = Reach(roots)
             settled = recording.finish(result, reach.tensors.values())
         if audited:
             self._variants[signature] = [

@@ -14,10 +14,11 @@ from needle import devices, trees, writes
 from needle.arrays import parent
 from needle.autograd import UNSTORED, Tensor, TensorOp, Tie, wrap
 from needle.backend import Array
+from needle.backend_cpu import native
 from needle.devices import Kernel
 from needle.modes import Using, mode
 from needle.tracing.guards import Place
-from needle.tracing.trace import Call, Ref, whole, written
+from needle.tracing.trace import Call, Ref, ref_to, written
 
 Owner = int | Tensor  # a position among the tensor arguments, or a tensor from outside
 
@@ -50,10 +51,6 @@ class Effect(NamedTuple):
     owner: Owner
     field: str
     value: Any
-
-
-def _address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
 
 
 class Recording:
@@ -101,8 +98,8 @@ class Recording:
                 tensor._spent_grad = None
 
     def _add_buffer(self, root: Array) -> int:
-        self._roots[id(root)] = weakref.ref(root), len(self.layouts), _address(root)
-        self.layouts.append(whole(len(self.layouts), root))
+        self._roots[id(root)] = weakref.ref(root), len(self.layouts), native.address(root)
+        self.layouts.append(ref_to(root, len(self.layouts)))
         return len(self.layouts) - 1
 
     def _find(self, array: Array) -> tuple[Array, int | None, int]:
@@ -112,14 +109,14 @@ class Recording:
             if known and known[0]() is array:
                 return array, *known[1:]
             if (base := parent(array)) is None:
-                return array, None, _address(array)
+                return array, None, native.address(array)
             array = base
 
     def ref(self, array: Array) -> Ref:
         root, buffer, address = self._find(array)
         if buffer is None:
             self.fixed[buffer := self._add_buffer(root)] = root
-        return whole(buffer, array)._replace(offset=_address(array) - address if array.size else 0)
+        return ref_to(array, buffer, native.address(array) - address if array.size else 0)
 
     def _listen(self, device: devices.Device, name: str, kernel: Kernel) -> Kernel:
         def listener(*args: Any) -> Any:
@@ -280,9 +277,9 @@ def _same(a: Any, b: Any) -> bool:
         return True
     if type(a) is not type(b) or isinstance(a, Tensor):
         return False
-    if isinstance(a, Ref):
+    if type(a) is Ref:
         return bool(a == b)
-    if isinstance(a, list | tuple):
+    if isinstance(a, (list, tuple)):
         return len(a) == len(b) and all(map(_same, a, b))
     if isinstance(a, dict):
         return _same(list(a.items()), list(b.items()))

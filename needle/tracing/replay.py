@@ -43,7 +43,14 @@ class Replay:
     """
 
     def __init__(self, recording: Recording) -> None:
-        self.result, self.effects = recording.result, recording.effects
+        self.result = recording.result
+        # The commonest effect, using up a parameter's gradient, needs nothing from the run.
+        self.constant_effects = [
+            tuple(x)
+            for x in recording.effects
+            if isinstance(x.owner, Tensor) and not _refs(x.value)
+        ]
+        self.effects = [x for x in recording.effects if isinstance(x.owner, int) or _refs(x.value)]
         self.inputs = [(owner, field) for owner, field, layout in recording.inputs if layout]
         self.fixed = list(recording.fixed.values())
         layouts = recording.layouts
@@ -96,13 +103,17 @@ class Replay:
         if seconds:
             mode.profile.add_all(zip(self.names, seconds, strict=True))
 
+        for owner, field, value in self.constant_effects:
+            setattr(owner, field, value)
         for owner, field, value in self.effects:
             if isinstance(value, tuple):
                 value = self._make(value, arrays, arguments)
                 if field == "_array":
                     writes.note_write(value)
             setattr(arguments[owner] if type(owner) is int else owner, field, value)
-        if self.result is None or type(self.result) is Made:
+        if self.result is None:
+            return None
+        if type(self.result) is Made:
             return self._make(self.result, arrays, arguments)
         return rebuild(lambda value: self._make(value, arrays, arguments), self.result)
 

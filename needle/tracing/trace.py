@@ -15,9 +15,11 @@ class Ref(NamedTuple):
     dtype: DType
 
 
-def whole(buffer: int, array: Array) -> Ref:
-    strides = tuple(s * (n > 1) for n, s in zip(array.shape, array.strides, strict=True))
-    return Ref(buffer, 0, array.shape, strides, array.dtype)
+def ref_to(array: Array, buffer: int, offset: int = 0) -> Ref:
+    shape, strides = array.shape, array.strides
+    if 1 in shape or 0 in shape:  # such an axis has any stride that numpy pleases
+        strides = tuple(stride * (n > 1) for n, stride in zip(shape, strides, strict=True))
+    return Ref(buffer, offset, shape, strides, array.dtype)
 
 
 # Where each kernel's outputs are among its arguments.

@@ -27,11 +27,13 @@ NEEDLE_INLINE V rounder() {
 // Both give NaN if either argument is NaN.
 template <class V>
 NEEDLE_INLINE V maximum(V a, V b) {
-  return a != a ? a : a > b ? a : b;
+  const V larger = a > b ? a : b;
+  return a == a ? larger : a;
 }
 template <class V>
 NEEDLE_INLINE V minimum(V a, V b) {
-  return a != a ? a : a < b ? a : b;
+  const V smaller = a < b ? a : b;
+  return a == a ? smaller : a;
 }
 
 template <class V>
@@ -42,7 +44,10 @@ NEEDLE_INLINE V abs(V x) {
 
 template <class V>
 NEEDLE_INLINE V sqrt(V x) {
-  return each_lane(x, [](auto lane) { return std::sqrt(lane); });
+  Lane<V> lanes[kLanes<Lane<V>>];  // as an array, this compiles to one instruction
+  store(lanes, x);
+  for (auto& lane : lanes) lane = std::sqrt(lane);
+  return load<V>(lanes);
 }
 
 template <class V>

@@ -83,7 +83,7 @@ void multiply(const Product& p) {
 
 // Transposes up to a square of lanes by lanes in registers: log2(lanes) perfect shuffles.
 template <class T>
-NEEDLE_INLINE void pack_transposed(Index rows, Index cols, Block to, Block from) {
+NEEDLE_INLINE void pack_transposed(Index rows, Index cols, Index room, Block to, Block from) {
   using V = Vec<T>;
   constexpr int n = kLanes<T>;
   V square[n];
@@ -103,17 +103,18 @@ NEEDLE_INLINE void pack_transposed(Index rows, Index cols, Block to, Block from)
   }
 #pragma GCC unroll 16
   for (int r = 0; r < n; ++r)
-    if (r < rows) store(to.data + r * to.row, square[r]);
+    if (r < rows) store_first(to.data + r * to.row, square[r], room);
 }
 
 template <class T>
 void pack(Index rows, Index cols, Block to, Block from) {
   using V = Vec<T>;
   constexpr Index lanes = kLanes<T>;
+  auto room = [&](Index c) { return std::min(lanes, to.row / kSize<T> - c); };
   if (from.row == kSize<T> && from.col != kSize<T>) {
     for (Index c = 0; c < cols; c += lanes)
       for (Index r = 0; r < rows; r += lanes)
-        pack_transposed<T>(std::min(lanes, rows - r), std::min(lanes, cols - c),
+        pack_transposed<T>(std::min(lanes, rows - r), std::min(lanes, cols - c), room(c),
                            {to.data + r * to.row + c * kSize<T>, to.row, 0},
                            {from.data + r * from.row + c * from.col, 0, from.col});
     return;
@@ -126,43 +127,72 @@ void pack(Index rows, Index cols, Block to, Block from) {
         store(to.data + c * kSize<T>, load<V>(from.data + c * kSize<T>));
       }
     for (; c < cols; c += lanes)
-      store(to.data + c * kSize<T>,
-            load_strided<V>(from.data + c * from.col, from.col, std::min(lanes, cols - c)));
+      store_first(to.data + c * kSize<T>,
+                  load_strided<V>(from.data + c * from.col, from.col, std::min(lanes, cols - c)),
+                  room(c));
   }
 }
 
-template <class T, int Rows>
-NEEDLE_INLINE void dot_rows(Index depth, Block to, Block matrix, Block vector) {
+// Also prefetches the rows of `a` that are `ahead` further on.
+template <class T, int Rows, int Cols>
+void dot_tile(Index depth, Block to, Block a, Block b, Index ahead) {
   using V = Vec<T>;
   constexpr Index lanes = kLanes<T>, run = 256 * lanes;  // short runs keep a long sum accurate
-  std::conditional_t<std::is_integral_v<T>, T, double> totals[Rows] = {};
   for (Index k = 0; k < depth;) {
+    const bool first = k == 0;
     const Index end = std::min(depth, k + run);
-    V sums[Rows] = {};
-    auto add = [&](auto read) {
-      const V x = read(vector.data + k * vector.col, vector.col);
+    V sums[Rows][Cols] = {};
+    auto add = [&](auto read) __attribute__((always_inline)) {
+      V left[Rows];
 #pragma GCC unroll 4
-      for (int i = 0; i < Rows; ++i)
-        sums[i] = fma(x, read(matrix.data + i * matrix.row + k * matrix.col, matrix.col), sums[i]);
+      for (int i = 0; i < Rows; ++i) {
+        left[i] = read(a.data + i * a.row + k * kSize<T>);
+        __builtin_prefetch(a.data + (i + ahead) * a.row + k * kSize<T>, 0, 2);
+      }
+#pragma GCC unroll 5
+      for (int j = 0; j < Cols; ++j) {
+        const V right = read(b.data + j * b.row + k * kSize<T>);
+#pragma GCC unroll 4
+        for (int i = 0; i < Rows; ++i) sums[i][j] = fma(left[i], right, sums[i][j]);
+      }
     };
-    if (matrix.col == kSize<T> && vector.col == kSize<T>)
-      for (; k + lanes <= end; k += lanes) add([](const char* at, Index) { return load<V>(at); });
-    for (; k < end; k += lanes)
-      add([&](const char* at, Index col) {
-        return load_strided<V>(at, col, std::min(lanes, end - k));
-      });
-#pragma GCC unroll 4
-    for (int i = 0; i < Rows; ++i) totals[i] += sum_lanes(sums[i]);
+    for (; k + lanes <= end; k += lanes) add([](const char* at) { return load<V>(at); });
+    if (k < end) add([&](const char* at) { return load_first<V>(at, end - k); });
+    k = end;
+#pragma GCC unroll 20
+    for (int i = 0; i < Rows * Cols; ++i) {
+      T* at = reinterpret_cast<T*>(to.data + i / Cols * to.row + i % Cols * to.col);
+      *at = sum_lanes(sums[i / Cols][i % Cols]) + (first ? 0 : *at);
+    }
   }
-  for (int i = 0; i < Rows; ++i) store(to.data + i * to.row, T(totals[i]));
+}
+
+template <class T, int Rows, int Cols = 5>
+void dot_rows(Index cols, Index depth, Block to, Block a, Block b, Index ahead = Rows) {
+  for (; cols >= Cols; cols -= Cols, to.data += Cols * to.col, b.data += Cols * b.row)
+    dot_tile<T, Rows, Cols>(depth, to, a, b, std::exchange(ahead, 2 * Rows));
+  if constexpr (Cols > 1)
+    if (cols > 0) dot_rows<T, Rows, Cols - 1>(cols, depth, to, a, b, ahead);
 }
 
 template <class T>
-void dots(Index rows, Index depth, Block to, Block matrix, Block vector) {
-  for (; rows >= 4; rows -= 4, to.data += 4 * to.row, matrix.data += 4 * matrix.row)
-    dot_rows<T, 4>(depth, to, matrix, vector);
-  for (; rows > 0; --rows, to.data += to.row, matrix.data += matrix.row)
-    dot_rows<T, 1>(depth, to, matrix, vector);
+void dots(Index rows, Index cols, Index depth, Block to, Block a, Block b) {
+  constexpr int tall = kRegisters / 8;
+  for (; rows >= tall; rows -= tall, to.data += tall * to.row, a.data += tall * a.row)
+    dot_rows<T, tall>(cols, depth, to, a, b);
+  for (; rows > 0; --rows, to.data += to.row, a.data += a.row)
+    dot_rows<T, 1>(cols, depth, to, a, b);
+}
+
+template <class T>
+void plain_dots(Index rows, Index cols, Index depth, Block to, Block a, Block b) {
+  for (Index i = 0; i < rows; ++i)
+    for (Index j = 0; j < cols; ++j) {
+      T sum = 0;
+      for (Index k = 0; k < depth; ++k)
+        sum += load<T>(a.data + i * a.row + k * a.col) * load<T>(b.data + j * b.row + k * b.col);
+      store(to.data + i * to.row + j * to.col, sum);
+    }
 }
 
 }  // namespace

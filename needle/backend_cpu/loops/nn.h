@@ -1,52 +1,43 @@
 // The fused softmax loss, and the random numbers behind dropout.
 #pragma once
 
+#include "map.h"
+#include "matmul.h"
 #include "reduce.h"
 
 namespace needle {
 namespace {
 
-// Takes a few rows through each stage together: their latencies overlap, and they share one log.
+// Rows are transposed, a vector's worth at a time, so that each has a lane to itself.
 template <class T>
 void softmax_loss(Index rows, Index classes, Block losses, Block slopes, Block logits,
-                  const Index* labels) {
+                  const Index* labels, char* scratch) {
   using V = Vec<T>;
   constexpr Index lanes = kLanes<T>;
+  V* columns = reinterpret_cast<V*>(scratch);
   for (Index first = 0; first < rows; first += lanes) {
     const Index count = std::min(lanes, rows - first);
-    auto chunk = [&](Index r, Index c) {
-      return load_strided<V>(logits.data + (first + r) * logits.row + c * logits.col, logits.col,
-                             std::min(lanes, classes - c), kLowest<T>);
-    };
-    T tops[lanes], totals[lanes] = {}, margins[lanes] = {};
-    for (Index r = 0; r < count; ++r) {
-      V top = chunk(r, 0);
-      for (Index c = lanes; c < classes; c += lanes) top = maximum(top, chunk(r, c));
-      // A NaN that this drops still reaches the total.
-      tops[r] = across_lanes(top, [](V a, V b) { return a > b ? a : b; })[0];
+    pack<T>(classes, count, {scratch, kVectorBytes, 0},
+            {logits.data + first * logits.row, logits.col, logits.row});
+    Bits<V> label{};
+    for (Index r = 0; r < count; ++r) label[r] = labels[first + r];
+
+    V top = columns[0], chosen{};
+    for (Index c = 1; c < classes; ++c) top = maximum(top, columns[c]);
+    Sum<T> sum;
+    for (Index c = 0; c < classes; ++c) {
+      chosen = label == Lane<Bits<V>>(c) ? columns[c] : chosen;
+      sum.add(columns[c] = exp(columns[c] - top));
     }
-    for (Index r = 0; r < count; ++r) {
-      char* row = slopes.data + (first + r) * slopes.row;
-      V total{};
-      for (Index c = 0; c < classes; c += lanes) {
-        const V weights = exp(chunk(r, c) - tops[r]);
-        store_first(row + c * kSize<T>, weights, std::min(lanes, classes - c));
-        total += weights;
-      }
-      totals[r] = sum_lanes(total);
-      margins[r] = tops[r] -
-                   load<T>(logits.data + (first + r) * logits.row + labels[first + r] * logits.col);
-    }
-    for (Index r = 0; r < count; ++r) {
-      char* row = slopes.data + (first + r) * slopes.row;
-      for (Index c = 0; c < classes; c += lanes) {
-        const Index n = std::min(lanes, classes - c), label = labels[first + r] - c;
-        const V chances = load_first<V>(row + c * kSize<T>, n) / totals[r];
-        const auto is_label = lanes_below<V>(label + 1) ^ lanes_below<V>(label);
-        store_first(row + c * kSize<T>, is_label ? chances - 1 : chances, n);
-      }
-    }
-    store_first(losses.data + first * kSize<T>, log(load<V>(totals)) + load<V>(margins), count);
+    Vec<double, lanes> wide;
+    sum.write(reinterpret_cast<double*>(&wide));
+    const V total = __builtin_convertvector(wide, V);
+    store_first(losses.data + first * kSize<T>, log(total) + (top - chosen), count);
+
+    for (Index c = 0; c < classes; ++c)
+      columns[c] = columns[c] / total - one_if<V>(label == Lane<Bits<V>>(c));
+    pack<T>(count, classes, {slopes.data + first * slopes.row, slopes.row, 0},
+            {scratch, kSize<T>, kVectorBytes});
   }
 }
 

@@ -76,12 +76,14 @@ struct Argmax {
   V best = splat<V>(identity);
   Bits<V> position{}, seen{};
   void add(V x) {
-    position = best != best ? position : x <= best ? position : seen;
+    const Bits<V> if_number = x <= best ? position : seen;
+    position = best == best ? if_number : position;
     best = maximum(best, x);
     seen += 1;
   }
   void write(Index* to) const {
-    for (Index i = 0; i < kLanes<T>; ++i) to[i] = position[i];
+    const auto wide = __builtin_convertvector(position, Vec<Index, kLanes<T>>);
+    std::memcpy(to, &wide, sizeof wide);
   }
   Index combined() const {
     const T top = across_lanes(best, [](V a, V b) { return maximum(a, b); })[0];
@@ -103,6 +105,8 @@ NEEDLE_INLINE void each_run(const char* from, const Axes& axes, F f) {
     f(from + axes.offset_of(run, inner), axes.shape[inner], axes.strides[inner]);
 }
 
+constexpr Index kPrefetchBytes = 8192;
+
 // Neighbouring results share a vector: lane i reduces column i. The last vector has `tail` lanes.
 template <class T, class Accumulator, int Vectors>
 NEEDLE_INLINE void reduce_down(typename Accumulator::Result* results, const char* from, Index tail,
@@ -110,6 +114,8 @@ NEEDLE_INLINE void reduce_down(typename Accumulator::Result* results, const char
   Accumulator accumulators[Vectors];
   each_run(from, reduced, [&](const char* run, Index n, Index stride) {
     for (Index i = 0; i < n; ++i, run += stride) {
+      for (int v = 0; v < Vectors; ++v)
+        __builtin_prefetch(run + v * kVectorBytes + kPrefetchBytes, 0, 2);
       for (int v = 0; v < Vectors - 1; ++v)
         accumulators[v].add(load<Vec<T>>(run + v * kVectorBytes));
       accumulators[Vectors - 1].add(load_first<Vec<T>>(run + (Vectors - 1) * kVectorBytes, tail));
@@ -119,15 +125,18 @@ NEEDLE_INLINE void reduce_down(typename Accumulator::Result* results, const char
 }
 
 template <class T, class Accumulator>
-void reduce_loop(void* to, const char* from, Index cols, Index col, const Axes& reduced) {
+NEEDLE_INLINE void reduce_row(typename Accumulator::Result* results, const char* from, Index cols,
+                              Index col, const Axes& reduced) {
   using V = Vec<T>;
   constexpr Index lanes = kLanes<T>;
-  auto* results = static_cast<typename Accumulator::Result*>(to);
   Index c = 0;
   if (col == kSize<T>) {
     for (; c + 3 * lanes < cols; c += 4 * lanes)
       reduce_down<T, Accumulator, 4>(results + c, from + c * col,
                                      std::min(lanes, cols - c - 3 * lanes), reduced);
+    for (; c + lanes < cols; c += 2 * lanes)
+      reduce_down<T, Accumulator, 2>(results + c, from + c * col, std::min(lanes, cols - c - lanes),
+                                     reduced);
     for (; c < cols; c += lanes)
       reduce_down<T, Accumulator, 1>(results + c, from + c * col, std::min(lanes, cols - c),
                                      reduced);
@@ -148,6 +157,14 @@ void reduce_loop(void* to, const char* from, Index cols, Index col, const Axes& 
     });
     results[c] = singly ? accumulator.combined() / lanes : accumulator.combined();
   }
+}
+
+template <class T, class Accumulator>
+void reduce_loop(void* to, Index rows, Index cols, Block from, const Axes& reduced) {
+  auto* results = static_cast<typename Accumulator::Result*>(to);
+  for (Index r = 0; r < rows; ++r)
+    reduce_row<T, Accumulator>(results + r * cols, from.data + r * from.row, cols, from.col,
+                               reduced);
 }
 
 }  // namespace

@@ -23,10 +23,11 @@ constexpr void add_lane_type(Loops& loops, Dtype lane) {
   loops.reductions[lane][max] = {reduce_loop<T, Extreme<T, true>>, lane};
   loops.reductions[lane][min] = {reduce_loop<T, Extreme<T, false>>, lane};
   loops.reductions[lane][argmax] = {reduce_loop<T, Argmax<T>>, i64};
-  loops.matmul[lane] = {kLanes<T>, kPanelVectors, nullptr, nullptr, dots<T>};
+  loops.matmul[lane] = {kLanes<T>, kPanelVectors, nullptr, nullptr, nullptr, plain_dots<T>};
   if constexpr (std::is_floating_point_v<T>) {
     loops.matmul[lane].multiply = multiply<T>;
     loops.matmul[lane].pack = pack<T>;
+    loops.matmul[lane].dots = dots<T>;
     loops.softmax_loss[lane] = softmax_loss<T>;
     loops.random[lane] = uniform<T>;
   }

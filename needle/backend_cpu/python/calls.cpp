@@ -42,6 +42,11 @@ Extent::Extent(const View& view) {
 }
 
 Dtype dtype_of(py::handle handle) {
+  static const py::handle common[kLaneTypes] = {py::dtype::of<float>().release(),
+                                                py::dtype::of<double>().release(),
+                                                py::dtype::of<Index>().release()};
+  for (int i = 0; i < kLaneTypes; ++i)
+    if (handle.is(common[i])) return Dtype(i);
   const auto dtype = py::reinterpret_borrow<py::dtype>(handle);
   const char kind = dtype.kind(), foreign = std::endian::native == std::endian::little ? '>' : '<';
   constexpr char kinds[] = "ffibuiuiuiu";

@@ -35,10 +35,12 @@ bool run_program(const py::capsule& capsule, const py::tuple& arrays, const py::
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
+  dtype_of(py::dtype::of<float>());  // sets up its static table while only one thread can ask
   for (const char* kernel :
        {"map", "reduce", "matmul", "gather", "scatter", "softmax_loss", "random"})
     module.def(kernel, [kernel](const py::args& arguments) { run_now(kernel, arguments); });
   module.def("empty", empty);
+  module.def("address", [](py::handle array) { return view_of(array, false).offset; });
 
   module.def("plan_program", plan_program);
   module.def("run_program", run_program);
