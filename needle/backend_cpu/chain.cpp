@@ -173,6 +173,16 @@ void Chain::run_tile(Bases bases, Index outer, Index row, Index rows, Index col,
   }
 }
 
+void Chain::prefetch_tile(Bases bases, Index row, Index rows, Index col, Index cols) const {
+  for (const Stage& stage : stages_) {
+    const View& view = views_[stage.first];
+    if (view.kind != View::memory || view.strides[1] != size_of(view.dtype)) continue;
+    const char* start = view.data(bases) + row * view.strides[0] + col * view.strides[1];
+    for (Index r = 0; r < rows; ++r, start += view.strides[0])
+      for (Index at = 0; at < cols * view.strides[1]; at += 64) __builtin_prefetch(start + at, 1);
+  }
+}
+
 void Chain::run(Bases bases) const {
   const Index size = axes().size();
   if (size == 0) return;

@@ -27,6 +27,9 @@ class Chain {
   // Runs part of the last two axes, at flat position `outer` of the others.
   void run_tile(Bases bases, Index outer, Index row, Index rows, Index col, Index cols) const;
 
+  // Asks for the memory that run_tile will write, in a chain of two axes.
+  void prefetch_tile(Bases bases, Index row, Index rows, Index col, Index cols) const;
+
   bool empty() const { return stages_.empty(); }
   const Axes& axes() const { return views_.front(); }
   double work() const { return double(axes().size()) * stages_.size(); }

@@ -19,7 +19,8 @@ namespace needle {
 namespace {
 
 constexpr Index kStrip = 24;  // rows: a whole number of tiles of 6 and of 8
-constexpr Index kMaxDepth = 400;
+constexpr Index kMaxDepth = 800;
+constexpr Index kPackedRows = 4 * kStrip, kPackedDepth = 256;  // of A, packed at a time
 constexpr Index kBlockBytes = 400 << 10;
 constexpr Index kMaxPanels = 64;
 constexpr Index kNarrow = 12;  // columns
@@ -35,8 +36,11 @@ struct Range {
 Range share(Range whole, Index part, Index parts, Index unit) {
   if (parts == 1) return whole;
   const Index units = ceil_div(whole.size(), unit);
-  return {whole.first + units * part / parts * unit,
-          std::min(whole.last, whole.first + units * (part + 1) / parts * unit)};
+  // The first share is the caller's, who starts soonest: it gets any spare unit.
+  auto cut = [&](Index i) {
+    return std::min(whole.last, whole.first + ceil_div(units * i, parts) * unit);
+  };
+  return {cut(part), cut(part + 1)};
 }
 
 // Lists the byte offsets of the elements in `range`.
@@ -77,6 +81,8 @@ struct Matmul {
   };
 
   bool plain_a() const { return a_rows.ndim == 1 && a_cols.ndim == 1; }
+
+  bool scattered_a() const { return plain_a() && scatters(a_cols.strides[0]); }
 
   Block c_block(const Operands& at, Index row, Index col) const {
     return {at.c + row * c_row + col * size, c_row, size};
@@ -160,8 +166,8 @@ struct Matmul {
     }
 
     Index row_offsets[kStrip], col_offsets[kMaxDepth];
-    const bool pack_a = plain_a() && scatters(a_cols.strides[0]) && panels > 1;
-    const Index packed_row = ceil_div(kStrip * size, kLine) * kLine;
+    const bool pack_a = scattered_a() && panels > 1;
+    const Index packed_row = kPackedRows * size + kLine;  // an odd number of lines
     if (pack_a) {
       for (Index i = 0; i < kStrip; ++i) row_offsets[i] = i * size;
       for (Index i = 0; i < depth.size(); ++i) col_offsets[i] = i * packed_row;
@@ -169,21 +175,27 @@ struct Matmul {
       tabulate(col_offsets, a_cols, depth);
     }
 
+    const bool in_cache = m * n * size <= 16 << 10;
     const bool first = depth.first == at.depth.first, last = depth.last == at.depth.last;
     for (Index row = rows.first; row < rows.last; row += kStrip) {
       const Range strip{row, std::min(rows.last, row + kStrip)};
       char* left = at.a;
       if (pack_a) {
-        left = scratch(Scratch::packed_a, kMaxDepth * packed_row);
-        const Index down = a_rows.strides[0], along = a_cols.strides[0];
-        loop->pack(depth.size(), strip.size(), {left, packed_row, size},
-                   {at.a + row * down + depth.first * along, along, down});
+        left = scratch(Scratch::packed_a, kPackedDepth * packed_row);
+        const Index down = a_rows.strides[0], along = a_cols.strides[0],
+                    within = (row - rows.first) % kPackedRows;
+        if (within == 0)
+          loop->pack(depth.size(), std::min(kPackedRows, rows.last - row), {left, packed_row, size},
+                     {at.a + row * down + depth.first * along, along, down});
+        left += within * size;
       } else {
         tabulate(row_offsets, a_rows, strip);
       }
       for (Index p = 0; p < panels; ++p) {
         const Range span = panel_cols[p];
         const Block partial = c_block(at, row, span.first);
+        if (last && !in_cache)
+          then.prefetch_tile(at.bases, row, strip.size(), span.first, span.size());
         loop->multiply({strip.size(), span.size(), depth.size(), left, row_offsets, col_offsets,
                         panel_b[p], first ? Block{} : partial,
                         last ? destination(at, row, span) : partial});
@@ -195,7 +207,7 @@ struct Matmul {
   void run_rectangle(const Operands& at, Range rows, Range cols) const {
     if (method == by_rows) return run_by_rows(at, rows);
     if (method != by_columns) return run_dots(at, rows, cols);
-    const Index layers = ceil_div(at.depth.size(), kMaxDepth),
+    const Index layers = ceil_div(at.depth.size(), scattered_a() ? kPackedDepth : kMaxDepth),
                 panel = loop->panel_vectors * loop->lanes;
     const Index most_panels =
         std::min(kMaxPanels, kBlockBytes / (ceil_div(at.depth.size(), layers) * panel * size));
@@ -230,8 +242,8 @@ struct Matmul {
   void choose_method() {
     method = !loop->multiply || k == 0 ? by_scalars : by_columns;
     const bool small = batch_axes == 0 && m * n <= 4096 && n <= 128 && c_row == n * size;
-    slices = small && k >= 2 * std::max(m, n)
-                 ? std::bit_floor<std::uint64_t>(std::clamp<Index>(k / 384, 1, 16))
+    slices = small && k >= std::max<Index>(384, 2 * std::max(m, n))
+                 ? std::bit_floor<std::uint64_t>(std::clamp<Index>(k / 384, 2, 16))
                  : 1;
     if (method == by_scalars || !plain_a()) return;
     const bool narrow = n <= kNarrow && 4 * n <= 3 * ceil_div(n, loop->lanes) * loop->lanes;
