@@ -30,9 +30,9 @@ class Table:
         cells = self._read_cells()
         filled = (cells != "").to_numpy()
         cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
-        # A title is one cell of text on a line of its own, above a table of several columns.
-        widths = (cells != "").sum(axis=1).to_numpy()
-        start = int((widths > 1).argmax()) if len(cells) else 0
+        # A title is text in the first cell of a line of its own, above a table of several columns.
+        is_wide = (cells.iloc[:, 1:] != "").to_numpy().any(axis=1)
+        start = int(is_wide.argmax()) if len(cells) else 0
         while start and _is_number("".join(cells.iloc[start - 1])):
             start -= 1
         cells = cells.iloc[start:]

@@ -212,7 +212,7 @@ def as_tensors(*operands: Operand) -> list[Tensor]:
             x = x.item() if isinstance(x, np.generic) else x
             return wrap(device.full((), x, promote_scalar(dtype, x)), device)
         array = as_array(x)
-        if array.dtype == float64 and not hasattr(x, "dtype") and dtype != float64:
+        if array.dtype == float64 and not hasattr(x, "dtype") and dtype is not float64:
             return wrap(device.copy(array, float32), device)
         return wrap(device.copy(array), device)
 

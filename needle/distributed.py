@@ -16,11 +16,11 @@ import numpy as np
 
 from needle import backend_cpu
 from needle.arrays import promote
-from needle.autograd import wrap
+from needle.autograd import UNSTORED, wrap
 from needle.backend import Array
 from needle.extras import require
 from needle.factories import get_rng_state, set_rng_state
-from needle.modes import no_grad
+from needle.modes import mode, no_grad
 from needle.optim import Optimizer, clip_grad_norm
 
 MPI = require("mpi4py.MPI", "mpi")
@@ -150,6 +150,10 @@ class DataParallel:
         params[0].device.call(
             partial(self._step, tuple(grads)), flat, self._weight, *grads.values()
         )
+
+        if mode.recording:
+            for p in params:
+                p._spent_grad = UNSTORED
 
     def _step(self, present: tuple[int, ...], flat: Array, weight: Array, *grads: Array) -> None:
         """`flat` holds the weighted gradients, then who has one, and last the weight."""

@@ -29,7 +29,7 @@ def tensor(
         while isinstance(first, list | tuple) and first:
             first = first[0]
         data = np.asarray(data)
-        if data.dtype == float64 and getattr(first, "dtype", None) != float64:
+        if data.dtype == float64 and getattr(first, "dtype", float32) != float64:
             dtype = float32
     leaf = Tensor(data, device=device, dtype=dtype, requires_grad=requires_grad)
     leaf._accumulates = True

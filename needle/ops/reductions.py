@@ -177,28 +177,25 @@ def argmax(a: Operand, axes: Any = None, keepdims: bool = False, **spelling: Any
     return Argmax(axes, keepdims)(a.detach())
 
 
-def _shifted(a: Tensor, axes: Shape) -> tuple[Tensor, Tensor]:
-    """Subtract the largest value, so that exp cannot overflow. The slope does not depend on it."""
-    a = a.to(floating(a.dtype))
-    if a.numel() == 0:
-        return a, summation(a.detach(), axes, True)
-    top = Max(axes, keepdims=True)(a.detach())
-    top = where(abs(top) == math.inf, 0, top)
-    return a - top, top
+def _top(a: Tensor, axes: Shape) -> Tensor:
+    """What to subtract so that exp cannot overflow. No slope depends on it."""
+    largest = Max if a.numel() else Summation
+    return largest(axes, keepdims=True)(a.detach().to(floating(a.dtype)))
 
 
 def logsumexp(a: Operand, axes: Any = None, keepdims: bool = False, **spelling: Any) -> Tensor:
     """log(sum(exp(a))), without overflow."""
     a, axes, keepdims = _resolve("logsumexp", a, axes, keepdims, **spelling)
-    shifted, top = _shifted(a, axes)
-    total = summation(exp(shifted), axes, keepdims)
+    top = _top(a, axes)
+    top = where(abs(top) == math.inf, 0, top)
+    total = summation(exp(a - top), axes, keepdims)
     return log(total) + reshape(top, total.shape)
 
 
 def softmax(a: Operand, axes: Any = None, *, axis: Any = None, dim: Any = None) -> Tensor:
     """exp(a) / sum(exp(a)), by default along the last axis."""
     a, axes, _ = _resolve("softmax", a, one_axis("softmax", -1, axes=axes, axis=axis, dim=dim))
-    weights = exp(_shifted(a, axes)[0])
+    weights = exp(a - _top(a, axes))
     return weights / summation(weights, axes, True)
 
 
@@ -206,7 +203,7 @@ def logsoftmax(a: Operand, axes: Any = None, *, axis: Any = None, dim: Any = Non
     """log(softmax(a)), without overflow or underflow."""
     axes = one_axis("logsoftmax", -1, axes=axes, axis=axis, dim=dim)
     a, axes, _ = _resolve("logsoftmax", a, axes)
-    shifted, _ = _shifted(a, axes)
+    shifted = a - _top(a, axes)
     return shifted - log(summation(exp(shifted), axes, True))
 
 

@@ -52,7 +52,9 @@ def fuse(calls: list[Call]) -> list[Group]:
     barrier = -1  # Python code may touch any buffer
     for call in calls:
         group = [call]
-        sources = {last_use[b] for b in touched(group) if b in last_use and call.kernel == "map"}
+        sources = {
+            last_write[b] for b in touched(group) if b in last_write and call.kernel == "map"
+        }
         for i in sorted(sources, reverse=True):
             earlier = groups[i]
             if (

@@ -17,8 +17,10 @@ class Ref(NamedTuple):
 
 def ref_to(array: Array, buffer: int, offset: int = 0) -> Ref:
     shape, strides = array.shape, array.strides
-    if 1 in shape or 0 in shape:  # such an axis has any stride that numpy pleases
-        strides = tuple(stride * (n > 1) for n, stride in zip(shape, strides, strict=True))
+    if 1 in shape or 0 in shape:  # a stride that is never taken can be anything in numpy
+        strides = tuple(
+            stride * (n > 1 and array.size > 0) for n, stride in zip(shape, strides, strict=True)
+        )
     return Ref(buffer, offset, shape, strides, array.dtype)
 
 

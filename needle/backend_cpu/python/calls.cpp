@@ -67,7 +67,8 @@ View view_of(py::handle handle, bool written) {
   view.offset = reinterpret_cast<std::intptr_t>(array->data);
   view.ndim = array->nd;
   for (int i = 0; i < view.ndim; ++i) view.shape[i] = array->dimensions[i];
-  for (int i = 0; i < view.ndim; ++i) view.strides[i] = view.shape[i] > 1 ? array->strides[i] : 0;
+  const bool empty = view.size() == 0;  // a stride that is never taken can be anything in numpy
+  for (int i = 0; i < view.ndim; ++i) view.strides[i] = view.shape[i] > 1 && !empty ? array->strides[i] : 0;
   return view;
 }
 

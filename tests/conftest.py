@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+import needle as ndl
+from needle import devices
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    np.random.seed(0)
+
+
+@pytest.fixture(params=["cpu", "cpu_numpy"])
+def backend(request, monkeypatch):
+    """Runs a test with each backend as the default."""
+    monkeypatch.setattr(devices, "_DEFAULT", ndl.device(request.param))
+    return request.param
+
+
+@pytest.fixture
+def native(monkeypatch):
+    """Makes the C++ backend the default, whatever NEEDLE_BACKEND says."""
+    monkeypatch.setattr(devices, "_DEFAULT", ndl.cpu())
+
+
+@pytest.fixture
+def threads():
+    before = ndl.get_num_threads()
+    yield ndl.set_num_threads
+    ndl.set_num_threads(before)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="session")
+def mnist():
+    return ndl.data.load_mnist()

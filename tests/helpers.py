@@ -1,0 +1,82 @@
+import gzip
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import needle as ndl
+
+ROOT = Path(__file__).parents[1]
+
+
+def leaf(values, **options):
+    return ndl.tensor(values, **{"dtype": "float32", "requires_grad": True} | options)
+
+
+def as_numpy(x):
+    return np.asarray(x.detach() if hasattr(x, "detach") else x)
+
+
+def close(actual, expected, tolerance=1e-6, message=""):
+    actual, expected = as_numpy(actual), as_numpy(expected)
+    assert actual.shape == expected.shape, message
+    np.testing.assert_allclose(actual, expected, tolerance, tolerance, err_msg=message)
+
+
+def identical(actual, expected):
+    np.testing.assert_array_equal(as_numpy(actual), as_numpy(expected), strict=True)
+
+
+def python(*args, launcher=(), timeout=300, **environment):
+    return subprocess.run(
+        [*launcher, sys.executable, *map(str, args)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def app(name, *args, **options):
+    return python(ROOT / "apps" / f"{name}.py", *args, **options)
+
+
+def rows_of(table):
+    """The numbers in a table that an app printed."""
+    lines = [line.strip("| ").split("|") for line in table.splitlines()[1:]]
+    return np.array(lines, float).reshape(-1, 5)
+
+
+def fails_in_one_line(result, *words):
+    assert result.returncode != 0
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    for word in words:
+        assert word in result.stderr
+
+
+def idx_bytes(array):
+    array = np.asarray(array, np.uint8)
+    return np.array([2048 + array.ndim, *array.shape], ">u4").tobytes() + array.tobytes()
+
+
+def write_idx_set(folder, mnist, train=600, test=100):
+    X, y, X_test, y_test = mnist
+    for part, images, labels in (
+        ("train", X[:train], y[:train]),
+        ("t10k", X_test[:test], y_test[:test]),
+    ):
+        pixels = (images * 255).round().reshape(-1, 28, 28)
+        (folder / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx_bytes(pixels), 1))
+        (folder / f"{part}-labels-idx1-ubyte").write_bytes(idx_bytes(labels))
+    return folder
+
+
+def published(model):
+    return np.loadtxt(ROOT / f"tests/fixtures/published_{model}.txt")
+
+
+def within_mlp_tolerances(rows):
+    error = abs(rows - published("mlp"))
+    return error[:5].max() <= 0.015 and error[5:].max() <= 0.003

@@ -1,0 +1,195 @@
+"""One row for each op. It drives the checks of values, derivatives, layouts and backends."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import scipy.signal
+import scipy.special
+
+import needle as ndl
+from needle.nn import functional as F
+
+ANY = [((),), ((1,),), ((5,),), ((3, 17),), ((2, 0, 3),), ((2, 3, 2, 2),)]
+PAIRS = [
+    ((), ()),
+    ((3, 17), (3, 17)),
+    ((2, 5), (5,)),
+    ((3, 1), (1, 4)),
+    ((3, 1), ()),
+    ((0, 3), (1,)),
+]
+CUBE = [((2, 3, 4),), ((3, 1, 5),), ((2, 19, 2),)]
+EMPTY_CUBE = [*CUBE, ((0, 3, 2),)]
+POSITIVE = (0.5, 2.0)
+
+
+class Case(NamedTuple):
+    op: str
+    function: Callable
+    reference: Callable
+    shapes: list = ANY
+    domain: tuple = (-2.0, 2.0)
+
+
+def plain(name, reference=None, shapes=ANY, domain=(-2.0, 2.0)):
+    return Case(name, getattr(ndl, name), reference or getattr(np, name), shapes, domain)
+
+
+def reduction(name, reference, shapes=CUBE):
+    function = getattr(ndl, name)
+    return [
+        Case(
+            name,
+            lambda a, axes=axes, keep=keep: function(a, axes=axes, keepdims=keep),
+            lambda a, axes=axes, keep=keep: reference(a, axis=axes, keepdims=keep),
+            shapes,
+        )
+        for axes, keep in [(None, False), (-1, False), ((0, 2), True)]
+    ]
+
+
+def index(key, shapes=CUBE):
+    return Case("index", lambda a: a[key], lambda a: a[key], shapes)
+
+
+def conv2d(x, w, b):
+    x = np.pad(x, [(0, 0), (0, 0), (1, 1), (0, 0)])
+    planes = [
+        [scipy.signal.correlate(image, kernel, "valid", "direct")[0] for kernel in w] for image in x
+    ]
+    return np.array(planes)[:, :, ::2] + b[:, None, None]
+
+
+def windows(x, size, stride):
+    return np.lib.stride_tricks.sliding_window_view(x, (size, size), (2, 3))[
+        :, :, ::stride, ::stride
+    ]
+
+
+def cross_entropy(z):
+    return -scipy.special.log_softmax(z, 1)[np.arange(len(z)), np.arange(len(z)) % z.shape[1]]
+
+
+IMAGES = [((2, 2, 4, 4),), ((1, 1, 5, 7),)]
+MATRICES = [
+    ((3, 4), (4, 5)), ((1, 17), (17, 2)), ((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)),
+    ((2, 3, 4), (4, 2)), ((2, 1, 2, 3), (2, 3, 2)), ((3, 2), (2, 2, 3)), ((2, 0), (0, 2)), ((0, 3), (3, 2)),
+]  # fmt: skip
+
+CASES = [
+    *(plain(name, shapes=PAIRS) for name in ("add", "subtract", "multiply", "maximum", "minimum")),
+    *(plain(name, shapes=PAIRS, domain=POSITIVE) for name in ("divide", "power")),
+    *(plain(name) for name in ("exp", "abs", "sin", "cos", "tanh")),
+    *(plain(name, domain=POSITIVE) for name in ("log", "sqrt")),
+    plain("negate", np.negative),
+    plain("relu", lambda a: np.maximum(a, 0)),
+    plain("sigmoid", scipy.special.expit),
+    plain("softplus", lambda a: np.logaddexp(a, 0)),
+    plain("erf", scipy.special.erf),
+    plain("matmul", shapes=MATRICES),
+    Case("add_scalar", lambda a: ndl.add_scalar(a, 3), lambda a: a + 3),
+    Case("mul_scalar", lambda a: ndl.mul_scalar(a, np.array([2.5])), lambda a: a * 2.5),
+    Case("divide_scalar", lambda a: ndl.divide_scalar(a, scalar=-4), lambda a: a / -4),
+    *(
+        Case("power_scalar", lambda a, n=n: ndl.power_scalar(a, n), lambda a, n=n: a**n)
+        for n in range(4)
+    ),
+    Case("power_scalar", lambda a: a**-1.5, lambda a: a**-1.5, domain=POSITIVE),
+    Case("power", lambda a: 3 - 2**a / (1 / a), lambda a: 3 - 2**a * a, domain=POSITIVE),
+    Case("clip", lambda a: ndl.clip(a, -1, 0.5), lambda a: np.clip(a, -1, 0.5)),
+    Case(
+        "where",
+        lambda a, b: ndl.where(a > b, a * a, b),
+        lambda a, b: np.where(a > b, a * a, b),
+        PAIRS,
+    ),
+    *reduction("summation", np.sum, EMPTY_CUBE),
+    *reduction("mean", np.mean),
+    *reduction("max", np.max),
+    *reduction("min", np.min),
+    *reduction("var", lambda a, **options: np.var(a, ddof=1, **options)),
+    *reduction("std", lambda a, **options: np.std(a, ddof=1, **options)),
+    *reduction("logsumexp", scipy.special.logsumexp),
+    Case("max", lambda a: a.max(dim=1).values, lambda a: a.max(1), CUBE),
+    Case("min", lambda a: a.min(dim=0, keepdim=True)[0], lambda a: a.min(0, keepdims=True), CUBE),
+    Case("argmax", lambda a: a * a.argmax(1, True), lambda a: a * a.argmax(1, keepdims=True), CUBE),
+    Case("argmax", lambda a: a * a.argmax(), lambda a: a * a.argmax(), CUBE),
+    plain("softmax", lambda a: scipy.special.softmax(a, -1), CUBE),
+    Case(
+        "logsoftmax",
+        lambda a: ndl.logsoftmax(a, dim=1),
+        lambda a: scipy.special.log_softmax(a, 1),
+        CUBE,
+    ),
+    Case("reshape", lambda a: ndl.reshape(a, (-1,)), np.ravel),
+    plain("flatten", np.ravel),
+    Case(
+        "broadcast_to",
+        lambda a: ndl.broadcast_to(a, (2, 3, 4)),
+        lambda a: np.broadcast_to(a, (2, 3, 4)),
+        [((),), ((3, 1),), ((2, 1, 4),)],
+    ),
+    plain("transpose", lambda a: a.swapaxes(-1, -2), EMPTY_CUBE),
+    Case("transpose", lambda a: a.transpose(0, 2), lambda a: a.swapaxes(0, 2), CUBE),
+    Case("permute", lambda a: a.permute(2, 0, 1), lambda a: a.transpose(2, 0, 1), EMPTY_CUBE),
+    plain("squeeze"),
+    Case("unsqueeze", lambda a: ndl.unsqueeze(a, -1), lambda a: a[..., None]),
+    Case(
+        "cat",
+        lambda *xs: ndl.cat(xs, 1),
+        lambda *xs: np.concatenate(xs, 1),
+        [((2, 3), (2, 0), (2, 2))],
+    ),
+    Case(
+        "stack",
+        lambda *xs: ndl.stack(xs, dim=-1),
+        lambda *xs: np.stack(xs, -1),
+        [((2, 3), (2, 3)), ((), ())],
+    ),
+    Case(
+        "split",
+        lambda a: ndl.cat(ndl.split(a, 3, -1)[::-1], -1),
+        lambda a: np.concatenate([a[..., 3:], a[..., :3]], -1),
+        CUBE,
+    ),
+    Case("flip", lambda a: ndl.flip(a, (0, 2)), lambda a: np.flip(a, (0, 2)), EMPTY_CUBE),
+    Case(
+        "pad",
+        lambda a: ndl.pad(a, [(1, 0), (0, 0), (2, 1)]),
+        lambda a: np.pad(a, [(1, 0), (0, 0), (2, 1)]),
+        EMPTY_CUBE,
+    ),
+    index((1, ..., None, slice(None, None, -2))),
+    index(([1, 0, 1, -1],)),
+    index((slice(None), [0, 0], [1, 1])),
+    index(([[0], [1]], slice(None), [1, 0, 1])),
+    index(np.array([[True, False, True], [False, False, True]]), CUBE[:1]),
+    Case(
+        "conv2d",
+        lambda x, w, b: ndl.conv2d(x, w, b, (2, 1), (1, 0)),
+        conv2d,
+        [((2, 2, 4, 3), (3, 2, 3, 2), (3,))],
+    ),
+    Case(
+        "max_pool2d", lambda a: ndl.max_pool2d(a, 2), lambda a: windows(a, 2, 2).max((4, 5)), IMAGES
+    ),
+    Case(
+        "max_pool2d",
+        lambda a: ndl.max_pool2d(a, 3, 1),
+        lambda a: windows(a, 3, 1).max((4, 5)),
+        IMAGES,
+    ),
+    Case(
+        "avg_pool2d",
+        lambda a: ndl.avg_pool2d(a, 3, 2),
+        lambda a: windows(a, 3, 2).mean((4, 5)),
+        IMAGES,
+    ),
+    Case(
+        "cross_entropy",
+        lambda z: F.cross_entropy(z, np.arange(len(z)) % z.shape[1], reduction="none"),
+        cross_entropy,
+        [((4, 3),), ((1, 1),), ((2, 19),), ((18, 2),)],
+    ),
+]

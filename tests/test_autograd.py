@@ -1,0 +1,323 @@
+"""The graph, the two spellings of a leaf, and changes in place."""
+
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from helpers import close, identical, leaf
+
+import needle as ndl
+from needle import nn
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+def slope(function, values):
+    x = leaf(values)
+    function(x).backward()
+    return x.grad
+
+
+def test_g1_reused_node():
+    close(slope(lambda x: (h := 2 * x) * h + h, 3), 26)
+
+
+@pytest.mark.parametrize(("make", "second"), [(leaf, 48), (ndl.Tensor, 24)])
+def test_g2_repeated_backward(make, second):
+    x = make(3.0)
+    y = (h := 2 * x) * h
+    for expected in 24, second:
+        y.backward()
+        close(x.grad, expected)
+    assert h.grad is None
+
+
+def test_g3_deep_chain():
+    x = y = leaf(0)
+    for _ in range(100_000):
+        y = y + 1
+    y.backward()
+    del y
+    close(x.grad, 1)
+
+
+CHANGES = {
+    "assignment": lambda c: c.__setitem__(0, 9),
+    "view": lambda c: c.reshape(1, 1).T.__setitem__(..., 9),
+    "fancy": lambda c: c.__setitem__([0], 9),
+    "detach": lambda c: c.detach().__iadd__(4),
+    "data in place": lambda c: c.data.mul_(9 / 5),
+    "data assigned": lambda c: setattr(c, "data", ndl.tensor([9.0])),
+    "from_numpy": lambda c: ndl.from_numpy(c.cached_data[:]).fill_(9),
+    "zero_": lambda c: c.zero_(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_g4_change_in_place_after_forward(change):
+    w, c = leaf([2]), ndl.tensor([5.0])
+    y = w * c
+    change(c)
+    with pytest.raises(RuntimeError, match="Multiply was changed in place"):
+        y.backward()
+    assert w.grad is None
+    (w * c).backward()
+    close(w.grad, c)
+
+
+def test_g4_arrays_are_copied_on_the_way_in_and_out():
+    array, index = np.float32([5]), np.array([0])
+    w, c = leaf([2, 3]), ndl.tensor(array)
+    y = w[index] * c * array
+    array[0], index[0], c.numpy()[0] = 9, 1, 9
+    y.backward()
+    close(w.grad, [25, 0])
+
+
+def test_g4_a_changed_result_and_a_step_are_noticed():
+    w = leaf([2])
+    y, z = w.exp(), w * w
+    y.data.zero_()
+    with pytest.raises(RuntimeError, match="result"):
+        y.backward()
+    z.backward()
+    ndl.optim.SGD([w], 0.1).step()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        z.backward()
+
+
+def test_g5_broadcast_gradient():
+    a, b = leaf([[1], [2]]), leaf([10, 20, 30])
+    (a * b).backward()
+    close(a.grad, [[60], [60]])
+    close(b.grad, [3, 3, 3])
+
+
+def test_g6_repeated_indices():
+    close(slope(lambda x: x[[2, 0, 2, -1]], [0, 0, 0]), [1, 0, 3])
+
+
+def test_g7_ties():
+    close(slope(ndl.max, [4, 4, 1]), [0.5, 0.5, 0])
+    close(slope(lambda x: ndl.maximum(x, x), 2), 1)
+
+
+def test_g8_powers():
+    for exponent, expected in (0, 0), (1, 1), (2, 0):
+        close(slope(lambda x, n=exponent: x**n, 0), expected)
+        close(slope(lambda x, n=exponent: x ** ndl.tensor(float(n)), 0), expected)
+    close(leaf(-2) ** 3, -8)
+    close(slope(lambda x: x**3, -2), 12)
+    close(slope(lambda p: 0**p, 2), 0)
+
+
+def test_g9_where_with_a_nan_branch():
+    close(slope(lambda x: ndl.where(x > 0, x, np.nan), [-1, 4]), [0, 1])
+    x = leaf([-1, 4])
+    close(ndl.where(x > 0, x.sqrt(), 0), [0, 2])
+    close(slope(lambda x: ndl.where(x > 0, x.sqrt(), 0), [-1, 4]), [np.nan, 0.25])
+    close(slope(lambda x: ndl.where(x > 0, ndl.where(x > 0, x, 1).sqrt(), 0), [-1, 4]), [0, 0.25])
+
+
+def test_g10_zero_dimensional_and_empty():
+    close(slope(lambda x: x * x, 3), 6)
+    assert isinstance((leaf(3) * 2).cached_data, np.ndarray)
+    close(ndl.zeros(0, 3).sum(0), [0, 0, 0])
+    close(ndl.zeros(2, 0) @ ndl.zeros(0, 2), np.zeros((2, 2)))
+    with pytest.raises(ValueError, match=r"\(0,\) is empty"):
+        ndl.zeros(0).max()
+
+
+def test_g11_numpy_on_the_left():
+    for function, expected in (
+        (lambda x: np.float64(2) * x, 2),
+        (lambda x: np.float32([3, 4]) - x, -1),
+    ):
+        y = function(leaf([1, 1]))
+        assert isinstance(y, ndl.Tensor) and y.dtype == np.float32
+        identical(slope(function, [1, 1]), np.float32([expected] * 2))
+
+
+@pytest.mark.parametrize("make", [ndl.tensor, ndl.Tensor])
+def test_g12_graphs_die_without_the_garbage_collector(make):
+    first, second = nn.Linear(3, 4), nn.Linear(4, 2)
+    optimizer = ndl.optim.SGD(first.parameters() + second.parameters(), 0.1)
+    alive = []
+    gc.disable()
+    try:
+        for _ in range(100):
+            batch = make(np.ones((5, 3), np.float32))
+            hidden = first(batch).relu()
+            loss = nn.SoftmaxLoss()(second(hidden), make(np.zeros(5, np.uint8)))
+            loss.backward()
+            optimizer.step()
+            alive += [weakref.ref(x) for x in (batch, hidden, hidden.cached_data)]
+            del batch, hidden, loss
+        assert not any(ref() is not None for ref in alive)
+    finally:
+        gc.enable()
+
+
+def test_g13_no_old_gradient_is_left_standing():
+    x, w = ndl.Tensor(2.0), ndl.Tensor(5.0)
+    (x * w).backward()
+    x.grad.backward()
+    close(x.grad, 0)
+    close(w.grad, 1)
+
+
+def test_the_course_spelling_differentiates_again_and_again():
+    x = ndl.Tensor(2.0)
+    y = x**4
+    for expected in 32, 48, 48, 24, 0, 0:
+        y.backward()
+        y = x.grad
+        identical(y, np.float64(expected))
+
+
+def test_mixed_spellings_keep_no_graph_of_the_gradients():
+    x, w = ndl.Tensor([3.0]), leaf([2])
+    (x * x * w).backward()
+    identical(x.grad, np.float64([12]))
+    identical(w.grad, np.float32([9]))
+    assert not w.grad.requires_grad
+    with pytest.raises(RuntimeError, match=r"ndl\.grad"):
+        (x.grad * w).backward()
+
+
+def test_an_integer_leaf_gets_a_floating_gradient():
+    x = ndl.Tensor([1, 2])
+    (x * x / 4).backward()
+    assert x.grad.dtype.kind == "f"
+    close(x.grad, [0.5, 1])
+
+
+@pytest.mark.parametrize("make", [leaf, ndl.Tensor])
+def test_each_gradient_owns_its_memory(make):
+    a, b, seed = make([1.0, 2.0]), make([3.0, 4.0]), make([1.0, 1.0]).detach()
+    ((a + b) * 2 + a + b).backward(seed)
+    (a + b).backward(seed)
+    expected = b.grad.numpy()
+    with ndl.no_grad():
+        a.grad.zero_()
+    identical(b.grad, expected)
+    close(seed, [1, 1])
+
+
+def test_no_gradient_is_computed_for_an_input_that_needs_none(capsys):
+    x, w = ndl.ones(3, 4), leaf(np.ones((4, 5)))
+    y = x @ w
+    with ndl.profile() as backward:
+        y.backward()
+    with ndl.profile() as transform:
+        ndl.grad(lambda x: (x @ (w * 2)).sum())(x)
+    assert (backward.calls["matmul"], transform.calls["matmul"]) == (1, 2)
+    assert "matmul" in capsys.readouterr().out
+
+
+def test_updates_in_place():
+    w = leaf([1, 2, 3])
+    view = w.detach()
+    with pytest.raises(RuntimeError, match="no_grad"):
+        w -= 1
+    with ndl.no_grad():
+        w -= 1
+        w[1:] = w[:-1]
+    w.data *= 2
+    close(view, [0, 0, 2])
+    total = ndl.zeros(())
+    total += w.sum()
+    total *= 3
+    total.backward()
+    close(w.grad, [3, 3, 3])
+    with pytest.raises(RuntimeError, match="no gradient"):
+        view[0] = total
+    with pytest.raises(TypeError, match="int64"):
+        ndl.arange(3).mul_(0.5)
+    with pytest.raises(ValueError, match="broadcast"):
+        view.broadcast_to(2, 3).zero_()
+
+
+def test_assigning_data_leaves_old_views_alone():
+    w = leaf([1])
+    before = w.data
+    w.data = w.data + 1
+    close(before, [1])
+    assert w.requires_grad and w.op is None and w.item() == 2
+
+
+def test_backward_checks_its_arguments():
+    with pytest.raises(RuntimeError, match="requires_grad"):
+        ndl.ones(2).backward()
+    with pytest.raises(ValueError, match=r"\(2,\).*\(3,\)"):
+        leaf([1, 2]).exp().backward(np.ones(3))
+
+
+def test_devices():
+    a, b = leaf([1], device="cpu"), leaf([2], device=ndl.cpu_numpy())
+    with pytest.raises(ValueError, match="cpu and cpu_numpy"):
+        a * b
+    (a.to("cpu_numpy") * b).backward()
+    assert a.grad.device is ndl.cpu() and a.grad.item() == 2
+    assert ndl.cpu().enabled() and not ndl.cuda().enabled() and not ndl.cuda.is_available()
+    for ask in (
+        lambda: a.to("cuda:1"),
+        lambda: ndl.ones(1, device=ndl.cuda()),
+        lambda: nn.Linear(1, 1).to("cuda"),
+    ):
+        with pytest.raises(RuntimeError, match="no GPU backend"):
+            ask()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ndl.jit], ids=["eager", "jit"])
+def test_c7_python_threads(wrap):
+    X = ndl.randn(64, 300)
+    starts = [ndl.randn(300, 200) / 20 for _ in range(4)]
+
+    def work(i, results):
+        w = nn.Parameter(starts[i])
+        optimizer = ndl.optim.SGD([w], 0.1)
+
+        @wrap
+        def step(x):
+            loss = ((x @ w).tanh() ** 2).mean()
+            if i:
+                loss.backward()
+                optimizer.step()
+            return loss
+
+        with ndl.enable_grad() if i else ndl.no_grad():
+            losses = [step(X) for _ in range(30)]
+        results[i] = losses[-1].item(), losses[-1].requires_grad
+
+    alone, together = [None] * 4, [None] * 4
+    for i in range(4):
+        work(i, alone)
+    workers = [threading.Thread(target=work, args=(i, together)) for i in range(4)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert together == alone
+    assert [tracked for _, tracked in together] == [False, True, True, True]
+
+
+def test_factories():
+    assert ndl.Tensor([1.0]).dtype == np.float64 and ndl.Tensor([1.0]).requires_grad
+    for x in (
+        ndl.tensor([1.0]),
+        ndl.FloatTensor([1]),
+        ndl.rand(1),
+        ndl.randn([1]),
+        ndl.linspace(0, 1, 2),
+    ):
+        assert x.dtype == ndl.float and not x.requires_grad
+    identical(ndl.one_hot(3, np.uint8([2, 0])), np.eye(3, dtype="f")[[2, 0]])
+    identical(ndl.arange(1, 4), np.arange(1, 4))
+    identical(ndl.ones_like(ndl.eye(2, dtype="float64")), np.ones((2, 2)))
+    assert set(ndl.randint(2, 4, (50,)).tolist()) == {2, 3}
+    assert set(ndl.randint(2, size=(50,)).tolist()) == {0, 1}
+    with pytest.raises(IndexError, match="-1 .* 3 classes"):
+        ndl.one_hot(3, [-1])

@@ -1,0 +1,146 @@
+import os
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from helpers import ROOT, close, identical, python
+
+import needle as ndl
+from needle import nn, optim
+
+pytestmark = pytest.mark.usefixtures("backend")
+
+
+def test_k1_layout_survives(tmp_path):
+    a = np.arange(6.0).reshape(2, 3)
+    state = {
+        "t": ndl.tensor(a).T,
+        "scalar": ndl.tensor(2.0),
+        "swapped": a.astype(">f8"),
+        "none": a[:0] > 0,
+    }
+    ndl.save(state, tmp_path / "f")
+    for loaded in ndl.load(tmp_path / "f"), safetensors.numpy.load_file(tmp_path / "f"):
+        identical(loaded["t"], a.T)
+        identical(loaded["scalar"], np.float32(2))
+        identical(loaded["swapped"], a)
+        identical(loaded["none"], a[:0] > 0)
+
+
+def test_nesting_survives(tmp_path):
+    plain = {1: (None, True, 2**70, float("inf")), "é": [{}, "x"]}
+    ndl.save({"plain": plain, "a/b": np.ones(1), "a": {"b": np.zeros(1)}}, tmp_path / "f")
+    loaded = ndl.load(tmp_path / "f")
+    assert (loaded["plain"], loaded["a/b"].item(), loaded["a"]["b"].item()) == (plain, 1, 0)
+    with pytest.raises(TypeError, match=r"Linear at model; save its state_dict"):
+        ndl.save({"model": nn.Linear(1, 1)}, tmp_path / "f")
+
+
+def test_k2_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "f"
+    ndl.save([1], path)
+
+    def full_disk(descriptor):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=f"No space.*{path}"):
+        patch.setattr(os, "fsync", full_disk)
+        ndl.save([2], path)
+    assert list(tmp_path.iterdir()) == [path]
+    killed = f"import os, needle; os.fsync = lambda _: os.kill(os.getpid(), 9); needle.save([3], {str(path)!r})"
+    assert python("-c", killed).returncode == -9
+    assert ndl.load(path) == [1]
+
+
+def test_saving_keeps_links_and_permissions(tmp_path):
+    real, link = tmp_path / "real", tmp_path / "link"
+    real.touch(0o600)
+    link.symlink_to(real)
+    ndl.save([1], link)
+    assert link.is_symlink() and ndl.load(real) == [1] and real.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-1], "cannot load .*damaged"),
+        (lambda data: b"", "cannot load .*damaged"),
+        (lambda data: data.replace(b'format":"1"', b'format":"2"'), "damaged.* format '2'"),
+        (lambda data: data.replace(b"tensor", b"rosnet"), "damaged.* bad entry"),
+        (
+            lambda data: data.replace(b'"F32","shape":[2]', b'"BF16","shape":[4]').replace(
+                b"} ", b"}", 1
+            ),
+            "damaged",
+        ),
+    ],
+)
+def test_k2_damaged_files_are_named(tmp_path, damage, message):
+    path = tmp_path / "damaged"
+    ndl.save({"w": ndl.ones(2)}, path)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        ndl.load(path)
+
+
+def test_k3_the_wrong_state_changes_nothing():
+    model = nn.Linear(3, 2)
+    before = model.state_dict()
+    for state, message in [
+        (
+            {"bias": np.ones(2), "weight": np.ones((1, 2))},
+            r"weight has shape \(1, 2\), not \(3, 2\)",
+        ),
+        ({"weight": np.ones((3, 2))}, "bias is missing"),
+        (before | {"bias": np.ones(2), "gain": np.ones(2)}, "gain is not expected"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            model.load_state_dict(state)
+        for key, value in model.state_dict().items():
+            identical(value, before[key])
+    optimizer = optim.Adam(model.parameters())
+    snapshot = optimizer.state_dict()
+    model(ndl.ones(1, 3)).backward()
+    optimizer.step()
+    close(before["bias"], [0, 0])
+    close(snapshot["state"][0]["step"], 0)
+    for other in optim.SGD(model.parameters()), optim.Adam(nn.Linear(2, 2).parameters()):
+        with pytest.raises(ValueError, match="does not fit"):
+            optimizer.load_state_dict(other.state_dict())
+
+
+def test_a_foreign_square_weight_needs_a_layout(tmp_path):
+    weight, model = np.float32([[1, 2], [3, 4]]), nn.Linear(2, 2, bias=False)
+    safetensors.numpy.save_file({"model.weight": weight}, tmp_path / "theirs")
+    ndl.save({"weight": ndl.load(tmp_path / "theirs")["model.weight"]}, tmp_path / "renamed")
+    state = ndl.load(tmp_path / "renamed")
+    with pytest.raises(ValueError, match="layout='torch'"):
+        model.load_state_dict(state)
+    for layout, expected in ("torch", weight.T), ("needle", weight):
+        model.load_state_dict(state, layout=layout)
+        identical(model.weight, expected)
+
+
+def training_run():
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Dropout(0.5), nn.Linear(3, 1))
+    optimizer = optim.AdamW(model.parameters(), lr=0.1)
+    schedule = optim.StepLR(optimizer, 2, 0.5)
+
+    def step():
+        loss = nn.MSELoss()(model(ndl.randn(4, 2)), ndl.ones(4, 1))
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        return loss.item()
+
+    return {"model": model, "optimizer": optimizer, "schedule": schedule}, step
+
+
+def test_format_1_still_opens():
+    """The fixture was saved after three steps of `training_run`, with the next three losses."""
+    saved = ndl.load(ROOT / "tests/fixtures/format_1.safetensors")
+    parts, step = training_run()
+    for name, part in parts.items():
+        part.load_state_dict(saved[name])
+    ndl.set_rng_state(saved["random"])
+    close([step() for _ in range(3)], saved["next losses"], 1e-4)

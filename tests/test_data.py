@@ -1,0 +1,119 @@
+import gzip
+
+import numpy as np
+import pytest
+from helpers import close, identical, idx_bytes, write_idx_set
+
+import needle as ndl
+from needle import data
+
+IMAGES = np.arange(3 * 28 * 28).reshape(3, 28, 28) % 256
+GOOD, LABELS = idx_bytes(IMAGES), idx_bytes([1, 2, 3])
+
+
+@pytest.fixture
+def files(tmp_path):
+    def write(images=GOOD, labels=LABELS):
+        (tmp_path / "images").write_bytes(images)
+        (tmp_path / "labels").write_bytes(labels)
+        return tmp_path / "images", tmp_path / "labels"
+
+    return write
+
+
+def test_d1_ragged_last_batch(backend):
+    dataset = data.NDArrayDataset(np.arange(7.0))
+    loader = data.DataLoader(dataset, batch_size=3)
+    assert [x.tolist() for (x,) in loader] == [[0, 1, 2], [3, 4, 5], [6]]
+    assert (len(loader), len(data.DataLoader(dataset, 3, drop_last=True))) == (3, 2)
+    close(ndl.cat([x for (x,) in loader]).mean(), 3)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ({"images": gzip.compress(GOOD)[:200]}, "images is a truncated"),
+        ({"images": gzip.compress(GOOD)[:-6] + b"xxxxxx"}, "images is a truncated or damaged"),
+        ({"images": b""}, "images is truncated"),
+        ({"images": b"<!DOCTYPE html>"}, "images .* magic number is 1008813135, and 2051"),
+        ({"images": GOOD[:-1]}, "images is truncated.* 2351 of 2352"),
+        ({"images": GOOD + b"x"}, "images goes on"),
+        ({"images": LABELS}, "images .* 2049, and 2051"),
+        ({"labels": GOOD}, "labels .* 2051, and 2049"),
+        ({"labels": idx_bytes([1, 2])}, "images has 3 images, but .*labels has 2"),
+        (
+            {"images": np.array([2051, 2**31, 28, 28], ">u4").tobytes()},
+            "images claims .*2147483648",
+        ),
+    ],
+)
+def test_d2_c8_damaged_idx(files, contents, message):
+    with pytest.raises(ValueError, match=message):
+        data.parse_mnist(*files(**contents))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("name", ["-idx3-ubyte", ".idx3-ubyte", "-idx3-ubyte.gz", ".idx3-ubyte.gz"])
+def test_d3_names_and_packing(tmp_path, mnist, name, pack):
+    original = write_idx_set(tmp_path, mnist, 5, 5) / "train-images-idx3-ubyte.gz"
+    contents = gzip.decompress(original.read_bytes())
+    original.unlink()
+    with pytest.raises(FileNotFoundError, match=f"train-images{name}"):
+        data.load_mnist(tmp_path)
+    (tmp_path / f"train-images{name}").write_bytes(pack(contents))
+    identical(data.load_mnist(tmp_path)[0], mnist[0][:5])
+
+
+def test_the_shipped_mnist(mnist):
+    assert [(a.shape, a.dtype) for a in mnist] == [
+        ((60000, 784), "f"), ((60000,), "B"), ((10000, 784), "f"), ((10000,), "B"),
+    ]  # fmt: skip
+    assert (mnist[0].min(), mnist[0].max(), mnist[1][:5].tolist()) == (0, 1, [5, 0, 4, 1, 9])
+
+
+def test_shuffling_draws_one_permutation_an_epoch(backend):
+    loader = data.DataLoader(data.TensorDataset(ndl.arange(10), np.arange(10.0)), 4, shuffle=True)
+    epochs = [[ndl.cat(column) for column in zip(*loader, strict=True)] for _ in range(2)]
+    np.random.seed(0)
+    for first, second in epochs:
+        identical(first, order := np.random.permutation(10))
+        identical(second, order.astype(float))
+
+
+def test_arrays_are_batched_by_one_gather(capsys):
+    part, rest = data.random_split(data.NDArrayDataset(np.arange(10), np.ones((10, 3))), [0.7, 0.3])
+    with ndl.profile() as profile:
+        ((values, _),) = data.DataLoader(part, 7)
+    assert profile.calls["gather"] == 2
+    assert sorted(values.tolist() + [rest[i][0] for i in range(3)]) == list(range(10))
+
+
+def test_a_subclass_that_changes_its_items_is_asked_for_each():
+    class Doubled(data.NDArrayDataset):
+        def __getitem__(self, i):
+            return {"x": 2 * self.arrays[0][i], "name": f"row {i}", "weight": 0.5}
+
+    (batch,) = data.DataLoader(Doubled(np.eye(2)), 2)
+    identical(batch["x"], 2 * np.eye(2))
+    identical(batch["weight"], np.float32([0.5, 0.5]))
+    assert batch["name"] == ["row 0", "row 1"]
+
+
+def test_transforms_draw_as_the_course_does(files):
+    dataset = data.MNISTDataset(*files(), [data.RandomFlipHorizontal(0.7), data.RandomCrop(2)])
+    images, labels = next(iter(data.DataLoader(dataset, 3)))
+    np.random.seed(0)
+    for ours, image in zip(images, IMAGES / 255, strict=True):
+        image = image[:, ::-1] if np.random.rand() < 0.7 else image
+        shifts = np.random.randint(-2, 3, size=2)
+        close(ours, np.roll(np.pad(image, 2), -shifts, (0, 1))[2:-2, 2:-2].ravel())
+    assert labels.tolist() == [1, 2, 3] and dataset[:2][0].shape == (2, 784)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match=r"\[2, 3\]"):
+        data.NDArrayDataset(np.ones(2), np.ones(3))
+    with pytest.raises(ValueError, match="batch_size"):
+        data.DataLoader([], 0)
+    with pytest.raises(ValueError, match="3 items"):
+        data.random_split([1, 2, 3], [1, 1])

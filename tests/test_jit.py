@@ -1,0 +1,436 @@
+import argparse
+import gc
+import itertools
+import signal
+import weakref
+
+import numpy as np
+import pytest
+from helpers import close, identical, leaf
+
+import needle as ndl
+from needle import nn, optim
+from needle.tracing import jitted
+
+pytestmark = pytest.mark.usefixtures("native")
+
+SCALE = 1.0
+
+
+def settle(function, *args):
+    """Call until the next call would be a replay."""
+    for _ in range(2):
+        function(*args)
+    return function
+
+
+def test_j1_scalar_arguments(backend):
+    f = ndl.jit(lambda x, k: x * k)
+    assert [f(ndl.tensor(2.0), k).item() for k in [1, 2, 3, 4] * 3] == [2, 4, 6, 8] * 3
+    assert [f(ndl.tensor(2), k=k).dtype for k in [1, 1, 1, 1.0]] == ["l", "l", "l", "f"]
+
+
+@pytest.mark.parametrize(
+    ("read", "name"),
+    [
+        (lambda x: x.item() > 0, r"item\(\)"),
+        (lambda x: 1 if x > 0 else 0, "branch"),
+        (float, r"float\(\)"),
+        (lambda x: x.numpy(), r"numpy\(\)"),
+        (lambda x: x.tolist(), "tolist"),
+        (np.asarray, "asarray"),
+        (np.arctan, "arctan"),
+        (print, "print"),
+        (lambda x: x.cached_data, "cached_data"),
+        (lambda x: x[x > 0], "mask"),
+        (lambda x: optim.StepLR(optim.SGD([leaf(1)]), 5).step(), "schedule"),
+    ],
+)
+def test_j1_reading_a_value_raises(read, name):
+    with pytest.raises(RuntimeError, match=f"jit: .*{name}"):
+        ndl.jit(read)(ndl.ones(1))
+    assert ndl.ones(1).item() == 1
+
+
+def test_on_the_numpy_backend_it_simply_runs():
+    w, runs = leaf([2], device="cpu_numpy"), []
+    f = ndl.jit(lambda x: runs.append(1) or w * x.item())
+    assert [f(np.float32([i])).item() for i in range(4)] == [0, 2, 4, 6] and len(runs) == 4
+
+
+def test_j1_python_state_is_followed(monkeypatch):
+    class Scaled(nn.Module):
+        shift = 0.0
+
+        def forward(self, x):
+            return x * self.gain * SCALE + self.shift
+
+    model, cell, options, table = Scaled(), 1.0, argparse.Namespace(k=1.0), {"k": [1.0]}
+    model.gain = 1.0
+
+    def function(x):
+        return model(x) * cell * options.k * table["k"][0]
+
+    def rebind():
+        nonlocal cell
+        cell = 5.0
+
+    f, x = ndl.jit(function), ndl.ones(1)
+    for change in [
+        rebind,
+        lambda: setattr(model, "gain", 2.0),
+        lambda: setattr(Scaled, "shift", 1.0),
+        lambda: setattr(options, "k", 3.0),
+        lambda: table["k"].insert(0, 7.0),
+        lambda: monkeypatch.setitem(globals(), "SCALE", 11.0),
+    ]:
+        before = settle(f, x)(x)
+        change()
+        identical(f(x), function(x))
+        assert f(x) != before
+    assert f.counts["replayed"] >= 6
+
+
+def test_j1_hidden_state_raises_on_the_second_call():
+    count, numbers, batches = 0, itertools.count(), iter(ndl.eye(3))
+
+    def counter(x):
+        nonlocal count
+        count += 1
+        return x * count
+
+    for function in [
+        counter,
+        lambda x: x * next(numbers),
+        lambda x: x + next(batches),
+        lambda x: x * np.random.rand(),
+        lambda x: x + ndl.tensor(np.random.rand(3)),
+        lambda x: x[np.random.permutation(3)],
+        lambda x: (x, next(numbers)),
+    ]:
+        f = ndl.jit(function)
+        f(ndl.ones(3))
+        with pytest.raises(RuntimeError, match="counter, numpy randomness"):
+            f(ndl.ones(3))
+
+
+def test_audits_widen_but_never_stop():
+    hidden, runs, x = np.ones(1), [], ndl.ones(1)
+    f = ndl.jit(lambda x: runs.append(0) or x * float(hidden[0]))
+    audits = []
+    for i in range(15_000):
+        f(x)
+        audits += [i] * (len(runs) - len(audits))
+    gaps = np.diff(audits) - 1
+    assert (
+        audits[:2] == [0, 1]
+        and (np.diff(gaps) >= 0).all()
+        and gaps[-2] == gaps[-1] == jitted.MAX_AUDIT_GAP
+    )
+    hidden[0] = 2
+    with pytest.raises(RuntimeError, match="multiply"):
+        for _ in range(jitted.MAX_AUDIT_GAP + 1):
+            f(x)
+
+
+def stepper(w, optimizer):
+    @ndl.jit
+    def step():
+        (w * 1).backward()
+        optimizer.step()
+
+    return step
+
+
+def test_j2_a_schedule_needs_no_new_recording(backend):
+    for make in optim.SGD, optim.Adam:
+        w = leaf(1)
+        step = stepper(w, optimizer := make([w]))
+        for optimizer.lr in 0.1, 0.1, 0.1, 0.01:
+            step()
+        close(w, 0.69)
+        assert step.counts["recorded"] == (backend == "cpu")
+    assert optimizer.state[w]["step"].item() == 4
+
+
+def test_a_rate_that_the_step_reads_is_followed():
+    optimizer = optim.SGD([leaf(1)], lr=1)
+    f = settle(ndl.jit(lambda x: x * optimizer.lr), ndl.ones(1))
+    optimizer.lr = 3
+    assert f(ndl.ones(1)).item() == 3
+
+
+def test_j3_randomness_moves_on(backend):
+    def noisy(x):
+        return nn.Dropout(0.5)(x) + ndl.randn(64) * ndl.randint(2, (64,))
+
+    runs = []
+    for f in noisy, *[ndl.jit(noisy)] * 2:
+        ndl.manual_seed(1)
+        runs.append(np.array([f(ndl.ones(64)).numpy() for _ in range(5)]))
+    identical(runs[0], runs[1])
+    identical(runs[0], runs[2])
+    assert len(np.unique(runs[0] == 0, axis=0)) == 5
+
+
+def test_j4_results_are_not_overwritten(backend):
+    f = ndl.jit(
+        lambda x: {"all": (y := x + 1), "views": [y[1:], y.broadcast_to(2, 2), x], "name": "f"}
+    )
+    results = [f(ndl.full(2, float(i))) for i in range(1, 5)]
+    for i, result in enumerate(results, 1):
+        assert [x.tolist() for x in result["views"]] == [[i + 1], [[i + 1] * 2] * 2, [i, i]]
+        assert np.shares_memory(result["all"].cached_data, result["views"][0].cached_data)
+
+
+def test_j5_train_and_eval(backend):
+    layer, x = nn.Dropout(1), ndl.tensor([1.0, 2.0])
+    f = ndl.jit(layer)
+    for training in [True] * 3 + [False] * 3 + [True, False]:
+        layer.train(training)
+        close(f(x), [0, 0] if training else [1, 2])
+
+
+def test_j6_changed_inputs(backend):
+    mean = ndl.jit(ndl.mean)
+    assert [mean(np.full((n, 2), 2.0)).item() for n in (4, 4, 4, 1)] == [2] * 4
+    total = ndl.jit(lambda xs: xs[0] + xs[1]["b"])
+    assert [total([ndl.tensor(i), {"b": np.array(i)}]).item() for i in range(4)] == [0, 2, 4, 6]
+    layer, x = nn.Linear(1, 1, bias=False), ndl.ones(1, 1)
+    f = settle(ndl.jit(ndl.no_grad()(lambda x: layer(x))), x)
+    for i, change in enumerate(
+        [
+            lambda w: layer.load_state_dict({"weight": w}),
+            lambda w: setattr(layer.weight, "data", w),
+            lambda w: setattr(layer, "weight", nn.Parameter(w)),
+        ]
+    ):
+        change(np.float32([[i]]))
+        assert [f(x).item() for _ in range(3)] == [i] * 3
+
+
+@pytest.mark.parametrize("label", [3, -1])
+def test_m6_labels_are_checked_in_a_replay(label):
+    layer = nn.Linear(2, 3)
+    optimizer = optim.SGD(layer.parameters(), 0.1)
+
+    @ndl.jit
+    def step(y):
+        nn.SoftmaxLoss()(layer(ndl.ones(1, 2)), y).backward()
+        optimizer.step()
+
+    settle(step, np.array([0]))
+    before = layer.weight.numpy()
+    with pytest.raises(IndexError, match=f"label {label} .* 3 classes"):
+        step(np.array([label]))
+    identical(layer.weight, before)
+    step(np.array([1]))
+    assert step.counts["replayed"] == 1
+
+
+def test_c3_an_interrupt_ends_a_replay_and_the_next_works():
+    w = ndl.eye(300)
+
+    @ndl.jit
+    def long_step(x):
+        for _ in range(100):
+            x = x @ w
+        return x
+
+    settle(long_step, w * 2)
+    previous = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            for _ in range(10_000):
+                long_step(w * 2)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+        signal.signal(signal.SIGINT, handler)
+    identical(long_step(w * 2), w * 2)
+
+
+def test_a_used_gradient_raises_unless_it_is_returned():
+    w = leaf([1])
+    optimizer = optim.SGD([w], 0.5)
+
+    @ndl.jit
+    def step():
+        (w * w).backward()
+        optimizer.step()
+        return w.grad
+
+    for _ in range(4):
+        expected = 2 * w.item()
+        assert step().item() == expected
+        with pytest.raises(RuntimeError, match="return it from the step"):
+            _ = w.grad
+    optimizer.zero_grad()
+    assert w.grad is None
+
+
+def test_a_replay_counts_as_a_change_in_place():
+    w, x = leaf(1), ndl.ones(1)
+    step, bump = settle(stepper(w, optim.SGD([w], 0.1))), settle(ndl.jit(lambda x: x.add_(1)), x)
+    for change in step, lambda: bump(x):
+        y = w * x
+        change()
+        with pytest.raises(RuntimeError, match="changed in place"):
+            y.backward()
+    y = w * x
+    step()
+    del step
+    gc.collect()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        y.backward()
+
+
+def test_a_result_can_be_differentiated_from_outside():
+    w = leaf(3)
+    f = ndl.jit(lambda x: x * x * w)
+    for i in range(4):
+        x, w.grad = leaf(i), None
+        f(x if i % 2 else x * 1).backward()
+        close([x.grad.item(), w.grad.item()], [6 * i, i * i])
+
+
+def test_a_loss_from_a_training_step_refuses_another_backward():
+    w = leaf(3)
+    step = ndl.jit(lambda: ((loss := w * w).backward(), loss)[1])
+    for i in range(1, 6):
+        with pytest.raises(RuntimeError, match="graph was not kept"):
+            (step() + w).backward()
+        close(w.grad, 6 * i)
+
+
+def run_both(make, calls=8):
+    """`make` gives a fresh step and the tensors to compare. Return how many calls were replays."""
+    outcomes = []
+    for wrap in (lambda f: f), ndl.jit:
+        ndl.manual_seed(0)
+        function, observe = make()
+        step = wrap(function)
+        outcomes.append([[x.numpy() for x in observe(step, ndl.randn(3))] for _ in range(calls)])
+    for eager, replayed in zip(*outcomes, strict=True):
+        for a, b in zip(eager, replayed, strict=True):
+            identical(b, a)
+    return step.counts["replayed"]
+
+
+def test_updates_written_by_hand():
+    def course():
+        w = ndl.Tensor(np.ones(3, "f"))
+
+        def step(x):
+            ((w * ndl.Tensor(x)) ** 2).sum().backward()
+            old, w.data = w.data, w.data - 0.1 * w.grad.data
+            return old
+
+        return step, lambda step, x: [step(x), w, w.grad]
+
+    def pytorch():
+        w = leaf([1, 1, 1])
+
+        def step(x):
+            ((w * x) ** 2).sum().backward()
+            with ndl.no_grad():
+                w.sub_(0.1 * w.grad)
+            w.grad.zero_()
+
+        return step, lambda step, x: step(x) or [w, w.grad]
+
+    def as_arguments():
+        w = leaf([1, 1, 1])
+
+        def step(a, b, x):
+            (a * b * x).sum().backward()
+            a.data, a.grad = a.data - 0.1 * a.grad, None
+
+        return step, lambda step, x: step(w, w, x) or [w]
+
+    for make in course, pytorch, as_arguments:
+        assert run_both(make) >= 4
+
+
+def test_arguments_that_share_memory_with_what_the_step_writes():
+    def make():
+        state = ndl.ones(4)
+
+        def step(x):
+            before = x * 2
+            state[1:] += 1
+            return before + x
+
+        calls = itertools.count()
+        return step, lambda step, x: [step([x, x, x, state[1:], state[:3]][next(calls) % 5]), state]
+
+    assert run_both(make, 15) > 0
+
+
+def test_state_kept_in_python_objects_is_never_stale():
+    def make(always):
+        memory = {}
+
+        def step(x):
+            if always or not memory:
+                memory["h"] = memory.get("h", 0) + x
+            return memory["h"] * x
+
+        return step, lambda step, x: [step(x), memory["h"]]
+
+    assert run_both(lambda: make(always=False)) > 0
+    with pytest.warns(UserWarning, match="stores a new tensor"):
+        assert run_both(lambda: make(always=True)) == 0
+    with pytest.raises(RuntimeError, match="changed a list or dict"):
+        ndl.jit(lambda params: params.update(w=params["w"] + 1))({"w": ndl.ones(1)})
+
+
+def test_a_users_op_is_replayed_as_a_call():
+    class Cumsum(ndl.TensorOp):
+        def compute(self, x):
+            return np.cumsum(x)
+
+        def gradient(self, out_grad, node):
+            return Cumsum()(out_grad.flip()).flip()
+
+    class Stateful(ndl.TensorOp):
+        def compute(self, x):
+            self.slope = np.cos(x)
+            return np.sin(x)
+
+        def gradient(self, out_grad, node):
+            return out_grad * self.slope
+
+    def make(op):
+        return ndl.grad(lambda x: (op()(x * 2) ** 2).sum()), lambda step, x: [step(x)]
+
+    assert run_both(lambda: make(Cumsum)) > 0
+    assert run_both(lambda: make(Stateful)) == 0
+
+
+def test_methods_and_nested_functions():
+    class Model(nn.Module):
+        def __init__(self, k):
+            self.k = k
+
+        @ndl.jit
+        def forward(self, x):
+            return x * self.k
+
+    a, b = Model(2), Model(3)
+    both = ndl.jit(lambda x: a(b(x)))
+    for a.k in 2, 2, 2, 2, 5:
+        assert [f(np.ones(1)).item() for f in (a, b, both)] == [a.k, 3, 3 * a.k]
+
+
+def test_the_cache_is_bounded_and_holds_no_arguments():
+    f = ndl.jit(lambda x, k: x * k)
+    for k in range(3 * jitted.MAX_RECORDINGS):
+        array = np.ones(3)
+        settle(f, array, k)
+    assert sum(map(len, f._variants.values())) == jitted.MAX_RECORDINGS
+    reference = weakref.ref(array)
+    del array
+    gc.collect()
+    assert reference() is None

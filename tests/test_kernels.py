@@ -1,0 +1,200 @@
+"""The C++ kernels against the numpy ones, at sizes that reach every tile, edge and thread."""
+
+import itertools
+
+import numpy as np
+import pytest
+from helpers import close, identical
+
+import needle as ndl
+from needle import backend_numpy
+from needle.backend_cpu import native
+
+FLOATS = [np.dtype("float32"), np.dtype("float64")]
+DTYPES = [np.dtype(code) for code in "?bBhHiIlLfd"]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1,
+    -1,
+    0.5,
+    2,
+    1e-40,
+    -1e-310,
+    88.7,
+    -104,
+    710,
+    -746,
+    1e30,
+    np.inf,
+    -np.inf,
+    np.nan,
+]
+
+
+def scrambled(rng, shape, dtype, kind=None):
+    """Random values, in a random order in memory and perhaps with gaps."""
+    order = rng.permutation(len(shape)) if kind is None else kind
+    steps = rng.choice([1, 1, 1, 2, -1], len(shape)) if kind is None else [1] * len(shape)
+    room = rng.standard_normal([shape[i] * abs(step) for i, step in zip(order, steps, strict=True)])
+    room = (room if np.dtype(dtype).kind == "f" else np.round(abs(room) * 9)).astype(dtype)
+    return np.asarray(room)[(*(slice(None, None, s) for s in steps), ...)].transpose(
+        np.argsort(order)
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("op", ["exp", "log", "tanh"])
+def test_within_4_ulp(op, dtype):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    any_bits = np.frombuffer(rng.bytes(200_000 * dtype.itemsize), dtype)
+    ranges = [
+        (-1, 1),
+        (0.5, 2),
+        (-20, 20),
+        (np.log(float(info.smallest_subnormal)), np.log(float(info.max))),
+    ]
+    with np.errstate(all="ignore"):
+        x = np.concatenate([any_bits, SPECIAL, *(rng.uniform(*r, 200_000) for r in ranges)]).astype(
+            dtype
+        )
+        exact = getattr(np, op)(x.astype(np.longdouble))
+        rounded = exact.astype(dtype)
+    result, finite = ndl.cpu().apply(op, x), np.isfinite(rounded)
+    identical(result[~finite], rounded[~finite])
+    assert (abs(result[finite] - exact[finite]) / np.spacing(abs(rounded[finite]))).max() <= 4
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("op", backend_numpy.MAPS)
+def test_maps_agree_on_special_values(op, dtype):
+    function = backend_numpy.MAPS[op]
+    arity = (
+        {"erf": 1, "where": 3}.get(op)
+        or getattr(function, "nin", 0)
+        or function.__code__.co_argcount
+    )
+    # An FMA does not round, or overflow, in the middle.
+    values = [0, 1, 0.5, 2, np.inf, np.nan] if arity > 2 else SPECIAL
+    inputs = np.array(list(itertools.product(values, repeat=arity))).astype(dtype).T.copy()
+    ours, reference = (device.apply(op, *inputs) for device in (ndl.cpu(), ndl.cpu_numpy()))
+    info = np.finfo(dtype)
+    np.testing.assert_allclose(ours, reference, 8 * info.eps, 4 * info.smallest_subnormal)
+
+
+def test_every_conversion():
+    for source, target in itertools.product(DTYPES, repeat=2):
+        values = np.tile([0, 1, 2, 100], 10).astype(source)
+        identical(ndl.cpu().copy(values, target), values.astype(target))
+        identical(ndl.cpu().copy(values[::-3], target), values[::-3].astype(target))
+    extremes = np.array([2**64 - 1, 2**63], np.uint64)
+    identical(ndl.cpu().copy(extremes), extremes)
+
+
+def random_shape(rng):
+    sizes = [1, 2, 3, 7, 16, 33, 70, 300, 2500]
+    while np.prod(shape := rng.choice(sizes, rng.integers(0, 6))) > 400_000:
+        pass
+    return tuple(shape.tolist())
+
+
+def test_maps_in_random_layouts(threads):
+    rng = np.random.default_rng(0)
+    threads(3)
+    for _ in range(200):
+        shape = random_shape(rng)
+        shapes = [
+            [n if rng.random() < 0.8 else 1 for n in shape[rng.integers(0, 2) :]] for _ in range(3)
+        ]
+        inputs = [scrambled(rng, s, rng.choice(list("fffdlB"))) for s in shapes]
+        ours = scrambled(rng, shape, rng.choice(list("ffdl?")))
+        reference = np.empty_like(ours)
+        native.map("where", ours, *inputs)
+        backend_numpy.map("where", reference, *inputs)
+        identical(ours, reference)
+
+
+@pytest.mark.parametrize("op", ["sum", "max", "min", "argmax"])
+def test_reductions_in_random_layouts(op, threads):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        a = scrambled(rng, random_shape(rng), rng.choice(list("fdl")))
+        kept = tuple(n if rng.random() < 0.5 else 1 for n in a.shape)
+        results = [scrambled(rng, kept, "l" if op == "argmax" else a.dtype) for _ in range(3)]
+        for count, out in (1, results[0]), (3, results[1]):
+            threads(count)
+            native.reduce(op, out, a)
+        backend_numpy.reduce(op, results[2], a)
+        identical(results[0], results[1])
+        close(
+            results[0],
+            results[2],
+            1e-6 if a.dtype == "f" else 1e-11,
+            f"{a.shape} {a.strides} {kept}",
+        )
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.dtype("int64")])
+def test_matmul_in_every_method(dtype, threads):
+    rng = np.random.default_rng(0)
+    sizes = [1, 2, 3, 5, 8, 10, 13, 16, 25, 31, 48, 64, 65, 100, 130, 256, 400, 900, 1024, 1700]
+    for _ in range(100 if dtype.kind == "i" else 400):
+        m, k, n = rng.choice(sizes, 3).tolist()
+        if m * k * n > (1e6 if dtype.kind == "i" else 6e7):
+            continue
+        a, b = (
+            scrambled(rng, s, dtype, [None, [0, 1], [1, 0]][rng.integers(3)])
+            for s in ((m, k), (k, n))
+        )
+        results = []
+        for count in 1, 2, 5:
+            threads(count)
+            frame = np.full((m + 2, n), 7, dtype)
+            native.matmul(frame[1:-1], a, b)
+            assert (frame[[0, -1]] == 7).all()
+            results.append(frame[1:-1])
+        identical(results[0], results[1])
+        identical(results[0], results[2])
+        tolerance = 2e-6 if dtype == "f" else 1e-14
+        close(
+            results[0] / k**0.5,
+            a.astype(float) @ b.astype(float) / k**0.5,
+            3 * tolerance,
+            f"{m} {k} {n} {a.strides} {b.strides}",
+        )
+
+
+def test_a_long_product_stays_accurate():
+    x = ndl.full((1_000_000,), 0.3, device="cpu")
+    close(x @ ndl.ones_like(x), 300_000, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_softmax_loss_and_random(dtype, threads):
+    rng = np.random.default_rng(0)
+    threads(3)
+    for rows, classes in itertools.product([0, 1, 17, 700], [1, 2, 16, 17, 100]):
+        logits, labels = (
+            scrambled(rng, (rows, classes), dtype),
+            rng.integers(classes, size=rows, dtype="u1"),
+        )
+        results = [
+            [np.empty(s, dtype) for s in (rows, logits.shape, logits.shape)] for _ in range(2)
+        ]
+        for kernels, (losses, slopes, noise) in zip((native, backend_numpy), results, strict=True):
+            kernels.softmax_loss(losses, slopes, logits, labels)
+            kernels.random(noise, np.array(-(2**40) + rows))
+        close(results[0][0], results[1][0], 8 * np.finfo(dtype).eps)
+        close(results[0][1], results[1][1], 8 * np.finfo(dtype).eps)
+        identical(results[0][2], results[1][2])
+    close(
+        [noise.mean(), noise.var(), np.corrcoef(noise.flat[1:], noise.flat[:-1])[0, 1]],
+        [1 / 2, 1 / 12, 0],
+        0.01,
+    )
+
+
+def test_buffers_are_aligned_and_distinct():
+    arrays = [native.empty((n,), FLOATS[0]) for n in (0, 1, 1, 100, 5000, 1 << 20)]
+    addresses = {a.ctypes.data for a in arrays}
+    assert len(addresses) == len(arrays) and all(address % 64 == 0 for address in addresses)

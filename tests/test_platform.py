@@ -1,0 +1,121 @@
+"""Importing needle: instruction sets, threads, forks and the environment."""
+
+import os
+import platform
+import shutil
+
+import pytest
+from helpers import ROOT, python
+
+import needle as ndl
+from needle import backend_cpu
+
+PRODUCT = "import needle as ndl; a = ndl.arange(90000.0).reshape(300, 300) / 2**16 > 1; a = a.float(); total = (a @ a.T).sum().item()"
+
+
+def output(*args, **options):
+    result = python(*args, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.strip()
+
+
+@pytest.mark.parametrize("name", backend_cpu.instruction_sets[1:])
+def test_the_other_instruction_sets(name):
+    assert (
+        output("-c", "import needle; print(needle.backend_cpu.instruction_set)", NEEDLE_ISA=name)
+        == name
+    )
+    files = [
+        ROOT / "tests" / f"test_{x}.py" for x in ("kernels", "numerics", "random_training", "ops")
+    ]
+    output(
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not cpu_numpy",
+        *files,
+        NEEDLE_ISA=name,
+    )
+
+
+@pytest.mark.skipif(
+    not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs QEMU"
+)
+def test_c4_a_cpu_without_avx():
+    program = f"{PRODUCT}; print(ndl.backend_cpu.instruction_set, total)"
+    emulated = output(
+        "-c", program, launcher=["qemu-x86_64", "-cpu", "Nehalem"], OPENBLAS_CORETYPE="Nehalem"
+    )
+    assert emulated.split() == ["baseline", output("-c", program).split()[1]]
+
+
+def test_c2_fork_after_the_thread_pool():
+    program = f"""{PRODUCT}
+import os
+if os.fork() == 0:
+    os._exit((a @ a.T).sum().item() != total)
+print(os.wait()[1])"""
+    assert output("-c", program, timeout=30, NEEDLE_NUM_THREADS="2") == "0"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "200000 100000"}, 2),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "sys/fs/cgroup/a/b/cpu.max": "max 100000",
+                "sys/fs/cgroup/a/cpu.max": "50000 100000",
+            },
+            1,
+        ),
+        (
+            {
+                "proc/self/cgroup": "3:cpu,cpuacct:/docker/x",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            3,
+        ),
+        ({}, 8),
+    ],
+)
+def test_c5_container_limits(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert backend_cpu.usable_cores(tmp_path) == expected
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
+@pytest.mark.parametrize(("setting", "expected"), [("", "1"), ("3", "3")])
+def test_c5_affinity_and_an_explicit_setting(setting, expected):
+    program = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import needle; print(needle.get_num_threads())"
+    assert output("-c", program, NEEDLE_NUM_THREADS=setting) == expected
+
+
+@pytest.mark.parametrize("name", ["NEEDLE_BACKEND", "NEEDLE_ISA", "NEEDLE_NUM_THREADS"])
+def test_bad_settings_are_named(name):
+    assert name in python("-c", "import needle", **{name: "nonsense"}).stderr.splitlines()[-1]
+    with pytest.raises(ValueError, match="not 0"):
+        ndl.set_num_threads(0)
+
+
+def test_a_missing_extension_gives_the_fix():
+    result = python(
+        "-c", "import sys; sys.modules['needle.backend_cpu._native'] = None; import needle"
+    )
+    assert "pip install -e ." in result.stderr
+
+
+def test_importing_needle_imports_no_extras():
+    loaded = output(
+        "-c", "import sys, needle; print(needle.device(), *sys.modules)", NEEDLE_BACKEND="cpu_numpy"
+    ).split()
+    assert loaded[0] == "cpu_numpy"
+    assert not {"pandas", "matplotlib", "mpi4py", "safetensors", "tqdm", "torch"} & set(loaded)
