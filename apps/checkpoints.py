@@ -30,7 +30,7 @@ def resume(path: Path, settings: dict[str, Any], parts: dict[str, Any]) -> Histo
         return [[float(x) for x in row] for row in saved["history"]]
     except ValueError as error:
         raise ValueError(f"cannot resume from {path}: {error}") from error
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(
             f"cannot resume from {path}: this app did not write it ({error!r})"
         ) from error

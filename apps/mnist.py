@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from needle.apps import checkpoints, cli, plots
 from tqdm import tqdm
 
 import needle as ndl
-from needle.apps import checkpoints, cli, plots
 
 COLUMNS = ("Epoch", "Train Loss", "Train Err", "Test Loss", "Test Err")
 SCORING_BATCH = 500
@@ -20,11 +20,11 @@ SCORING_BATCH = 500
 _FREE_FLAGS = {"epochs", "device", "no_jit", "plot", "checkpoint", "mpi"}
 
 
-def parser(description: str | None, epochs: int, lr: float) -> cli.Parser:
+def parser(description: str | None, epochs: int, lr: float, batch: int = 100) -> cli.Parser:
     flags = cli.Parser(description)
     flags.add_argument("--epochs", type=cli.count, default=epochs, help="passes over the data")
     flags.add_argument("--lr", type=cli.rate, default=lr, help="learning rate")
-    flags.add_argument("--batch", type=cli.count, default=100, help="images a step")
+    flags.add_argument("--batch", type=cli.count, default=batch, help="images a step")
     flags.add_argument("--data", type=Path, metavar="DIR", help="another set in MNIST's format")
     flags.add_argument(
         "--checkpoint", type=cli.output_file, metavar="FILE", help="save each epoch, and resume"
@@ -81,7 +81,7 @@ def train(
     settings = {f"--{k}": v for k, v in vars(options).items() if k not in _FREE_FLAGS}
     history: list[list[float]] = []
     if options.checkpoint and leader:
-        fingerprint = " ".join(f"{zlib.crc32(a):08x}" for a in arrays)
+        fingerprint = " ".join(f"{zlib.crc32(a.data):08x}" for a in arrays)
         settings = {
             "model": type(model).__name__,
             **settings,
@@ -99,7 +99,8 @@ def train(
         loss(model(images), labels).backward()
         optimizer.step()
 
-    step, forward = (f if options.no_jit else ndl.jit(f) for f in (eager_step, model.__call__))
+    step = eager_step if options.no_jit else ndl.jit(eager_step)
+    forward = model if options.no_jit else ndl.jit(model)
     if leader:
         print(_row(COLUMNS), flush=True)
     for epoch in range(len(history), options.epochs):

@@ -3,9 +3,10 @@
 import math
 from argparse import Namespace
 
+from needle.apps import cli, mnist
+
 import needle as ndl
 from needle import nn
-from needle.apps import cli, mnist
 
 
 class ConvolutionalNetwork(nn.Module):
@@ -28,7 +29,7 @@ class ConvolutionalNetwork(nn.Module):
 
 
 def main() -> None:
-    options = mnist.parser(__doc__, epochs=5, lr=0.05).parse_args()
+    options = mnist.parser(__doc__, epochs=5, lr=0.03, batch=50).parse_args()
     mnist.train(ConvolutionalNetwork, options, momentum=0.9, decay=0.6)
 
 

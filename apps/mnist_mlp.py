@@ -2,8 +2,9 @@
 
 from argparse import Namespace
 
-import needle as ndl
 from needle.apps import cli, mnist
+
+import needle as ndl
 
 
 class TwoLayerNetwork(ndl.nn.Module):

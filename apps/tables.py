@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -110,44 +110,30 @@ class Table:
     def numbers(self, columns: Iterable[int]) -> Array:
         """These columns as a (rows, columns) array of finite float64."""
         columns = list(columns)
+        for column in (column for column in columns if not self.names[column]):
+            line = (self.cells.iloc[:, column] != "").idxmax() + 1
+            raise ValueError(
+                f"{self.path}, line {line}: column {column + 1} has a value, but no name in the "
+                f"header on line {self.header_line}; if it numbers the rows, use --drop ''"
+            )
         text = self.pandas.Series(self.cells.iloc[:, columns].to_numpy().ravel(), dtype=object)
 
-        def fail(position: int, problem: str) -> None:
-            row, column = divmod(position, len(columns))
+        def fail(bad: Array, problem: str) -> NoReturn:
+            row, column = divmod(first := int(bad.argmax()), len(columns))
             where = f"line {self.cells.index[row] + 1}, column {self.names[columns[column]]!r}"
-            raise ValueError(f"{self.path}, {where}: {problem}")
+            what = f"{text[first][:40]!r} {problem}" if text[first] else "the cell is empty"
+            raise ValueError(f"{self.path}, {where}: {what}")
 
-        for column in columns:
-            if not self.names[column]:
-                raise ValueError(
-                    f"{self.path}, line {self.cells.index[(self.cells.iloc[:, column] != '').argmax()] + 1}: "
-                    f"column {column + 1} has a value, but no name in the header on line "
-                    f"{self.header_line}; if it numbers the rows, leave it out with --drop ''"
-                )
         commas, points = (text.str.contains(mark, regex=False).to_numpy(bool) for mark in ",.")
-        values = self.pandas.to_numeric(
-            text.str.replace(",", ".") if commas.any() else text, errors="coerce"
-        ).to_numpy(float)
-        if not (finite := np.isfinite(values)).all():
-            cell = text[bad := int(finite.argmin())]
-            fail(
-                bad,
-                f"{cell[:40]!r} is not a number; mend it, or --drop the column"
-                if cell
-                else "the cell is empty or missing",
-            )
+        values = self.pandas.to_numeric(text.str.replace(",", "."), errors="coerce").to_numpy(float)
+        if not np.isfinite(values).all():
+            fail(~np.isfinite(values), "is not a number; mend it, or --drop the column")
+        advice = "save the numbers with decimal points and no thousands separators"
         if commas.any() and points.any():
             rare, usual = sorted((commas, points), key=np.sum)
-            fail(
-                int(rare.argmax()),
-                f"{text[rare.argmax()]!r} and {text[usual.argmax()]!r} differ in their decimal mark; save the numbers without thousands separators",
-            )
+            fail(rare, f"and {text[usual.argmax()]!r} differ in their decimal mark; {advice}")
         # Semicolons go with decimal commas, and the other separators with decimal points.
         marked, mark = (points, r"\.") if self.separator == ";" else (commas, ",")
         if marked.any() and text[marked].str.fullmatch(_THOUSANDS % mark).all():
-            fail(
-                int(marked.argmax()),
-                f"{text[marked.argmax()]!r} could be a decimal or have a thousands separator; save the file with commas between cells and decimal points",
-            )
-        result: Array = values.reshape(-1, len(columns))
-        return result
+            fail(marked, f"could be a decimal or thousands; {advice}, between commas")
+        return values.reshape(-1, len(columns))

@@ -3,7 +3,9 @@
 They take turns, round after round, so that a busy spell on the machine falls on all of them.
 """
 
+import contextlib
 import importlib
+import math
 import multiprocessing
 import os
 import resource
@@ -18,9 +20,8 @@ SETTLE_SECONDS = 0.15  # for the last contestant's threads to stop spinning
 
 class Job(NamedTuple):
     run: Callable[[], object]
-    result: Callable[[], float] = (
-        float  # read after the first run, and compared between contestants
-    )
+    # Read after the first run, and compared between contestants.
+    result: Callable[[], float] = float
 
 
 class Entry(NamedTuple):
@@ -38,8 +39,9 @@ class Score(NamedTuple):
     peak_megabytes: float
 
 
-def peak_megabytes(who: int = resource.RUSAGE_SELF) -> float:
-    return resource.getrusage(who).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+def peak_megabytes() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / 1e6 * (1 if sys.platform == "darwin" else 1024)
 
 
 def _serve(pipe: Any, environment: Mapping[str, str]) -> None:
@@ -71,8 +73,10 @@ class Arena:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        for pipe in self.pipes.values():
+            with contextlib.suppress(BrokenPipeError):
+                pipe.send(None)
         for process in multiprocessing.active_children():
-            process.kill()
             process.join()
 
     def _ask(self, name: str, entry: Entry, message: Any) -> Any:
@@ -88,7 +92,7 @@ class Arena:
         """Each sample is a mean over many runs, and a contestant's score is its best sample."""
         results = {name: self._ask(name, entry, entry) for name, entry in entries.items()}
         low, high = min(results.values()), max(results.values())
-        if not all(r == r for r in results.values()) or high - low > tolerance * abs(high):
+        if any(map(math.isnan, results.values())) or high - low > tolerance * abs(high):
             raise RuntimeError(f"the contestants' results differ: {results}")
         samples: dict[str, list[tuple[float, float]]] = {name: [] for name in entries}
         for _ in range(self.rounds):

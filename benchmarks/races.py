@@ -1,5 +1,6 @@
 """The benchmarks in which contestants race on the same work."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from benchmarks.harness import Arena, Entry, Score, table
@@ -157,3 +158,33 @@ def passes(rounds: int) -> None:
         ["network", *left_out],
         rows,
     )
+
+
+def limits(rounds: int) -> None:
+    mlp = NETWORKS["mlp"]
+    pixels, hidden, classes = mlp.widths
+    flop = 2 * mlp.batch * mlp.steps * hidden * (2 * pixels + 3 * classes)
+
+    def pair(first: Entry, second: Entry) -> list[Score]:
+        with Arena(rounds) as arena:
+            return list(arena.race({"first": first, "second": second}, math.inf).values())
+
+    ours, peak = pair(
+        Entry("with_needle", "train", (mlp, True)), Entry("bare_metal", "fma_peak", (flop,))
+    )
+    early, late = pair(*(Entry("with_needle", "idle_adam", (steps,)) for steps in (100, 2000)))
+    small, large = pair(
+        *(Entry("with_needle", "first_call", (NETWORKS[x],)) for x in ("regression", "mlp"))
+    )
+    rows = [
+        [
+            f"mlp under jit: share of the FMA peak ({flop / peak.seconds / 1e9:.0f} GFLOP/s)",
+            f"{peak.seconds / ours.seconds:.0%}",
+        ],
+        ["first call of a jitted step: regression, mlp", f"{_ms(small)} ms, {_ms(large)} ms"],
+        [
+            "Adam on zero gradients: time at step 2,000 over time at step 100",
+            _speedup(early, [late]),
+        ],
+    ]
+    table("Limits", ["measure", "result"], rows)

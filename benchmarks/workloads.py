@@ -10,17 +10,20 @@ import numpy as np
 Array = np.ndarray[Any, Any]
 
 MOMENTUM, BETAS, EPS = 0.9, (0.9, 0.999), 1e-8
-CNN_BATCH, CNN_LR, CNN_DROPOUT = 100, 0.05, 0.25
+CNN_BATCH, CNN_LR, CNN_DROPOUT = 50, 0.03, 0.25
 LAYER_IMAGES, LAYER_WEIGHTS = (32, 64, 32, 32), (64, 64, 3, 3)
 CHAIN_LENGTH = 10_000
 
 
-def mnist() -> tuple[Array, Array]:
+def mnist(part: str = "train") -> tuple[Array, Array]:
     """Read without needle, which the peers' processes do not import."""
     folder = Path(__file__).parents[1] / "needle/data/mnist"
     images, labels = (
         np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
-        for name, header in (("train-images-idx3-ubyte.gz", 16), ("train-labels-idx1-ubyte.gz", 8))
+        for name, header in (
+            (f"{part}-images-idx3-ubyte.gz", 16),
+            (f"{part}-labels-idx1-ubyte.gz", 8),
+        )
     )
     return np.divide(images, 255, dtype=np.float32).reshape(-1, 784), labels.astype(np.int64)
 

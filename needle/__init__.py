@@ -11,8 +11,25 @@ from needle.backend_cpu import get_num_threads, set_num_threads
 from needle.debug import detect_anomaly, draw, explain, gradcheck, profile
 from needle.devices import Device, cpu, cpu_numpy, cuda, device
 from needle.factories import (
-    FloatTensor, arange, eye, from_dlpack, from_numpy, full, get_rng_state, linspace, manual_seed,
-    one_hot, ones, ones_like, rand, randint, randn, set_rng_state, tensor, zeros, zeros_like,
+    FloatTensor,
+    arange,
+    eye,
+    from_dlpack,
+    from_numpy,
+    full,
+    get_rng_state,
+    linspace,
+    manual_seed,
+    one_hot,
+    ones,
+    ones_like,
+    rand,
+    randint,
+    randn,
+    set_rng_state,
+    tensor,
+    zeros,
+    zeros_like,
 )  # fmt: skip
 from needle.functional import grad, hessian, jacobian, jvp, value_and_grad, vjp
 from needle.modes import enable_grad, no_grad

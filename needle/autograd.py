@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 from heapq import heappop, heappush
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from needle import devices, writes
+from needle import devices, trees, writes
 from needle.arrays import (
     SCALARS,
     as_array,
@@ -82,8 +82,7 @@ class Tensor(TensorMethods):
 
     @property
     def dtype(self) -> DType:
-        dtype: DType = self._array.dtype
-        return dtype
+        return self._array.dtype
 
     def _read(self, call: str) -> Array:
         """The way out for values, which a recording could not follow."""
@@ -211,6 +210,8 @@ def as_tensors(*operands: Operand) -> list[Tensor]:
         if isinstance(x, SCALARS) and dtype is not None:
             x = x.item() if isinstance(x, np.generic) else x
             return wrap(device.full((), x, promote_scalar(dtype, x)), device)
+        if any(isinstance(item, Tensor) and item.requires_grad for item in trees.leaves(x)):
+            raise TypeError("a list of tensors would lose their gradients; join them with stack")
         array = as_array(x)
         if array.dtype == float64 and not hasattr(x, "dtype") and dtype is not float64:
             return wrap(device.copy(array, float32), device)
@@ -245,13 +246,9 @@ class TensorOp:
 
     def gradient_as_tuple(self, out_grad: Tensor, node: Tensor) -> tuple[Tensor | None, ...]:
         grads = self.gradient(out_grad, node)
-        return (
-            (grads,)
-            if isinstance(grads, Tensor)
-            else tuple(grads)
-            if isinstance(grads, (tuple, list))
-            else (grads,)
-        )
+        if isinstance(grads, Tensor) or not isinstance(grads, (tuple, list)):
+            return (cast(Tensor, grads),)
+        return tuple(grads)
 
     def __call__(self, *inputs: Operand) -> Tensor:
         arrays, tracked, device = [], False, None

@@ -67,7 +67,7 @@ def _working_dtype(out: Array, inputs: tuple[Array | float, ...]) -> DType:
     if out.dtype.kind == "f":
         return out.dtype
     floats = [x for x in inputs if np.asarray(x).dtype.kind == "f"]
-    return np.result_type(*floats or [np.int64])
+    return np.result_type(*floats) if floats else np.dtype(np.int64)
 
 
 def map(op: str, out: Array, *inputs: Array | float) -> None:

@@ -96,7 +96,7 @@ def ones_like(a: Operand, **options: Any) -> Tensor:
 
 def arange(*bounds: float, dtype: Any = None, **options: Any) -> Tensor:
     """`arange(stop)` or `arange(start, stop, step)`: int64 from integers, else float32."""
-    values = np.arange(*bounds)  # type: ignore[call-overload]
+    values = np.arange(*bounds)
     return tensor(values, dtype or (float32 if values.dtype.kind == "f" else int64), **options)
 
 
@@ -176,7 +176,8 @@ def randint(low: int, high: Any = None, size: Any = None, **options: Any) -> Ten
         low, high, size = 0, low, high if size is None else size
     if not isinstance(size, list | tuple):
         raise TypeError("randint needs a size, as a tuple: randint(low, high, (3,))")
-    return sample(np.random.randint, (low, high), as_shape(size), **{"dtype": int64} | options)
+    options.setdefault("dtype", int64)
+    return sample(np.random.randint, (low, high), as_shape(size), **options)
 
 
 def manual_seed(seed: int) -> None:

@@ -61,7 +61,7 @@ class _Linearisation:
                 )
         own = set(map(id, self.variables))
         self.depends_on_outside = any(
-            node.op is None and node.requires_grad and id(node) not in own
+            not node.inputs and node.requires_grad and id(node) not in own
             for y in self.outputs
             for node in ancestors(y)
         )

@@ -32,7 +32,7 @@ def _op(name: str) -> Callable[..., Any]:
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
     def method(a: Any, b: Any) -> Any:
-        if b is None or type(b) is str:
+        if not isinstance(b, _OPERANDS):
             return NotImplemented
         return getattr(ndl.ops, name)(b, a) if reflected else getattr(ndl.ops, name)(a, b)
 
@@ -122,7 +122,7 @@ class TensorMethods:
         device = self.device if device is None else ndl.device(device)
         dtype = self.dtype if dtype is None else as_dtype(dtype)
         if device is self.device and dtype == self.dtype:
-            return self  # type: ignore[no-any-return]
+            return self
         return ndl.ops.elementwise.convert(self, device, dtype)
 
     def astype(self, dtype: Any) -> Tensor:
@@ -134,7 +134,7 @@ class TensorMethods:
 
     def cpu(self: Any) -> Tensor:
         """This tensor: both backends keep their values in the CPU's memory."""
-        return self  # type: ignore[no-any-return]
+        return self
 
     def cuda(self) -> Tensor:
         return self.to("cuda")
@@ -148,9 +148,15 @@ class TensorMethods:
     def long(self) -> Tensor:
         return self.to(np.int64)
 
+    def any(self, *axes: Any, **options: Any) -> Tensor:
+        return ndl.ops.summation(self != 0, *axes, **options) > 0
+
+    def all(self, *axes: Any, **options: Any) -> Tensor:
+        return ~(self == 0).any(*axes, **options)
+
     def requires_grad_(self: Any, requires_grad: bool = True) -> Tensor:
         self.requires_grad = requires_grad
-        return self  # type: ignore[no-any-return]
+        return self
 
     def size(self: Any, dim: int | None = None) -> Any:
         shape: Shape = self.shape
@@ -227,3 +233,6 @@ class TensorMethods:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return ndl.ops.numpy_calls.call_on_arrays(function, function.__name__, args, kwargs)
+
+
+_OPERANDS = (TensorMethods, float, int, np.ndarray, np.generic, list, tuple)

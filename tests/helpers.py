@@ -43,6 +43,11 @@ def app(name, *args, **options):
     return python(ROOT / "apps" / f"{name}.py", *args, **options)
 
 
+def app_without(package, name, *args):
+    hide = f"import runpy, sys; sys.modules[{package!r}] = None"
+    return python("-c", f"{hide}; runpy.run_module('needle.apps.{name}', None, '__main__')", *args)
+
+
 def rows_of(table):
     """The numbers in a table that an app printed."""
     lines = [line.strip("| ").split("|") for line in table.splitlines()[1:]]

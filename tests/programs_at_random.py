@@ -44,8 +44,21 @@ def conv2d(lib, a, b, k):
     return lib.conv2d(*map(image, same_dtype(a, b)), None, 1 + k % 2, 1)
 
 
-UNARY = "exp log sqrt abs sin cos tanh sigmoid relu erf squeeze flatten".split()
-BINARY = "add subtract multiply divide pow maximum minimum".split()
+UNARY = [
+    "exp",
+    "log",
+    "sqrt",
+    "abs",
+    "sin",
+    "cos",
+    "tanh",
+    "sigmoid",
+    "relu",
+    "erf",
+    "squeeze",
+    "flatten",
+]
+BINARY = ["add", "subtract", "multiply", "divide", "pow", "maximum", "minimum"]
 
 # Each takes the library, two earlier values and a small integer.
 STEPS = {

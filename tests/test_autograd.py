@@ -319,5 +319,5 @@ def test_factories():
     identical(ndl.ones_like(ndl.eye(2, dtype="float64")), np.ones((2, 2)))
     assert set(ndl.randint(2, 4, (50,)).tolist()) == {2, 3}
     assert set(ndl.randint(2, size=(50,)).tolist()) == {0, 1}
-    with pytest.raises(IndexError, match="-1 .* 3 classes"):
+    with pytest.raises(IndexError, match=r"-1 .* 3 classes"):
         ndl.one_hot(3, [-1])

@@ -47,8 +47,8 @@ def test_k2_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
         patch.setattr(os, "fsync", full_disk)
         ndl.save([2], path)
     assert list(tmp_path.iterdir()) == [path]
-    killed = f"import os, needle; os.fsync = lambda _: os.kill(os.getpid(), 9); needle.save([3], {str(path)!r})"
-    assert python("-c", killed).returncode == -9
+    killed = "import os, sys, needle; os.fsync = lambda _: os.kill(os.getpid(), 9); "
+    assert python("-c", killed + "needle.save([3], sys.argv[1])", path).returncode == -9
     assert ndl.load(path) == [1]
 
 

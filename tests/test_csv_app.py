@@ -3,11 +3,10 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, app, fails_in_one_line, identical, python
-from sklearn.datasets import load_diabetes
-
+from helpers import ROOT, app, app_without, fails_in_one_line, identical
 from needle.apps import csv_regression
 from needle.apps.tables import Table
+from sklearn.datasets import load_diabetes
 
 EXAMPLE = ROOT / "apps/generated_rents.csv"
 
@@ -141,5 +140,8 @@ def test_bad_input_gets_one_line(tmp_path):
     ]:
         fails_in_one_line(app("csv_regression", *arguments), word)
     assert copy.read_text() == EXAMPLE.read_text()
-    without = "import sys, runpy; sys.modules['pandas'] = None; runpy.run_module('needle.apps.csv_regression', run_name='__main__')"
-    fails_in_one_line(python("-c", without, copy), "extra 'csv'")
+    fails_in_one_line(app_without("pandas", "csv_regression", copy), "extra 'csv'")
+    fails_in_one_line(
+        app_without("matplotlib", "csv_regression", copy, "--plot", tmp_path / "p.png"),
+        "extra 'plot'",
+    )

@@ -10,6 +10,7 @@ import pytest
 from helpers import (
     ROOT,
     app,
+    app_without,
     close,
     fails_in_one_line,
     python,
@@ -59,6 +60,7 @@ def test_a_mishap_on_one_rank_ends_the_job(ranks, mishap, cause):
 
 
 @needs_mpi
+@pytest.mark.slow
 def test_the_published_table_prints_once():
     result = app("mnist_mlp", "--mpi", **on(2), timeout=900)
     assert result.returncode == 0, result.stderr
@@ -90,5 +92,4 @@ def test_a_run_resumes_on_another_number_of_ranks(tmp_path, mnist):
 
 
 def test_without_mpi_the_error_names_the_extra():
-    program = "import sys, runpy; sys.modules['mpi4py'] = None; runpy.run_module('needle.apps.mnist_mlp', run_name='__main__')"
-    fails_in_one_line(python("-c", program, "--mpi"), "extra 'mpi'")
+    fails_in_one_line(app_without("mpi4py", "mnist_mlp", "--mpi"), "extra 'mpi'")

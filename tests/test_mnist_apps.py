@@ -17,9 +17,9 @@ from helpers import (
     within_mlp_tolerances,
     write_idx_set,
 )
+from needle.apps import simple_ml
 
 import needle as ndl
-from needle.apps import simple_ml
 
 
 @pytest.fixture(scope="module")
@@ -34,16 +34,19 @@ def table(*args, **options):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cpu_numpy"])
+@pytest.mark.slow
 def test_the_softmax_table(device):
     error = abs(table("mnist_softmax", "--device", device) - published("softmax"))
     assert (error <= [0, 0.00002, 0.0002, 0.00002, 0.0002]).all()
 
 
 @pytest.mark.parametrize("device", ["cpu", "cpu_numpy"])
+@pytest.mark.slow
 def test_the_mlp_table(device):
     assert within_mlp_tolerances(table("mnist_mlp", "--device", device, OPENBLAS_NUM_THREADS="1"))
 
 
+@pytest.mark.slow
 def test_the_exact_float64_row(backend, mnist):
     X, y, X_test, y_test = mnist
     W1 = (np.random.randn(784, 400).astype("f") / np.float32(400**0.5)).astype(float)
@@ -56,6 +59,7 @@ def test_the_exact_float64_row(backend, mnist):
     assert abs(row - published("mlp")[0]).max() <= 0.00002
 
 
+@pytest.mark.slow
 def test_the_cnn_passes_99_percent():
     rows = table("mnist_cnn", "--device", "cpu", timeout=1200)
     assert len(rows) == 5 and rows[-1, 4] < 0.01

@@ -206,6 +206,7 @@ def test_copies_are_whole_and_independent(duplicate):
     assert not np.shares_memory(twin.tied.cached_data, model.tied.cached_data)
 
 
+@pytest.mark.slow
 def test_a_residual_network_passes_98_percent(mnist, backend):
     if backend != "cpu":
         pytest.skip("the layers are compared with PyTorch's on both backends")

@@ -10,7 +10,9 @@ from helpers import ROOT, python
 import needle as ndl
 from needle import backend_cpu
 
-PRODUCT = "import needle as ndl; a = ndl.arange(90000.0).reshape(300, 300) / 2**16 > 1; a = a.float(); total = (a @ a.T).sum().item()"
+PRODUCT = """import needle as ndl
+a = (ndl.arange(90000.0).reshape(300, 300) > 2**16).float()
+total = (a @ a.T).sum().item()"""
 
 
 def output(*args, **options):
@@ -20,6 +22,7 @@ def output(*args, **options):
 
 
 @pytest.mark.parametrize("name", backend_cpu.instruction_sets[1:])
+@pytest.mark.slow
 def test_the_other_instruction_sets(name):
     assert (
         output("-c", "import needle; print(needle.backend_cpu.instruction_set)", NEEDLE_ISA=name)
@@ -44,6 +47,7 @@ def test_the_other_instruction_sets(name):
 @pytest.mark.skipif(
     not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs QEMU"
 )
+@pytest.mark.slow
 def test_c4_a_cpu_without_avx():
     program = f"{PRODUCT}; print(ndl.backend_cpu.instruction_set, total)"
     emulated = output(
@@ -95,7 +99,8 @@ def test_c5_container_limits(tmp_path, monkeypatch, files, expected):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
 @pytest.mark.parametrize(("setting", "expected"), [("", "1"), ("3", "3")])
 def test_c5_affinity_and_an_explicit_setting(setting, expected):
-    program = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); import needle; print(needle.get_num_threads())"
+    program = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+    program += "import needle; print(needle.get_num_threads())"
     assert output("-c", program, NEEDLE_NUM_THREADS=setting) == expected
 
 

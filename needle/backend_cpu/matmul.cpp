@@ -18,12 +18,13 @@
 namespace needle {
 namespace {
 
-constexpr Index kStrip = 24;  // rows: a whole number of tiles of 6 and of 8
-constexpr Index kMaxDepth = 800;
+constexpr Index kStrip = 24;      // rows: a whole number of tiles of 6 and of 8
+constexpr Index kMaxDepth = 800;  // terms that are summed in registers before C is touched
 constexpr Index kPackedRows = 4 * kStrip, kPackedDepth = 256;  // of A, packed at a time
-constexpr Index kBlockBytes = 400 << 10;
+constexpr Index kBlockBytes = 400 << 10;  // of B; the rest of an L2 cache is for A and C
 constexpr Index kMaxPanels = 64;
-constexpr Index kNarrow = 12;  // columns
+constexpr Index kDotColumns = 60;  // whole tiles of 5, and a strip of them fits a scratch tile
+constexpr Index kNarrow = 12;      // columns
 constexpr Index kLine = 64;
 constexpr double kGrain = 1 << 13;  // vector multiply-adds
 
@@ -107,9 +108,9 @@ struct Matmul {
       loop->pack(n, depth, packed, std::exchange(right, packed));
     }
     for (Index row = rows.first; row < rows.last; row += kStrip)
-      for (Index col = cols.first; col < cols.last; col += 60) {
-        const Range strip{row, std::min(rows.last, row + kStrip)},
-            span{col, std::min(cols.last, col + 60)};
+      for (Index col = cols.first; col < cols.last; col += kDotColumns) {
+        const Range strip{row, std::min(rows.last, row + kStrip)};
+        const Range span{col, std::min(cols.last, col + kDotColumns)};
         (method == by_terms ? loop->dots : loop->plain_dots)(
             strip.size(), span.size(), depth, destination(at, row, span),
             {at.a + row * down + at.depth.first * along, down, along},
@@ -182,8 +183,8 @@ struct Matmul {
       char* left = at.a;
       if (pack_a) {
         left = scratch(Scratch::packed_a, kPackedDepth * packed_row);
-        const Index down = a_rows.strides[0], along = a_cols.strides[0],
-                    within = (row - rows.first) % kPackedRows;
+        const Index down = a_rows.strides[0], along = a_cols.strides[0];
+        const Index within = (row - rows.first) % kPackedRows;
         if (within == 0)
           loop->pack(depth.size(), std::min(kPackedRows, rows.last - row), {left, packed_row, size},
                      {at.a + row * down + depth.first * along, along, down});
@@ -207,8 +208,8 @@ struct Matmul {
   void run_rectangle(const Operands& at, Range rows, Range cols) const {
     if (method == by_rows) return run_by_rows(at, rows);
     if (method != by_columns) return run_dots(at, rows, cols);
-    const Index layers = ceil_div(at.depth.size(), scattered_a() ? kPackedDepth : kMaxDepth),
-                panel = loop->panel_vectors * loop->lanes;
+    const Index layers = ceil_div(at.depth.size(), scattered_a() ? kPackedDepth : kMaxDepth);
+    const Index panel = loop->panel_vectors * loop->lanes;
     const Index most_panels =
         std::min(kMaxPanels, kBlockBytes / (ceil_div(at.depth.size(), layers) * panel * size));
     const Index blocks = ceil_div(ceil_div(cols.size(), panel), most_panels);

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <cstdlib>
@@ -13,7 +14,13 @@ namespace needle {
 namespace {
 
 constexpr std::size_t kLine = 64, kHugePage = 2 << 20;
-constexpr std::size_t kMostIdle = 512 << 20, kMostIdleWhenGrowing = 64 << 20;
+constexpr std::size_t kMostIdle = 512 << 20, kSlack = 32 << 20;
+
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kReuse = false;  // which would hide overruns, and uses after free
+#else
+constexpr bool kReuse = true;
+#endif
 
 // Sits in the cache line before the data.
 struct Header {
@@ -23,10 +30,10 @@ struct Header {
 };
 
 Header* idle[64 * 8];
-std::size_t idle_bytes = 0;
+std::size_t idle_bytes = 0, used_bytes = 0, most_used = 0;
 
 char* aligned(std::size_t bytes) {
-  const bool large = bytes >= kHugePage / 2;
+  const bool large = kReuse && bytes >= kHugePage / 2;
   if (large) bytes = (bytes + kHugePage - 1) / kHugePage * kHugePage;
   void* data = nullptr;
   if (posix_memalign(&data, large ? kHugePage : kLine, bytes) != 0) return nullptr;
@@ -57,23 +64,24 @@ void* allocate(std::size_t bytes) {
     idle[size_class] = block->next;
     idle_bytes -= block->bytes;
   } else {
-    if (idle_bytes > kMostIdleWhenGrowing) free_idle();
-    char* fresh = aligned(kLine + (steps << shift));
+    // Sizes that nobody asks for any more must not pile up.
+    if (idle_bytes + used_bytes > most_used + most_used / 2 + kSlack) free_idle();
+    char* fresh = aligned(kLine + (kReuse ? steps << shift : bytes));
     if (!fresh) return nullptr;
     block = new (fresh) Header{nullptr, steps << shift, size_class};
   }
+  most_used = std::max(most_used, used_bytes += block->bytes);
   return reinterpret_cast<char*>(block) + kLine;
 }
 
 void release(void* data) {
   auto* block = reinterpret_cast<Header*>(static_cast<char*>(data) - kLine);
-#ifndef __SANITIZE_ADDRESS__  // reuse would hide a use after free
-  if (idle_bytes + block->bytes <= kMostIdle) {
+  used_bytes -= block->bytes;
+  if (kReuse && idle_bytes + block->bytes <= kMostIdle) {
     block->next = std::exchange(idle[block->size_class], block);
     idle_bytes += block->bytes;
     return;
   }
-#endif
   std::free(block);
 }
 

@@ -23,8 +23,11 @@ def _read(path: File, kind: str) -> Array:
     with open(path, "rb") as raw:
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
 
-        def take(count: int, what: str) -> bytes:
-            if len(data := stream.read(count)) < count:
+        def take(count: int, what: str) -> bytearray:
+            data = bytearray()  # grown as it is read, since a header can claim any size
+            while chunk := stream.read(min(count - len(data), 1 << 20)):
+                data += chunk
+            if len(data) < count:
                 raise ValueError(f"{path} is truncated: {what} has {len(data)} of {count} bytes")
             return data
 
@@ -51,7 +54,7 @@ def _read_pair(image_file: File, label_file: File) -> tuple[Array, Array]:
         raise ValueError(
             f"{image_file} has {len(images)} images, but {label_file} has {len(labels)} labels"
         )
-    return np.divide(images, 255, dtype=np.float32), labels.copy()
+    return np.divide(images, 255, dtype=np.float32), labels
 
 
 def _flattened(images: Array) -> Array:

@@ -27,7 +27,7 @@ def _central_differences(f: Function, inputs: Sequence[Tensor], i: int, step: fl
     x, columns = inputs[i].numpy(), []
     for position in np.ndindex(x.shape):
         sides = x.copy(), x.copy()
-        h = step * max(1, abs(x[position]))
+        h = step * max(1.0, abs(x[position].item()))
         sides[0][position] += h
         sides[1][position] -= h
         above, below = (
@@ -116,7 +116,8 @@ def gradcheck(f: Function, *inputs: Any) -> bool:
     >>> gradcheck(lambda x, w: (x @ w).tanh(), np.ones((2, 3)), np.full((3, 4), 0.1))
     True
     """
-    flat, names, varied = [], [], []
+    flat: list[Any] = []
+    names, varied = [], []
     for i, given in enumerate(inputs):
         for j, x in enumerate(parts := trees.leaves(given)):
             if isinstance(x, float | np.floating | np.ndarray):

@@ -3,8 +3,18 @@
 from needle.nn import functional
 from needle.nn.containers import ModuleList, Residual, Sequential
 from needle.nn.layers import (
-    GELU, AvgPool2d, Conv2d, Dropout, Embedding, Flatten, Identity, Linear, MaxPool2d, ReLU,
-    Sigmoid, Tanh,
+    GELU,
+    AvgPool2d,
+    Conv2d,
+    Dropout,
+    Embedding,
+    Flatten,
+    Identity,
+    Linear,
+    MaxPool2d,
+    ReLU,
+    Sigmoid,
+    Tanh,
 )  # fmt: skip
 from needle.nn.losses import BCEWithLogitsLoss, L1Loss, MSELoss, SoftmaxLoss
 from needle.nn.module import Module, Parameter

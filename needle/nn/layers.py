@@ -11,7 +11,7 @@ from needle.ops.convolution import Pair, as_pair
 
 
 class Linear(Module):
-    """x @ weight + bias. The weight is (in, out), uniform within sqrt(6 / in); the bias is zeros."""
+    """x @ weight + bias. The weight is (in, out), uniform within sqrt(6 / in); the bias is 0."""
 
     _transposed_in_torch = ("weight",)
 

@@ -13,17 +13,56 @@ from needle.ops.comparisons import logical_or as logical_or
 from needle.ops.comparisons import not_equal as not_equal
 from needle.ops.convolution import avg_pool2d, conv2d, max_pool2d
 from needle.ops.elementwise import (
-    abs, add, add_scalar, clip, cos, divide, divide_scalar, erf, exp, log, maximum, minimum,
-    mul_scalar, multiply, negate, power, power_scalar, relu, sigmoid, sin, softplus, sqrt,
-    subtract, tanh, where,
+    abs,
+    add,
+    add_scalar,
+    clip,
+    cos,
+    divide,
+    divide_scalar,
+    erf,
+    exp,
+    log,
+    maximum,
+    minimum,
+    mul_scalar,
+    multiply,
+    negate,
+    power,
+    power_scalar,
+    relu,
+    sigmoid,
+    sin,
+    softplus,
+    sqrt,
+    subtract,
+    tanh,
+    where,
 )  # fmt: skip
 from needle.ops.indexing import flip, pad, split
 from needle.ops.linalg import matmul
 from needle.ops.reductions import (
-    argmax, logsoftmax, logsumexp, max, mean, min, softmax, std, summation, var,
+    argmax,
+    logsoftmax,
+    logsumexp,
+    max,
+    mean,
+    min,
+    softmax,
+    std,
+    summation,
+    var,
 )  # fmt: skip
 from needle.ops.shapes import (
-    broadcast_to, cat, flatten, permute, reshape, squeeze, stack, transpose, unsqueeze,
+    broadcast_to,
+    cat,
+    flatten,
+    permute,
+    reshape,
+    squeeze,
+    stack,
+    transpose,
+    unsqueeze,
 )  # fmt: skip
 
 pow, sum, clamp, log_softmax = power, summation, clip, logsoftmax

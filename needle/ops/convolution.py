@@ -213,7 +213,7 @@ def conv2d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Cross-correlate (n, in, h, w) images with (out, in / groups, kh, kw) weights, as PyTorch does.
+    """Cross-correlate (n, in, h, w) images with (out, in / groups, kh, kw) weights.
 
     >>> conv2d(np.ones((8, 3, 32, 32)), np.ones((16, 3, 5, 5)), stride=2).shape
     (8, 16, 14, 14)

@@ -53,11 +53,14 @@ class WithScalar(KernelOp):
     kernel: str
 
     def __init__(self, scalar: Any) -> None:
-        # An array goes by way of a tensor, so that jit refuses to bake its value in.
-        scalar = Tensor(scalar) if type(scalar) is np.ndarray else scalar
-        self.scalar: float = (
-            scalar if type(scalar) is float or type(scalar) is int else np.asarray(scalar).item()
-        )
+        if type(scalar) is not float and type(scalar) is not int:
+            if getattr(scalar, "requires_grad", False):
+                raise TypeError(
+                    f"{type(self).__name__}: a scalar gets no gradient; use an operator"
+                )
+            # An array goes by way of a tensor, so that jit refuses to bake its value in.
+            scalar = (Tensor(scalar) if type(scalar) is np.ndarray else np.asarray(scalar)).item()
+        self.scalar: float = scalar
 
     def result_dtype(self, a: Array) -> DType:
         return promote_scalar(a.dtype, self.scalar)

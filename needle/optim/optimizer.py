@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from needle import devices
+from needle import devices, ops
 from needle.arrays import float64
 from needle.autograd import Tensor
 from needle.factories import tensor, zeros
@@ -199,7 +199,7 @@ class Optimizer:
 
 @no_grad()
 def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor:
-    """Scale the gradients so that their joint L2 norm is at most `max_norm`. Return the old norm."""
+    """Scale the gradients to a joint L2 norm of at most `max_norm`. Return the old norm."""
     if not max_norm >= 0:
         raise ValueError(f"clip_grad_norm: max_norm must be from 0 up, not {max_norm}")
     params = dict.fromkeys([params] if isinstance(params, Tensor) else params)
@@ -207,7 +207,7 @@ def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor
     if not grads:
         return zeros(())
     # In float64, since it is the exploding gradients whose squares would overflow.
-    norm: Tensor = sum((grad.double() ** 2).sum() for grad in grads).sqrt()  # type: ignore[attr-defined]
+    norm = ops.sqrt(sum((grad.double() ** 2).sum() for grad in grads))
     scale = (max_norm / (norm + 1e-6)).clip(max=1)
     for grad in grads:
         grad.mul_(scale)

@@ -19,8 +19,8 @@ MAX_VALUES = 100_000
 _ATOMS = (int, float, str, bytes, type(None))
 # The library classes whose attributes are followed.
 _OPEN = (
-    "needle.nn.", "needle.optim.", "needle.data.", "needle.distributed.", "needle.autograd.TensorOp",
-    "types.SimpleNamespace", "argparse.Namespace",
+    "needle.nn.", "needle.optim.", "needle.data.", "needle.distributed.",
+    "needle.autograd.TensorOp", "types.SimpleNamespace", "argparse.Namespace",
 )  # fmt: skip
 
 

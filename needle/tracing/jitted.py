@@ -241,7 +241,7 @@ class Jitted:
         if self._unsettled == MAX_UNSETTLED:
             warnings.warn(
                 "jit: this function stores a new tensor in a Python object on every call, which a "
-                "replay cannot do, so it will run eagerly. Return the tensor, or update one in place",
+                "replay cannot do, so it will run eagerly. Return it, or update one in place",
                 stacklevel=4,
             )
 

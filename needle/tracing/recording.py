@@ -165,7 +165,7 @@ class Recording:
                 self._hand_back(stand_in, x)
 
     def run(self, function: Callable[[], Any]) -> Any:
-        writes.latest.renew()  # sends nodes from before this moment down the backward pass's slow path
+        writes.latest.renew()  # makes the backward pass look at each node older than this moment
         with ExitStack() as stack:
             for device in devices.DEVICES.values():
                 stack.enter_context(device.tapped(partial(self._listen, device)))

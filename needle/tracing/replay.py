@@ -46,9 +46,7 @@ class Replay:
         self.result = recording.result
         # The commonest effect, using up a parameter's gradient, needs nothing from the run.
         self.constant_effects = [
-            tuple(x)
-            for x in recording.effects
-            if isinstance(x.owner, Tensor) and not _refs(x.value)
+            x for x in recording.effects if isinstance(x.owner, Tensor) and not _refs(x.value)
         ]
         self.effects = [x for x in recording.effects if isinstance(x.owner, int) or _refs(x.value)]
         self.inputs = [(owner, field) for owner, field, layout in recording.inputs if layout]
@@ -87,7 +85,7 @@ class Replay:
         """Return DECLINED, having done nothing, if memory that it writes is another operand too."""
         arrays = self.fixed.copy()
         for owner, field in self.inputs:
-            source = arguments[owner] if type(owner) is int else owner
+            source: Any = arguments[owner] if type(owner) is int else owner
             if field == "_grad":
                 source = source._grad
             arrays.append(source if type(source) is np.ndarray else source._array)

@@ -39,7 +39,7 @@ def train(make_optimizer, parallel, wrap):
         optimizer.step()
 
     for i, (x, y) in enumerate(batches):
-        # Only the first row uses `rare`, and only in some steps: most ranks have no gradient for it.
+        # Only some steps' first rows use `rare`, so most ranks have no gradient for it.
         batch = x, y, np.eye(len(x), 1) * (i % 4 == 3)
         batch = optimizer.share(*batch) if parallel else batch
         step(*batch, bool(batch[2].any()))

@@ -68,7 +68,8 @@ View view_of(py::handle handle, bool written) {
   view.ndim = array->nd;
   for (int i = 0; i < view.ndim; ++i) view.shape[i] = array->dimensions[i];
   const bool empty = view.size() == 0;  // a stride that is never taken can be anything in numpy
-  for (int i = 0; i < view.ndim; ++i) view.strides[i] = view.shape[i] > 1 && !empty ? array->strides[i] : 0;
+  for (int i = 0; i < view.ndim; ++i)
+    view.strides[i] = view.shape[i] > 1 && !empty ? array->strides[i] : 0;
   return view;
 }
 

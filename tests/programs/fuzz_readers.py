@@ -1,0 +1,131 @@
+"""Feeds damaged files to a reader, under a memory cap: only clear errors may come out.
+
+Usage: fuzz_readers.py idx|checkpoint FILES [SECONDS]
+"""
+
+import collections
+import gzip
+import json
+import random
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from needle.apps import checkpoints
+
+import needle as ndl
+
+rng = random.Random(0)
+EDGES = [0, 1, 2, 255, 2049, 2051, 2**15, 2**24, 2**30, 2**31, 2**32 - 1]
+VALUES = [
+    *EDGES,
+    -1,
+    2**63,
+    10**400,
+    0.5,
+    None,
+    True,
+    "",
+    "BF16",
+    "F16",
+    "F8_E4M3",
+    "C64",
+    "BOOL",
+    "I32",
+]
+VALUES += [
+    [],
+    {},
+    [[]],
+    [0, 2**62],
+    [1] * 40,
+    {"tensor": "model/0.bias"},
+    {"dict": [[[], 1]]},
+    {"list": []},
+]
+
+
+def damage_bytes(data):
+    data = bytearray(data)
+    for _ in range(rng.randrange(1, 4)):
+        at = rng.randrange(rng.choice([16, len(data) + 1]))
+        insert = rng.choice(
+            [b"", rng.randbytes(1), rng.choice(EDGES).to_bytes(4, "big"), data[:at]]
+        )
+        data[at : at + rng.choice([0, len(insert), len(insert), 1, len(data)])] = insert
+    return bytes(data)
+
+
+def damage_json(value):
+    if not isinstance(value, list | dict) or not value or rng.random() < 0.07:
+        return rng.choice(VALUES)
+    key = rng.choice(list(value)) if isinstance(value, dict) else rng.randrange(len(value))
+    if rng.random() < 0.05:
+        del value[key]
+    else:
+        value[key] = damage_json(value[key])
+    return value
+
+
+def idx(path):
+    labels = path.with_name("labels")
+    good = {path: np.array([2051, 3, 4, 4], ">u4").tobytes() + bytes(range(48))}
+    good[labels] = np.array([2049, 3], ">u4").tobytes() + bytes(3)
+    ways = [
+        damage_bytes,
+        lambda x: gzip.compress(damage_bytes(x)),
+        lambda x: damage_bytes(gzip.compress(x, mtime=0)),
+    ]
+
+    def attempt():
+        victim = rng.choice(list(good))
+        for file, data in good.items():
+            file.write_bytes(rng.choice(ways)(data) if file == victim else data)
+        ndl.data.parse_mnist(path, labels)
+
+    return attempt
+
+
+def checkpoint(path):
+    def parts():
+        model = ndl.nn.Sequential(ndl.nn.Linear(2, 2), ndl.nn.BatchNorm1d(2))
+        optimizer = ndl.optim.Adam(model.parameters())
+        return {"model": model, "optimizer": optimizer, "schedule": ndl.optim.StepLR(optimizer, 1)}
+
+    checkpoints.save(path, {"--lr": 1}, parts(), [[0.5]])
+    good = path.read_bytes()
+    end = 8 + int.from_bytes(good[:8], "little")
+
+    def attempt():
+        header = json.loads(good[8:end])
+        metadata, way = header["__metadata__"], rng.randrange(4)
+        if way == 0:
+            header = damage_json(header)
+        elif way > 1:
+            text = json.dumps(damage_json(json.loads(metadata["needle_state"])))
+            metadata["needle_state"] = '{"list":[' * 5000 if rng.random() < 0.01 else text
+        encoded = json.dumps(header).encode()
+        data = len(encoded).to_bytes(8, "little") + encoded + good[end:]
+        path.write_bytes(damage_bytes(data) if way == 1 else data)
+        checkpoints.resume(path, {"--lr": 1}, parts())
+
+    return attempt
+
+
+with tempfile.TemporaryDirectory() as folder:
+    attempt = {"idx": idx, "checkpoint": checkpoint}[sys.argv[1]](Path(folder) / "file")
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + (256 << 20),) * 2)
+    outcomes = collections.Counter()
+    deadline = time.monotonic() + float([*sys.argv, "inf"][3])
+    while outcomes.total() < int(sys.argv[2]) and time.monotonic() < deadline:
+        try:
+            attempt()
+            outcomes["read"] += 1
+        except ValueError as error:
+            assert folder in str(error), error
+            outcomes["refused"] += 1
+    print(outcomes["read"], "read,", outcomes["refused"], "refused")
