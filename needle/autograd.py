@@ -156,24 +156,7 @@ class Tensor(TensorMethods):
             mode.recording.ran_backward = True
         leaves = [node for node in ancestors(self) if node.op is None]
         keep_graph = mode.grad and not any(leaf._accumulates for leaf in leaves)
-        with Using(grad=keep_graph, wanted=None):
-            grads = backpropagate(self, out_grad)
-            # Through this anchor, differentiating a .grad resets the .grad of every leaf,
-            # also of those that it does not depend on.
-            anchor = Tie()(*leaves) if keep_graph else None
-            for leaf in leaves:
-                grad, held = grads.get(id(leaf)), leaf._unspent_grad()
-                if leaf._accumulates:
-                    if grad is None:
-                        continue
-                    grad = grad if held is None else held + grad
-                elif grad is None:
-                    grad = zero_gradient(leaf)
-                if anchor is not None:
-                    grad = Tie()(grad, anchor)
-                elif not leaf._accumulates:
-                    grad = dead_end(grad._array, grad.device, _NO_GRAPH_KEPT)
-                leaf._grad, leaf._spent_grad = grad, None
+        Using(grad=keep_graph, wanted=None).call(_leave_gradients, self, out_grad, leaves)
 
     def __getstate__(self) -> dict[str, Any]:
         """Copies and pickles hold the values and the gradient, but not the graph."""
@@ -276,8 +259,8 @@ class TensorOp:
 def _compute_in_python(op: TensorOp, arrays: list[Array]) -> Array:
     """Run a user's `compute` as a call that a recording can repeat."""
     settings = dict(vars(op))
-    with Using(recording=None):
-        first = [as_array(op.compute(*map(read_only, arrays)))]
+    compute = partial(op.compute, *map(read_only, arrays))
+    first = [as_array(mode.recording.unrecorded(compute) if mode.recording else compute())]
     if mode.recording and any(settings.get(k, first) is not v for k, v in vars(op).items()):
         mode.recording.replayable = False  # its gradient may read what `compute` stored
     out = op.device.empty(first[0].shape, first[0].dtype)
@@ -356,6 +339,27 @@ def changed_in_place(node: Tensor) -> Tensor | None:
     """An input of `node`, or `node` itself, if it has been written since `node` was computed."""
     suspects = () if isinstance(node.op, Tie | DeadEnd) else (*node.inputs, node)
     return next((x for x in suspects if writes.written_since(x._array, node._born)), None)
+
+
+def _leave_gradients(root: Tensor, out_grad: Operand | None, leaves: list[Tensor]) -> None:
+    grads = backpropagate(root, out_grad)
+    # Through this anchor, differentiating a .grad resets the .grad of every leaf, also of those
+    # that it does not depend on.
+    anchor = Tie()(*leaves) if mode.grad else None
+    for leaf in leaves:
+        grad, held = grads.get(id(leaf)), leaf._unspent_grad()
+        if not leaf._accumulates:
+            grad = zero_gradient(leaf) if grad is None else grad
+            grad = (
+                dead_end(grad._array, grad.device, _NO_GRAPH_KEPT)
+                if anchor is None
+                else Tie()(grad, anchor)
+            )
+        elif grad is None:
+            continue
+        elif held is not None:
+            grad = held + grad
+        leaf._grad, leaf._spent_grad = grad, None
 
 
 def backpropagate(

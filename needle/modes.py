@@ -37,11 +37,20 @@ class Using:
     def __exit__(self, *exception: object) -> None:
         vars(mode).update(mode.saved.pop())
 
+    def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Unlike a `with` block, this restores the mode wherever a Ctrl-C lands."""
+        state = vars(mode)
+        before = state.copy()
+        try:
+            state.update(self.fields)
+            return function(*args, **kwargs)
+        finally:
+            state.update(before)
+
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            with self:
-                return function(*args, **kwargs)
+            return self.call(function, *args, **kwargs)
 
         return wrapper
 

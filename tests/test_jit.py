@@ -2,6 +2,7 @@ import argparse
 import gc
 import itertools
 import signal
+import threading
 import weakref
 
 import numpy as np
@@ -91,7 +92,8 @@ def test_j1_python_state_is_followed(monkeypatch):
     assert f.counts["replayed"] >= 6
 
 
-def test_j1_hidden_state_raises_on_the_second_call():
+def test_j1_hidden_state_raises_on_the_second_call(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
     count, numbers, batches = 0, itertools.count(), iter(ndl.eye(3))
 
     def counter(x):
@@ -106,12 +108,21 @@ def test_j1_hidden_state_raises_on_the_second_call():
         lambda x: x * np.random.rand(),
         lambda x: x + ndl.tensor(np.random.rand(3)),
         lambda x: x[np.random.permutation(3)],
+        lambda x: x if np.random.rand() < 0.999 else -x,
+        lambda x: ndl.manual_seed(0) or x * ndl.rand(3),
+        lambda x, rng=np.random.default_rng(0): x * rng.random(3),  # noqa: B008
         lambda x: (x, next(numbers)),
     ]:
         f = ndl.jit(function)
         f(ndl.ones(3))
         with pytest.raises(RuntimeError, match="counter, numpy randomness"):
             f(ndl.ones(3))
+
+
+def test_randomness_that_may_be_another_threads_is_neither_replayed_nor_an_error(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    f = ndl.jit(lambda x: x if np.random.rand() < 2 else -x)
+    assert [f(ndl.ones(1)).item() for _ in range(5)] == [1] * 5 and f.counts["replayed"] == 0
 
 
 def test_audits_widen_but_never_stop():
@@ -389,7 +400,7 @@ def test_state_kept_in_python_objects_is_never_stale():
 def test_a_users_op_is_replayed_as_a_call():
     class Cumsum(ndl.TensorOp):
         def compute(self, x):
-            return np.cumsum(x)
+            return np.cumsum(x) + np.random.rand()
 
         def gradient(self, out_grad, node):
             return Cumsum()(out_grad.flip()).flip()

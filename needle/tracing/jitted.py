@@ -13,6 +13,7 @@ from needle.arrays import as_array
 from needle.autograd import Tensor, wrap
 from needle.backend_cpu import native
 from needle.modes import mode
+from needle.tracing import audit
 from needle.tracing.guards import Reach
 from needle.tracing.recording import Recording
 from needle.tracing.replay import DECLINED, Replay, tensor_of, without_graph
@@ -79,14 +80,16 @@ class Variant:
 
     def confirm(self, earlier: "Variant") -> None:
         """Start or go on replaying, if this recording is the same as the earlier one."""
-        if difference := self.recording.difference(earlier.recording):
+        if difference := audit.difference(self.recording, earlier.recording):
             raise RuntimeError(
                 f"jit: the function ran again on the same state, and {difference}. It depends on "
                 "Python state that a replay cannot follow, such as a counter, numpy randomness or "
                 "next(); pass that in as a tensor or an array"
             )
         self.replay = earlier.replay or Replay(self.recording)
-        self.replays_left = self.gap = min(4 * earlier.gap, MAX_AUDIT_GAP)
+        self.gap = min(4 * earlier.gap, MAX_AUDIT_GAP)
+        # If np.random moved, it may have been another thread that drew from it: audit again.
+        self.replays_left = 0 if self.recording.used_numpy_randomness else self.gap
 
     def _shared(self, arguments: list[Any]) -> list[int]:
         """The arguments that the function can also reach in another way."""

@@ -4,53 +4,26 @@ import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from needle import devices, trees, writes
 from needle.arrays import parent
-from needle.autograd import UNSTORED, Tensor, TensorOp, Tie, wrap
+from needle.autograd import UNSTORED, Tensor, Tie, wrap
 from needle.backend import Array
 from needle.backend_cpu import native
 from needle.devices import Kernel
 from needle.modes import Using, mode
 from needle.tracing.guards import Place
-from needle.tracing.trace import Call, Ref, ref_to, written
-
-Owner = int | Tensor  # a position among the tensor arguments, or a tensor from outside
-
-
-class Made(NamedTuple):
-    """A tensor that a replay must make."""
-
-    ref: Ref
-    requires_grad: bool
-    accumulates: bool
-    had_graph: bool
-    grad: Any
+from needle.tracing.outcomes import Effect, Given, Input, Made, Owner, descriptions
+from needle.tracing.trace import Call, Ref, ref_to
 
 
-class Given(NamedTuple):
-    """A tensor that was there before the call."""
-
-    owner: Owner
-
-
-class Input(NamedTuple):
-    """A field that each call reads anew: "_array", or "_grad", whose layout is None if absent."""
-
-    owner: Owner
-    field: str
-    layout: Ref | None
-
-
-class Effect(NamedTuple):
-    owner: Owner
-    field: str
-    value: Any
+def _random_state() -> tuple[Any, ...]:
+    state: Any = np.random.get_state(legacy=False)
+    return tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in trees.leaves(state))
 
 
 class Recording:
@@ -65,7 +38,8 @@ class Recording:
         self.device = device
         self.start = writes.tick()
         self.replayable = True
-        self.ran_backward = False
+        self.ran_backward = self.used_numpy_randomness = False
+        self._random_state = _random_state()
         self.calls: list[Call] = []
         self.layouts: list[Ref] = []
         self.fixed: dict[int, Array] = {}
@@ -73,9 +47,8 @@ class Recording:
         self.effects: list[Effect] = []
         self.result: Any = None
         self.watched: list[Place] = []
-        self._roots: dict[
-            int, tuple[weakref.ref[Array], int, int]
-        ] = {}  # buffer and address, by id
+        # Each buffer's array, number and address, by the array's id.
+        self._roots: dict[int, tuple[weakref.ref[Array], int, int]] = {}
         self._positions: dict[int, int] = {}  # of arguments, by the ids of their stand-ins
         self._before: dict[tuple[int, str], tuple[Tensor, Any]] = {}
 
@@ -96,6 +69,16 @@ class Recording:
             self._before[id(tensor), field] = tensor, getattr(tensor, field)
             if field == "_grad":
                 tensor._spent_grad = None
+
+    def unrecorded(self, function: Callable[[], Any]) -> Any:
+        """Run Python that a replay will run too, and that may therefore use np.random."""
+        self._check_randomness()
+        result = Using(recording=None).call(function)
+        self._random_state = _random_state()
+        return result
+
+    def _check_randomness(self) -> None:
+        self.used_numpy_randomness |= _random_state() != self._random_state
 
     def _add_buffer(self, root: Array) -> int:
         self._roots[id(root)] = weakref.ref(root), len(self.layouts), native.address(root)
@@ -129,10 +112,7 @@ class Recording:
                 return array
             operands = (self.ref(x) if isinstance(x, np.ndarray) else x for x in args)
             self.calls.append(Call(name, tuple(operands)))
-            if name != "call":
-                return kernel(*args)
-            with Using(recording=None):
-                return kernel(*args)
+            return self.unrecorded(partial(kernel, *args)) if name == "call" else kernel(*args)
 
         return listener
 
@@ -169,8 +149,9 @@ class Recording:
         with ExitStack() as stack:
             for device in devices.DEVICES.values():
                 stack.enter_context(device.tapped(partial(self._listen, device)))
-            stack.enter_context(Using(recording=self, eager=True))
-            return function()
+            result = Using(recording=self, eager=True).call(function)
+        self._check_randomness()
+        return result
 
     def _hand_back(self, stand_in: Tensor, argument: Tensor) -> None:
         """Give an argument what happened to its stand-in, and join the two in the graph."""
@@ -235,63 +216,3 @@ class Recording:
 
     def replaces_array_of(self, tensor: Tensor) -> bool:
         return (id(tensor), "_array") in self._before
-
-    def difference(self, other: "Recording") -> str | None:
-        """Say where two recordings of one function part ways, if they do."""
-        for i, (ours, theirs) in enumerate(zip(self.calls, other.calls, strict=False)):
-            if not _same(ours, theirs):
-                return f"kernel call {i} changed from {_summary(theirs)} to {_summary(ours)}"
-        if len(self.calls) != len(other.calls):
-            return f"it made {len(self.calls)} kernel calls, not {len(other.calls)}"
-        for part in ("layouts", "inputs", "effects", "result"):
-            if not _same(getattr(self, part), getattr(other, part)):
-                return f"its {part} changed"
-        changed = written(self.calls)
-        for buffer, array in self.fixed.items():
-            before = other.fixed.get(buffer)
-            if array is not before and (buffer in changed or not _same(array, before)):
-                return f"it used another array of shape {array.shape}"
-        return None
-
-
-def descriptions(tree: Any) -> list[Any]:
-    """The leaves of a described result. They are tuples, which `trees` would take apart."""
-    found: list[Any] = []
-    rebuild(found.append, tree)
-    return found
-
-
-def rebuild(function: Callable[[Any], Any], tree: Any) -> Any:
-    return trees.map_leaves(function, tree, leaf_types=(Made, Given))
-
-
-def _summary(call: Call) -> str:
-    shown = (
-        x.shape if isinstance(x, Ref) else x for x in call.args if isinstance(x, Ref | float | int)
-    )
-    return f"{call.name}({', '.join(map(str, shown))})"
-
-
-def _same(a: Any, b: Any) -> bool:
-    if a is b:
-        return True
-    if type(a) is not type(b) or isinstance(a, Tensor):
-        return False
-    if type(a) is Ref:
-        return bool(a == b)
-    if isinstance(a, (list, tuple)):
-        return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, dict):
-        return _same(list(a.items()), list(b.items()))
-    if isinstance(a, float):
-        return a.hex() == b.hex()
-    if isinstance(a, np.ndarray | np.generic):
-        return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
-    if isinstance(a, partial):
-        return _same((a.func, a.args), (b.func, b.args))
-    if isinstance(a, TensorOp):
-        return _same(vars(a), vars(b))
-    if isinstance(a, FunctionType):
-        cells = ([cell.cell_contents for cell in f.__closure__ or ()] for f in (a, b))
-        return a.__code__ is b.__code__ and _same(*cells)
-    return bool(a == b)

@@ -12,7 +12,8 @@ from needle.backend import Array
 from needle.backend_cpu import native
 from needle.modes import mode
 from needle.tracing import passes
-from needle.tracing.recording import Given, Made, Owner, Recording, descriptions, rebuild
+from needle.tracing.outcomes import Given, Made, Owner, descriptions, rebuild
+from needle.tracing.recording import Recording
 from needle.tracing.trace import Ref, written
 
 DECLINED: Any = object()

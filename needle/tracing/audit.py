@@ -1,0 +1,64 @@
+"""Compares two recordings."""
+
+import threading
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from needle.autograd import Tensor, TensorOp
+from needle.tracing.recording import Recording
+from needle.tracing.trace import Call, Ref, written
+
+
+def difference(new: Recording, old: Recording) -> str | None:
+    """Say where two recordings of one function part ways, if they do."""
+    if new.used_numpy_randomness and threading.active_count() == 1:
+        return "it drew from np.random, or seeded it"
+    for i, (ours, theirs) in enumerate(zip(new.calls, old.calls, strict=False)):
+        if not _same(ours, theirs):
+            return f"kernel call {i} changed from {_summary(theirs)} to {_summary(ours)}"
+    if len(new.calls) != len(old.calls):
+        return f"it made {len(new.calls)} kernel calls, not {len(old.calls)}"
+    for part in ("layouts", "inputs", "effects", "result"):
+        if not _same(getattr(new, part), getattr(old, part)):
+            return f"its {part} changed"
+    changed = written(new.calls)
+    for buffer, array in new.fixed.items():
+        before = old.fixed.get(buffer)
+        if array is not before and (buffer in changed or not _same(array, before)):
+            return f"it used another array of shape {array.shape}"
+    return None
+
+
+def _summary(call: Call) -> str:
+    shown = (
+        x.shape if isinstance(x, Ref) else x for x in call.args if isinstance(x, Ref | float | int)
+    )
+    return f"{call.name}({', '.join(map(str, shown))})"
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if type(a) is not type(b) or isinstance(a, Tensor):
+        return False
+    if type(a) is Ref:
+        return bool(a == b)
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, dict):
+        return _same(list(a.items()), list(b.items()))
+    if isinstance(a, float):
+        return a.hex() == b.hex()
+    if isinstance(a, np.ndarray | np.generic):
+        return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+    if isinstance(a, partial):
+        return _same((a.func, a.args), (b.func, b.args))
+    if isinstance(a, TensorOp):
+        return _same(vars(a), vars(b))
+    if isinstance(a, FunctionType):
+        cells = ([cell.cell_contents for cell in f.__closure__ or ()] for f in (a, b))
+        return a.__code__ is b.__code__ and _same(*cells)
+    return bool(a == b)
