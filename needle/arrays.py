@@ -46,6 +46,8 @@ def promote_scalar(dtype: DType, scalar: float) -> DType:
         return dtype
     if isinstance(scalar, float):
         return float32
+    if not -(2**63) <= scalar < 2**63:
+        raise OverflowError(f"{scalar} does not fit in int64")
     fits = dtype != bool_ and np.iinfo(dtype).min <= scalar <= np.iinfo(dtype).max
     return dtype if fits else int64
 

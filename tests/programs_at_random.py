@@ -44,6 +44,13 @@ def conv2d(lib, a, b, k):
     return lib.conv2d(*map(image, same_dtype(a, b)), None, 1 + k % 2, 1)
 
 
+def cross_entropy(lib, a, b, k):
+    logits = a.flatten(1) if a.ndim > 1 else a.reshape(1, a.numel())
+    labels = lib.arange(len(logits), device=a.device) * 0
+    # Adding 0 turns PyTorch's loss of -0 into 0.
+    return lib.nn.functional.cross_entropy(logits, labels, reduction="none") + 0.0
+
+
 UNARY = [
     "exp",
     "log",
@@ -97,9 +104,7 @@ STEPS = {
     "conv2d": conv2d,
     "max_pool2d": lambda lib, a, b, k: lib.nn.functional.max_pool2d(image(a), 2, 1 + k % 2),
     "avg_pool2d": lambda lib, a, b, k: lib.nn.functional.avg_pool2d(image(a), 2, 1, k % 2),
-    "cross_entropy": lambda lib, a, b, k: lib.nn.functional.cross_entropy(
-        a.flatten(1), lib.arange(len(a), device=a.device) * 0, reduction="none"
-    ),
+    "cross_entropy": cross_entropy,
 }
 
 

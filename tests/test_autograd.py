@@ -111,6 +111,7 @@ def test_g8_powers():
     close(leaf(-2) ** 3, -8)
     close(slope(lambda x: x**3, -2), 12)
     close(slope(lambda p: 0**p, 2), 0)
+    close(ndl.grad(ndl.grad(ndl.power), 1)(4.0, 0.0), 1 / 4)
 
 
 def test_g9_where_with_a_nan_branch():

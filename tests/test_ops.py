@@ -214,6 +214,7 @@ def test_dtypes(compute, dtype, expected, backend):
         (lambda a: a[np.ones(4, bool)], r"mask of shape \(4,\)"),
         (lambda a: a[ndl.ones(1)], "integers"),
         (lambda a: a.item(), r"one element.*\(3, 4\)"),
+        (lambda a: a.long() * 2**70, "int64"),
         (lambda a: a.to("gpu"), "'gpu'"),
         (lambda a: ndl.mean([a.requires_grad_(), a]), "stack"),
         (lambda a: ndl.mul_scalar(a, ndl.Tensor(2.0)), "no gradient"),
@@ -222,7 +223,7 @@ def test_dtypes(compute, dtype, expected, backend):
     ],
 )
 def test_errors_name_the_cause(compute, message, backend):
-    with pytest.raises((ValueError, TypeError, IndexError), match=message):
+    with pytest.raises((ValueError, TypeError, IndexError, OverflowError), match=message):
         compute(ndl.ones(3, 4))
 
 

@@ -78,9 +78,14 @@ def test_everything_agrees(program):
 
 
 def compare(program, results, values):
+    """PyTorch's derivatives count only where they and all values are finite: past that point,
+    whether 0 * inf arises depends on how a rule is spelled.
+    """
     single = any(x.dtype == np.float32 for x in values)
     finite = all(np.isfinite(x).all() for x in values)
     event("all values are finite" if finite else "some values are not finite")
+    # PyTorch takes the mixed second derivative of a ** b to be 0 at b = 0, where it is 1 / a.
+    zero_exponent = any(name == "pow" and (values[j] == 0).any() for name, _, j, _ in program.steps)
     reference = results.pop("cpu")
     scale = max([1, *(abs(x[np.isfinite(x)]).max(initial=0) for x in (*values, *reference))])
     tolerance = 2e-4 if single else 1e-10
@@ -88,7 +93,7 @@ def compare(program, results, values):
         for order, (a, b) in enumerate(zip(reference, theirs, strict=True)):
             assert a.shape == b.shape, who
             if who == "torch" and order > 0:
-                if not finite:
+                if not finite or (zero_exponent and order > len(program.inputs)):
                     continue
                 a, b = a[np.isfinite(b)], b[np.isfinite(b)]
             np.testing.assert_allclose(a, b, tolerance, tolerance * scale, err_msg=f"{who} {order}")
