@@ -60,7 +60,6 @@ UNARY = [
     "cos",
     "tanh",
     "sigmoid",
-    "relu",
     "erf",
     "squeeze",
     "flatten",
@@ -74,6 +73,7 @@ STEPS = {
     **{name: reduction(name) for name in ("sum", "mean", "var", "logsumexp")},
     "max": reduction("max", "amax"),
     "min": reduction("min", "amin"),
+    "relu": lambda lib, a, b, k: a.relu() + 0.0,  # PyTorch keeps the sign of -0
     "negate": lambda lib, a, b, k: -a,
     "scalars": lambda lib, a, b, k: [a + 1.5, 2 - a, a * -3, a / 4, 1 / a, a * 0][k],
     "power_scalar": lambda lib, a, b, k: a ** [0, 1, 2, 3, -1, 1.5][k],

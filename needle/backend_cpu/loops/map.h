@@ -118,7 +118,7 @@ void convert(Index rows, Index cols, Block to, Block from) {
     auto* in = reinterpret_cast<const From*>(from.data);
     if (to.col == kSize<To> && from.col == kSize<From>) {
       for (Index c = 0; c < cols; ++c) out[c] = cast<To>(in[c]);
-    } else if (to.col == kSize<To> && from.col == 0) {
+    } else if (to.col == kSize<To> && from.col == 0 && cols > 0) {
       const To value = cast<To>(*in);
       for (Index c = 0; c < cols; ++c) out[c] = value;
     } else {
