@@ -166,11 +166,28 @@ void Chain::run_tile(Bases bases, Index outer, Index row, Index rows, Index col,
         loops().to_lanes[stage.lane][view.dtype](rows, cols, done ? blocks[0] : block, given);
       }
     }
-    if (!done) stage.loop(rows, cols, blocks);
+    auto gapless = [&](const Block& b) { return b.row == cols * b.col; };
+    const bool one_row = std::all_of(blocks, blocks + stage.count, gapless);
+    if (!done) stage.loop(one_row ? 1 : rows, one_row ? rows * cols : cols, blocks);
     if (unstaged_out.data)
       loops().from_lanes[stage.lane][views_[stage.first].dtype](rows, cols, unstaged_out,
                                                                 blocks[0]);
   }
+}
+
+std::optional<Chain::Descent> Chain::as_descent(Bases bases, Dtype dtype) const {
+  static const MapOp& descend = find_map_op("descend");
+  if (stages_.size() != 1 || stages_[0].loop != descend.loops[dtype]) return {};
+  const View &out = views_[0], &x = views_[1], &slope = views_[2], &rate = views_[3];
+  const bool in_place = out.kind == View::memory && x.kind == View::memory && x.dtype == dtype &&
+                        out.data(bases) == x.data(bases) &&
+                        std::equal(x.strides, x.strides + 2, out.strides);
+  if (!in_place || out.strides[1] != size_of(dtype) || slope.kind != View::tile ||
+      slope.slot != 0 || rate.kind != View::memory || rate.dtype != f64 || rate.strides[0] ||
+      rate.strides[1])
+    return {};
+  return Descent{{out.data(bases), out.strides[0], out.strides[1]},
+                 *reinterpret_cast<double*>(rate.data(bases))};
 }
 
 void Chain::prefetch_tile(Bases bases, Index row, Index rows, Index col, Index cols) const {

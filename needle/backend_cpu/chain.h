@@ -2,6 +2,7 @@
 // An eager op is a chain of one; jit builds longer ones, and hangs them on matrix products.
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -29,6 +30,13 @@ class Chain {
 
   // Asks for the memory that run_tile will write, in a chain of two axes.
   void prefetch_tile(Bases bases, Index row, Index rows, Index col, Index cols) const;
+
+  // If this chain is just weights -= rate * (tile 0), in `dtype` and on contiguous rows: its terms.
+  struct Descent {
+    Block weights;
+    double rate;
+  };
+  std::optional<Descent> as_descent(Bases bases, Dtype dtype) const;
 
   bool empty() const { return stages_.empty(); }
   const Axes& axes() const { return views_.front(); }

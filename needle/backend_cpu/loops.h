@@ -31,15 +31,17 @@ struct ReduceOp {
 };
 enum Reduction { sum, max, min, argmax, kReductions };
 
-// to = addend + A B, for a few rows and one panel of columns. A is read through tables of
+// to = addend + scale A B, for a few rows and one panel of columns. A is read through tables of
 // offsets, which serve a transposed matrix and a convolution's windows alike.
 struct Product {
   Index rows, cols, depth;
   const char* a;
   const Index *a_rows, *a_cols;
   Block b;       // readable in whole vectors
-  Block addend;  // null for zeros
+  Block addend;  // if null, to = A B
   Block to;
+  double scale = 1;
+  bool far = false;  // whether `to` is worth prefetching
 };
 
 struct MatmulLoops {

@@ -18,7 +18,8 @@
 namespace needle {
 namespace {
 
-constexpr Index kStrip = 24;      // rows: a whole number of tiles of 6 and of 8
+constexpr Index kStrip = 24;  // rows: a whole number of tiles of 6 and of 8
+constexpr Index kTallestStrip = 5 * kStrip;
 constexpr Index kMaxDepth = 800;  // terms that are summed in registers before C is touched
 constexpr Index kPackedRows = 4 * kStrip, kPackedDepth = 256;  // of A, packed at a time
 constexpr Index kBlockBytes = 400 << 10;  // of B; the rest of an L2 cache is for A and C
@@ -166,7 +167,7 @@ struct Matmul {
       spare += depth.size() * packed.row;
     }
 
-    Index row_offsets[kStrip], col_offsets[kMaxDepth];
+    Index row_offsets[kTallestStrip], col_offsets[kMaxDepth];
     const bool pack_a = scattered_a() && panels > 1;
     const Index packed_row = kPackedRows * size + kLine;  // an odd number of lines
     if (pack_a) {
@@ -178,8 +179,16 @@ struct Matmul {
 
     const bool in_cache = m * n * size <= 16 << 10;
     const bool first = depth.first == at.depth.first, last = depth.last == at.depth.last;
-    for (Index row = rows.first; row < rows.last; row += kStrip) {
-      const Range strip{row, std::min(rows.last, row + kStrip)};
+    // A plain step of descent is done in registers, where its memory traffic overlaps the next
+    // tile.
+    const auto descent =
+        depth.size() == k && !stored ? then.as_descent(at.bases, out.dtype) : std::nullopt;
+    // One narrow panel takes taller strips, so that its tiles still repay the cost of a chain.
+    const Index height =
+        panels > 1 ? kStrip
+                   : std::min(kTallestStrip, kTileElements / (kStrip * cols.size()) * kStrip);
+    for (Index row = rows.first; row < rows.last; row += height) {
+      const Range strip{row, std::min(rows.last, row + height)};
       char* left = at.a;
       if (pack_a) {
         left = scratch(Scratch::packed_a, kPackedDepth * packed_row);
@@ -195,12 +204,21 @@ struct Matmul {
       for (Index p = 0; p < panels; ++p) {
         const Range span = panel_cols[p];
         const Block partial = c_block(at, row, span.first);
-        if (last && !in_cache)
-          then.prefetch_tile(at.bases, row, strip.size(), span.first, span.size());
-        loop->multiply({strip.size(), span.size(), depth.size(), left, row_offsets, col_offsets,
-                        panel_b[p], first ? Block{} : partial,
-                        last ? destination(at, row, span) : partial});
-        if (last) finish(at, strip, span);
+        Product product{strip.size(), span.size(), depth.size(), left,
+                        row_offsets,  col_offsets, panel_b[p],   first ? Block{} : partial,
+                        partial};
+        product.far = !in_cache;
+        if (descent) {
+          product.to = product.addend = descent->weights;
+          product.to.data = product.addend.data += row * descent->weights.row + span.first * size;
+          product.scale = -descent->rate;
+        } else if (last) {
+          product.to = destination(at, row, span);
+          product.far &= stored;
+          if (!in_cache) then.prefetch_tile(at.bases, row, strip.size(), span.first, span.size());
+        }
+        loop->multiply(product);
+        if (last && !descent) finish(at, strip, span);
       }
     }
   }

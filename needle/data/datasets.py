@@ -12,6 +12,7 @@ from needle.arrays import SCALARS, as_array
 from needle.autograd import Tensor
 from needle.backend import Array
 from needle.factories import from_numpy, tensor
+from needle.ops.indexing import Gather
 
 
 class Dataset:
@@ -32,10 +33,10 @@ class Dataset:
 
 def batch(dataset: Any, indices: Array) -> Any:
     if isinstance(dataset, Tensor):
-        return dataset.detach()[indices]
+        return Gather([indices])(dataset.detach())
     if isinstance(dataset, np.ndarray):
         if dataset.dtype.kind in "biuf" and dataset.dtype.isnative and dataset.flags.aligned:
-            return from_numpy(dataset)[indices]
+            return Gather([indices])(from_numpy(dataset))
         return collate(list(dataset[indices]))
     # A subclass with its own __getitem__ may change the items, so it must be asked for each.
     owner = next((kind for kind in type(dataset).__mro__ if "__getitem__" in vars(kind)), None)

@@ -66,9 +66,10 @@ class Variant:
         self.shares = any(self.shared)
         places = [*reach.places, *recording.watched]
         for tensor in self.known.values():
-            places += [(tensor, "requires_grad"), (tensor, "device")]
-            if recording.replayable and not recording.replaces_array_of(tensor):
-                places.append((tensor, "_array"))
+            places.append((tensor, "requires_grad"))
+            # Moving a module to another device replaces its arrays too.
+            by_array = recording.replayable and not recording.replaces_array_of(tensor)
+            places.append((tensor, "_array" if by_array else "device"))
         snapshots = [native.snapshot(*place) for place in places]
         self.inputs = []
         for owner, field, layout in recording.inputs if recording.replayable else ():

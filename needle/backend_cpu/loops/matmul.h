@@ -21,10 +21,6 @@ void multiply_tile(const Product& p, Index first_row) {
   const char* a[Rows];
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) a[i] = p.a + p.a_rows[first_row + i];
-  char* to = p.to.data + first_row * p.to.row;
-  for (int i = 0; i < Rows; ++i)
-    for (int j = 0; j < Vectors; ++j) __builtin_prefetch(to + i * p.to.row + j * kVectorBytes, 1);
-
   const char* b = p.b.data;
   const Index b_row = p.b.row;
   const Index *column = p.a_cols, *const end = column + p.depth;
@@ -43,6 +39,8 @@ void multiply_tile(const Product& p, Index first_row) {
 
   const Index tail = p.cols - (Vectors - 1) * kLanes<T>, to_row = p.to.row;
   const Block addend = p.addend;
+  const V scale = splat<V>(p.scale);
+  char* to = p.to.data + first_row * to_row;
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 4
@@ -51,7 +49,7 @@ void multiply_tile(const Product& p, Index first_row) {
       V sum = sums[i][j];
       if (addend.data) {
         const char* from = addend.data + (first_row + i) * addend.row + j * kVectorBytes;
-        sum += whole ? load<V>(from) : load_first<V>(from, tail);
+        sum = fma(scale, sum, whole ? load<V>(from) : load_first<V>(from, tail));
       }
       char* at = to + i * to_row + j * kVectorBytes;
       whole ? store(at, sum) : store_first(at, sum, tail);
@@ -76,6 +74,9 @@ void multiply(const Product& p) {
     const Index left = p.rows - row;
     // Two middling tiles are faster than a full one and a sliver.
     const Index rows = left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
+    for (Index r = row; p.far && r < row + rows; ++r)
+      for (int j = 0; j < vectors; ++j)
+        __builtin_prefetch(p.to.data + r * p.to.row + j * kVectorBytes, 1);
     tiles[8 * (vectors - 1) + rows - 1](p, row);
     row += rows;
   }
