@@ -14,7 +14,7 @@ TITLES = {
 
 
 def draw(results: dict[str, dict[str, Score]], path: Path) -> None:
-    figure = Figure(figsize=(10, 2.8), layout="constrained")
+    figure = Figure(figsize=(10, 3), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(1, 3, sharey=True), TITLES.items(), strict=True):
         times = {who: score.seconds * 1e3 for who, score in reversed(results[name].items())}
         colours = ["#1f6fb4" if who.startswith("needle") else "#b4b8bd" for who in times]

@@ -1,6 +1,7 @@
 """The benchmarks in which contestants race on the same work."""
 
 import math
+import tempfile
 from collections.abc import Iterable, Mapping
 
 from benchmarks.harness import Arena, Entry, Score, table
@@ -15,6 +16,8 @@ AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
+    # torch.compile would reuse the code that it built for AVX-512, and compute NaN.
+    "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/needle-benchmarks-avx2",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
 
@@ -30,12 +33,13 @@ def _speedup(ours: Score, peers: Iterable[Score]) -> str:
 def _training(
     title: str, names: Iterable[str], rounds: int, environment: Mapping[str, str]
 ) -> dict[str, dict[str, Score]]:
-    results, rows = {}, []
+    results, columns = {}, []
     for name in names:
         net = NETWORKS[name]
         ways = {
-            "needle jit": ("with_needle", True),
-            "needle eager": ("with_needle", False),
+            "needle jit, epoch": ("with_needle", "epoch"),
+            "needle jit, step": ("with_needle", "step"),
+            "needle eager": ("with_needle", None),
             "numpy by hand": ("with_numpy",),
             "PyTorch": ("with_torch", False),
             "torch.compile": ("with_torch", True),
@@ -48,10 +52,16 @@ def _training(
         }
         with Arena(rounds) as arena:
             scores = results[name] = arena.race(entries, LOSS_TOLERANCE)
-        jit, eager, *peers = scores.values()
-        ratios = _speedup(jit, peers), _speedup(eager, [scores["PyTorch"]])
-        rows.append([name, *map(_ms, scores.values()), *ratios])
-    table(title, ["network", *entries, "jit vs fastest peer", "eager vs PyTorch"], rows)
+        epoch, step, eager, *peers = scores.values()
+        ratios = _speedup(epoch, peers), _speedup(step, peers), _speedup(eager, [scores["PyTorch"]])
+        columns.append([*map(_ms, scores.values()), *(f"**{ratio}**" for ratio in ratios)])
+    labels = [
+        *entries,
+        "jitted epoch vs fastest peer",
+        "jitted step vs fastest peer",
+        "eager vs PyTorch",
+    ]
+    table(title, ["", *results], [list(row) for row in zip(labels, *columns, strict=True)])
     return results
 
 
@@ -145,7 +155,7 @@ def passes(rounds: int) -> None:
     ]
     for name, course in cases:
         entries = {
-            p: Entry("with_needle", "train", (NETWORKS[name], True, p, course))
+            p: Entry("with_needle", "train", (NETWORKS[name], "step", p, course))
             for p in ["", *left_out]
         }
         with Arena(rounds) as arena:
@@ -170,7 +180,7 @@ def limits(rounds: int) -> None:
             return list(arena.race({"first": first, "second": second}, math.inf).values())
 
     ours, peak = pair(
-        Entry("with_needle", "train", (mlp, True)), Entry("bare_metal", "fma_peak", (flop,))
+        Entry("with_needle", "train", (mlp, "step")), Entry("bare_metal", "fma_peak", (flop,))
     )
     early, late = pair(*(Entry("with_needle", "idle_adam", (steps,)) for steps in (100, 2000)))
     small, large = pair(

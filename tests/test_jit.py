@@ -420,6 +420,23 @@ def test_a_users_op_is_replayed_as_a_call():
     assert run_both(lambda: make(Stateful)) == 0
 
 
+def test_a_batch_that_is_unlike_the_last_is_noticed():
+    w = ndl.ones(2)
+    f = ndl.jit(lambda x, k=1: x * w * k)
+    for call, expected in [
+        (lambda: f(ndl.ones(2), k=2).tolist(), [2, 2]),
+        (lambda: f(ndl.ones(2), ndl.full(2, 3.0)).tolist(), [3, 3]),
+        (lambda: f(ndl.ones(1, 2)).shape, (1, 2)),
+        (lambda: f(ndl.ones(2).double()).dtype, ndl.float64),
+        (lambda: f(leaf([1, 1])).requires_grad, True),
+    ]:
+        for _ in range(4):
+            f(ndl.ones(2))
+        assert call() == expected
+    with pytest.raises(ValueError, match="different devices"):
+        f(ndl.ones(2, device="cpu_numpy"))
+
+
 def test_methods_and_nested_functions():
     class Model(nn.Module):
         def __init__(self, k):

@@ -61,6 +61,7 @@ class Variant:
         self.recording, self.others = recording, others  # holding `others` keeps their ids taken
         self.replay: Replay | None = None
         self.replays_left, self.gap = 0, 1
+        self.grad_mode, self.arity = mode.grad, len(arguments)
         self.reach, self.known = reach, reach.tensors
         self.shared = self._shared(arguments)
         self.shares = any(self.shared)
@@ -110,6 +111,28 @@ class Variant:
                 return False
         return bool(native.unchanged(self.snapshots))
 
+    def are_batches(self, args: tuple[Any, ...]) -> bool:
+        """Whether these are tensors that only their layouts describe, which a replay checks."""
+        for x in args:
+            if type(x) is not Tensor or x.requires_grad or not x._accumulates:
+                return False
+            if x.device is not self.recording.device or id(x) in self.known:
+                return False
+        return len(args) == self.arity
+
+    def replay_on_batches(self, args: tuple[Any, ...]) -> Any:
+        if (
+            self.replay
+            and self.replays_left > 0
+            and mode.grad is self.grad_mode
+            and not mode.eager
+            and self.are_batches(args)
+            and native.unchanged(self.snapshots)
+        ):
+            self.replays_left -= 1
+            return self.replay(args)
+        return DECLINED
+
 
 class Jitted:
     """A function under `jit`. `counts` says how many calls were recorded, replayed and so on."""
@@ -121,6 +144,7 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self.counts = dict.fromkeys(("recorded", "audited", "replayed", "eager"), 0)
         self._variants: dict[Signature, list[Variant]] = {}
+        self._last: Variant | None = None
         self._unsettled = 0
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -130,6 +154,14 @@ class Jitted:
         return Jitted, (self.__wrapped__,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A training loop passes batches like the last, and a small step cannot afford a look-up.
+        last = self._last
+        if last and not kwargs and (result := last.replay_on_batches(args)) is not DECLINED:
+            self.counts["replayed"] += 1
+            return result
+        return self._dispatch(args, kwargs)
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments: list[Any] = []
         others: list[Any] = []
         signature = (mode.grad, *[_describe(x, arguments, others) for x in args])
@@ -146,6 +178,8 @@ class Jitted:
             if (result := variant.replay(arguments)) is not DECLINED:
                 variant.replays_left -= 1
                 self.counts["replayed"] += 1
+                plain = not (kwargs or variant.inputs) and variant.are_batches(args)
+                self._last = variant if plain else None
                 return result
         elif variant.recording.replayable:
             return self._record((args, kwargs), arguments, others, signature, variant)
@@ -246,7 +280,7 @@ class Jitted:
             warnings.warn(
                 "jit: this function stores a new tensor in a Python object on every call, which a "
                 "replay cannot do, so it will run eagerly. Return it, or update one in place",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _remember(self, signature: Signature, variant: Variant) -> None:

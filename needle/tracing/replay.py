@@ -1,6 +1,7 @@
 """Compiles a recording, and runs it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def _refs(value: Any) -> list[Ref]:
     return [value] if isinstance(value, Ref) else []
 
 
-def tensor_of(owner: Owner, arguments: list[Any]) -> Any:
+def tensor_of(owner: Owner, arguments: Sequence[Any]) -> Any:
     return arguments[owner] if isinstance(owner, int) else owner
 
 
@@ -82,8 +83,8 @@ class Replay:
             writes.share_stamp(recording.fixed[buffer], self.stamp, self)
         self.written_inputs = [self.slots[b] for b in given[len(self.fixed) :] if b in changed]
 
-    def __call__(self, arguments: list[Any]) -> Any:
-        """Return DECLINED, having done nothing, if memory that it writes is another operand too."""
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        """Return DECLINED, having done nothing, if a layout differs or written memory overlaps."""
         arrays = self.fixed.copy()
         for owner, field in self.inputs:
             source: Any = arguments[owner] if type(owner) is int else owner
@@ -92,12 +93,17 @@ class Replay:
             arrays.append(source if type(source) is np.ndarray else source._array)
         for shape, dtype in self.allocations:
             arrays.append(native.empty(shape, dtype))
-        self.stamp.renew()
-        for slot in self.written_inputs:
-            writes.note_write(arrays[slot])
 
         seconds: list[float] | None = [] if mode.profile else None
-        if not native.run_program(self.program, tuple(arrays), seconds):
+        ran = True  # if it raises, it may have run in part
+        try:
+            ran = native.run_program(self.program, tuple(arrays), seconds)
+        finally:
+            if ran:
+                self.stamp.renew()
+                for slot in self.written_inputs:
+                    writes.note_write(arrays[slot])
+        if not ran:
             return DECLINED
         if seconds:
             mode.profile.add_all(zip(self.names, seconds, strict=True))
@@ -120,7 +126,7 @@ class Replay:
         root = arrays[self.slots[ref.buffer]]
         return root if ref == self.layouts[ref.buffer] else np.asarray(_Window(root, ref))
 
-    def _make(self, value: Any, arrays: list[Array], arguments: list[Any]) -> Any:
+    def _make(self, value: Any, arrays: list[Array], arguments: Sequence[Any]) -> Any:
         if type(value) is Made:
             array = self._view(value.ref, arrays)
             if value.had_graph and value.requires_grad:
