@@ -37,9 +37,8 @@ def _training(
     for name in names:
         net = NETWORKS[name]
         ways = {
-            "needle jit, epoch": ("with_needle", "epoch"),
-            "needle jit, step": ("with_needle", "step"),
-            "needle eager": ("with_needle", None),
+            "needle jit": ("with_needle", True),
+            "needle eager": ("with_needle", False),
             "numpy by hand": ("with_numpy",),
             "PyTorch": ("with_torch", False),
             "torch.compile": ("with_torch", True),
@@ -52,15 +51,10 @@ def _training(
         }
         with Arena(rounds) as arena:
             scores = results[name] = arena.race(entries, LOSS_TOLERANCE)
-        epoch, step, eager, *peers = scores.values()
-        ratios = _speedup(epoch, peers), _speedup(step, peers), _speedup(eager, [scores["PyTorch"]])
+        jit, eager, *peers = scores.values()
+        ratios = _speedup(jit, peers), _speedup(eager, [scores["PyTorch"]])
         columns.append([*map(_ms, scores.values()), *(f"**{ratio}**" for ratio in ratios)])
-    labels = [
-        *entries,
-        "jitted epoch vs fastest peer",
-        "jitted step vs fastest peer",
-        "eager vs PyTorch",
-    ]
+    labels = [*entries, "jit vs fastest peer", "eager vs PyTorch"]
     table(title, ["", *results], [list(row) for row in zip(labels, *columns, strict=True)])
     return results
 
@@ -155,7 +149,7 @@ def passes(rounds: int) -> None:
     ]
     for name, course in cases:
         entries = {
-            p: Entry("with_needle", "train", (NETWORKS[name], "step", p, course))
+            p: Entry("with_needle", "train", (NETWORKS[name], True, p, course))
             for p in ["", *left_out]
         }
         with Arena(rounds) as arena:
@@ -180,7 +174,7 @@ def limits(rounds: int) -> None:
             return list(arena.race({"first": first, "second": second}, math.inf).values())
 
     ours, peak = pair(
-        Entry("with_needle", "train", (mlp, "step")), Entry("bare_metal", "fma_peak", (flop,))
+        Entry("with_needle", "train", (mlp, True)), Entry("bare_metal", "fma_peak", (flop,))
     )
     early, late = pair(*(Entry("with_needle", "idle_adam", (steps,)) for steps in (100, 2000)))
     small, large = pair(

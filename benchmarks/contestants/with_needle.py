@@ -50,12 +50,12 @@ def _epoch(
     return epoch
 
 
-def train(net: w.Network, jit: str | None, without: str = "", course_spelling: bool = False) -> Job:
+def train(net: w.Network, jit: bool, without: str = "", course_spelling: bool = False) -> Job:
     if without:
         setattr(passes, without, WITHOUT[without])
     step, weights = training_step(net, ndl.Tensor if course_spelling else None)
-    epoch = _epoch(ndl.jit(step) if jit == "step" else step, net.data(), net.batch)
-    return Job(ndl.jit(epoch) if jit == "epoch" else epoch, lambda: net.loss(weights))
+    epoch = _epoch(ndl.jit(step) if jit else step, net.data(), net.batch)
+    return Job(epoch, lambda: net.loss(weights))
 
 
 def first_call(net: w.Network) -> Job:

@@ -27,7 +27,7 @@ constexpr Index kMaxPanels = 64;
 constexpr Index kDotColumns = 60;  // whole tiles of 5, and a strip of them fits a scratch tile
 constexpr Index kNarrow = 12;      // columns
 constexpr Index kLine = 64;
-constexpr double kGrain = 1 << 13;  // vector multiply-adds
+constexpr double kGrain = 10000;  // vector multiply-adds
 
 struct Range {
   Index first, last;

@@ -12,10 +12,13 @@ from needle.ops.shapes import Reshape, Transpose, sum_to
 class MatMul(KernelOp):
     def compute(self, a: Array, b: Array) -> Array:
         device = self.device
+        if a.ndim == 2 == b.ndim and a.dtype is b.dtype and a.dtype.kind == "f":
+            (m, k), (inner, n) = a.shape, b.shape
+            if k == inner:  # the commonest case, which is quick enough to feel the rest
+                device.matmul(out := device.empty((m, n), a.dtype), a, b)
+                return out
         if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
             raise ValueError(f"matmul: cannot multiply {a.shape} by {b.shape}: inner sizes differ")
-        if a.dtype is b.dtype and a.dtype.kind == "f":
-            return self.multiply(a, b)
         dtype = promote(a.dtype, b.dtype)
         working = dtype if dtype.kind == "f" else int64
         return device.cast(self.multiply(device.cast(a, working), device.cast(b, working)), dtype)
