@@ -4,12 +4,12 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import programs, races
+from benchmarks import ablation, programs, races
 
 SECTIONS = {
     section.__name__: section
     for section in (
-        races.training, races.one_thread, races.avx2, races.limits, races.passes, races.matmul,
+        races.training, races.one_thread, races.avx2, races.limits, ablation.passes, races.matmul,
         races.overheads, races.convolution, programs.whole_run, programs.footprint, programs.mpi,
     )
 }  # fmt: skip

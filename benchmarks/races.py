@@ -141,29 +141,6 @@ def convolution(rounds: int) -> None:
         table(title, ["contestant", "ms", "vs fastest peer", "peak MB"], rows)
 
 
-def passes(rounds: int) -> None:
-    rows = []
-    left_out = ["drop_dead_work", "fuse", "keep_in_tiles", "plan_buffers"]
-    cases = [(name, False) for name in ("mlp", "regression", "deep, momentum", "wide, Adam")] + [
-        ("mlp", True)
-    ]
-    for name, course in cases:
-        entries = {
-            p: Entry("with_needle", "train", (NETWORKS[name], True, p, course))
-            for p in ["", *left_out]
-        }
-        with Arena(rounds) as arena:
-            full, *partial = arena.race(entries, 0).values()
-        rows.append(
-            [name + ", on ndl.Tensor batches" * course, *(_speedup(full, [x]) for x in partial)]
-        )
-    table(
-        "What each of jit's passes wins: time without it, over time with it",
-        ["network", *left_out],
-        rows,
-    )
-
-
 def limits(rounds: int) -> None:
     mlp = NETWORKS["mlp"]
     pixels, hidden, classes = mlp.widths

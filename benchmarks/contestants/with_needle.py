@@ -8,17 +8,6 @@ import needle as ndl
 from benchmarks import workloads as w
 from benchmarks.harness import Job
 from needle.nn import functional as F
-from needle.tracing import passes
-
-# What stands in for each of jit's passes when it is left out.
-WITHOUT: dict[str, Callable[..., Any]] = {
-    "drop_dead_work": lambda calls, private: calls,
-    "fuse": lambda calls: [[call] for call in calls],
-    "keep_in_tiles": lambda groups, private, run=passes.keep_in_tiles: run(groups, set()),
-    "plan_buffers": lambda groups, sizes, run=passes.plan_buffers: run(
-        [[call for group in groups for call in group]], sizes
-    ),
-}
 
 
 def training_step(net: w.Network, leaf: Any = None) -> tuple[Callable[..., None], list[Any]]:
@@ -50,10 +39,8 @@ def _epoch(
     return epoch
 
 
-def train(net: w.Network, jit: bool, without: str = "", course_spelling: bool = False) -> Job:
-    if without:
-        setattr(passes, without, WITHOUT[without])
-    step, weights = training_step(net, ndl.Tensor if course_spelling else None)
+def train(net: w.Network, jit: bool, leaf: Any = None) -> Job:
+    step, weights = training_step(net, leaf)
     epoch = _epoch(ndl.jit(step) if jit else step, net.data(), net.batch)
     return Job(epoch, lambda: net.loss(weights))
 
