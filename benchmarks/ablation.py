@@ -14,7 +14,14 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.harness import table
-from benchmarks.workloads import NETWORKS
+from benchmarks.workloads import NETWORKS, Network
+
+CASES = {
+    **{name: NETWORKS[name] for name in ("mlp", "regression", "deep, Adam")},
+    "1000-1000-10, batch 8, SGD": Network((1000, 1000, 10), 8, 50, "sgd", 0.001),
+    "20-256-256-256-10, batch 8192, SGD": Network((20, 256, 256, 256, 10), 8192, 3, "sgd", 0.01),
+    "softmax, on `ndl.Tensor` batches": NETWORKS["softmax"],
+}
 
 # What stands in for each pass, given the pass itself and its arguments.
 WITHOUT: dict[str, Callable[..., Any]] = {
@@ -31,8 +38,9 @@ def passes(rounds: int) -> None:
     from needle.tracing import passes as module
 
     rows = []
-    for name, leaf in [*((name, None) for name in NETWORKS), ("softmax", ndl.Tensor)]:
-        jobs = [train(NETWORKS[name], True, leaf) for _ in range(len(WITHOUT) + 1)]
+    for name, net in CASES.items():
+        leaf = ndl.Tensor if "Tensor" in name else None
+        jobs = [train(net, True, leaf) for _ in range(len(WITHOUT) + 1)]
         jobs[0].run()
         for job, (left_out, stand_in) in zip(jobs[1:], WITHOUT.items(), strict=True):
             with mock.patch.object(module, left_out, partial(stand_in, getattr(module, left_out))):
@@ -41,7 +49,5 @@ def passes(rounds: int) -> None:
         while time.perf_counter() < deadline or len(times) < rounds:
             times.append([timeit.timeit(job.run, number=1) for job in jobs])
         ratios = np.median(np.divide(times, np.array(times)[:, :1]), axis=0)[1:]
-        rows.append(
-            [name + ", on `ndl.Tensor` batches" * bool(leaf), *(f"{r:.2f}x" for r in ratios)]
-        )
+        rows.append([name, *(f"{ratio:.2f}x" for ratio in ratios)])
     table("Time without each of jit's passes, over time with it", ["network", *WITHOUT], rows)
