@@ -64,7 +64,6 @@ class Variant:
         self.grad_mode, self.arity = mode.grad, len(arguments)
         self.reach, self.known = reach, reach.tensors
         self.shared = self._shared(arguments)
-        self.shares = any(self.shared)
         places = [*reach.places, *recording.watched]
         for tensor in self.known.values():
             places.append((tensor, "requires_grad"))
@@ -98,9 +97,7 @@ class Variant:
         return [id(x) if id(x) in self.known else 0 for x in arguments]
 
     def fits(self, arguments: list[Any]) -> bool:
-        if (self.shares or not self.known.keys().isdisjoint(map(id, arguments))) and self._shared(
-            arguments
-        ) != self.shared:
+        if self._shared(arguments) != self.shared:
             return False
         for owner, field, layout in self.inputs:
             value = getattr(tensor_of(owner, arguments), field, None)
