@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from needle import backend_numpy
 from needle.arrays import broadcast_shapes, promote
-from needle.backend import KERNELS, Array, Backend, DType, Shape
+from needle.backend import reference
+from needle.backend.protocol import KERNELS, Array, Backend, DType, Shape
 from needle.backend_cpu import native
 
 Kernel = Callable[..., Any]
@@ -102,7 +102,7 @@ class Device(threading.local):
 
 DEVICES = {
     "cpu": Device("cpu", native),
-    "cpu_numpy": Device("cpu_numpy", backend_numpy),
+    "cpu_numpy": Device("cpu_numpy", reference),
 }
 _NO_GPU = Device("cuda", None)
 

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from needle import backend_numpy
+from needle.backend import reference
 from needle.backend_cpu import native
 
 ERRORS = (TypeError, ValueError, IndexError, RuntimeError, MemoryError, OverflowError)
@@ -61,7 +61,7 @@ def nearly_valid_call(rng):
         [
             lambda: (
                 "map",
-                [rng.choice(list(backend_numpy.MAPS)), a(m, n), *[a(n)] * rng.randrange(8)],
+                [rng.choice(list(reference.MAPS)), a(m, n), *[a(n)] * rng.randrange(8)],
             ),
             lambda: (
                 "reduce",

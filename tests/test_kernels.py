@@ -7,7 +7,7 @@ import pytest
 from helpers import close, identical
 
 import needle as ndl
-from needle import backend_numpy
+from needle.backend import reference
 from needle.backend_cpu import native
 
 FLOATS = [np.dtype("float32"), np.dtype("float64")]
@@ -66,9 +66,9 @@ def test_within_4_ulp(op, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("op", backend_numpy.MAPS)
+@pytest.mark.parametrize("op", reference.MAPS)
 def test_maps_agree_on_special_values(op, dtype):
-    function = backend_numpy.MAPS[op]
+    function = reference.MAPS[op]
     arity = (
         {"erf": 1, "where": 3}.get(op)
         or getattr(function, "nin", 0)
@@ -77,9 +77,9 @@ def test_maps_agree_on_special_values(op, dtype):
     # An FMA does not round, or overflow, in the middle.
     values = [0, 1, 0.5, 2, np.inf, np.nan] if arity > 2 else SPECIAL
     inputs = np.array(list(itertools.product(values, repeat=arity))).astype(dtype).T.copy()
-    ours, reference = (device.apply(op, *inputs) for device in (ndl.cpu(), ndl.cpu_numpy()))
+    ours, expected = (device.apply(op, *inputs) for device in (ndl.cpu(), ndl.cpu_numpy()))
     info = np.finfo(dtype)
-    np.testing.assert_allclose(ours, reference, 8 * info.eps, 4 * info.smallest_subnormal)
+    np.testing.assert_allclose(ours, expected, 8 * info.eps, 4 * info.smallest_subnormal)
 
 
 def test_every_conversion():
@@ -108,10 +108,10 @@ def test_maps_in_random_layouts(threads):
         ]
         inputs = [scrambled(rng, s, rng.choice(list("fffdlB"))) for s in shapes]
         ours = scrambled(rng, shape, rng.choice(list("ffdl?")))
-        reference = np.empty_like(ours)
+        expected = np.empty_like(ours)
         native.map("where", ours, *inputs)
-        backend_numpy.map("where", reference, *inputs)
-        identical(ours, reference)
+        reference.map("where", expected, *inputs)
+        identical(ours, expected)
 
 
 @pytest.mark.parametrize("op", ["sum", "max", "min", "argmax"])
@@ -124,7 +124,7 @@ def test_reductions_in_random_layouts(op, threads):
         for count, out in (1, results[0]), (3, results[1]):
             threads(count)
             native.reduce(op, out, a)
-        backend_numpy.reduce(op, results[2], a)
+        reference.reduce(op, results[2], a)
         identical(results[0], results[1])
         close(
             results[0],
@@ -181,7 +181,7 @@ def test_softmax_loss_and_random(dtype, threads):
         results = [
             [np.empty(s, dtype) for s in (rows, logits.shape, logits.shape)] for _ in range(2)
         ]
-        for kernels, (losses, slopes, noise) in zip((native, backend_numpy), results, strict=True):
+        for kernels, (losses, slopes, noise) in zip((native, reference), results, strict=True):
             kernels.softmax_loss(losses, slopes, logits, labels)
             kernels.random(noise, np.array(-(2**40) + rows))
         close(results[0][0], results[1][0], 8 * np.finfo(dtype).eps)

@@ -1,5 +1,5 @@
 // The kernels. Each checks its operands and plans its work once, and returns a step to run.
-// backend.py says what they compute.
+// backend/protocol.py says what they compute.
 #pragma once
 
 #include <vector>

@@ -49,7 +49,7 @@ NEEDLE_INLINE V flushed(V x) {
   return abs(x) < Limits<V>::min() ? V{} : x;
 }
 
-// backend_numpy.py says what each of these means.
+// backend/reference.py says what each of these means.
 constexpr MapOp kMapOps[] = {
     op<1, numbers>("copy", [](auto x) { return x; }),
     op<1, numbers>("negate", [](auto x) { return -x; }),

@@ -22,7 +22,7 @@ Dtype dtype_of(py::handle dtype);
 // Reads one array operand of a call.
 using ReadView = std::function<View(py::handle operand, bool written)>;
 
-// `arguments` are those of the kernel of that name in backend.py.
+// `arguments` are those of the kernel of that name in backend/protocol.py.
 Step plan_call(std::string_view kernel, const py::tuple& arguments, const ReadView& read);
 void add_to_chain(Chain& chain, const py::tuple& map_arguments, const ReadView& read);
 

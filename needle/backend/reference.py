@@ -1,4 +1,4 @@
-"""The reference backend: each kernel of backend.py, in plain numpy."""
+"""The reference backend: each kernel of protocol.py, in plain numpy."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from needle.backend import Array, DType
+from needle.backend.protocol import Array, DType
 
 empty = np.empty
 
