@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+EXTRAS = {"pandas": "csv", "matplotlib": "plot"}  # the apps import these when they need them
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, description: str | None) -> None:
@@ -71,8 +73,18 @@ def run(main: Callable[[], None]) -> None:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (OSError, ValueError, RuntimeError, ImportError, MemoryError, ArithmeticError) as error:
-        _fail(f"error: {' '.join(str(error).splitlines()) or type(error).__name__}", 1)
+    except ImportError as error:
+        package = (error.name or "").partition(".")[0]
+        if extra := EXTRAS.get(package):
+            fix = f"in needle's source folder, run: pip install -e '.[{extra}]'"
+            _fail(f"error: this needs {package}, from needle's extra '{extra}'; {fix}", 1)
+        _fail(f"error: {_one_line(error)}", 1)
+    except (OSError, ValueError, RuntimeError, MemoryError, ArithmeticError) as error:
+        _fail(f"error: {_one_line(error)}", 1)
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).splitlines()) or type(error).__name__
 
 
 def _fail(message: str, status: int) -> NoReturn:

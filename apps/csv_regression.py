@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 import needle as ndl
 from needle import nn
-from needle.backend import Array
 
 BATCH, LEARNING_RATE, WEIGHT_DECAY = 32, 0.003, 0.03
 MIN_ROWS = 5
@@ -37,35 +36,37 @@ def parse() -> Namespace:
 class Scale:
     """Standardises columns by the rows that it was made from. A constant column becomes zeros."""
 
-    def __init__(self, rows: Array) -> None:
+    def __init__(self, rows: np.ndarray) -> None:
         self.mean = rows.mean(axis=0)
         self.spread = np.where(np.ptp(rows, axis=0) > 0, rows.std(axis=0), 0)
 
-    def apply(self, rows: Array, device: str | None) -> ndl.Tensor:
+    def apply(self, rows: np.ndarray, device: str | None) -> ndl.Tensor:
         scaled = (rows - self.mean) / np.where(self.spread > 0, self.spread, np.inf)
         return ndl.tensor(scaled, ndl.float32, device)
 
 
 class Regressor:
-    def __init__(self, X: Array, y: Array, device: str | None) -> None:
+    def __init__(self, X: np.ndarray, y: np.ndarray, device: str | None) -> None:
         self.inputs, self.outputs, self.device = Scale(X), Scale(y), device
         self.network = nn.Sequential(
             nn.Linear(X.shape[1], 16), nn.ReLU(), nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 1)
         ).to(ndl.device(device))
 
     @ndl.no_grad()
-    def predict(self, X: Array) -> Array:
-        scaled: Array = self.network(self.inputs.apply(X, self.device)).numpy()
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        scaled = self.network(self.inputs.apply(X, self.device)).numpy()
         return scaled * self.outputs.spread + self.outputs.mean
 
 
-def rmse(predictions: Array, y: Array) -> float:
+def rmse(predictions: np.ndarray, y: np.ndarray) -> float:
     return math.sqrt(np.mean((predictions - y) ** 2))
 
 
 def fit(
-    training: tuple[Array, Array], validation: tuple[Array, Array], options: Namespace
-) -> tuple[Regressor, Array]:
+    training: tuple[np.ndarray, np.ndarray],
+    validation: tuple[np.ndarray, np.ndarray],
+    options: Namespace,
+) -> tuple[Regressor, np.ndarray]:
     """Return the model as it was after its best epoch, and each epoch's two RMSEs."""
     model = Regressor(*training, options.device)
     network, loss = model.network, nn.MSELoss()
@@ -93,7 +94,7 @@ def fit(
     return model, np.array(history)
 
 
-def write_predictions(path: Path, name: str, predictions: Array) -> None:
+def write_predictions(path: Path, name: str, predictions: np.ndarray) -> None:
     # A spreadsheet would run a name that starts like a formula.
     header = f"'{name}" if name.startswith(("=", "+", "-", "@")) else name
     with path.open("w", newline="", encoding="utf-8") as file:

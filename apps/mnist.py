@@ -4,6 +4,7 @@ import math
 import zlib
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,13 +55,15 @@ def score(logits: ndl.Tensor, labels: ndl.Tensor) -> list[float]:
 
 def train(
     build: Callable[[int, int, Namespace], ndl.nn.Module],
+    step: Callable[..., None],
     options: Namespace,
     momentum: float = 0.0,
     decay: float = 1.0,
 ) -> None:
     """Train `build(pixels, classes, options)` by SGD, on batches in file order.
 
-    Each epoch prints a row of the table, and multiplies the learning rate by `decay`.
+    `step(model, optimizer, images, labels)` learns from one batch. Each epoch prints a row of the
+    table, and multiplies the learning rate by `decay`.
     """
     leader = not options.mpi or ndl.distributed.rank == 0
     device = ndl.device(options.device)
@@ -93,13 +96,8 @@ def train(
         history, position = ndl.distributed.broadcast((history, schedule.state_dict()))
         schedule.load_state_dict(position)
 
-    loss = ndl.nn.SoftmaxLoss()
-
-    def eager_step(images: ndl.Tensor, labels: ndl.Tensor) -> None:
-        loss(model(images), labels).backward()
-        optimizer.step()
-
-    step = eager_step if options.no_jit else ndl.jit(eager_step)
+    step = partial(step, model, optimizer)
+    step = step if options.no_jit else ndl.jit(step)
     forward = model if options.no_jit else ndl.jit(model)
     if leader:
         print(_row(COLUMNS), flush=True)

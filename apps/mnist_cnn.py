@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 
 from needle.apps import cli, mnist
+from needle.apps.mnist_mlp import step
 
 import needle as ndl
 from needle import nn
@@ -24,13 +25,12 @@ class ConvolutionalNetwork(nn.Module):
         )  # fmt: skip
 
     def forward(self, images: ndl.Tensor) -> ndl.Tensor:
-        logits: ndl.Tensor = self.layers(images.reshape(len(images), 1, self.side, self.side))
-        return logits
+        return self.layers(images.reshape(len(images), 1, self.side, self.side))
 
 
 def main() -> None:
     options = mnist.parser(__doc__, epochs=5, lr=0.03, batch=50).parse_args()
-    mnist.train(ConvolutionalNetwork, options, momentum=0.9, decay=0.6)
+    mnist.train(ConvolutionalNetwork, step, options, momentum=0.9, decay=0.6)
 
 
 if __name__ == "__main__":

@@ -17,10 +17,19 @@ class TwoLayerNetwork(ndl.nn.Module):
         return ndl.relu(images @ self.W1) @ self.W2
 
 
+def step(
+    model: ndl.nn.Module, optimizer: ndl.optim.Optimizer, images: ndl.Tensor, labels: ndl.Tensor
+) -> None:
+    """Learn from one batch."""
+    loss = ndl.nn.functional.cross_entropy(model(images), labels)
+    loss.backward()  # leaves the slope of the loss by each weight in that weight's .grad
+    optimizer.step()  # weight -= lr * weight.grad, which uses the gradients up
+
+
 def main() -> None:
     parser = mnist.parser(__doc__, epochs=20, lr=0.2)
     parser.add_argument("--hidden", type=cli.count, default=400, help="hidden units")
-    mnist.train(TwoLayerNetwork, parser.parse_args())
+    mnist.train(TwoLayerNetwork, step, parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from argparse import Namespace
 
 from needle.apps import cli, mnist
+from needle.apps.mnist_mlp import step
 
 import needle as ndl
 
@@ -16,7 +17,8 @@ class SoftmaxRegression(ndl.nn.Module):
 
 
 def main() -> None:
-    mnist.train(SoftmaxRegression, mnist.parser(__doc__, epochs=10, lr=0.2).parse_args())
+    options = mnist.parser(__doc__, epochs=10, lr=0.2).parse_args()
+    mnist.train(SoftmaxRegression, step, options)
 
 
 if __name__ == "__main__":

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from needle.backend import Array
-from needle.extras import require
-
 
 def _figure(**options: Any) -> Any:
-    return require("matplotlib.figure", "plot").Figure(layout="constrained", **options)
+    from matplotlib.figure import Figure
+
+    return Figure(layout="constrained", **options)
 
 
 def check(path: Path | None) -> None:
@@ -20,7 +19,7 @@ def check(path: Path | None) -> None:
         raise ValueError(f"--plot {path}: name a file that ends in .png, .svg or .pdf")
 
 
-def _curves(axes: Any, title: str, curves: dict[str, Array]) -> None:
+def _curves(axes: Any, title: str, curves: dict[str, np.ndarray]) -> None:
     for label, values in curves.items():
         axes.plot(values, label=label, marker="." if len(values) <= 40 else None)
     axes.set_title(title, parse_math=False)
@@ -30,7 +29,7 @@ def _curves(axes: Any, title: str, curves: dict[str, Array]) -> None:
     axes.legend()
 
 
-def regression(path: Path, target: str, history: Array, baseline: float) -> None:
+def regression(path: Path, target: str, history: np.ndarray, baseline: float) -> None:
     figure = _figure(figsize=(6, 4))
     axes = figure.subplots()
     axes.axhline(baseline, color="gray", linestyle="--", label="predicting the mean")
@@ -38,7 +37,7 @@ def regression(path: Path, target: str, history: Array, baseline: float) -> None
     figure.savefig(path)
 
 
-def _confusions(axes: Any, labels: Array, guesses: Array, classes: int) -> None:
+def _confusions(axes: Any, labels: np.ndarray, guesses: np.ndarray, classes: int) -> None:
     counts = np.zeros((classes, classes), int)
     np.add.at(counts, (labels, guesses), 1)
     mistakes = counts * (1 - np.eye(classes))
@@ -50,7 +49,9 @@ def _confusions(axes: Any, labels: Array, guesses: Array, classes: int) -> None:
             axes.text(column, row, counts[row, column], ha="center", va="center", size=8)
 
 
-def mnist(path: Path, history: Array, images: Array, labels: Array, chances: Array) -> None:
+def mnist(
+    path: Path, history: np.ndarray, images: np.ndarray, labels: np.ndarray, chances: np.ndarray
+) -> None:
     figure = _figure(figsize=(12, 5.6))
     top, bottom = figure.subfigures(2, height_ratios=(2.7, 1))
     loss, error, confusions = top.subplots(1, 3)

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import needle as ndl
-from needle.backend import Array
 from needle.data import parse_mnist
 
 __all__ = [
@@ -18,16 +19,16 @@ def add(x: Any, y: Any) -> Any:
     return x + y
 
 
-def softmax_loss(Z: Array, y: Array) -> float:
+def softmax_loss(Z: np.ndarray, y: np.ndarray) -> float:
     """The mean cross-entropy of (n, classes) logits and (n,) labels, computed in Z's dtype."""
     return float(ndl.nn.SoftmaxLoss()(Z, y))
 
 
 def _epoch(
     model: Callable[..., ndl.Tensor],
-    X: Array,
-    y: Array,
-    arrays: list[Array],
+    X: np.ndarray,
+    y: np.ndarray,
+    arrays: list[np.ndarray],
     lr: float,
     batch: int,
     device: ndl.Device,
@@ -45,19 +46,21 @@ def _epoch(
 
 
 def softmax_regression_epoch(
-    X: Array, y: Array, theta: Array, lr: float = 0.1, batch: int = 100
+    X: np.ndarray, y: np.ndarray, theta: np.ndarray, lr: float = 0.1, batch: int = 100
 ) -> None:
     """One epoch of SGD on the logits X @ theta, on the numpy backend. Updates theta in place."""
     _epoch(ndl.matmul, X, y, [theta], lr, batch, ndl.cpu_numpy())
 
 
 def softmax_regression_epoch_cpp(
-    X: Array, y: Array, theta: Array, lr: float = 0.1, batch: int = 100
+    X: np.ndarray, y: np.ndarray, theta: np.ndarray, lr: float = 0.1, batch: int = 100
 ) -> None:
     """`softmax_regression_epoch`, on the C++ backend."""
     _epoch(ndl.matmul, X, y, [theta], lr, batch, ndl.cpu())
 
 
-def nn_epoch(X: Array, y: Array, W1: Array, W2: Array, lr: float = 0.1, batch: int = 100) -> None:
+def nn_epoch(
+    X: np.ndarray, y: np.ndarray, W1: np.ndarray, W2: np.ndarray, lr: float = 0.1, batch: int = 100
+) -> None:
     """One epoch of SGD on the logits relu(X @ W1) @ W2. Updates W1 and W2 in place."""
     _epoch(lambda x, w1, w2: ndl.relu(x @ w1) @ w2, X, y, [W1, W2], lr, batch, ndl.device())

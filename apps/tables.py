@@ -7,9 +7,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from needle.backend import Array
-from needle.extras import require
-
 MAX_CELLS = 50_000_000
 _THOUSANDS = r"[-+]?[1-9]\d{0,2}%s\d{3}"
 
@@ -26,7 +23,9 @@ class Table:
     """Text cells under their column names. Without a header, the names are "1", "2" and so on."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.pandas = path, require("pandas", "csv")
+        import pandas
+
+        self.path, self.pandas = path, pandas
         cells = self._read_cells()
         filled = (cells != "").to_numpy()
         cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
@@ -107,7 +106,7 @@ class Table:
             raise ValueError(f"{self.path} has no column {name!r}; it has {listed}")
         return matches[0]
 
-    def numbers(self, columns: Iterable[int]) -> Array:
+    def numbers(self, columns: Iterable[int]) -> np.ndarray:
         """These columns as a (rows, columns) array of finite float64."""
         columns = list(columns)
         for column in (column for column in columns if not self.names[column]):
@@ -118,7 +117,7 @@ class Table:
             )
         text = self.pandas.Series(self.cells.iloc[:, columns].to_numpy().ravel(), dtype=object)
 
-        def fail(bad: Array, problem: str) -> NoReturn:
+        def fail(bad: np.ndarray, problem: str) -> NoReturn:
             row, column = divmod(first := int(bad.argmax()), len(columns))
             where = f"line {self.cells.index[row] + 1}, column {self.names[columns[column]]!r}"
             what = f"{text[first][:40]!r} {problem}" if text[first] else "the cell is empty"

@@ -1,41 +1,38 @@
 """needle: a small autograd framework. Use it as `import needle as ndl`."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from needle import autograd as autograd
 from needle import data, init, nn, ops, optim
-from needle.arrays import bool_ as bool
-from needle.arrays import float32, float64, int64
 from needle.autograd import Tensor, TensorOp
+from needle.autograd.leaves import tensor
+from needle.autograd.modes import enable_grad, no_grad
+from needle.backend import Device
+from needle.backend.devices import cpu, cpu_numpy, cuda, device
+from needle.backend.dtypes import bool_ as bool
+from needle.backend.dtypes import float32, float64, int64
 from needle.backend_cpu import get_num_threads, set_num_threads
 from needle.debug import detect_anomaly, draw, explain, gradcheck, profile
-from needle.devices import Device, cpu, cpu_numpy, cuda, device
-from needle.factories import (
+from needle.ops import *  # noqa: F403
+from needle.ops.factories import (
     FloatTensor,
     arange,
     eye,
     from_dlpack,
     from_numpy,
     full,
-    get_rng_state,
     linspace,
-    manual_seed,
     one_hot,
     ones,
     ones_like,
-    rand,
-    randint,
-    randn,
-    set_rng_state,
-    tensor,
     zeros,
     zeros_like,
-)  # fmt: skip
-from needle.functional import grad, hessian, jacobian, jvp, value_and_grad, vjp
-from needle.modes import enable_grad, no_grad
-from needle.ops import *  # noqa: F403
+)
+from needle.ops.random import get_rng_state, manual_seed, rand, randint, randn, set_rng_state
 from needle.serialization import load, save
 from needle.tracing import jit
+from needle.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 
 __version__ = "0.1.0"
 
@@ -52,8 +49,11 @@ __all__ = [
 ]  # fmt: skip
 __all__ += ops.__all__
 
+if TYPE_CHECKING:  # to which a module's __getattr__ would mean that every name exists
+    from needle import distributed as distributed
+else:
 
-def __getattr__(name: str) -> Any:
-    if name == "distributed":  # importing it starts MPI
-        return importlib.import_module("needle.distributed")
-    raise AttributeError(f"module 'needle' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        if name == "distributed":  # importing it starts MPI
+            return importlib.import_module("needle.distributed")
+        raise AttributeError(f"module 'needle' has no attribute {name!r}")

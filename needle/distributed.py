@@ -15,13 +15,16 @@ from typing import Any
 import numpy as np
 
 from needle import backend_cpu
-from needle.arrays import promote
-from needle.autograd import UNSTORED, wrap
-from needle.backend import Array
-from needle.extras import require
-from needle.factories import get_rng_state, set_rng_state
-from needle.modes import mode, no_grad
+from needle.autograd import KernelOp, Tensor
+from needle.autograd.modes import no_grad
+from needle.autograd.spent import store_grad, unspent_grad
+from needle.backend import Array, Device, HostArray, devices
+from needle.backend.dtypes import float64, promote
+from needle.ops.factories import from_numpy, ones, zeros
+from needle.ops.mutation import Write
+from needle.ops.random import get_rng_state, set_rng_state
 from needle.optim import Optimizer, clip_grad_norm
+from needle.utils.extras import require
 
 MPI = require("mpi4py.MPI", "mpi")
 
@@ -96,6 +99,18 @@ def broadcast(value: Any) -> Any:
     return _world.bcast(value)
 
 
+class _InPython(KernelOp):
+    """Runs a function of numpy arrays for its effects, as one step that nothing looks into."""
+
+    differentiable = False
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def compute_on(self, device: Device, *arrays: Array) -> Array:
+        return device.call(self.function, *arrays)
+
+
 class DataParallel:
     """Wraps an optimizer, so that each step uses the gradient of all ranks' shares together.
 
@@ -105,10 +120,18 @@ class DataParallel:
 
     optimizer: Optimizer
     max_norm: float | None
-    _weight: Array
+    _weight: Tensor
+    _flat: Tensor
 
     def __init__(self, optimizer: Optimizer, max_norm: float | None = None) -> None:
-        vars(self).update(optimizer=optimizer, max_norm=max_norm, _weight=np.ones(()))
+        params = optimizer.params
+        size = sum(p.numel() for p in params) + len(params) + 1
+        vars(self).update(
+            optimizer=optimizer,
+            max_norm=max_norm,
+            _weight=ones((), dtype=float64, device=params[0].device),
+            _flat=zeros(size, dtype=promote(*{p.dtype for p in params}), device=devices.cpu()),
+        )
         ours = [f"{p.dtype} {p.shape}" for p in optimizer.params]
         if ours != (first := broadcast(ours)):
             raise ValueError(f"the models differ: rank 0 has {first}, and rank {rank} has {ours}")
@@ -122,9 +145,13 @@ class DataParallel:
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.optimizer, name, value) if name not in vars(self) else vars(self).update(
-            {name: value}
-        )
+        if name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self.optimizer, name, value)
+
+    def __repr__(self) -> str:
+        return f"DataParallel, as rank {rank} of {world_size}: {self.optimizer!r}"
 
     def share(self, *batch: Any) -> Any:
         """Return this rank's rows of each array, and weight its next gradients by their number."""
@@ -134,44 +161,36 @@ class DataParallel:
             )
         (n,) = lengths
         first, last = n * rank // world_size, n * (rank + 1) // world_size
-        self.optimizer.params[0].device.map("copy", self._weight, last - first)
+        Write("copy", last - first)(self._weight)
         parts = tuple(x[first:last] for x in batch)
         return parts[0] if len(parts) == 1 else parts
 
     def step(self) -> None:
         """Average the gradients of a mean loss over the ranks, and step. All must call it."""
-        params = self.optimizer.params
         grads = {
-            i: grad._array for i, p in enumerate(params) if (grad := p._unspent_grad()) is not None
+            i: grad
+            for i, p in enumerate(self.optimizer.params)
+            if (grad := unspent_grad(p)) is not None
         }
-        size = sum(p.numel() for p in params) + len(params) + 1
-        flat = params[0].device.empty((size,), promote(*{p.dtype for p in params}))
-        # Which parameters move depends on the other ranks, so a replay calls back for all of it.
-        params[0].device.call(
-            partial(self._step, tuple(grads)), flat, self._weight, *grads.values()
-        )
+        # Which parameters move depends on the other ranks, so Python must decide it each time.
+        _InPython(partial(self._step, tuple(grads)))(self._weight, *grads.values())
 
-        if mode.recording:
-            for p in params:
-                p._spent_grad = UNSTORED
-
-    def _step(self, present: tuple[int, ...], flat: Array, weight: Array, *grads: Array) -> None:
-        """`flat` holds the weighted gradients, then who has one, and last the weight."""
-        params = self.optimizer.params
-        *slots, holders, total = np.split(
-            flat, np.cumsum([*(p.numel() for p in params), len(params)])
-        )
-        ours = (
-            dict(zip(present, grads, strict=True)) if weight else {}
-        )  # an empty share's may be NaN
+    def _step(self, present: tuple[int, ...], weight: HostArray, *grads: HostArray) -> bool:
+        """One all-reduce sums the weighted gradients, then who has one, and last the weights."""
+        params, host = self.optimizer.params, self._flat.device
+        *slots, holders, total = self._flat.split([*(p.numel() for p in params), len(params), 1])
+        ours = dict(zip(present, grads, strict=True)) if weight else {}  # an empty share's are NaN
         for i, (p, slot) in enumerate(zip(params, slots, strict=True)):
-            p.device.map("multiply", slot.reshape(p.shape), ours.get(i, 0), weight)
-            holders[i] = i in ours
-        total[...] = weight
-        _watch.wait(_world.Iallreduce(MPI.IN_PLACE, flat))
-        for p, slot, held in zip(params, slots, holders, strict=True):
-            mean = p.device.apply("divide", slot, total, dtype=p.dtype).reshape(p.shape)
-            p._grad, p._spent_grad = wrap(mean, p.device) if held else None, None
+            if i in ours:
+                Write("multiply", weight.item())(slot.reshape(p.shape), from_numpy(ours[i], host))
+            else:
+                slot.zero_()
+        holders.cached_data[...] = [i in ours for i in range(len(params))]
+        total.cached_data[...] = weight
+        _watch.wait(_world.Iallreduce(MPI.IN_PLACE, self._flat.cached_data))
+        for p, slot, held in zip(params, slots, holders.tolist(), strict=True):
+            store_grad(p, (slot / total).reshape(p.shape).to(p.device, p.dtype) if held else None)
         if self.max_norm is not None:
             clip_grad_norm(params, self.max_norm)
         self.optimizer.step()
+        return True

@@ -1,28 +1,25 @@
-"""Starting weights, each one draw from np.random.
-
-The shape is (fan_in, fan_out) unless `shape` is given. All take `device`, `dtype` and
-`requires_grad`.
-"""
+"""Starting weights, each one draw from np.random. The shape is (fan_in, fan_out) by default."""
 
 import math
-from typing import Any
+from functools import partial
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from needle.arrays import as_shape
 from needle.autograd import Tensor
-from needle.factories import sample
+from needle.backend.devices import DeviceLike
+from needle.backend.shapes import Sizes, as_shape
+from needle.ops.random import Distribution, sample
 
 _GAINS = {"relu": math.sqrt(2), "tanh": 5 / 3, "sigmoid": 1.0, "linear": 1.0}
 
 
-def _uniform(std: float, fans: tuple[int, int], shape: Any = None, **options: Any) -> Tensor:
-    bound = math.sqrt(3) * std
-    return sample(np.random.uniform, (-bound, bound), as_shape(shape or fans), **options)
+def _uniform(std: float) -> Distribution:
+    return partial(np.random.uniform, -math.sqrt(3) * std, math.sqrt(3) * std)
 
 
-def _normal(std: float, fans: tuple[int, int], shape: Any = None, **options: Any) -> Tensor:
-    return sample(np.random.normal, (0, std), as_shape(shape or fans), **options)
+def _normal(std: float) -> Distribution:
+    return partial(np.random.normal, 0, std)
 
 
 def _kaiming_std(fan_in: int, nonlinearity: str) -> float:
@@ -33,23 +30,61 @@ def _kaiming_std(fan_in: int, nonlinearity: str) -> float:
     return _GAINS[nonlinearity] / math.sqrt(fan_in)
 
 
-def xavier_uniform(fan_in: int, fan_out: int, gain: float = 1.0, **options: Any) -> Tensor:
+def xavier_uniform(
+    fan_in: int,
+    fan_out: int,
+    gain: float = 1.0,
+    *,
+    shape: Sizes | None = None,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Uniform within gain * sqrt(6 / (fan_in + fan_out))."""
-    return _uniform(gain * math.sqrt(2 / (fan_in + fan_out)), (fan_in, fan_out), **options)
+    draw = _uniform(gain * math.sqrt(2 / (fan_in + fan_out)))
+    return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
 
-def xavier_normal(fan_in: int, fan_out: int, gain: float = 1.0, **options: Any) -> Tensor:
+def xavier_normal(
+    fan_in: int,
+    fan_out: int,
+    gain: float = 1.0,
+    *,
+    shape: Sizes | None = None,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Normal, with standard deviation gain * sqrt(2 / (fan_in + fan_out))."""
-    return _normal(gain * math.sqrt(2 / (fan_in + fan_out)), (fan_in, fan_out), **options)
+    draw = _normal(gain * math.sqrt(2 / (fan_in + fan_out)))
+    return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
 
 def kaiming_uniform(
-    fan_in: int, fan_out: int, nonlinearity: str = "relu", **options: Any
+    fan_in: int,
+    fan_out: int,
+    nonlinearity: str = "relu",
+    *,
+    shape: Sizes | None = None,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Uniform within sqrt(6 / fan_in), for relu."""
-    return _uniform(_kaiming_std(fan_in, nonlinearity), (fan_in, fan_out), **options)
+    draw = _uniform(_kaiming_std(fan_in, nonlinearity))
+    return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
 
-def kaiming_normal(fan_in: int, fan_out: int, nonlinearity: str = "relu", **options: Any) -> Tensor:
+def kaiming_normal(
+    fan_in: int,
+    fan_out: int,
+    nonlinearity: str = "relu",
+    *,
+    shape: Sizes | None = None,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Normal, with standard deviation sqrt(2 / fan_in) for relu."""
-    return _normal(_kaiming_std(fan_in, nonlinearity), (fan_in, fan_out), **options)
+    draw = _normal(_kaiming_std(fan_in, nonlinearity))
+    return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)

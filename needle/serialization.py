@@ -13,12 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from needle import devices
-from needle.arrays import as_array
 from needle.autograd import Tensor
-from needle.backend import Array
-from needle.devices import Device
-from needle.factories import from_numpy
+from needle.backend import HostArray, devices
+from needle.backend.devices import DeviceLike
+from needle.backend.dtypes import as_host_array
+from needle.ops.factories import from_numpy
 
 FORMAT = "1"
 
@@ -27,7 +26,7 @@ class ForeignTensor(Tensor):
     """A tensor from a file that needle did not write, whose layout is therefore unknown."""
 
 
-def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
+def _encode(value: Any, name: str, arrays: dict[str, HostArray]) -> Any:
     def child(key: Any, item: Any) -> Any:
         if not isinstance(key, str | int):
             raise TypeError(f"save: a key must be a string or an integer, not {key!r}")
@@ -37,7 +36,7 @@ def _encode(value: Any, name: str, arrays: dict[str, Array]) -> Any:
         while name in arrays or name in ("", "__metadata__"):
             name += "_"
         # safetensors would write a strided array's memory in the wrong order.
-        arrays[name] = np.asarray(as_array(value), order="C")
+        arrays[name] = np.asarray(as_host_array(value), order="C")
         return {"foreign" if isinstance(value, ForeignTensor) else "tensor": name}
     if isinstance(value, Mapping):
         return {"dict": [[key, child(key, item)] for key, item in value.items()]}
@@ -75,7 +74,7 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     """
     import safetensors.numpy
 
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, HostArray] = {}
     metadata = {"needle_format": FORMAT, "needle_state": json.dumps(_encode(state, "", arrays))}
     contents = safetensors.numpy.save(arrays, metadata)
     target = Path(os.path.realpath(path))
@@ -96,7 +95,7 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def load(path: str | os.PathLike[str], device: Device | str | None = None) -> Any:
+def load(path: str | os.PathLike[str], device: DeviceLike = None) -> Any:
     """Read what `save` wrote, with tensors for arrays. Any other safetensors file gives a dict."""
     import safetensors
 

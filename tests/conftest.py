@@ -1,8 +1,12 @@
 import numpy as np
 import pytest
+import sealed
+from helpers import BACKENDS
 
 import needle as ndl
-from needle import devices
+from needle.backend import devices
+
+devices.DEVICES["sealed"] = sealed.DEVICE
 
 
 @pytest.fixture(autouse=True)
@@ -10,7 +14,7 @@ def _seeded():
     np.random.seed(0)
 
 
-@pytest.fixture(params=["cpu", "cpu_numpy"])
+@pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     """Runs a test with each backend as the default."""
     monkeypatch.setattr(devices, "_DEFAULT", ndl.device(request.param))

@@ -5,14 +5,35 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import needle as ndl
+from needle.autograd.tensor import wrap
+from needle.backend import host
 
 ROOT = Path(__file__).parents[1]
+BACKENDS = ["cpu_numpy", "cpu", "sealed"]  # the reference first
+host_only = pytest.mark.parametrize("backend", ["cpu_numpy", "cpu"], indirect=True)
 
 
 def leaf(values, **options):
     return ndl.tensor(values, **{"dtype": "float32", "requires_grad": True} | options)
+
+
+def placed(array, device=None):
+    """A tensor with the values and the strides of `array`, also where memory cannot be shared."""
+    device = ndl.device(device)
+    if device.on_host or array.size == 0:
+        return ndl.from_numpy(array, device)
+    low, high = np.lib.array_utils.byte_bounds(array)
+    start = array.ctypes.data - low
+    span = host.view(array, ((high - low) // array.itemsize,), (array.itemsize,), -start)
+    memory = ndl.tensor(span, device=device).cached_data
+    return wrap(device.storage.view(memory, array.shape, array.strides, start), device)
+
+
+def share_memory(a, b):
+    return a.device.storage.may_overlap(a.cached_data, b.cached_data)
 
 
 def as_numpy(x):

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from hypothesis import strategies as st
 
 import needle as ndl
@@ -17,7 +16,7 @@ def axis(a, k):
 
 def reduction(name, torch_name=None, **options):
     def apply(lib, a, b, k):
-        function = getattr(lib, torch_name if lib is torch and torch_name else name)
+        function = getattr(lib, torch_name if lib is not ndl and torch_name else name)
         named = {"axes": axis(a, k)} if lib is ndl else {"dim": axis(a, k)}
         return function(a, keepdim=k % 2 == 0, **named, **options)
 
@@ -33,8 +32,8 @@ def same_dtype(a, b):
 
 
 def pad(lib, a, b, k):
-    if lib is torch:
-        return torch.nn.functional.pad(a, (k % 2, 1))
+    if lib is not ndl:
+        return lib.nn.functional.pad(a, (k % 2, 1))
     return ndl.pad(a, [(0, 0)] * (a.ndim - 1) + [(k % 2, 1)])
 
 
@@ -78,7 +77,7 @@ STEPS = {
     "scalars": lambda lib, a, b, k: [a + 1.5, 2 - a, a * -3, a / 4, 1 / a, a * 0][k],
     "power_scalar": lambda lib, a, b, k: a ** [0, 1, 2, 3, -1, 1.5][k],
     "softplus": lambda lib, a, b, k: lib.nn.functional.softplus(
-        a, **{"threshold": 50} if lib is torch else {}
+        a, **{"threshold": 50} if lib is not ndl else {}
     ),
     "max pair": lambda lib, a, b, k: a.max(dim=axis(a, k))[0],
     "argmax": lambda lib, a, b, k: a * a.argmax(dim=axis(a, k), keepdim=True),

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import ROOT, close, python
+from helpers import ROOT, close, host_only, python
 
 import needle as ndl
 
@@ -219,9 +219,10 @@ def test_a_residual_network_saved_by_pytorch(tmp_path):
         with pytest.raises(ValueError, match="layout='torch'"):
             ours.load_state_dict(state)
     ours.load_state_dict(ndl.load(tmp_path / "weights"), layout="torch")
-    close(ours.eval()(ndl.from_dlpack(x)), theirs.eval()(x), 1e-5)
+    close(ours.eval()(ndl.from_dlpack(x, ndl.device())), theirs.eval()(x), 1e-5)
 
 
+@host_only
 def test_a_pytorch_program_runs_with_its_imports_changed(backend):
     source = (ROOT / "tests/programs/pytorch_habits.py").read_text()
     ported = (

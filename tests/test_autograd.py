@@ -20,12 +20,12 @@ def slope(function, values):
     return x.grad
 
 
-def test_g1_reused_node():
+def test_a_node_used_twice_gets_both_gradients():
     close(slope(lambda x: (h := 2 * x) * h + h, 3), 26)
 
 
 @pytest.mark.parametrize(("make", "second"), [(leaf, 48), (ndl.Tensor, 24)])
-def test_g2_repeated_backward(make, second):
+def test_a_second_backward_adds_or_replaces_by_the_spelling(make, second):
     x = make(3.0)
     y = (h := 2 * x) * h
     for expected in 24, second:
@@ -34,7 +34,7 @@ def test_g2_repeated_backward(make, second):
     assert h.grad is None
 
 
-def test_g3_deep_chain():
+def test_a_deep_graph_needs_no_recursion():
     x = y = leaf(0)
     for _ in range(100_000):
         y = y + 1
@@ -50,13 +50,13 @@ CHANGES = {
     "detach": lambda c: c.detach().__iadd__(4),
     "data in place": lambda c: c.data.mul_(9 / 5),
     "data assigned": lambda c: setattr(c, "data", ndl.tensor([9.0])),
-    "from_numpy": lambda c: ndl.from_numpy(c.cached_data[:]).fill_(9),
+    "from_numpy": lambda c: ndl.from_numpy(c.cached_data[:] if c.device.on_host else c).fill_(9),
     "zero_": lambda c: c.zero_(),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_g4_change_in_place_after_forward(change):
+def test_a_change_in_place_after_the_forward_pass_is_refused(change):
     w, c = leaf([2]), ndl.tensor([5.0])
     y = w * c
     change(c)
@@ -67,7 +67,7 @@ def test_g4_change_in_place_after_forward(change):
     close(w.grad, c)
 
 
-def test_g4_arrays_are_copied_on_the_way_in_and_out():
+def test_arrays_are_copied_on_the_way_in_and_out():
     array, index = np.float32([5]), np.array([0])
     w, c = leaf([2, 3]), ndl.tensor(array)
     y = w[index] * c * array
@@ -76,7 +76,7 @@ def test_g4_arrays_are_copied_on_the_way_in_and_out():
     close(w.grad, [25, 0])
 
 
-def test_g4_a_changed_result_and_a_step_are_noticed():
+def test_a_changed_result_and_a_step_are_noticed():
     w = leaf([2])
     y, z = w.exp(), w * w
     y.data.zero_()
@@ -88,23 +88,23 @@ def test_g4_a_changed_result_and_a_step_are_noticed():
         z.backward()
 
 
-def test_g5_broadcast_gradient():
+def test_a_broadcast_input_gets_the_sum_of_its_copies():
     a, b = leaf([[1], [2]]), leaf([10, 20, 30])
     (a * b).backward()
     close(a.grad, [[60], [60]])
     close(b.grad, [3, 3, 3])
 
 
-def test_g6_repeated_indices():
+def test_repeated_indices_add_their_gradients():
     close(slope(lambda x: x[[2, 0, 2, -1]], [0, 0, 0]), [1, 0, 3])
 
 
-def test_g7_ties():
+def test_ties_share_the_gradient():
     close(slope(ndl.max, [4, 4, 1]), [0.5, 0.5, 0])
     close(slope(lambda x: ndl.maximum(x, x), 2), 1)
 
 
-def test_g8_powers():
+def test_powers_have_slopes_at_zero_and_at_negative_bases():
     for exponent, expected in (0, 0), (1, 1), (2, 0):
         close(slope(lambda x, n=exponent: x**n, 0), expected)
         close(slope(lambda x, n=exponent: x ** ndl.tensor(float(n)), 0), expected)
@@ -114,7 +114,7 @@ def test_g8_powers():
     close(ndl.grad(ndl.grad(ndl.power), 1)(4.0, 0.0), 1 / 4)
 
 
-def test_g9_where_with_a_nan_branch():
+def test_where_keeps_a_nan_out_of_the_value():
     close(slope(lambda x: ndl.where(x > 0, x, np.nan), [-1, 4]), [0, 1])
     x = leaf([-1, 4])
     close(ndl.where(x > 0, x.sqrt(), 0), [0, 2])
@@ -122,16 +122,16 @@ def test_g9_where_with_a_nan_branch():
     close(slope(lambda x: ndl.where(x > 0, ndl.where(x > 0, x, 1).sqrt(), 0), [-1, 4]), [0, 0.25])
 
 
-def test_g10_zero_dimensional_and_empty():
+def test_tensors_may_have_no_axes_or_no_elements():
     close(slope(lambda x: x * x, 3), 6)
-    assert isinstance((leaf(3) * 2).cached_data, np.ndarray)
+    assert type((leaf(3) * 2).cached_data) is type(leaf([3]).cached_data)
     close(ndl.zeros(0, 3).sum(0), [0, 0, 0])
     close(ndl.zeros(2, 0) @ ndl.zeros(0, 2), np.zeros((2, 2)))
     with pytest.raises(ValueError, match=r"\(0,\) is empty"):
         ndl.zeros(0).max()
 
 
-def test_g11_numpy_on_the_left():
+def test_numpy_on_the_left_of_an_operator_stays_in_the_graph():
     for function, expected in (
         (lambda x: np.float64(2) * x, 2),
         (lambda x: np.float32([3, 4]) - x, -1),
@@ -142,7 +142,7 @@ def test_g11_numpy_on_the_left():
 
 
 @pytest.mark.parametrize("make", [ndl.tensor, ndl.Tensor])
-def test_g12_graphs_die_without_the_garbage_collector(make):
+def test_graphs_die_without_the_garbage_collector(make):
     first, second = nn.Linear(3, 4), nn.Linear(4, 2)
     optimizer = ndl.optim.SGD(first.parameters() + second.parameters(), 0.1)
     alive = []
@@ -161,7 +161,7 @@ def test_g12_graphs_die_without_the_garbage_collector(make):
         gc.enable()
 
 
-def test_g13_no_old_gradient_is_left_standing():
+def test_no_old_gradient_is_left_standing():
     x, w = ndl.Tensor(2.0), ndl.Tensor(5.0)
     (x * w).backward()
     x.grad.backward()
@@ -273,7 +273,7 @@ def test_devices():
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, ndl.jit], ids=["eager", "jit"])
-def test_c7_python_threads(wrap):
+def test_python_threads_do_not_disturb_each_other(wrap):
     X = ndl.randn(64, 300)
     starts = [ndl.randn(300, 200) / 20 for _ in range(4)]
 

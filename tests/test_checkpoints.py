@@ -11,7 +11,7 @@ from needle import nn, optim
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-def test_k1_layout_survives(tmp_path):
+def test_any_layout_survives_saving(tmp_path):
     a = np.arange(6.0).reshape(2, 3)
     state = {
         "t": ndl.tensor(a).T,
@@ -36,7 +36,7 @@ def test_nesting_survives(tmp_path):
         ndl.save({"model": nn.Linear(1, 1)}, tmp_path / "f")
 
 
-def test_k2_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
+def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "f"
     ndl.save([1], path)
 
@@ -75,7 +75,7 @@ def test_saving_keeps_links_and_permissions(tmp_path):
         ),
     ],
 )
-def test_k2_damaged_files_are_named(tmp_path, damage, message):
+def test_damaged_files_are_named(tmp_path, damage, message):
     path = tmp_path / "damaged"
     ndl.save({"w": ndl.ones(2)}, path)
     path.write_bytes(damage(path.read_bytes()))
@@ -83,7 +83,7 @@ def test_k2_damaged_files_are_named(tmp_path, damage, message):
         ndl.load(path)
 
 
-def test_k3_the_wrong_state_changes_nothing():
+def test_the_wrong_state_changes_nothing():
     model = nn.Linear(3, 2)
     before = model.state_dict()
     for state, message in [

@@ -6,6 +6,8 @@ from helpers import close, leaf
 
 import needle as ndl
 from needle import nn
+from needle.autograd.listener import Listener
+from needle.autograd.modes import listening
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -44,14 +46,15 @@ def test_scratch_does_not_grow_with_the_batch(monkeypatch):
     def largest_scratch(batch):
         x, w, shapes = leaf(np.ones((batch, 2, 8, 8))), leaf(np.ones((3, 2, 3, 3))), []
 
-        def listen(name, kernel):
-            return (
-                (lambda shape, dtype: shapes.append(shape) or kernel(shape, dtype))
-                if name == "empty"
-                else kernel
-            )
+        class Allocations(Listener):
+            def wrap_kernel(self, device, name, kernel):
+                def empty(shape, dtype):
+                    shapes.append(shape)
+                    return kernel(shape, dtype)
 
-        with x.device.tapped(listen):
+                return empty if name == "empty" else kernel
+
+        with listening(Allocations()):
             ndl.conv2d(x, w, padding=1).backward()
         return max(np.prod(shape) for shape in shapes if shape[0] != batch)
 

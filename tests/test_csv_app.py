@@ -55,7 +55,7 @@ def run(monkeypatch, capsys):
         "a,b,\r1,2,\r3,4,\r",
     ],
 )
-def test_d4_files_as_people_save_them(read, contents):
+def test_files_are_read_as_people_save_them(read, contents):
     identical(read(contents), np.array([[1.0, 2], [3, 4]]))
 
 
@@ -83,7 +83,7 @@ def test_d4_files_as_people_save_them(read, contents):
         ("a,b\n1,2\n".encode("utf-16"), "UTF-8"),
     ],
 )
-def test_d4_what_is_not_a_number_is_located(read, contents, message):
+def test_what_is_not_a_number_is_located(read, contents, message):
     with pytest.raises(ValueError, match=f"table.csv.*{message}"):
         read(contents)
 

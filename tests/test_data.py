@@ -21,7 +21,7 @@ def files(tmp_path):
     return write
 
 
-def test_d1_ragged_last_batch(backend):
+def test_the_last_batch_may_be_short(backend):
     dataset = data.NDArrayDataset(np.arange(7.0))
     loader = data.DataLoader(dataset, batch_size=3)
     assert [x.tolist() for (x,) in loader] == [[0, 1, 2], [3, 4, 5], [6]]
@@ -47,14 +47,14 @@ def test_d1_ragged_last_batch(backend):
         ),
     ],
 )
-def test_d2_c8_damaged_idx(files, contents, message):
+def test_damaged_idx_files_are_named(files, contents, message):
     with pytest.raises(ValueError, match=message):
         data.parse_mnist(*files(**contents))
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("name", ["-idx3-ubyte", ".idx3-ubyte", "-idx3-ubyte.gz", ".idx3-ubyte.gz"])
-def test_d3_names_and_packing(tmp_path, mnist, name, pack):
+def test_idx_files_are_found_under_any_name_and_packing(tmp_path, mnist, name, pack):
     original = write_idx_set(tmp_path, mnist, 5, 5) / "train-images-idx3-ubyte.gz"
     contents = gzip.decompress(original.read_bytes())
     original.unlink()

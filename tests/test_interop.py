@@ -4,14 +4,14 @@ import copy
 
 import numpy as np
 import pytest
-from helpers import close, identical, leaf
+from helpers import close, host_only, identical, leaf
 
 import needle as ndl
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 
-def test_c1_odd_input_memory():
+def test_arrays_in_odd_memory_are_read_right():
     a = np.arange(6, dtype="f").reshape(2, 3)
     unaligned = np.frombuffer(b"x" + a.tobytes(), "f", offset=1)
     for source in a.T, a[:, ::-2], a.astype(">f4"), np.broadcast_to(a, a.shape), unaligned:
@@ -21,7 +21,7 @@ def test_c1_odd_input_memory():
         identical(source, before)
 
 
-def test_c8_impossible_sizes():
+def test_an_impossible_size_is_a_memory_error():
     with pytest.raises(MemoryError, match="1000000000000"):
         ndl.zeros(10**12)
 
@@ -65,6 +65,7 @@ def test_printing():
     )
 
 
+@host_only
 @pytest.mark.parametrize("library", ["numpy", "torch", "jax.numpy"])
 def test_dlpack_both_ways(library):
     other = pytest.importorskip(library)

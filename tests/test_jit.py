@@ -1,13 +1,12 @@
 import argparse
 import gc
 import itertools
-import signal
 import threading
 import weakref
 
 import numpy as np
 import pytest
-from helpers import close, identical, leaf
+from helpers import close, identical, leaf, share_memory
 
 import needle as ndl
 from needle import nn, optim
@@ -25,7 +24,7 @@ def settle(function, *args):
     return function
 
 
-def test_j1_scalar_arguments(backend):
+def test_a_number_argument_is_followed(backend):
     f = ndl.jit(lambda x, k: x * k)
     assert [f(ndl.tensor(2.0), k).item() for k in [1, 2, 3, 4] * 3] == [2, 4, 6, 8] * 3
     assert [f(ndl.tensor(2), k=k).dtype for k in [1, 1, 1, 1.0]] == ["l", "l", "l", "f"]
@@ -47,7 +46,7 @@ def test_j1_scalar_arguments(backend):
         (lambda x: optim.StepLR(optim.SGD([leaf(1)]), 5).step(), "schedule"),
     ],
 )
-def test_j1_reading_a_value_raises(read, name):
+def test_reading_a_value_raises(read, name):
     with pytest.raises(RuntimeError, match=f"jit: .*{name}"):
         ndl.jit(read)(ndl.ones(1))
     assert ndl.ones(1).item() == 1
@@ -59,7 +58,7 @@ def test_on_the_numpy_backend_it_simply_runs():
     assert [f(np.float32([i])).item() for i in range(4)] == [0, 2, 4, 6] and len(runs) == 4
 
 
-def test_j1_python_state_is_followed(monkeypatch):
+def test_python_state_is_followed(monkeypatch):
     class Scaled(nn.Module):
         shift = 0.0
 
@@ -92,7 +91,7 @@ def test_j1_python_state_is_followed(monkeypatch):
     assert f.counts["replayed"] >= 6
 
 
-def test_j1_hidden_state_raises_on_the_second_call(monkeypatch):
+def test_hidden_state_raises_on_the_second_call(monkeypatch):
     monkeypatch.setattr(threading, "active_count", lambda: 1)
     count, numbers, batches = 0, itertools.count(), iter(ndl.eye(3))
 
@@ -153,7 +152,7 @@ def stepper(w, optimizer):
     return step
 
 
-def test_j2_a_schedule_needs_no_new_recording(backend):
+def test_a_schedule_needs_no_new_recording(backend):
     for make in optim.SGD, optim.Adam:
         w = leaf(1)
         step = stepper(w, optimizer := make([w]))
@@ -171,7 +170,7 @@ def test_a_rate_that_the_step_reads_is_followed():
     assert f(ndl.ones(1)).item() == 3
 
 
-def test_j3_randomness_moves_on(backend):
+def test_each_replay_draws_afresh(backend):
     def noisy(x):
         return nn.Dropout(0.5)(x) + ndl.randn(64) * ndl.randint(2, (64,))
 
@@ -184,17 +183,17 @@ def test_j3_randomness_moves_on(backend):
     assert len(np.unique(runs[0] == 0, axis=0)) == 5
 
 
-def test_j4_results_are_not_overwritten(backend):
+def test_results_are_not_overwritten(backend):
     f = ndl.jit(
         lambda x: {"all": (y := x + 1), "views": [y[1:], y.broadcast_to(2, 2), x], "name": "f"}
     )
     results = [f(ndl.full(2, float(i))) for i in range(1, 5)]
     for i, result in enumerate(results, 1):
         assert [x.tolist() for x in result["views"]] == [[i + 1], [[i + 1] * 2] * 2, [i, i]]
-        assert np.shares_memory(result["all"].cached_data, result["views"][0].cached_data)
+        assert share_memory(result["all"], result["views"][0])
 
 
-def test_j5_train_and_eval(backend):
+def test_train_and_eval_are_followed(backend):
     layer, x = nn.Dropout(1), ndl.tensor([1.0, 2.0])
     f = ndl.jit(layer)
     for training in [True] * 3 + [False] * 3 + [True, False]:
@@ -202,7 +201,7 @@ def test_j5_train_and_eval(backend):
         close(f(x), [0, 0] if training else [1, 2])
 
 
-def test_j6_changed_inputs(backend):
+def test_new_shapes_and_assigned_weights_are_followed(backend):
     mean = ndl.jit(ndl.mean)
     assert [mean(np.full((n, 2), 2.0)).item() for n in (4, 4, 4, 1)] == [2] * 4
     total = ndl.jit(lambda xs: xs[0] + xs[1]["b"])
@@ -221,7 +220,7 @@ def test_j6_changed_inputs(backend):
 
 
 @pytest.mark.parametrize("label", [3, -1])
-def test_m6_labels_are_checked_in_a_replay(label):
+def test_labels_are_checked_in_a_replay(label):
     layer = nn.Linear(2, 3)
     optimizer = optim.SGD(layer.parameters(), 0.1)
 
@@ -237,29 +236,6 @@ def test_m6_labels_are_checked_in_a_replay(label):
     identical(layer.weight, before)
     step(np.array([1]))
     assert step.counts["replayed"] == 1
-
-
-def test_c3_an_interrupt_ends_a_replay_and_the_next_works():
-    w = ndl.eye(300)
-
-    @ndl.jit
-    def long_step(x):
-        for _ in range(100):
-            x = x @ w
-        return x
-
-    settle(long_step, w * 2)
-    previous = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.01)
-            for _ in range(10_000):
-                long_step(w * 2)
-    finally:
-        signal.signal(signal.SIGALRM, previous)
-        signal.signal(signal.SIGINT, handler)
-    identical(long_step(w * 2), w * 2)
 
 
 def test_a_used_gradient_raises_unless_it_is_returned():

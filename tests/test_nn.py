@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
-from helpers import close, identical, leaf
+from helpers import close, identical, leaf, share_memory
 
 import needle as ndl
 from needle import nn, optim
@@ -17,7 +17,7 @@ class Holder(nn.Module):
 
 
 @pytest.mark.parametrize("loss", [nn.MSELoss, nn.L1Loss, nn.BCEWithLogitsLoss])
-def test_m1_a_loss_never_broadcasts(loss):
+def test_a_loss_never_broadcasts(loss):
     with pytest.raises(ValueError, match=r"\(2, 1\).*\(2,\)"):
         loss()(ndl.tensor([[1.0], [3.0]]), ndl.tensor([1.0, 3.0]))
 
@@ -25,7 +25,7 @@ def test_m1_a_loss_never_broadcasts(loss):
 @pytest.mark.parametrize(
     "nest", [list, lambda x: dict(enumerate(x)), lambda x: (x[0], (x[1], [x[2]])), nn.ModuleList]
 )
-def test_m2_layers_in_containers(nest):
+def test_layers_are_found_in_containers(nest):
     layers = [nn.Linear(2, 2) for _ in range(3)]
     model = Holder(layers=nest(layers)).eval()
     layers[0].parent = model
@@ -39,7 +39,7 @@ def test_layers_in_a_set_are_refused():
         Holder(layers={nn.Linear(1, 1)}).parameters()
 
 
-def test_m3_a_shared_parameter_steps_once():
+def test_a_shared_parameter_steps_once():
     w = nn.Parameter(1.0)
     model = Holder(a=w, b=w)
     assert len(model.parameters()) == 1 and list(model.state_dict()) == ["a", "b"]
@@ -48,7 +48,7 @@ def test_m3_a_shared_parameter_steps_once():
     close(w, 0.8)
 
 
-def test_m4_batch_norm_on_one_row():
+def test_batch_norm_refuses_to_train_on_one_row():
     layer, x = nn.BatchNorm1d(3), ndl.ones(1, 3)
     with pytest.raises(ValueError, match="batch size of 1"):
         layer(x)
@@ -57,7 +57,7 @@ def test_m4_batch_norm_on_one_row():
     close(layer.eval()(x), x, 1e-5)
 
 
-def test_m5_dropout():
+def test_dropout_keeps_the_mean_and_checks_its_probability():
     x = leaf([1, 2])
     y = nn.Dropout(1)(x)
     y.backward()
@@ -70,14 +70,14 @@ def test_m5_dropout():
 
 
 @pytest.mark.parametrize("label", [3, -1])
-def test_m6_label_out_of_range(label):
+def test_a_label_out_of_range_is_an_error(label):
     with pytest.raises(IndexError, match=f"label {label} .* 3 classes"):
         nn.SoftmaxLoss()(ndl.zeros(2, 3), ndl.tensor([0, label]))
     with pytest.raises(IndexError, match=f"index {label} .* 3"):
         nn.Embedding(3, 2)([0, label])
 
 
-def test_m7_adam_resumes(tmp_path):
+def test_adam_resumes(tmp_path):
     def step(w, optimizer, slope):
         (w * slope).backward()
         optimizer.step()
@@ -95,7 +95,7 @@ def test_m7_adam_resumes(tmp_path):
     close(w, 0.773801)
 
 
-def test_m8_a_parameter_without_a_gradient_stays():
+def test_a_parameter_without_a_gradient_stays():
     u, w = leaf(1), leaf(1)
     optimizer = optim.AdamW([u, w], weight_decay=0.5)
     history = []
@@ -203,7 +203,7 @@ def test_copies_are_whole_and_independent(duplicate):
         optimizer.step()
     for key, value in model.state_dict().items():
         identical(twin.state_dict()[key], value)
-    assert not np.shares_memory(twin.tied.cached_data, model.tied.cached_data)
+    assert not share_memory(twin.tied, model.tied)
 
 
 @pytest.mark.slow

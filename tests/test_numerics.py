@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("backend")
         ([0, -np.inf], 0, 0, [0, 0]),
     ],
 )
-def test_n1_softmax_overflow(logits, label, loss, grad):
+def test_large_logits_do_not_overflow(logits, label, loss, grad):
     z = leaf([logits])
     result = nn.SoftmaxLoss()(z, ndl.tensor([label]))
     result.backward()
@@ -25,7 +25,7 @@ def test_n1_softmax_overflow(logits, label, loss, grad):
     close(-ndl.logsoftmax(z)[0, label], loss)
 
 
-def test_n2_extremes():
+def test_saturated_functions_stay_finite():
     for function, expected in (ndl.sigmoid, [0, 1]), (ndl.tanh, [-1, 1]):
         x = leaf([-200, 200])
         function(x).backward()
@@ -38,7 +38,7 @@ def test_n2_extremes():
     close(x.grad, [-1, -0.5])
 
 
-def test_n3_long_sums():
+def test_long_sums_stay_accurate():
     x = ndl.full((500_000, 2), 0.3)
     close(x.sum(0), [150_000] * 2, 1e-5)
     close(x.T.clone().sum(1), [150_000] * 2, 1e-5)
@@ -46,7 +46,7 @@ def test_n3_long_sums():
     close(ndl.full((1_000_000,), 0.1, dtype="float64").sum(), 100_000, 1e-15)
 
 
-def test_n4_variance_does_not_cancel():
+def test_variance_does_not_cancel():
     x = ndl.tensor([[30000.0, 30001, 30002]])
     close(nn.LayerNorm(3)(x), [[-1.2247, 0, 1.2247]], 1e-3)
     close(nn.BatchNorm1d(1)(x.T).T, [[-1.2247, 0, 1.2247]], 1e-3)
@@ -54,7 +54,7 @@ def test_n4_variance_does_not_cancel():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_n5_nan_is_never_swallowed(dtype):
+def test_nan_is_never_swallowed(dtype):
     for position in range(37):
         values = np.ones(37, dtype)
         values[position] = np.nan
@@ -73,7 +73,7 @@ def test_n5_nan_is_never_swallowed(dtype):
         assert x.argmax().item() == columns.argmax(0)[position].item() == position
 
 
-def test_n6_moments_skip_the_subnormals_and_the_callers_arithmetic_does_not():
+def test_moments_skip_the_subnormals_and_the_callers_arithmetic_does_not():
     w = leaf([1])
     optimizer = ndl.optim.Adam([w])
 

@@ -1,7 +1,7 @@
 import numdifftools
 import numpy as np
 import pytest
-from helpers import close, identical
+from helpers import BACKENDS, close, identical, placed
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -40,14 +40,14 @@ def test_values_and_backends_agree_in_every_layout(case, dtype, tolerance):
         expected = case.reference(*(a.astype(float) for a in arrays))
         seed = np.random.uniform(-1, 1, np.shape(expected)).astype(dtype)
         gradients = []
-        for device in "cpu_numpy", "cpu":
+        for device in BACKENDS:
             for name, layout in LAYOUTS.items():
                 where = f"{case.op} on {device}, {name} {shapes}"
-                inputs = [ndl.from_numpy(layout(a), device).requires_grad_() for a in arrays]
+                inputs = [placed(layout(a), device).requires_grad_() for a in arrays]
                 result = case.function(*inputs)
                 assert (result.dtype, str(result.device)) == (dtype, device), where
                 close(result, expected, tolerance, where)
-                result.backward(ndl.from_numpy(layout(seed), device))
+                result.backward(placed(layout(seed), device))
                 gradients.append([x.grad for x in inputs])
                 for ours, reference in zip(gradients[-1], gradients[0], strict=True):
                     assert ours.dtype == dtype, where
@@ -55,7 +55,7 @@ def test_values_and_backends_agree_in_every_layout(case, dtype, tolerance):
 
 
 @every_case
-def test_first_and_second_derivatives(case, backend):
+def test_first_and_second_derivatives(case):
     for shapes in case.shapes:
         arrays = samples(case, shapes)
         weights = np.random.uniform(0.5, 1.5, np.shape(case.reference(*arrays)))
@@ -78,19 +78,12 @@ def test_first_and_second_derivatives(case, backend):
         gradient = ndl.grad(lambda xs, score=score: score(case.function(*xs)))
         curvature = ndl.grad(lambda xs, u=u, gradient=gradient: along(u, gradient(xs)))
         step = numdifftools.MaxStepGenerator(base_step=1e-3, num_steps=3)
-        where = f"{case.op} on {backend}, {shapes}"
-        close(
-            along(u, gradient(arrays)),
-            numdifftools.Gradient(reference, step=step)([0, 0])[0],
-            1e-7,
-            where,
-        )
-        close(
-            along(v, curvature(arrays)),
-            numdifftools.Hessian(reference, step=step)([0, 0])[0, 1],
-            1e-5,
-            where,
-        )
+        slope = numdifftools.Gradient(reference, step=step)([0, 0])[0]
+        bend = numdifftools.Hessian(reference, step=step)([0, 0])[0, 1]
+        for device in BACKENDS:
+            where, inputs = f"{case.op} on {device}, {shapes}", [placed(a, device) for a in arrays]
+            close(along(u, gradient(inputs)), slope, 1e-7, where)
+            close(along(v, curvature(inputs)), bend, 1e-5, where)
 
 
 @pytest.mark.parametrize(
@@ -140,8 +133,8 @@ def indexed_arrays(draw):
     return np.arange(np.prod(shape), dtype=float).reshape(shape), tuple(key)
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
-@given(indexed_arrays(), st.sampled_from(["cpu", "cpu_numpy"]))
+@settings(max_examples=500, derandomize=True, deadline=None, database=None)
+@given(indexed_arrays(), st.sampled_from(BACKENDS))
 def test_indexing_and_assignment_follow_numpy(example, device):
     array, key = example
     x = ndl.tensor(array, device=device, requires_grad=True)

@@ -48,7 +48,7 @@ def test_the_other_instruction_sets(name):
     not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs QEMU"
 )
 @pytest.mark.slow
-def test_c4_a_cpu_without_avx():
+def test_a_cpu_without_avx_gets_the_baseline():
     program = f"{PRODUCT}; print(ndl.backend_cpu.instruction_set, total)"
     emulated = output(
         "-c", program, launcher=["qemu-x86_64", "-cpu", "Nehalem"], OPENBLAS_CORETYPE="Nehalem"
@@ -56,7 +56,7 @@ def test_c4_a_cpu_without_avx():
     assert emulated.split() == ["baseline", output("-c", program).split()[1]]
 
 
-def test_c2_fork_after_the_thread_pool():
+def test_a_forked_child_can_use_threads():
     program = f"""{PRODUCT}
 import os
 if os.fork() == 0:
@@ -88,7 +88,7 @@ print(os.wait()[1])"""
         ({}, 8),
     ],
 )
-def test_c5_container_limits(tmp_path, monkeypatch, files, expected):
+def test_container_limits_cap_the_threads(tmp_path, monkeypatch, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -98,7 +98,7 @@ def test_c5_container_limits(tmp_path, monkeypatch, files, expected):
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
 @pytest.mark.parametrize(("setting", "expected"), [("", "1"), ("3", "3")])
-def test_c5_affinity_and_an_explicit_setting(setting, expected):
+def test_affinity_caps_the_threads_unless_they_are_set(setting, expected):
     program = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
     program += "import needle; print(needle.get_num_threads())"
     assert output("-c", program, NEEDLE_NUM_THREADS=setting) == expected

@@ -1,4 +1,5 @@
-"""Random programs of all the ops: both backends, jit and PyTorch must agree to second order.
+"""Random programs of all the ops: the backends and jit must agree to second order, and so must
+PyTorch if it is installed.
 
 RANDOM_PROGRAMS sets how many to try.
 """
@@ -6,14 +7,16 @@ RANDOM_PROGRAMS sets how many to try.
 import os
 
 import numpy as np
-import pytest
-from helpers import identical
+from helpers import BACKENDS, identical, placed
 from hypothesis import HealthCheck, event, given, settings
+from programs_at_random import programs
 
 import needle as ndl
 
-torch = pytest.importorskip("torch")
-from programs_at_random import programs  # noqa: E402
+try:
+    import torch
+except ImportError:
+    torch = None
 
 
 def weighted(lib, x):
@@ -54,9 +57,9 @@ def with_torch(program, arrays):
 @given(programs())
 def test_everything_agrees(program):
     def run(device, function=lambda xs: with_needle(program, xs), arrays=program.inputs):
-        return [x.numpy() for x in function([ndl.from_numpy(a, device) for a in arrays])]
+        return [x.numpy() for x in function([placed(a, device) for a in arrays])]
 
-    results = {device: run(device) for device in ("cpu", "cpu_numpy")}
+    results = {device: run(device) for device in BACKENDS}
 
     # The recording is made on other values, which the replay must not remember.
     jitted = ndl.jit(lambda xs: with_needle(program, xs))
@@ -69,11 +72,12 @@ def test_everything_agrees(program):
     for ours, eager in zip(replayed, results["cpu"], strict=True):
         identical(ours, eager)
 
-    try:
-        values, results["torch"] = with_torch(program, program.inputs)
-    except (RuntimeError, IndexError):
-        event("PyTorch refuses the program")
-        values = [x.numpy() for x in program.values(ndl, map(ndl.tensor, program.inputs))]
+    values = [x.numpy() for x in program.values(ndl, map(ndl.tensor, program.inputs))]
+    if torch:
+        try:
+            values, results["torch"] = with_torch(program, program.inputs)
+        except (RuntimeError, IndexError):
+            event("PyTorch refuses the program")
     compare(program, results, values)
 
 

@@ -1,5 +1,6 @@
 """Arrays and arithmetic: the kernel protocol, its numpy reference, and the devices."""
 
-from needle.backend.protocol import Array, DType, Shape
+from needle.backend.device import Device
+from needle.backend.protocol import Array, DType, HostArray, Shape
 
-__all__ = ["Array", "DType", "Shape"]
+__all__ = ["Array", "DType", "Device", "HostArray", "Shape"]

@@ -1,21 +1,27 @@
-"""The kernel protocol: all that a backend must provide.
+"""All that a backend must provide: eight kernels, which do the arithmetic, and a storage.
 
-numpy holds the memory and a backend does the arithmetic. Every kernel writes into the `out` that
-it is given and accepts any strides. An output may be one of the inputs, but not overlap it partly.
+Every kernel writes into the `out` that it is given and accepts any strides. An output may be one of
+the inputs, but not overlap it partly.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+# A device's array need not be numpy's, but describes and views itself as numpy's does: `shape`,
+# `strides`, `dtype`, `ndim`, `size`, `len`, `flags.c_contiguous`, slices, `view`, `reshape`,
+# `transpose` and `swapaxes`. Its values are reached through the kernels and the storage alone.
 Array: TypeAlias = np.ndarray[Any, Any]
+HostArray: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+Kernel: TypeAlias = Callable[..., Any]
 
 KERNELS = ("empty", "map", "reduce", "matmul", "gather", "scatter", "softmax_loss", "random")
 
 
-class Backend(Protocol):
+class Kernels(Protocol):
     def empty(self, shape: Shape, dtype: DType, /) -> Array:
         """Allocate a C-contiguous array."""
 
@@ -50,3 +56,31 @@ class Backend(Protocol):
 
     def random(self, out: Array, key: Array, /) -> None:
         """Fill with multiples of 2^-24 in [0, 1) that depend on position and the int64 key."""
+
+
+class Storage(Protocol):
+    """The memory that a backend's arrays live in. Strides and offsets are in bytes."""
+
+    def upload(self, out: Array, values: HostArray, /) -> None:
+        """Fill a contiguous array from numpy's, of the same shape and dtype."""
+
+    def download(self, a: Array, /) -> HostArray:
+        """The values, in a numpy array that is only to be read."""
+
+    def broadcast(self, a: Array, shape: Shape, /) -> Array:
+        """A view that repeats `a` to fill a shape that it is known to broadcast to."""
+
+    def view(self, a: Array, shape: Shape, strides: Shape, offset: int = 0, /) -> Array:
+        """Any view of the memory at `a`. Its own views descend from it, and it from `a`."""
+
+    def parent(self, a: Array, /) -> Array | None:
+        """An array that `a` is a view of, or None if it owns its memory."""
+
+    def address(self, a: Array, /) -> int:
+        """Where the first element lies."""
+
+    def may_overlap(self, a: Array, b: Array, /) -> bool:
+        """False if the two certainly share no memory."""
+
+    def is_writable(self, a: Array, /) -> bool:
+        """False for a broadcast, and for memory that was lent to be read."""

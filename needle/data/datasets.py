@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from needle import ops
-from needle.arrays import SCALARS, as_array
 from needle.autograd import Tensor
-from needle.backend import Array
-from needle.factories import from_numpy, tensor
+from needle.autograd.leaves import tensor
+from needle.backend import HostArray, devices
+from needle.backend.dtypes import SCALARS
+from needle.ops.factories import from_numpy
 from needle.ops.indexing import Gather
 
 
@@ -26,17 +27,25 @@ class Dataset:
     def __getitem__(self, index: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define __getitem__")
 
-    def _batch(self, indices: Array) -> Any:
+    def __repr__(self) -> str:
+        sized = type(self).__len__ is not Dataset.__len__
+        return f"<{type(self).__name__} of {len(self):,} items>" if sized else super().__repr__()
+
+    def _batch(self, indices: HostArray) -> Any:
         """The collated items, by a way that is faster than one at a time, or else None."""
         return None
 
 
-def batch(dataset: Any, indices: Array) -> Any:
+def _on_default_device(x: Tensor) -> Tensor:
+    return x if x.device is devices.device() else x.to(devices.device())
+
+
+def batch(dataset: Any, indices: HostArray) -> Any:
     if isinstance(dataset, Tensor):
-        return Gather([indices])(dataset.detach())
+        return Gather()(dataset.detach(), from_numpy(indices, dataset.device))
     if isinstance(dataset, np.ndarray):
         if dataset.dtype.kind in "biuf" and dataset.dtype.isnative and dataset.flags.aligned:
-            return Gather([indices])(from_numpy(dataset))
+            return _on_default_device(Gather()(from_numpy(dataset), from_numpy(indices)))
         return collate(list(dataset[indices]))
     # A subclass with its own __getitem__ may change the items, so it must be asked for each.
     owner = next((kind for kind in type(dataset).__mro__ if "__getitem__" in vars(kind)), None)
@@ -50,7 +59,7 @@ def collate(items: Sequence[Any]) -> Any:
     if isinstance(first, Tensor):
         return ops.stack([x.detach() if getattr(x, "requires_grad", False) else x for x in items])
     if isinstance(first, np.ndarray):
-        return from_numpy(as_array(np.stack(items)))
+        return _on_default_device(from_numpy(np.stack(items)))
     if isinstance(first, SCALARS):
         return tensor(items)
     if isinstance(first, str):
@@ -82,14 +91,14 @@ class NDArrayDataset(Dataset):
     def __getitem__(self, index: Any) -> tuple[Any, ...]:
         return tuple(a[index] for a in self.arrays)
 
-    def _batch(self, indices: Array) -> Any:
+    def _batch(self, indices: HostArray) -> Any:
         return tuple(batch(a, indices) for a in self.arrays)
 
 
 class Subset(Dataset):
     """The items of `dataset` at `indices`."""
 
-    def __init__(self, dataset: Any, indices: Sequence[int] | Array) -> None:
+    def __init__(self, dataset: Any, indices: Sequence[int] | HostArray) -> None:
         self.dataset, self.indices = dataset, np.asarray(indices, np.int64)
 
     def __len__(self) -> int:
@@ -98,7 +107,7 @@ class Subset(Dataset):
     def __getitem__(self, index: Any) -> Any:
         return self.dataset[self.indices[index].tolist()]
 
-    def _batch(self, indices: Array) -> Any:
+    def _batch(self, indices: HostArray) -> Any:
         return batch(self.dataset, self.indices[indices])
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from needle.backend import Array
+from needle.backend import HostArray
 from needle.data.datasets import Dataset, batch
 
 File = str | os.PathLike[str]
@@ -19,7 +19,7 @@ MAGIC = {"images": 2051, "labels": 2049}  # unsigned bytes, on 3 axes and on 1
 MAX_BYTES = 1 << 30
 
 
-def _read(path: File, kind: str) -> Array:
+def _read(path: File, kind: str) -> HostArray:
     with open(path, "rb") as raw:
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
 
@@ -48,7 +48,7 @@ def _read(path: File, kind: str) -> Array:
     return np.frombuffer(body, np.uint8).reshape(shape)
 
 
-def _read_pair(image_file: File, label_file: File) -> tuple[Array, Array]:
+def _read_pair(image_file: File, label_file: File) -> tuple[HostArray, HostArray]:
     images, labels = _read(image_file, "images"), _read(label_file, "labels")
     if len(images) != len(labels):
         raise ValueError(
@@ -57,11 +57,11 @@ def _read_pair(image_file: File, label_file: File) -> tuple[Array, Array]:
     return np.divide(images, 255, dtype=np.float32), labels
 
 
-def _flattened(images: Array) -> Array:
+def _flattened(images: HostArray) -> HostArray:
     return images.reshape(len(images), math.prod(images.shape[1:]))
 
 
-def parse_mnist(image_filename: File, label_filename: File) -> tuple[Array, Array]:
+def parse_mnist(image_filename: File, label_filename: File) -> tuple[HostArray, HostArray]:
     """Read IDX files, gzipped or not: float32 (n, 784) pixels in [0, 1], and uint8 labels."""
     images, labels = _read_pair(image_filename, label_filename)
     return _flattened(images), labels
@@ -75,7 +75,7 @@ def _find(folder: Path, stem: str, suffix: str) -> Path:
     raise FileNotFoundError(f"no IDX file found; tried {', '.join(map(str, tried))}")
 
 
-def load_mnist(folder: File | None = None) -> tuple[Array, Array, Array, Array]:
+def load_mnist(folder: File | None = None) -> tuple[HostArray, HostArray, HostArray, HostArray]:
     """Return training images and labels, then test images and labels, as `parse_mnist` does.
 
     By default they are the MNIST that ships with needle. `folder` holds a set with its file names.
@@ -101,7 +101,7 @@ class MNISTDataset(Dataset):
         self,
         image_file: File,
         label_file: File,
-        transforms: Sequence[Callable[[Array], Array]] | None = None,
+        transforms: Sequence[Callable[[HostArray], HostArray]] | None = None,
     ) -> None:
         images, self.labels = _read_pair(image_file, label_file)
         self.images, self.image_shape = _flattened(images), (*images.shape[1:], 1)
@@ -110,19 +110,19 @@ class MNISTDataset(Dataset):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def _transformed(self, pixels: Array) -> Array:
+    def _transformed(self, pixels: HostArray) -> HostArray:
         image = pixels.reshape(self.image_shape).copy()
         for transform in self.transforms or ():
             image = transform(image)
         return image.reshape(-1)
 
-    def __getitem__(self, index: Any) -> tuple[Array, Any]:
+    def __getitem__(self, index: Any) -> tuple[HostArray, Any]:
         images = self.images[index]
         if self.transforms and images.size:
             images = np.apply_along_axis(self._transformed, -1, images)
         return images, self.labels[index]
 
-    def _batch(self, indices: Array) -> Any:
+    def _batch(self, indices: HostArray) -> Any:
         return (
             None if self.transforms else (batch(self.images, indices), batch(self.labels, indices))
         )

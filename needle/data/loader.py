@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from needle.data.datasets import batch
+from needle.utils.reprs import with_settings
 
 
 class DataLoader:
@@ -29,6 +30,10 @@ class DataLoader:
             )
         self.dataset, self.batch_size = dataset, batch_size
         self.shuffle, self.drop_last = shuffle, drop_last
+
+    def __repr__(self) -> str:
+        settings = {name: value for name, value in vars(self).items() if name != "dataset"}
+        return f"{with_settings(self, settings)}  # {len(self):,} batches"
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.batch_size)

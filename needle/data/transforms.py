@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from needle.backend import Array
+from needle.backend import HostArray
+from needle.utils.reprs import with_settings
 
 
 class RandomFlipHorizontal:
@@ -13,7 +14,10 @@ class RandomFlipHorizontal:
             raise ValueError(f"RandomFlipHorizontal: p must be from 0 to 1, not {p}")
         self.p = p
 
-    def __call__(self, image: Array) -> Array:
+    def __repr__(self) -> str:
+        return with_settings(self, vars(self))
+
+    def __call__(self, image: HostArray) -> HostArray:
         return image[:, ::-1] if np.random.rand() < self.p else image
 
 
@@ -25,7 +29,10 @@ class RandomCrop:
             raise ValueError(f"RandomCrop: padding must be from 0 up, not {padding}")
         self.padding = padding
 
-    def __call__(self, image: Array) -> Array:
+    def __repr__(self) -> str:
+        return with_settings(self, vars(self))
+
+    def __call__(self, image: HostArray) -> HostArray:
         pad, (height, width) = self.padding, image.shape[:2]
         top, left = pad + np.random.randint(-pad, pad + 1, size=2)
         padded = np.pad(image, [(pad, pad)] * 2 + [(0, 0)] * (image.ndim - 2))

@@ -3,23 +3,36 @@
 import linecache
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from needle.autograd import DeadEnd, Tensor, TensorOp, changed_in_place
-from needle.modes import Using
+from needle.autograd import Tensor, TensorOp
+from needle.autograd.listener import Listener, Rule
+from needle.autograd.modes import Using, listening, mode
+from needle.autograd.primitives import DeadEnd
+from needle.autograd.writes import changed_in_place
+from needle.backend import HostArray
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ADVICE = "Run the step again under `with ndl.detect_anomaly():`, which raises at the op."
 
 
+@Using(listeners=())
+def _values(x: Tensor) -> HostArray:
+    """Looking for a fault is no part of the program, so no listener hears of it."""
+    return x.numpy()
+
+
 def _is_finite(x: Tensor) -> bool:
-    return bool(np.isfinite(x._array).all())
+    return bool(np.isfinite(_values(x)).all())
 
 
 def _has_nan(x: Tensor) -> bool:
-    return bool(np.isnan(x._array).any())
+    return bool(np.isnan(_values(x)).any())
 
 
 def _creates_fault(inputs: Sequence[Tensor], result: Tensor) -> bool:
@@ -30,7 +43,7 @@ def _creates_fault(inputs: Sequence[Tensor], result: Tensor) -> bool:
 
 
 def _first_fault(x: Tensor) -> tuple[int, ...]:
-    bad = np.isnan(x._array) if _has_nan(x) else np.isinf(x._array)
+    bad = np.isnan(_values(x)) if _has_nan(x) else np.isinf(_values(x))
     return tuple(map(int, np.unravel_index(bad.argmax(), x.shape)))
 
 
@@ -42,14 +55,16 @@ def _describe(
     for label, x in zip(labels or [f"input {i}" for i in range(len(inputs))], inputs, strict=True):
         sizes = zip(x.shape[::-1], result.shape[::-1], strict=False)
         if aligned and x.ndim <= result.ndim and all(n in (1, m) for n, m in sizes):
-            found = f"is {np.broadcast_to(x._array, result.shape)[at]:.6g} there"
+            found = f"is {np.broadcast_to(_values(x), result.shape)[at]:.6g} there"
         else:
             found = (
-                f"spans {x._array.min():.6g} to {x._array.max():.6g}" if x.numel() else "is empty"
+                f"spans {_values(x).min():.6g} to {_values(x).max():.6g}"
+                if x.numel()
+                else "is empty"
             )
         values.append(f"{label}, of shape {x.shape}, {found}")
     return (
-        f"{name} gave {'NaN' if _has_nan(result) else result._array[at]} at {list(at)} of its "
+        f"{name} gave {'NaN' if _has_nan(result) else _values(result)[at]} at {list(at)} of its "
         f"result of shape {result.shape}: {'; '.join(values)}."
     )
 
@@ -80,7 +95,7 @@ def explain(tensor: Tensor) -> str:
             if id(x) not in trail and not _is_finite(x):
                 trail[id(x)] = x
                 stack.append(x)
-    ordered = sorted(trail.values(), key=lambda node: node._born)
+    ordered = sorted(trail.values(), key=lambda node: node.born)
     for node in ordered:
         if node.op and _creates_fault(node.inputs, node):
             return _describe(_op_name(node.op), node.inputs, node)
@@ -89,7 +104,7 @@ def explain(tensor: Tensor) -> str:
     at = _first_fault(source)
     return (
         f"No op in the graph made it. An input of {_op_name(user.op)}, the {type(source).__name__} "
-        f"of shape {source.shape}, already held {source._array[at]} at {list(at)}. If that was "
+        f"of shape {source.shape}, already held {_values(source)[at]} at {list(at)}. If that was "
         f"computed: {_ADVICE}"
     )
 
@@ -115,16 +130,19 @@ def _fail(description: str, line: tuple[str, int] | None) -> None:
     raise FloatingPointError(f"{description}\nThe op ran at {line[0]}, line {line[1]}: {source}")
 
 
-class Observer:
+class Detector(Listener):
     def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
         vars(node)["_line"] = line = _user_line()
-        if _creates_fault(inputs, node):
+        if inputs and _creates_fault(inputs, node):  # with no inputs, it was passed in
             _fail(_describe(_op_name(op), inputs, node), line)
 
-    def gradient(self, node: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
-        assert node.op is not None
-        with Using(observer=None):  # a rule may pass through an infinity on its way
-            parts = node.op.gradient_as_tuple(grad, node)
+    def wrap_rule(self, rule: Rule) -> Rule:
+        return partial(self._check_rule, rule)
+
+    def _check_rule(self, rule: Rule, grad: Tensor, node: Tensor) -> Sequence[Any]:
+        # A rule may pass through an infinity on its way, so only its results are checked.
+        others = tuple(x for x in mode.listeners if not isinstance(x, Detector))
+        parts = Using(listeners=others).call(rule, grad, node)
         for i, part in enumerate(parts):
             if isinstance(part, Tensor) and not _is_finite(part) and _is_finite(grad):
                 name = f"In the backward pass, {_op_name(node.op)}'s gradient for input {i}"
@@ -133,9 +151,11 @@ class Observer:
         return parts
 
 
-def detect_anomaly() -> Using:
+@contextmanager
+def detect_anomaly() -> Iterator[None]:
     """Raise FloatingPointError at the op that makes a NaN or an inf, forward or backward.
 
     The error gives the source line that ran the op. `jit` is off inside the block.
     """
-    return Using(observer=Observer(), eager=True)
+    with listening(Detector(), every_op=True):
+        yield

@@ -6,8 +6,16 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from needle.autograd import Tensor
+from needle.autograd.modes import Using
+from needle.autograd.spent import stored_grad
 from needle.nn import Module, Parameter
+from needle.ops.elementwise import WithScalar
+
+# A picture shows the numbers of tensors up to this size, if it has no more nodes than this.
+MOST_VALUES, MOST_NODES_WITH_VALUES = 8, 40
 
 
 class Dot(str):
@@ -37,35 +45,63 @@ def _labels(scope: Mapping[str, Any]) -> dict[int, str]:
     return labels
 
 
-def draw(tensor: Tensor, names: Module | Mapping[str, Any] | None = None, limit: int = 200) -> Dot:
-    """Return the graph behind `tensor`, with ops, shapes and names, cut short at `limit` nodes.
-
-    Names come from a module or a dict, and by default from the caller's variables.
-    """
-    if names is None:
-        names = {**sys._getframe(1).f_globals, **sys._getframe(1).f_locals}
-    labels = _labels({"": names} if isinstance(names, Module) else names)
-    lines = ['node [shape=box, style="filled,rounded", fontname=Helvetica, fontsize=11]']
-    numbers, queue, cut = {id(tensor): 0}, deque([tensor]), False
+def _nearest(root: Tensor, limit: int) -> dict[Tensor, int]:
+    """Number the nodes behind `root`, nearest first."""
+    numbers, queue = {root: 0}, deque([root])
     while queue:
-        node = queue.popleft()
-        number = numbers[id(node)]
-        title = [labels[id(node)]] if id(node) in labels else []
-        title += [type(node.op).__name__] if node.op else [] if title else [type(node).__name__]
-        is_weight = isinstance(node, Parameter) or node.requires_grad
-        colour = "white" if node.op else "lightblue" if is_weight else "gray92"
-        lines.append(
-            f"n{number} [label={_quoted(' = '.join(title), str(node.shape))}, fillcolor={colour}]"
-        )
-        for x in node.inputs:
-            if id(x) not in numbers and len(numbers) < limit:
-                numbers[id(x)] = len(numbers)
+        for x in queue.popleft().inputs:
+            if x not in numbers and len(numbers) < limit:
+                numbers[x] = len(numbers)
                 queue.append(x)
-            if id(x) in numbers:
-                lines.append(f"n{numbers[id(x)]} -> n{number}")
-        if any(id(x) not in numbers for x in node.inputs):
+    return numbers
+
+
+def _numbers(x: Tensor) -> str:
+    text = np.array2string(x.numpy(), separator=", ", formatter={"float_kind": "{:.4g}".format})
+    return " ".join(text.split())
+
+
+def _box(node: Tensor, name: str | None, with_values: bool) -> str:
+    if node.op is None:
+        lines = [name or type(node).__name__]
+    else:
+        lines = [f"{name} = {type(node.op).__name__}" if name else type(node.op).__name__]
+        if isinstance(node.op, WithScalar):
+            lines[0] += f"({node.op.scalar:g})"
+    if node.ndim or not with_values:
+        lines.append(str(node.shape))
+    if with_values and node.numel() <= MOST_VALUES:
+        lines.append(f"value {_numbers(node)}")
+        if isinstance(grad := stored_grad(node), Tensor):
+            lines.append(f"grad {_numbers(grad)}")
+    is_weight = isinstance(node, Parameter) or node.requires_grad
+    colour = "white" if node.op else "lightblue" if is_weight else "gray92"
+    return f"[label={_quoted(*lines)}, fillcolor={colour}]"
+
+
+@Using(listeners=())
+def _source(root: Tensor, labels: Mapping[int, str], limit: int) -> Dot:
+    numbers, cut = _nearest(root, limit), False
+    with_values = len(numbers) <= MOST_NODES_WITH_VALUES
+    lines = ['node [shape=box, style="filled,rounded", fontname=Helvetica, fontsize=11]']
+    for node, number in numbers.items():
+        lines.append(f"n{number} {_box(node, labels.get(id(node)), with_values)}")
+        lines += [f"n{numbers[x]} -> n{number}" for x in node.inputs if x in numbers]
+        if any(x not in numbers for x in node.inputs):
             lines.append(f"more -> n{number} [style=dashed]")
             cut = True
     if cut:
         lines.append(f'more [label="graph cut short at {limit} nodes", fillcolor=lightyellow]')
     return Dot("digraph {\n" + "".join(f"  {line}\n" for line in lines) + "}\n")
+
+
+def draw(tensor: Tensor, names: Module | Mapping[str, Any] | None = None, limit: int = 200) -> Dot:
+    """Return the graph behind `tensor`, with ops, shapes and names, cut short at `limit` nodes.
+
+    In a small graph, small tensors show their values, and their `.grad` if they have one. Names
+    come from a module or a dict, and by default from the caller's variables.
+    """
+    if names is None:
+        caller = sys._getframe(1)
+        names = {**caller.f_globals, **caller.f_locals}
+    return _source(tensor, _labels({"": names} if isinstance(names, Module) else names), limit)

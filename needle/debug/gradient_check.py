@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from needle import ops, trees
-from needle.arrays import float64
-from needle.autograd import DeadEnd, Tensor, ancestors
-from needle.backend import Array
-from needle.factories import tensor
-from needle.functional import jacobian, vjp
-from needle.modes import Using
+from needle import ops
+from needle.autograd import KernelOp, Tensor
+from needle.autograd.backward import youngest_first
+from needle.autograd.leaves import tensor
+from needle.autograd.modes import Using
+from needle.autograd.primitives import DeadEnd
+from needle.backend import HostArray
+from needle.backend.dtypes import float64
+from needle.transforms import jacobian, vjp
+from needle.utils import trees
 
 Function = Callable[..., Any]
 
@@ -23,7 +26,7 @@ def _flat(result: Any) -> Tensor:
     return ops.cat([ops.flatten(y) for y in trees.leaves(result)])
 
 
-def _central_differences(f: Function, inputs: Sequence[Tensor], i: int, step: float) -> Array:
+def _central_differences(f: Function, inputs: Sequence[Tensor], i: int, step: float) -> HostArray:
     x, columns = inputs[i].numpy(), []
     for position in np.ndindex(x.shape):
         sides = x.copy(), x.copy()
@@ -94,8 +97,8 @@ def _check(
 
 def _blame(result: Tensor) -> str:
     """Check each op alone, on the values that it had. Users' ops are the likelier, and go first."""
-    nodes = [(node.op, node) for node in ancestors(result) if node.op]
-    for op, node in sorted(nodes, key=lambda pair: (pair[0].uses_kernels, pair[1]._born)):
+    nodes = [(node.op, node) for node in youngest_first(result) if node.op]
+    for op, node in sorted(nodes, key=lambda pair: (isinstance(pair[0], KernelOp), pair[1].born)):
         varied = [i for i, x in enumerate(node.inputs) if x.requires_grad and x.dtype.kind == "f"]
         if isinstance(op, DeadEnd) or not varied:
             continue
@@ -134,7 +137,7 @@ def gradcheck(f: Function, *inputs: Any) -> bool:
         return f(*trees.with_leaves(inputs, values))
 
     state = np.random.get_state()
-    with Using(grad=True, eager=True), np.errstate(all="ignore"):
+    with Using(grad=True, every_op=True), np.errstate(all="ignore"):
         if problem := _check(unflattened, flat, varied, names):
             raise AssertionError(f"gradcheck: {problem}. {_blame(_flat(unflattened(*flat)))}")
     np.random.set_state(state)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from needle.autograd import Tensor
+from needle.autograd import Operand, Tensor
 from needle.nn.module import Module
 
 
@@ -49,10 +49,11 @@ class Sequential(ModuleList):
     def __getitem__(self, index: int | slice) -> Any:
         return Sequential(*self.modules[index]) if isinstance(index, slice) else self.modules[index]
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Operand) -> Tensor:
+        y: Any = x
         for module in self.modules:
-            x = module(x)
-        return x
+            y = module(y)
+        return y
 
 
 class Residual(Module):

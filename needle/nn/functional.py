@@ -2,13 +2,10 @@
 
 import math
 
-import numpy as np
-
 from needle import ops
-from needle.arrays import floating, int64
-from needle.autograd import Operand, Tensor, as_tensors, wrap
+from needle.autograd import Operand, Tensor, as_tensor, as_tensors
 from needle.backend import Shape
-from needle.factories import sample
+from needle.backend.dtypes import floating
 from needle.ops import (
     avg_pool2d,
     conv2d,
@@ -20,7 +17,9 @@ from needle.ops import (
     softplus,
     tanh,
 )
-from needle.ops.reductions import Mean, SoftmaxCrossEntropy
+from needle.ops.random import dropout_mask
+from needle.ops.reductions import Mean
+from needle.ops.softmaxes import SoftmaxCrossEntropy
 
 __all__ = [
     "avg_pool2d", "binary_cross_entropy_with_logits", "conv2d", "cross_entropy", "dropout", "gelu",
@@ -31,7 +30,7 @@ __all__ = [
 
 def gelu(x: Operand, approximate: str = "none") -> Tensor:
     """x * P(Z <= x) for a standard normal Z, exactly or by the "tanh" approximation."""
-    (a,) = as_tensors(x)
+    a = as_tensor(x)
     if approximate == "none":
         return a * (ops.erf(a * math.sqrt(0.5)) + 1) * 0.5
     if approximate == "tanh":
@@ -47,15 +46,8 @@ def check_probability(p: float) -> float:
 
 def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each value with probability p, and scale the rest by 1 / (1 - p)."""
-    a, p = as_tensors(x)[0], check_probability(p)
-    if not training or p == 0:
-        return a
-    key = sample(np.random.randint, (0, 2**63), (), dtype=int64, device=a.device)
-    mask = a.device.empty(a.shape, floating(a.dtype))
-    a.device.random(mask, key._array)
-    a.device.map("less_equal", mask, p, mask)
-    a.device.map("multiply", mask, mask, 1 / (1 - p) if p < 1 else 0)
-    return a * wrap(mask, a.device)
+    a, p = as_tensor(x), check_probability(p)
+    return a * dropout_mask(a, p) if training and p > 0 else a
 
 
 def standardise(x: Tensor, axes: Shape, eps: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,13 +1,19 @@
-"""Layers. Those with parameters also take `device` and `dtype`."""
+"""Layers."""
 
-from typing import Any
+from typing import TypeVar
+
+from numpy.typing import DTypeLike
 
 from needle import init, ops
-from needle.autograd import Operand, Tensor, as_tensors
-from needle.factories import class_indices, randn, zeros
+from needle.autograd import Operand, Tensor, as_tensor
+from needle.backend.devices import DeviceLike
 from needle.nn import functional as F
 from needle.nn.module import Module, Parameter
-from needle.ops.convolution import Pair, as_pair
+from needle.ops.factories import ClassIndices, zeros
+from needle.ops.random import randn
+from needle.ops.windows import Pair, as_pair
+
+T = TypeVar("T")
 
 
 class Linear(Module):
@@ -16,11 +22,18 @@ class Linear(Module):
     _transposed_in_torch = ("weight",)
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, **options: Any
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
-        self.weight = Parameter(init.kaiming_uniform(in_features, out_features, **options))
-        self.bias = Parameter(zeros(out_features, **options)) if bias else None
+        start = init.kaiming_uniform(in_features, out_features, device=device, dtype=dtype)
+        self.weight = Parameter(start)
+        self.bias = Parameter(zeros(out_features, device=device, dtype=dtype)) if bias else None
 
     def forward(self, x: Operand) -> Tensor:
         y = ops.matmul(x, self.weight)
@@ -30,13 +43,20 @@ class Linear(Module):
 class Embedding(Module):
     """Looks up rows of a (num_embeddings, embedding_dim) weight, which starts standard normal."""
 
-    def __init__(self, num_embeddings: int, embedding_dim: int, **options: Any) -> None:
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.weight = Parameter(randn(num_embeddings, embedding_dim, **options))
+        self.weight = Parameter(randn(num_embeddings, embedding_dim, device=device, dtype=dtype))
 
     def forward(self, indices: Operand) -> Tensor:
-        given = as_tensors(self.weight, indices)[1]
-        return self.weight[class_indices("Embedding", given, len(self.weight))]
+        given = as_tensor(indices, beside=self.weight)
+        return self.weight[ClassIndices("Embedding", len(self.weight))(given)]
 
 
 class Conv2d(Module):
@@ -52,7 +72,9 @@ class Conv2d(Module):
         dilation: Pair = 1,
         groups: int = 1,
         bias: bool = True,
-        **options: Any,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         if groups < 1 or in_channels % groups or out_channels % groups:
             raise ValueError(
@@ -61,12 +83,12 @@ class Conv2d(Module):
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = kh, kw = as_pair("Conv2d", "kernel_size", kernel_size, 1)
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
-        shape, fan_in = (
-            (out_channels, in_channels // groups, kh, kw),
-            in_channels // groups * kh * kw,
+        shape = out_channels, in_channels // groups, kh, kw
+        fans = in_channels // groups * kh * kw, out_channels
+        self.weight = Parameter(
+            init.kaiming_uniform(*fans, shape=shape, device=device, dtype=dtype)
         )
-        self.weight = Parameter(init.kaiming_uniform(fan_in, out_channels, shape=shape, **options))
-        self.bias = Parameter(zeros(out_channels, **options)) if bias else None
+        self.bias = Parameter(zeros(out_channels, device=device, dtype=dtype)) if bias else None
 
     def forward(self, x: Operand) -> Tensor:
         settings = self.stride, self.padding, self.dilation, self.groups
@@ -109,7 +131,7 @@ class Flatten(Module):
 class Identity(Module):
     """Returns its input."""
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: T) -> T:
         return x
 
 

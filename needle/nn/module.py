@@ -5,23 +5,42 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from textwrap import indent
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from needle.autograd import Tensor
-from needle.factories import tensor
-from needle.modes import no_grad
+from needle.autograd.leaves import replace_values, tensor
+from needle.autograd.modes import no_grad
+from needle.autograd.spent import unspent_grad
+from needle.backend.devices import DeviceLike
+from needle.ops.conversion import destination
 from needle.serialization import ForeignTensor, check_shapes
 
-M = TypeVar("M", bound="Module")
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
 
 
 class Parameter(Tensor):
     """A copy of `data` that a Module lists among its parameters, in PyTorch's spelling."""
 
-    def __init__(self, data: Any, requires_grad: bool = True, **options: Any) -> None:
-        vars(self).update(vars(tensor(data, **options)), requires_grad=requires_grad)
+    def __init__(
+        self,
+        data: Any,
+        requires_grad: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self._adopt(tensor(data, dtype, device))
+        self.requires_grad = requires_grad
+
+
+class HasForward(Protocol[P, R]):
+    """Lets a type checker give `model(...)` the signature of that model's own `forward`."""
+
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
 def _members(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -56,7 +75,8 @@ class Module:
     _absent_from_needle: tuple[str, ...] = ()
     forward: Callable[..., Any]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: HasForward[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run `forward`."""
         return self.forward(*args, **kwargs)
 
     def register_buffer(self, name: str, value: Tensor) -> None:
@@ -104,21 +124,21 @@ class Module:
         """The parameters of this module and all below it, once each."""
         return [parameter for _, parameter in self.named_parameters()]
 
-    def apply(self: M, function: Callable[[Module], object]) -> M:
+    def apply(self, function: Callable[[Module], object]) -> Self:
         """Call `function` on this module and all below it."""
         for _, module in self.named_modules():
             function(module)
         return self
 
-    def train(self: M, mode: bool = True) -> M:
+    def train(self, mode: bool = True) -> Self:
         """Make dropout and batch normalisation act as in training."""
         return self.apply(lambda module: setattr(module, "training", mode))
 
-    def eval(self: M) -> M:
+    def eval(self) -> Self:
         """Make dropout and batch normalisation act as in inference."""
         return self.train(False)
 
-    def requires_grad_(self: M, requires_grad: bool = True) -> M:
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or unfreeze every parameter."""
         for parameter in self.parameters():
             parameter.requires_grad = requires_grad
@@ -130,23 +150,29 @@ class Module:
             parameter.grad = None
 
     @no_grad()
-    def to(self: M, *targets: Any, **options: Any) -> M:
+    def to(
+        self,
+        *targets: DeviceLike | DTypeLike,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
         """Move the parameters and buffers to a device, or their floats to a dtype, in place."""
+        device, dtype = destination(targets, device, dtype)
         for x in self._state().values():
-            if (moved := x.to(*targets, **options)) is not x:
-                grad = x._unspent_grad()
-                x.device = moved.device
-                x.data = moved if x.dtype.kind == "f" else x
+            moved = x.to(device=device, dtype=dtype if x.dtype.kind == "f" else None)
+            if moved is not x:
+                grad = unspent_grad(x)
+                replace_values(x, moved)
                 x.grad = None if grad is None else grad.clone()
         return self
 
-    def double(self: M) -> M:
-        """`to(float64)`"""
+    def double(self) -> Self:
+        """Convert the floating-point parameters and buffers to float64."""
         return self.to(np.float64)
 
-    def cpu(self: M) -> M:
-        """This module: both backends keep their values in the CPU's memory."""
-        return self
+    def cpu(self) -> Self:
+        """Bring the module to the host's memory. On either CPU backend, it is there."""
+        return self if all(x.device.on_host for x in self._state().values()) else self.to("cpu")
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of the parameters and buffers, under PyTorch's keys."""

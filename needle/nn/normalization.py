@@ -1,27 +1,36 @@
 """Layers that standardise their input, then scale by `weight` and shift by `bias`."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from numpy.typing import DTypeLike
 
 from needle import ops
-from needle.arrays import as_shape
-from needle.autograd import Operand, Tensor, as_tensors
-from needle.factories import ones, zeros
-from needle.modes import no_grad
+from needle.autograd import Operand, Tensor, as_tensor
+from needle.autograd.modes import no_grad
+from needle.backend.devices import DeviceLike
+from needle.backend.shapes import as_shape
 from needle.nn.functional import standardise
 from needle.nn.module import Module, Parameter
+from needle.ops.factories import ones, zeros
 
 
 class LayerNorm1d(Module):
     """(x - mean) / sqrt(variance + eps), over the last axis, or the last few if given a shape."""
 
-    def __init__(self, dim: int | Sequence[int], eps: float = 1e-5, **options: Any) -> None:
+    def __init__(
+        self,
+        dim: int | Sequence[int],
+        eps: float = 1e-5,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
         self.dim, self.eps = dim, eps
-        self.weight = Parameter(ones(as_shape(dim), **options))
-        self.bias = Parameter(zeros(as_shape(dim), **options))
+        self.weight = Parameter(ones(as_shape(dim), device=device, dtype=dtype))
+        self.bias = Parameter(zeros(as_shape(dim), device=device, dtype=dtype))
 
     def forward(self, input: Operand) -> Tensor:
-        x, shape = as_tensors(self.weight, input)[1], self.weight.shape
+        x, shape = as_tensor(input, beside=self.weight), self.weight.shape
         if x.shape[-len(shape) :] != shape:
             raise ValueError(f"LayerNorm: the input {x.shape} does not end in {shape}")
         return standardise(x, tuple(range(-len(shape), 0)), self.eps)[0] * self.weight + self.bias
@@ -39,16 +48,22 @@ class BatchNorm1d(Module):
     running_var: Tensor
 
     def __init__(
-        self, num_features: int, eps: float = 1e-5, momentum: float = 0.1, **options: Any
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
     ) -> None:
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
-        self.weight = Parameter(ones(num_features, **options))
-        self.bias = Parameter(zeros(num_features, **options))
-        self.register_buffer("running_mean", zeros(num_features, **options))
-        self.register_buffer("running_var", ones(num_features, **options))
+        self.weight = Parameter(ones(num_features, device=device, dtype=dtype))
+        self.bias = Parameter(zeros(num_features, device=device, dtype=dtype))
+        self.register_buffer("running_mean", zeros(num_features, device=device, dtype=dtype))
+        self.register_buffer("running_var", ones(num_features, device=device, dtype=dtype))
 
     def forward(self, input: Operand) -> Tensor:
-        x, name = as_tensors(self.weight, input)[1], type(self).__name__
+        x, name = as_tensor(input, beside=self.weight), type(self).__name__
         if x.ndim not in self._ndims or x.shape[1] != self.num_features:
             raise ValueError(
                 f"{name}: expected {' or '.join(map(str, self._ndims))} axes, the second of "

@@ -1,9 +1,11 @@
 """The ops. Each is a class that holds its forward rule and its gradient, and a function."""
 
-from needle.ops import elementwise as elementwise
+from needle.ops import conversion as conversion
 from needle.ops import indexing as indexing
 from needle.ops import mutation as mutation
 from needle.ops import numpy_calls as numpy_calls
+from needle.ops import shapes as shapes
+from needle.ops.choices import abs, clip, maximum, minimum, relu, where
 from needle.ops.comparisons import equal as equal
 from needle.ops.comparisons import less as less
 from needle.ops.comparisons import less_equal as less_equal
@@ -11,48 +13,24 @@ from needle.ops.comparisons import logical_and as logical_and
 from needle.ops.comparisons import logical_not as logical_not
 from needle.ops.comparisons import logical_or as logical_or
 from needle.ops.comparisons import not_equal as not_equal
-from needle.ops.convolution import avg_pool2d, conv2d, max_pool2d
+from needle.ops.convolution import conv2d
 from needle.ops.elementwise import (
-    abs,
     add,
     add_scalar,
-    clip,
-    cos,
     divide,
     divide_scalar,
-    erf,
-    exp,
-    log,
-    maximum,
-    minimum,
     mul_scalar,
     multiply,
     negate,
     power,
     power_scalar,
-    relu,
-    sigmoid,
-    sin,
-    softplus,
-    sqrt,
     subtract,
-    tanh,
-    where,
-)  # fmt: skip
+)
+from needle.ops.functions import cos, erf, exp, log, sigmoid, sin, softplus, sqrt, tanh
 from needle.ops.indexing import flip, pad, split
 from needle.ops.linalg import matmul
-from needle.ops.reductions import (
-    argmax,
-    logsoftmax,
-    logsumexp,
-    max,
-    mean,
-    min,
-    softmax,
-    std,
-    summation,
-    var,
-)  # fmt: skip
+from needle.ops.pooling import avg_pool2d, max_pool2d
+from needle.ops.reductions import argmax, max, mean, min, std, summation, var
 from needle.ops.shapes import (
     broadcast_to,
     cat,
@@ -64,8 +42,12 @@ from needle.ops.shapes import (
     transpose,
     unsqueeze,
 )  # fmt: skip
+from needle.ops.softmaxes import logsoftmax, logsumexp, softmax
 
-pow, sum, clamp, log_softmax = power, summation, clip, logsoftmax
+pow = power
+sum = summation
+clamp = clip
+log_softmax = logsoftmax
 
 __all__ = [
     "abs", "add", "add_scalar", "argmax", "avg_pool2d", "broadcast_to", "cat", "clamp", "clip",

@@ -1,21 +1,18 @@
 """Comparisons and logic. Their results are bools, outside the graph."""
 
-from needle.arrays import bool_
 from needle.autograd import KernelOp, Operand, Tensor, as_tensors
-from needle.backend import Array
-from needle.modes import no_grad
+from needle.backend import Array, Device
+from needle.backend.dtypes import bool_
 
 
 class Compare(KernelOp):
+    differentiable = False
+
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
 
-    @no_grad()
-    def __call__(self, *inputs: Operand) -> Tensor:
-        return super().__call__(*inputs)
-
-    def compute(self, a: Array, b: Array) -> Array:
-        return self.device.apply(self.kernel, a, b, dtype=bool_)
+    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
+        return device.apply(self.kernel, a, b, dtype=bool_)
 
 
 def less(a: Operand, b: Operand) -> Tensor:

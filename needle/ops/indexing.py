@@ -6,94 +6,83 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from needle.arrays import as_array, as_axes, as_axis, broadcast_shapes, int64
-from needle.autograd import KernelOp, Operand, Tensor, as_tensors, wrap
-from needle.backend import Array, Shape
-from needle.ops.shapes import Permute, Reshape, consecutive, one_axis
-
-Key = tuple[Any, ...]
-
-
-class Slice(KernelOp):
-    def __init__(self, key: Key) -> None:
-        self.key = key
-
-    def compute(self, a: Array) -> Array:
-        view: Array = a[self.key]
-        return view
-
-    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return Unslice(self.key, node.inputs[0].shape)(grad)
-
-
-class Unslice(KernelOp):
-    """Zeros of this shape, but for the input at `key`."""
-
-    def __init__(self, key: Key, shape: Shape) -> None:
-        self.key, self.shape = key, shape
-
-    def compute(self, a: Array) -> Array:
-        out = self.device.full(self.shape, 0, a.dtype)
-        self.device.map("copy", out[self.key], a)
-        return out
-
-    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return Slice(self.key)(grad)
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
+from needle.autograd.leaves import copy_of
+from needle.autograd.readers import values_for
+from needle.autograd.slices import Key, Slice, Unslice
+from needle.backend import Array, Device, HostArray, Shape
+from needle.backend.dtypes import as_host_array, int64
+from needle.backend.shapes import Axes, as_axes, as_axis, broadcast_shapes, one_axis
+from needle.ops.shapes import BroadcastTo, Permute, Reshape, consecutive
 
 
 class Gather(KernelOp):
-    def __init__(self, indices: Sequence[Array]) -> None:
-        self.indices = indices
+    """a[indices], for one int64 vector of indices to each leading axis."""
 
-    def compute(self, a: Array) -> Array:
-        out = self.device.empty((len(self.indices[0]), *a.shape[len(self.indices) :]), a.dtype)
-        self.device.gather(out, a, *self.indices)
+    def compute_on(self, device: Device, a: Array, *indices: Array) -> Array:
+        out = device.empty((len(indices[0]), *a.shape[len(indices) :]), a.dtype)
+        device.gather(out, a, *indices)
         return out
 
-    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return ScatterAdd(self.indices, node.inputs[0].shape)(grad)
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        a, *indices = node.inputs
+        return ScatterAdd(a.shape)(grad, *indices), *(None for _ in indices)
 
 
 class ScatterAdd(KernelOp):
-    def __init__(self, indices: Sequence[Array], shape: Shape) -> None:
-        self.indices, self.shape = indices, shape
+    """Zeros of this shape, with each row of `a` added at its indices."""
 
-    def compute(self, a: Array) -> Array:
-        out = self.device.full(self.shape, 0, a.dtype)
-        self.device.scatter("add", out, a, *self.indices)
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    def compute_on(self, device: Device, a: Array, *indices: Array) -> Array:
+        out = device.full(self.shape, 0, a.dtype)
+        device.scatter("add", out, a, *indices)
         return out
 
-    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return Gather(self.indices)(grad)
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        _, *indices = node.inputs
+        return Gather()(grad, *indices), *(None for _ in indices)
 
 
 class Selection(NamedTuple):
     """A key, taken apart: slice, bring the indexed axes to the front, gather, and put them back."""
 
     slices: Key
-    indices: Sequence[Array] = ()
+    indices: Sequence[Tensor] = ()
     to_front: Shape = ()
     gathered: Shape = ()
     put_back: Shape = ()
 
 
+def _bound(value: Any) -> int | None:
+    return None if value is None else operator.index(value)
+
+
 def _key_part(part: Any) -> Any:
-    """None, an Ellipsis, an int, a slice of ints, an array of integers or a mask."""
+    """None, an Ellipsis, an int, a slice of ints, integers in an array or a tensor, or a mask."""
     if part is None or part is ...:
         return part
     if isinstance(part, slice):
-        bounds = part.start, part.stop, part.step
-        return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+        return slice(_bound(part.start), _bound(part.stop), _bound(part.step))
     if isinstance(part, int | np.integer) and not isinstance(part, bool):
         return int(part)
-    if isinstance(part, Tensor):
-        array = part._read("indexing by a mask") if part.dtype == bool else part._array
-    else:
-        array = as_array(part)
-    if array.dtype.kind == "f" and (array.size or hasattr(part, "dtype")):
-        raise IndexError(f"an index must hold integers or bools, not {array.dtype}")
-    return array
+    if isinstance(part, Tensor) and part.dtype == bool:
+        return values_for("indexing by a mask", part)
+    listed = part if isinstance(part, Tensor) else as_host_array(part)
+    if listed.dtype.kind == "f" and (0 not in listed.shape or hasattr(part, "dtype")):
+        raise IndexError(f"an index must hold integers or bools, not {listed.dtype}")
+    return listed
+
+
+def _index_vector(values: Tensor | HostArray, shape: Shape, device: Device) -> Tensor:
+    """A copy, so that the caller is free to change the indices before the backward pass."""
+    indices = copy_of(values, device, int64)
+    if indices.shape != shape:
+        indices = BroadcastTo(shape)(indices)
+    return indices if indices.ndim == 1 else Reshape((-1,))(indices)
 
 
 def _is_mask(part: Any) -> bool:
@@ -104,13 +93,13 @@ def select(a: Tensor, key: Any) -> Selection:
     parts = [_key_part(part) for part in (key if isinstance(key, tuple) else (key,))]
     if not any(part is ... for part in parts):
         parts.append(...)  # which also keeps a 0-d result an array
-    if not any(isinstance(part, np.ndarray) for part in parts):
+    if not any(isinstance(part, np.ndarray | Tensor) for part in parts):
         return Selection(tuple(parts))
 
-    advanced = [i for i, part in enumerate(parts) if isinstance(part, np.ndarray | int)]
+    advanced = [i for i, part in enumerate(parts) if isinstance(part, np.ndarray | Tensor | int)]
     taken = sum(p.ndim if _is_mask(p) else p is not None and p is not ... for p in parts)
     slices: list[Any] = []
-    lists: dict[int, Array] = {}  # by axis of the sliced view
+    lists: dict[int, Tensor | HostArray] = {}  # by axis of the sliced view
     masks: dict[int, Shape] = {}
     axis = 0
     for part in parts:
@@ -119,20 +108,20 @@ def select(a: Tensor, key: Any) -> Selection:
             masks[axis] = np.atleast_1d(part).shape
             lists |= enumerate(np.atleast_1d(part).nonzero(), axis)
             axis += max(part.ndim, 1)
-        elif isinstance(part, np.ndarray | int):
+        elif isinstance(part, np.ndarray | Tensor | int):
             slices.append(slice(None))
-            lists[axis] = np.asarray(part)
+            lists[axis] = np.asarray(part) if isinstance(part, int) else part
             axis += 1
         else:
             slices.append(part)
             axis += a.ndim - taken if part is ... else 1
 
-    sliced = a._array[tuple(slices)].shape
+    sliced = Slice(tuple(slices))(a).shape
     for axis, shape in masks.items():
         if (covered := sliced[axis : axis + len(shape)]) != shape:
             raise IndexError(f"a mask of shape {shape} cannot index axes of sizes {covered}")
     shape = broadcast_shapes("index", *(values.shape for values in lists.values()))
-    indices = [a.device.full(shape, values, int64).reshape(-1) for values in lists.values()]
+    indices = [_index_vector(values, shape, a.device) for values in lists.values()]
     others = [axis for axis in range(len(sliced)) if axis not in lists]
     # The chosen elements stay where their axes were if those were adjacent, and else go first.
     before = min(lists) if advanced[-1] - advanced[0] < len(advanced) else 0
@@ -143,17 +132,19 @@ def select(a: Tensor, key: Any) -> Selection:
 
 
 def index(a: Tensor, key: Any) -> Tensor:
-    if type(key) is slice and not a.requires_grad:  # a batch: the commonest key by far
-        return wrap(a._array[key], a.device)
+    if type(key) is int:
+        return Slice((key, ...))(a)
+    if type(key) is slice:
+        return Slice((_key_part(key),))(a)
     chosen = select(a, key)
     if not chosen.indices:
         return Slice(chosen.slices)(a)
     if any(part is not ... and part != slice(None) for part in chosen.slices):
         a = Slice(chosen.slices)(a)
-    a = Gather(chosen.indices)(_permuted(a, chosen.to_front))
-    return _permuted(
-        a if a.shape == chosen.gathered else Reshape(chosen.gathered)(a), chosen.put_back
-    )
+    rows = Gather()(_permuted(a, chosen.to_front), *chosen.indices)
+    if rows.shape != chosen.gathered:
+        rows = Reshape(chosen.gathered)(rows)
+    return _permuted(rows, chosen.put_back)
 
 
 def _permuted(a: Tensor, axes: Shape) -> Tensor:
@@ -164,7 +155,7 @@ def split(
     a: Operand, sizes: int | Sequence[int], axis: int | None = None, *, dim: int | None = None
 ) -> tuple[Tensor, ...]:
     """Cut into pieces of the given sizes, or of one size with a shorter last piece."""
-    (a,) = as_tensors(a)
+    a = as_tensor(a)
     at = as_axis("split", one_axis("split", 0, axis=axis, dim=dim), a.ndim)
     n = a.shape[at]
     if not isinstance(sizes, Sequence):
@@ -174,20 +165,20 @@ def split(
     return tuple(Slice(key)(a) for key in consecutive(at, sizes))
 
 
-def flip(a: Operand, axes: Any = None, *, axis: Any = None, dims: Any = None) -> Tensor:
+def flip(a: Operand, axes: Axes = None, *, axis: Axes = None, dims: Axes = None) -> Tensor:
     """Reverse along these axes, by default all."""
-    (a,) = as_tensors(a)
+    a = as_tensor(a)
     chosen = as_axes("flip", one_axis("flip", None, axes=axes, axis=axis, dims=dims), a.ndim)
     return Slice((*(slice(None, None, -1 if i in chosen else 1) for i in range(a.ndim)), ...))(a)
 
 
-def pad(a: Operand, widths: Any) -> Tensor:
+def pad(a: Operand, widths: ArrayLike) -> Tensor:
     """Surround with zeros. `widths` has a (before, after) pair for each axis, as in numpy."""
-    (a,) = as_tensors(a)
+    a = as_tensor(a)
     given = np.asarray(widths)
     fits = given.ndim <= 2 and math.prod(given.shape[:-1]) in (1, a.ndim)
     if not fits or given.shape[-1:] not in ((), (1,), (2,)) or (given < 0).any():
-        raise ValueError(f"pad: {widths} is not a pair of widths for each axis of {a.shape}")
+        raise ValueError(f"pad: {widths!r} is not a pair of widths for each axis of {a.shape}")
     sides = list(zip(np.broadcast_to(given, (a.ndim, 2)).tolist(), a.shape, strict=True))
     key = (*(slice(before, before + n) for (before, _), n in sides), ...)
-    return Unslice(key, tuple(before + n + after for (before, after), n in sides))(a)
+    return Unslice(tuple(before + n + after for (before, after), n in sides), [key])(a)

@@ -1,70 +1,118 @@
-"""Changes in place. They are never part of a graph, and the backward pass hears of each."""
+"""Changes in place. They are ops that stay outside the graph, and writes.py hears of each."""
 
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from needle.arrays import broadcast, broadcast_shapes
-from needle.autograd import Operand, Tensor, as_tensors
-from needle.backend import Array, Shape
-from needle.modes import mode
-from needle.ops import elementwise
+from needle.autograd import KernelOp, Operand, Tensor, as_tensor
+from needle.autograd.modes import mode
+from needle.autograd.slices import Slice
+from needle.autograd.writes import note_write
+from needle.backend import Array, Device, Shape
+from needle.backend.shapes import broadcast_shapes, inverse
 from needle.ops.indexing import select
-from needle.writes import note_write
+from needle.ops.shapes import BroadcastTo, Permute, Reshape
 
 
-def _source(op: str, a: Tensor, value: Operand, shape: Shape) -> Array:
+class Write(KernelOp):
+    """target = kernel(*inputs, *numbers), elementwise. An input may be the target itself."""
+
+    differentiable = False
+
+    def __init__(self, kernel: str, *numbers: float) -> None:
+        self.kernel, self.numbers = kernel, numbers
+
+    def compute_on(self, device: Device, target: Array, *inputs: Array) -> Array:
+        device.map(self.kernel, target, *inputs, *self.numbers)
+        note_write(target, device)
+        return target
+
+
+class Update(KernelOp):
+    """target = kernel(target, values), or for "copy" just values, if that is safe."""
+
+    differentiable = False
+
+    def __init__(self, kernel: str) -> None:
+        self.kernel = kernel
+
+    def compute_on(self, device: Device, target: Array, values: Array) -> Array:
+        values = _safe_to_write(device, target, values)
+        if self.kernel == "copy":
+            device.map("copy", target, values)
+        else:
+            device.map(self.kernel, target, target, values)
+        note_write(target, device)
+        return target
+
+
+class Scatter(KernelOp):
+    """target[indices] = rows"""
+
+    differentiable = False
+
+    def compute_on(self, device: Device, target: Array, rows: Array, *indices: Array) -> Array:
+        device.scatter("copy", target, _safe_to_write(device, target, rows), *indices)
+        note_write(target, device)
+        return target
+
+
+def _safe_to_write(device: Device, target: Array, values: Array) -> Array:
+    """The values, copied if writing the target could change them on the way."""
+    if not device.storage.is_writable(target):
+        raise ValueError(
+            "cannot write to a broadcast, or to a tensor that shares a read-only array"
+        )
+    return device.copy(values) if device.storage.may_overlap(values, target) else values
+
+
+def _source(op: str, a: Tensor, value: Operand, shape: Shape) -> Tensor:
     """The values to write to a part of `a` that has this shape."""
-    value = as_tensors(a, value)[1]
-    if mode.grad and (a.requires_grad or value.requires_grad):
+    given = values = as_tensor(value, beside=a)
+    if mode.grad and (a.requires_grad or given.requires_grad):
         raise RuntimeError(
             f"{op}: a change in place has no gradient. To update weights, do it under "
             "ndl.no_grad(); inside a model, build a new tensor, as with where, cat or x = x + y"
         )
-    if value.device is not a.device:
+    if given.device is not a.device:
         raise ValueError(
-            f"{op}: the tensors are on different devices, {a.device} and {value.device}"
+            f"{op}: the tensors are on different devices, {a.device} and {given.device}"
         )
-    if not a._array.flags.writeable:
-        raise ValueError(f"{op}: the tensor is a broadcast, or shares a read-only array")
-    array = value._array
-    while array.ndim > len(shape) and array.shape[0] == 1:
-        array = array[0, ...]
-    if broadcast_shapes(op, shape, array.shape) != shape:
-        raise ValueError(f"{op}: cannot write the shape {value.shape} into the shape {shape}")
-    return a.device.copy(array) if np.may_share_memory(array, a._array) else array
+    while values.ndim > len(shape) and values.shape[0] == 1:
+        values = values[0]
+    if values.shape != shape and broadcast_shapes(op, shape, values.shape) != shape:
+        raise ValueError(f"{op}: cannot write the shape {given.shape} into the shape {shape}")
+    return values
 
 
 def assign(a: Tensor, key: Any, value: Operand) -> Tensor:
+    """a[key] = value"""
     chosen = select(a, key)
-    target = a._array[chosen.slices]
-    if chosen.indices:
-        shape = tuple(chosen.gathered[axis] for axis in chosen.put_back)
-        values = broadcast(_source("assignment", a, value, shape), shape)
-        target = target.transpose(chosen.to_front)
-        rows = len(chosen.indices[0]), *target.shape[len(chosen.indices) :]
-        values = a.device.reshape(values.transpose(np.argsort(chosen.put_back)), rows)
-        a.device.scatter("copy", target, values, *chosen.indices)
-    else:
-        a.device.map("copy", target, _source("assignment", a, value, target.shape))
-    note_write(a._array)
+    target = Slice(chosen.slices)(a)
+    if not chosen.indices:
+        Update("copy")(target, _source("assignment", a, value, target.shape))
+        return a
+    # Run the steps of indexing backwards, to get one row of values for each index.
+    shape = tuple(chosen.gathered[axis] for axis in chosen.put_back)
+    values = BroadcastTo(shape)(_source("assignment", a, value, shape))
+    target = Permute(chosen.to_front)(target)
+    rows = len(chosen.indices[0]), *target.shape[len(chosen.indices) :]
+    Scatter()(target, Reshape(rows)(Permute(inverse(chosen.put_back))(values)), *chosen.indices)
     return a
 
 
-def update(op: str, a: Tensor, value: Operand) -> Tensor:
+def update(kernel: str, a: Tensor, value: Operand) -> Tensor:
+    """`a.add_(value)` and its kin."""
+    values = _source(kernel, a, value, a.shape)
+    if a.dtype.kind != "f" and (values.dtype.kind == "f" or kernel == "divide"):
+        raise TypeError(f"{kernel}: the result is floating point, and the tensor holds {a.dtype}")
+    Update(kernel)(a, values)
+    return a
+
+
+def augment(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) -> Tensor:
     """`a += value` and its kin. Where that must be part of a graph, it is `a = a + value`."""
-    value = as_tensors(a, value)[1]
+    value = as_tensor(value, beside=a)
     is_weight = a.requires_grad and a.op is None
     if mode.grad and (a.requires_grad or value.requires_grad) and not is_weight:
-        result: Tensor = getattr(elementwise, op)(a, value)
-        return result
-    return update_in_place(op, a, value)
-
-
-def update_in_place(op: str, a: Tensor, value: Operand) -> Tensor:
-    values = _source(op, a, value, a.shape)
-    if a.dtype.kind != "f" and (values.dtype.kind == "f" or op == "divide"):
-        raise TypeError(f"{op}: the result is floating point, and the tensor holds {a.dtype}")
-    a.device.map(op, a._array, a._array, values)
-    note_write(a._array)
-    return a
+        return op(a, value)
+    return update(op.__name__, a, value)

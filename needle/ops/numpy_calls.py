@@ -5,18 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from needle import trees
-from needle.arrays import read_only
 from needle.autograd import Tensor
-from needle.modes import mode
-from needle.ops import comparisons, elementwise, linalg
-
-_SAME_NAME = "add subtract multiply divide power exp log sqrt sin cos tanh maximum minimum"
+from needle.autograd.modes import mode
+from needle.autograd.readers import values_for
+from needle.ops import choices, comparisons, elementwise, functions, linalg
+from needle.utils import trees
 
 _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
-    **{getattr(np, name): getattr(elementwise, name) for name in _SAME_NAME.split()},
+    np.add: elementwise.add,
+    np.subtract: elementwise.subtract,
+    np.multiply: elementwise.multiply,
+    np.divide: elementwise.divide,
+    np.power: elementwise.power,
+    np.exp: functions.exp,
+    np.log: functions.log,
+    np.sqrt: functions.sqrt,
+    np.sin: functions.sin,
+    np.cos: functions.cos,
+    np.tanh: functions.tanh,
+    np.maximum: choices.maximum,
+    np.minimum: choices.minimum,
     np.negative: elementwise.negate,
-    np.absolute: elementwise.abs,
+    np.absolute: choices.abs,
     np.square: lambda a: a**2,
     np.matmul: linalg.matmul,
     np.less: comparisons.less,
@@ -46,7 +56,7 @@ def call_on_arrays(function: Callable[..., Any], name: str, args: Any, kwargs: A
     tracked = mode.grad and name not in _IGNORE_VALUES and any(x.requires_grad for x in tensors)
     if not (tracked and "out" in kwargs):
         args, kwargs = trees.map_leaves(
-            lambda x: read_only(x._read(f"np.{name}()")) if isinstance(x, Tensor) else x,
+            lambda x: values_for(f"np.{name}()", x) if isinstance(x, Tensor) else x,
             (args, kwargs),
         )
         result = function(*args, **kwargs)

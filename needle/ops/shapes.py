@@ -3,29 +3,31 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
-from needle.arrays import as_axes, as_axis, as_shape, broadcast, int64, promote
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors, needs
-from needle.backend import Array, Shape
-from needle.devices import Device
-
-
-def one_axis(op: str, default: Any, **spellings: Any) -> Any:
-    """The value given under one of several names, such as numpy's axis and PyTorch's dim."""
-    given = {name: value for name, value in spellings.items() if value is not None}
-    if len(given) > 1:
-        raise TypeError(f"{op}: {' and '.join(given)} mean the same; give one")
-    return next(iter(given.values()), default)
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
+from needle.autograd.backward import needed
+from needle.autograd.slices import Slice
+from needle.backend import Array, Device, Shape
+from needle.backend.dtypes import int64, promote
+from needle.backend.shapes import (
+    Axes,
+    Sizes,
+    as_axes,
+    as_axis,
+    as_shape,
+    broadcast_shapes,
+    inverse,
+    one_axis,
+)
 
 
 class Reshape(KernelOp):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
-    def compute(self, a: Array) -> Array:
+    def compute_on(self, device: Device, a: Array) -> Array:
         try:
-            return self.device.reshape(a, self.shape)
+            return device.reshape(a, self.shape)
         except ValueError:
             raise ValueError(f"reshape: cannot reshape {a.shape} to {self.shape}") from None
 
@@ -33,7 +35,7 @@ class Reshape(KernelOp):
         return Reshape(node.inputs[0].shape)(grad)
 
 
-def reshape(a: Operand, shape: Any) -> Tensor:
+def reshape(a: Operand, shape: Sizes) -> Tensor:
     """The same values in another shape. One size may be -1."""
     return Reshape(as_shape(shape))(a)
 
@@ -42,14 +44,16 @@ class BroadcastTo(KernelOp):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
-    def compute(self, a: Array) -> Array:
-        return broadcast(a, self.shape)
+    def compute_on(self, device: Device, a: Array) -> Array:
+        if broadcast_shapes("broadcast_to", a.shape, self.shape) != self.shape:
+            raise ValueError(f"broadcast_to: cannot broadcast {a.shape} to {self.shape}")
+        return device.storage.broadcast(a, self.shape)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return sum_to(grad, node.inputs[0].shape)
 
 
-def broadcast_to(a: Operand, shape: Any) -> Tensor:
+def broadcast_to(a: Operand, shape: Sizes) -> Tensor:
     """A read-only view that repeats `a`, by numpy's rules."""
     return BroadcastTo(as_shape(shape))(a)
 
@@ -67,9 +71,9 @@ class SumTo(KernelOp):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
-    def compute(self, a: Array) -> Array:
+    def compute_on(self, device: Device, a: Array) -> Array:
         kept = (1,) * (a.ndim - len(self.shape)) + self.shape
-        return reduce_to(self.device, "sum", a, kept, self.shape)
+        return reduce_to(device, "sum", a, kept, self.shape)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return BroadcastTo(node.inputs[0].shape)(grad)
@@ -77,23 +81,23 @@ class SumTo(KernelOp):
 
 def sum_to(grad: Tensor, shape: Shape) -> Tensor:
     """Undo broadcasting: sum over the axes that `shape` was stretched along."""
-    return grad if grad._array.shape == shape else SumTo(shape)(grad)
+    return grad if grad.shape == shape else SumTo(shape)(grad)
 
 
 class Permute(KernelOp):
     def __init__(self, axes: Shape) -> None:
         self.axes = axes
 
-    def compute(self, a: Array) -> Array:
+    def compute_on(self, device: Device, a: Array) -> Array:
         return a.transpose(self.axes)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return Permute(tuple(map(self.axes.index, range(len(self.axes)))))(grad)
+        return Permute(inverse(self.axes))(grad)
 
 
-def permute(a: Operand, axes: Any) -> Tensor:
+def permute(a: Operand, axes: Axes) -> Tensor:
     """Axis i of the result is axis `axes[i]` of `a`."""
-    (a,) = as_tensors(a)
+    a = as_tensor(a)
     if len(order := as_axes("permute", axes, a.ndim)) != a.ndim:
         raise ValueError(f"permute: {axes} does not list every axis of the shape {a.shape}")
     return Permute(order)(a)
@@ -103,7 +107,7 @@ class Transpose(KernelOp):
     def __init__(self, axes: Shape = (-2, -1)) -> None:
         self.axes = axes
 
-    def compute(self, a: Array) -> Array:
+    def compute_on(self, device: Device, a: Array) -> Array:
         try:
             return a.swapaxes(*self.axes)
         except IndexError:
@@ -113,7 +117,7 @@ class Transpose(KernelOp):
         return Transpose(self.axes)(grad)
 
 
-def transpose(a: Operand, *pair: Any, axes: Any = None) -> Tensor:
+def transpose(a: Operand, *pair: Axes, axes: Sequence[int] | None = None) -> Tensor:
     """Swap two axes, by default the last two: `transpose(a, i, j)` or `axes=(i, j)`."""
     if axes is None:
         axes = as_shape(*pair) if pair and pair[0] is not None else (-2, -1)
@@ -122,27 +126,26 @@ def transpose(a: Operand, *pair: Any, axes: Any = None) -> Tensor:
     return Transpose(tuple(axes))(a)
 
 
-def squeeze(a: Operand, axes: Any = None, *, axis: Any = None, dim: Any = None) -> Tensor:
+def squeeze(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
     """Drop the axes of length 1, among those named or among all."""
-    (a,) = as_tensors(a)
+    a = as_tensor(a)
     chosen = as_axes("squeeze", one_axis("squeeze", None, axes=axes, axis=axis, dim=dim), a.ndim)
     return Reshape(tuple(n for i, n in enumerate(a.shape) if n != 1 or i not in chosen))(a)
 
 
 def unsqueeze(a: Operand, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Insert an axis of length 1."""
-    (a,) = as_tensors(a)
+    a = as_tensor(a)
     at = as_axis("unsqueeze", one_axis("unsqueeze", None, axis=axis, dim=dim), a.ndim + 1)
     return Reshape((*a.shape[:at], 1, *a.shape[at:]))(a)
 
 
 def flatten(a: Operand, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge the axes from `start_dim` to `end_dim`, both included."""
-    (a,) = as_tensors(a)
+    a = as_tensor(a)
     first, last = (as_axis("flatten", axis, max(a.ndim, 1)) for axis in (start_dim, end_dim))
-    return reshape(
-        a, (*a.shape[:first], math.prod(a.shape[first : last + 1]), *a.shape[last + 1 :])
-    )
+    merged = math.prod(a.shape[first : last + 1])
+    return Reshape((*a.shape[:first], merged, *a.shape[last + 1 :]))(a)
 
 
 def along(axis: int, part: slice) -> tuple[slice, ...]:
@@ -159,21 +162,23 @@ class Cat(KernelOp):
     def __init__(self, axis: int) -> None:
         self.axis = axis
 
-    def compute(self, *arrays: Array) -> Array:
+    def compute_on(self, device: Device, *arrays: Array) -> Array:
         shapes, axis = [a.shape for a in arrays], self.axis
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
             listed = " and ".join(map(str, dict.fromkeys(shapes)))
             raise ValueError(f"cat: the shapes {listed} differ outside axis {axis}")
         sizes = [shape[axis] for shape in shapes]
         shape = (*shapes[0][:axis], sum(sizes), *shapes[0][axis + 1 :])
-        out = self.device.empty(shape, promote(*{a.dtype for a in arrays}))
+        out = device.empty(shape, promote(*{a.dtype for a in arrays}))
         for key, a in zip(consecutive(axis, sizes), arrays, strict=True):
-            self.device.map("copy", out[key], a)
+            device.map("copy", out[key], a)
         return out
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         keys = consecutive(self.axis, [x.shape[self.axis] for x in node.inputs])
-        return [grad[key] if needs(x) else None for key, x in zip(keys, node.inputs, strict=True)]
+        return [
+            Slice(key)(grad) if want else None for key, want in zip(keys, needed(node), strict=True)
+        ]
 
 
 def _some_tensors(op: str, tensors: Sequence[Operand]) -> list[Tensor]:

@@ -1,11 +1,12 @@
-"""Learning-rate schedules. Call `step()` once an epoch, outside any jitted function."""
+"""Learning-rate schedules. Call `step()` once an epoch."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from needle.modes import mode
+from needle.autograd.modes import mode
 from needle.optim.optimizer import Optimizer
+from needle.utils.reprs import with_settings
 
 
 class LRScheduler:
@@ -13,14 +14,17 @@ class LRScheduler:
         self.optimizer, self.last_epoch = optimizer, 0
         self.base_lrs = self.last_lrs = self.get_last_lr()
 
+    def __repr__(self) -> str:
+        return with_settings(self, self.state_dict())
+
     def next_lr(self, lr: float, base_lr: float) -> float:
         """A group's rate for `last_epoch`, from its rate so far and its first rate."""
         raise NotImplementedError
 
     def step(self) -> None:
         """Move on one epoch."""
-        if mode.recording:
-            mode.recording.refuse("a schedule's step()")
+        for listener in mode.listeners:
+            listener.leaving_ops("a schedule's step()")
         self.last_epoch += 1
         self._apply(
             [self.next_lr(*lrs) for lrs in zip(self.get_last_lr(), self.base_lrs, strict=True)]

@@ -1,86 +1,17 @@
-"""What all optimizers share: parameter groups, state and the life of a gradient."""
+"""What all optimizers share: their parameters, their state and the step."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from needle import devices, ops
-from needle.arrays import float64
+from needle import ops
 from needle.autograd import Tensor
-from needle.factories import tensor, zeros
-from needle.modes import mode, no_grad
+from needle.autograd.leaves import tensor
+from needle.autograd.modes import no_grad
+from needle.autograd.spent import spend_grad, unspent_grad
+from needle.ops.factories import zeros, zeros_like
+from needle.optim.groups import Group, Setting
 from needle.serialization import check_shapes
-from needle.writes import note_write
-
-
-def _checked(name: str, value: Any) -> Any:
-    """Settings are kept as Python numbers, which every backend reads alike."""
-    if name == "betas":
-        if len(value) != 2 or not all(0 <= beta < 1 for beta in value):
-            raise ValueError(f"betas must be two numbers from 0 to below 1, not {value}")
-        return tuple(map(float, value))
-    if name in ("lr", "momentum", "weight_decay", "eps"):
-        if not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be a finite number from 0 up, not {value}")
-        return float(value)
-    return value
-
-
-class Group(MutableMapping[str, Any]):
-    """A dict of "params" and their settings.
-
-    Kernels read the learning rate from an array, so a schedule needs no new recording.
-    """
-
-    __slots__ = ("__dict__", "_lr")  # jit watches __dict__, and _lr only if the step uses it
-
-    def __init__(self, entries: Mapping[str, Any]) -> None:
-        self.entries: dict[str, Any] = {}
-        self.rate = np.zeros((), float64)
-        self.update(entries)
-
-    def __getitem__(self, name: str) -> Any:
-        if name != "lr" or name not in self.entries:
-            return self.entries[name]
-        if mode.recording:
-            mode.recording.watch(self, "_lr")
-        return self._lr
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        value = _checked(name, value)
-        if name == "lr":
-            self._lr, self.entries[name] = value, None
-            devices.device().map("copy", self.rate, self[name])
-        else:
-            self.entries[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        del self.entries[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.entries)
-
-    def __len__(self) -> int:
-        return len(self.entries)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
-
-
-class Setting:
-    """An optimizer's attribute that reads from its first group, and writes to all."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
-        return self if optimizer is None else optimizer.param_groups[0][self.name]
-
-    def __set__(self, optimizer: Any, value: Any) -> None:
-        for group in optimizer.param_groups:
-            group[self.name] = value
+from needle.utils.reprs import with_settings
 
 
 class Optimizer:
@@ -128,6 +59,14 @@ class Optimizer:
         """The tensors to keep for one parameter."""
         return {}
 
+    def state_beside(self, p: Tensor) -> dict[str, Tensor]:
+        """The tensors kept for `p`. They follow it, if it has moved to another device."""
+        state = self.state[p]
+        for name, x in state.items():
+            if x.device is not p.device:
+                state[name] = x.to(p.device)
+        return state
+
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
         """Change one parameter in place. This runs under `no_grad`."""
         raise NotImplementedError
@@ -138,10 +77,9 @@ class Optimizer:
         stepped = False
         for group in self.param_groups:
             for p in group["params"]:
-                if (grad := p._unspent_grad()) is not None:
+                if (grad := unspent_grad(p)) is not None:
                     self.update(p, grad, group)
-                    note_write(p._array)
-                    p._spend_grad()
+                    spend_grad(p)
                     stepped = True
         if not stepped:
             raise RuntimeError(
@@ -152,9 +90,17 @@ class Optimizer:
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients. It is not needed after `step`."""
         for p in self.params:
-            p.grad = None if set_to_none or p._unspent_grad() is None else zeros(p.shape)
+            p.grad = None if set_to_none or unspent_grad(p) is None else zeros_like(p)
 
     reset_grad = zero_grad
+
+    def __repr__(self) -> str:
+        lines = []
+        for group in self.param_groups:
+            settings = {name: value for name, value in group.items() if name != "params"}
+            count = sum(p.numel() for p in group["params"])
+            lines.append(f"{with_settings(self, settings)}  # {count:,} parameters")
+        return "\n".join(lines)
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the settings and the state, with parameters numbered in order."""
@@ -177,9 +123,8 @@ class Optimizer:
         def outline(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
             return [(len(g["params"]), sorted(g.keys() - {"params", "name"})) for g in groups]
 
-        if (theirs := outline(saved.get("param_groups", ()))) != (
-            ours := outline(self.param_groups)
-        ):
+        theirs, ours = outline(saved.get("param_groups", ())), outline(self.param_groups)
+        if theirs != ours:
             raise ValueError(
                 "the state does not fit this optimizer: its groups have the sizes and settings "
                 f"{theirs}, not {ours}"
@@ -203,7 +148,7 @@ def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor
     if not max_norm >= 0:
         raise ValueError(f"clip_grad_norm: max_norm must be from 0 up, not {max_norm}")
     params = dict.fromkeys([params] if isinstance(params, Tensor) else params)
-    grads = [grad for p in params if (grad := p._unspent_grad()) is not None]
+    grads = [grad for p in params if (grad := unspent_grad(p)) is not None]
     if not grads:
         return zeros(())
     # In float64, since it is the exploding gradients whose squares would overflow.

@@ -1,22 +1,14 @@
-"""The update rules. They follow PyTorch's, and call kernels that write in place."""
+"""The update rules, which follow PyTorch's."""
 
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from needle.arrays import float64
 from needle.autograd import Tensor
-from needle.backend import Array
-from needle.factories import zeros, zeros_like
-from needle.optim.optimizer import Group, Optimizer, Setting
-
-
-def _plus(p: Tensor, a: Array, factor: float, b: Array) -> Array:
-    """a + factor * b"""
-    out = p.device.empty(p.shape, p.dtype)
-    p.device.map("descend", out, a, b, -factor)
-    return out
+from needle.backend.dtypes import float64
+from needle.ops.factories import zeros, zeros_like
+from needle.optim.groups import Group, Setting
+from needle.optim.moves import adam_step_, average_, average_square_, descend_, plus, scale_and_add_
+from needle.optim.optimizer import Optimizer
 
 
 class SGD(Optimizer):
@@ -43,22 +35,24 @@ class SGD(Optimizer):
         return {"momentum_buffer": zeros_like(p)} if group["momentum"] else {}
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        w, g, settings = p._array, grad._array, group.entries
-        if weight_decay := settings["weight_decay"]:
-            g = _plus(p, g, weight_decay, w)
-        if momentum := settings["momentum"]:
+        if weight_decay := group["weight_decay"]:
+            grad = plus(grad, weight_decay, p)
+        if momentum := group["momentum"]:
             if not self.state[p]:  # momentum was switched on later
                 self.state[p] = self.new_state(p, group)
-            v = self.state[p]["momentum_buffer"]._array
-            p.device.map("decay", v, v, g, momentum, 1.0)
-            g = _plus(p, g, momentum, v) if settings["nesterov"] else v
-        p.device.map("descend", w, w, g, group.rate)
+            v = self.state_beside(p)["momentum_buffer"]
+            scale_and_add_(v, momentum, grad)
+            grad = plus(grad, momentum, v) if group["nesterov"] else v
+        descend_(p, group.rate(p.device), grad)
 
 
 class Adam(Optimizer):
-    """p -= lr * m / (sqrt(v) + eps), for bias-corrected running means m of g and v of g^2.
+    """Steps along the mean of the gradients, in units of their root mean square. At step t:
 
-    Here g = grad + weight_decay * p.
+    g = grad + weight_decay * p
+    m = beta1 * m + (1 - beta1) * g
+    v = beta2 * v + (1 - beta2) * g^2
+    p -= lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)
     """
 
     betas, eps, weight_decay = Setting(), Setting(), Setting()
@@ -77,26 +71,24 @@ class Adam(Optimizer):
         step = zeros((), dtype=float64, device=p.device)
         return {"step": step, "exp_avg": zeros_like(p), "exp_avg_sq": zeros_like(p)}
 
-    def decay(self, p: Tensor, g: Array, group: Group) -> Array:
-        return _plus(p, g, group["weight_decay"], p._array)
+    def decay(self, p: Tensor, grad: Tensor, group: Group) -> Tensor:
+        """Apply weight decay, and return the gradient to follow."""
+        return plus(grad, group["weight_decay"], p)
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        device, w, (beta1, beta2) = p.device, p._array, group["betas"]
-        t, m, v = (x._array for x in self.state[p].values())
-        # The bias corrections fold into lr and eps. They are kernels so that a replay counts too.
-        device.map("add", t, t, 1)
-        corrections = device.apply("power", np.array([beta1, beta2]), t)
-        device.map("subtract", corrections, 1, corrections)
-        root = device.apply("sqrt", corrections[1, ...])
-        rate = device.apply(
-            "divide", device.apply("multiply", group.rate, root), corrections[0, ...], dtype=p.dtype
-        )
-        eps = device.apply("multiply", root, np.array(group["eps"]), dtype=p.dtype)
+        state, (beta1, beta2) = self.state_beside(p), group["betas"]
+        t, m, v = state["step"], state["exp_avg"], state["exp_avg_sq"]
+        t += 1
+        # m and v start at zero, and so are too small at first. Correcting lr and eps for that
+        # gives the same step as correcting m and v, and takes no pass over them.
+        root = (1 - beta2**t).sqrt()
+        lr = group.rate(p.device) * root / (1 - beta1**t)
+        eps = group["eps"] * root
 
-        g = self.decay(p, grad._array, group) if group["weight_decay"] else grad._array
-        device.map("decay", m, m, g, beta1, 1 - beta1)
-        device.map("decay_square", v, v, g, beta2, 1 - beta2)
-        device.map("adam", w, w, m, v, rate, eps)
+        g = self.decay(p, grad, group) if group["weight_decay"] else grad
+        average_(m, beta1, g)
+        average_square_(v, beta2, g)
+        adam_step_(p, lr, m, v, eps)
 
 
 class AdamW(Adam):
@@ -112,7 +104,6 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay)
 
-    def decay(self, p: Tensor, g: Array, group: Group) -> Array:
-        shrink = p.device.apply("multiply", group.rate, np.array(group["weight_decay"]))
-        p.device.map("descend", p._array, p._array, p._array, shrink)
-        return g
+    def decay(self, p: Tensor, grad: Tensor, group: Group) -> Tensor:
+        descend_(p, group.rate(p.device) * group["weight_decay"], p)
+        return grad

@@ -2,7 +2,7 @@
 
 import threading
 from functools import partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -55,7 +55,9 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray | np.generic):
         return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
     if isinstance(a, partial):
-        return _same((a.func, a.args), (b.func, b.args))
+        return _same((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
+    if isinstance(a, MethodType):
+        return _same((a.__func__, a.__self__), (b.__func__, b.__self__))
     if isinstance(a, TensorOp):
         return _same(vars(a), vars(b))
     if isinstance(a, FunctionType):

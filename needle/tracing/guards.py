@@ -20,7 +20,7 @@ _ATOMS = (int, float, str, bytes, type(None))
 # The library classes whose attributes are followed.
 _OPEN = (
     "needle.nn.", "needle.optim.", "needle.data.", "needle.distributed.",
-    "needle.autograd.TensorOp", "types.SimpleNamespace", "argparse.Namespace",
+    "needle.autograd.op.TensorOp", "types.SimpleNamespace", "argparse.Namespace",
 )  # fmt: skip
 
 

@@ -4,26 +4,31 @@ import functools
 import warnings
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
-from needle import devices, trees
-from needle.arrays import as_array
-from needle.autograd import Tensor, wrap
+from needle.autograd import Tensor
+from needle.autograd.modes import mode
+from needle.backend import Device, devices
+from needle.backend.dtypes import as_host_array
 from needle.backend_cpu import native
-from needle.modes import mode
+from needle.ops.factories import from_numpy
 from needle.tracing import audit
 from needle.tracing.guards import Reach
 from needle.tracing.recording import Recording
 from needle.tracing.replay import DECLINED, Replay, tensor_of, without_graph
 from needle.tracing.trace import ref_to
+from needle.utils import trees
 
 MAX_RECORDINGS = 32
 MAX_AUDIT_GAP = 4096
 MAX_UNSETTLED = 3
 
 Signature = tuple[Any, ...]
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R", covariant=True)
 
 
 def _describe(value: Any, arguments: list[Any], others: list[Any]) -> Any:
@@ -40,7 +45,7 @@ def _describe(value: Any, arguments: list[Any], others: list[Any]) -> Any:
         flags = value._accumulates, value.op is None, first
         return array.shape, array.strides, array.dtype, value.device, *flags
     if isinstance(value, np.ndarray):
-        arguments.append(array := as_array(value))
+        arguments.append(array := as_host_array(value))
         return array.shape, array.strides, array.dtype
     if isinstance(value, list | tuple):
         return type(value), *[_describe(item, arguments, others) for item in value]
@@ -122,7 +127,7 @@ class Variant:
             self.replay
             and self.replays_left > 0
             and mode.grad is self.grad_mode
-            and not mode.eager
+            and not mode.every_op
             and self.are_batches(args)
             and native.unchanged(self.snapshots)
         ):
@@ -131,26 +136,37 @@ class Variant:
         return DECLINED
 
 
-class Jitted:
+class Jitted(Generic[P, R]):
     """A function under `jit`. `counts` says how many calls were recorded, replayed and so on."""
 
     _jitted = True
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[P, R]) -> None:
         functools.update_wrapper(self, function, updated=())
         self.counts = dict.fromkeys(("recorded", "audited", "replayed", "eager"), 0)
         self._variants: dict[Signature, list[Variant]] = {}
         self._last: Variant | None = None
         self._unsettled = 0
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Jitted[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> "Jitted[Q, R]": ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Jitted, (self.__wrapped__,)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count:,} {how}" for how, count in self.counts.items())
+        name = getattr(self, "__qualname__", type(self.__wrapped__).__name__)
+        return f"<jit of {name}: {counts}>"
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # A training loop passes batches like the last, and a small step cannot afford a look-up.
         last = self._last
         if last and not kwargs and (result := last.replay_on_batches(args)) is not DECLINED:
@@ -164,7 +180,7 @@ class Jitted:
         signature = (mode.grad, *[_describe(x, arguments, others) for x in args])
         if kwargs:
             signature += (_describe(kwargs, arguments, others), "by name")
-        if mode.eager or self._unsettled >= MAX_UNSETTLED:
+        if mode.every_op or self._unsettled >= MAX_UNSETTLED:
             return self._run_eagerly((args, kwargs), arguments, others)
         for variant in self._variants.get(signature, ()):
             if variant.fits(arguments):
@@ -182,7 +198,7 @@ class Jitted:
             return self._record((args, kwargs), arguments, others, signature, variant)
         return self._run_eagerly((args, kwargs), arguments, others, variant.recording.device)
 
-    def _device(self, reach: Reach, arguments: list[Any]) -> devices.Device:
+    def _device(self, reach: Reach, arguments: list[Any]) -> Device:
         """Where array arguments go: to the device of the nearest tensor."""
         tensors = [x for x in arguments if isinstance(x, Tensor)] or reach.tensors.values()
         return next((x.device for x in tensors), devices.device())
@@ -207,13 +223,15 @@ class Jitted:
         call: Any,
         arguments: list[Any],
         others: list[Any],
-        device: devices.Device | None = None,
+        device: Device | None = None,
     ) -> Any:
         self.counts["eager"] += 1
         if all(isinstance(x, Tensor) for x in arguments):
             return self.__wrapped__(*call[0], **call[1])
         on = device or self._device(Reach([self.__wrapped__, *others]), arguments)
-        return self._run_on(call, [x if isinstance(x, Tensor) else wrap(x, on) for x in arguments])
+        return self._run_on(
+            call, [x if isinstance(x, Tensor) else from_numpy(x, on) for x in arguments]
+        )
 
     def _record(
         self,
@@ -260,13 +278,8 @@ class Jitted:
         def as_replayed(x: Any) -> Any:
             if id(x) in originals:
                 return originals[id(x)]
-            if (
-                recording.replayable
-                and isinstance(x, Tensor)
-                and x.op
-                and x._born > recording.start
-            ):
-                return without_graph(x._array)
+            if recording.replayable and isinstance(x, Tensor) and x.op and x.born > recording.start:
+                return without_graph(x)
             return x
 
         return trees.map_leaves(as_replayed, result)
@@ -289,7 +302,7 @@ class Jitted:
         self._variants = variants
 
 
-def jit(function: Callable[..., Any]) -> Jitted:
+def jit(function: Callable[P, R]) -> Jitted[P, R]:
     """Record a function's kernel calls, and replay them in C++ with the same results, bit for bit.
 
     The function may run a forward pass, `backward()` and `optimizer.step()`. It receives arrays

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from needle import trees
 from needle.autograd import Tensor
 from needle.tracing.trace import Ref
+from needle.utils import trees
 
 Owner = int | Tensor  # a position among the tensor arguments, or a tensor from outside
 

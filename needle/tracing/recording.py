@@ -1,24 +1,44 @@
 """Runs a function eagerly, and notes every kernel call and every change to a tensor."""
 
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
-from needle import devices, trees, writes
-from needle.arrays import parent
-from needle.autograd import UNSTORED, Tensor, Tie, wrap
-from needle.backend import Array
-from needle.backend_cpu import native
-from needle.devices import Kernel
-from needle.modes import Using, mode
+from needle.autograd import Tensor, TensorOp, writes
+from needle.autograd.listener import Field, Listener, Rule
+from needle.autograd.modes import listening
+from needle.autograd.primitives import Tie
+from needle.autograd.spent import Lost
+from needle.autograd.tensor import wrap
+from needle.autograd.twins import hand_over_twins
+from needle.backend import Array, Device
+from needle.backend.dtypes import as_host_array
+from needle.backend.protocol import Kernel
 from needle.tracing.guards import Place
 from needle.tracing.outcomes import Effect, Given, Input, Made, Owner, descriptions
 from needle.tracing.trace import Call, Ref, ref_to
+from needle.utils import trees
+
+UNSTORED = Lost(
+    ".grad was used up by step() inside a jitted function, which does not store it; "
+    "to see a gradient, return it from the step"
+)
+
+
+def _call_again(device: Device, function: Kernel, out: Array, *arrays: Array) -> None:
+    """What `device.call` does, into the array that a replay has set aside."""
+    values = as_host_array(function(*map(device.download, arrays)))
+    if (values.shape, values.dtype) != (out.shape, out.dtype):
+        name = type(getattr(function, "__self__", function)).__name__
+        raise RuntimeError(
+            f"jit: {name} gave {out.dtype} {out.shape} when it was recorded, and now gives "
+            f"{values.dtype} {values.shape}"
+        )
+    device.storage.upload(out, values)
 
 
 def _random_state() -> tuple[Any, ...]:
@@ -26,7 +46,7 @@ def _random_state() -> tuple[Any, ...]:
     return tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in trees.leaves(state))
 
 
-class Recording:
+class Recording(Listener):
     """Buffers are numbered as they are first met. Each is one of three kinds:
 
     - allocated during the call;
@@ -34,7 +54,8 @@ class Recording:
     - fixed: any other array, such as a weight or a constant, which replays use as it is.
     """
 
-    def __init__(self, device: devices.Device) -> None:
+    def __init__(self, device: Device) -> None:
+        super().__init__()
         self.device = device
         self.start = writes.tick()
         self.replayable = True
@@ -47,74 +68,111 @@ class Recording:
         self.effects: list[Effect] = []
         self.result: Any = None
         self.watched: list[Place] = []
-        # Each buffer's array, number and address, by the array's id.
-        self._roots: dict[int, tuple[weakref.ref[Array], int, int]] = {}
+        self._roots: dict[int, tuple[weakref.ref[Array], int]] = {}  # and numbers, by arrays' ids
         self._positions: dict[int, int] = {}  # of arguments, by the ids of their stand-ins
         self._before: dict[tuple[int, str], tuple[Tensor, Any]] = {}
+        self._in_callback = False
+        self._left_to_callback: set[int] = set()  # tensors whose gradients it touched last
 
-    def refuse(self, call: str) -> None:
-        if self.replayable:
+    def leaving_ops(self, what: str) -> None:
+        if self.replayable and not self._in_callback:
             raise RuntimeError(
-                f"jit: {call} inside a jitted function would not run again in a replay; "
+                f"jit: {what} inside a jitted function would not run again in a replay; "
                 "do it outside, on what the function returns"
             )
 
-    def watch(self, owner: Any, name: str) -> None:
-        self.watched.append((owner, name))
+    def reading_setting(self, owner: object, name: str) -> None:
+        if not self._in_callback:
+            self.watched.append((owner, name))
 
-    def touch(self, tensor: Tensor, field: str) -> None:
-        """Called before a tensor's array is replaced, or its gradient is read or written."""
-        from_outside = tensor._born < self.start or id(tensor) in self._positions
-        if from_outside and (id(tensor), field) not in self._before:
+    def backward_began(self) -> None:
+        self.ran_backward |= not self._in_callback
+
+    def op_changed(self, op: TensorOp) -> None:
+        self.replayable = False  # Python may go on to read what it stored
+
+    def touching(self, tensor: Tensor, field: Field) -> None:
+        if self._in_callback:
+            self._left_to_callback.add(id(tensor))
+            return
+        self._left_to_callback.discard(id(tensor))
+        if self._is_from_outside(tensor) and (id(tensor), field) not in self._before:
             self._before[id(tensor), field] = tensor, getattr(tensor, field)
             if field == "_grad":
                 tensor._spent_grad = None
 
-    def unrecorded(self, function: Callable[[], Any]) -> Any:
-        """Run Python that a replay will run too, and that may therefore use np.random."""
+    def _is_from_outside(self, tensor: Tensor) -> bool:
+        return tensor.born < self.start or id(tensor) in self._positions
+
+    def wrap_rule(self, rule: Rule) -> Rule:
+        def heard(grad: Tensor, node: Tensor) -> Sequence[Any]:
+            if node.born < self.start:
+                self.replayable = False  # a replay would not check it for changes in place
+            return rule(grad, node)
+
+        return heard
+
+    def wrap_kernel(self, device: Device, name: str, kernel: Kernel) -> Kernel:
+        def heard(*args: Any) -> Any:
+            if self._in_callback:
+                return kernel(*args)
+            if device.name != self.device.name:
+                self.replayable = False
+            if not self.replayable:
+                return kernel(*args)
+            if name == "empty":
+                self._add_buffer(array := kernel(*args))
+                return array
+            if name == "call":
+                return self._hear_callback(kernel, *args)
+            self.calls.append(Call(name, tuple(map(self._operand, args))))
+            return kernel(*args)
+
+        return heard
+
+    def _hear_callback(self, call: Kernel, function: Kernel, *arrays: Array) -> Array:
+        """This is Python that a replay will run too, and that may therefore do anything."""
         self._check_randomness()
-        result = Using(recording=None).call(function)
+        self._in_callback = True
+        try:
+            out: Array = call(function, *arrays)
+        finally:
+            self._in_callback = False
         self._random_state = _random_state()
-        return result
+        self._add_buffer(out)
+        again = partial(_call_again, self.device, function)
+        self.calls.append(Call("call", (again, *map(self.ref, (out, *arrays)))))
+        return out
 
     def _check_randomness(self) -> None:
         self.used_numpy_randomness |= _random_state() != self._random_state
 
+    def _operand(self, value: Any) -> Any:
+        return value if isinstance(value, str | int | float) else self.ref(value)
+
     def _add_buffer(self, root: Array) -> int:
-        self._roots[id(root)] = weakref.ref(root), len(self.layouts), native.address(root)
+        self._roots[id(root)] = weakref.ref(root), len(self.layouts)
         self.layouts.append(ref_to(root, len(self.layouts)))
         return len(self.layouts) - 1
 
-    def _find(self, array: Array) -> tuple[Array, int | None, int]:
+    def _find(self, array: Array) -> tuple[Array, int | None]:
         """Climb to the first known array that this one is a view of, or else to its owner."""
         while True:
             known = self._roots.get(id(array))
             if known and known[0]() is array:
-                return array, *known[1:]
-            if (base := parent(array)) is None:
-                return array, None, native.address(array)
-            array = base
+                return array, known[1]
+            if (parent := self.device.storage_of(array).parent(array)) is None:
+                return array, None
+            array = parent
 
     def ref(self, array: Array) -> Ref:
-        root, buffer, address = self._find(array)
+        root, buffer = self._find(array)
         if buffer is None:
             self.fixed[buffer := self._add_buffer(root)] = root
-        return ref_to(array, buffer, native.address(array) - address if array.size else 0)
-
-    def _listen(self, device: devices.Device, name: str, kernel: Kernel) -> Kernel:
-        def listener(*args: Any) -> Any:
-            if mode.recording is not self:
-                return kernel(*args)
-            if device is not devices.cpu():
-                self.replayable = False
-            if name == "empty":
-                self._add_buffer(array := kernel(*args))
-                return array
-            operands = (self.ref(x) if isinstance(x, np.ndarray) else x for x in args)
-            self.calls.append(Call(name, tuple(operands)))
-            return self.unrecorded(partial(kernel, *args)) if name == "call" else kernel(*args)
-
-        return listener
+        if array is root:
+            return self.layouts[buffer]
+        address = self.device.storage_of(array).address
+        return ref_to(array, buffer, address(array) - address(root) if array.size else 0)
 
     @contextmanager
     def standing_in(
@@ -130,7 +188,7 @@ class Recording:
             if id(x) in reachable or (x.requires_grad and id(x) in pairs):
                 tensors.append(pairs[id(x)][1] if id(x) in pairs else x)
                 continue
-            stand_in = wrap(as_strided(x._array), x.device)
+            stand_in = wrap(x.device.storage.view(x._array, x.shape, x._array.strides), x.device)
             stand_in.requires_grad, stand_in._accumulates = x.requires_grad, x._accumulates
             stand_in._grad = x._grad
             self._positions[id(stand_in)] = position
@@ -145,11 +203,10 @@ class Recording:
                 self._hand_back(stand_in, x)
 
     def run(self, function: Callable[[], Any]) -> Any:
-        writes.latest.renew()  # makes the backward pass look at each node older than this moment
-        with ExitStack() as stack:
-            for device in devices.DEVICES.values():
-                stack.enter_context(device.tapped(partial(self._listen, device)))
-            result = Using(recording=self, eager=True).call(function)
+        try:
+            result = listening(self, every_op=True).call(function)
+        finally:
+            self.taps.clear()  # they refer back to this recording
         self._check_randomness()
         return result
 
@@ -160,7 +217,8 @@ class Recording:
         if (id(stand_in), "_grad") in self._before:
             argument._grad, argument._spent_grad = stand_in._grad, stand_in._spent_grad
         if stand_in.requires_grad and argument.requires_grad:
-            stand_in.op, stand_in.inputs = Tie(), (argument,)
+            stand_in.op, stand_in.inputs, stand_in.tracked = Tie(), (argument,), (True,)
+        hand_over_twins(stand_in, argument)
 
     def _owner(self, tensor: Tensor) -> Owner:
         return self._positions.get(id(tensor), tensor)
@@ -170,8 +228,11 @@ class Recording:
             if value is None or isinstance(value, int | float | str | np.generic):
                 return value
             raise TypeError(f"jit: the function must return tensors, not a {type(value).__name__}")
-        if value._born < self.start or id(value) in self._positions:
+        if self._is_from_outside(value):
             return Given(self._owner(value))
+        if value.device is not self.device:
+            self.replayable = False
+            return None
         flags = value.requires_grad, value._accumulates, value.op is not None
         return Made(self.ref(value._array), *flags, self._describe(value._grad))
 
@@ -203,6 +264,8 @@ class Recording:
                 self.inputs.append(Input(owner, field, None))
             else:
                 settled &= self._take_anew(owner, field, before._array)
+            if id(tensor) in self._left_to_callback:
+                continue
             if after is not before:
                 self.effects.append(Effect(owner, field, self._describe(after)))
             if tensor._spent_grad is not None and self.replayable:
@@ -211,7 +274,7 @@ class Recording:
         for tensor in reachable:
             if not self.replaces_array_of(tensor):
                 buffer = self._find(tensor._array)[1]
-                settled &= tensor._born < self.start and (buffer is None or buffer in self.fixed)
+                settled &= tensor.born < self.start and (buffer is None or buffer in self.fixed)
         return settled
 
     def replaces_array_of(self, tensor: Tensor) -> bool:

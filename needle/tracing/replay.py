@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from needle import devices, writes
-from needle.arrays import float64
-from needle.autograd import Tensor, dead_end, wrap
+from needle.autograd import Tensor, writes
+from needle.autograd.modes import mode
+from needle.autograd.primitives import dead_end
+from needle.autograd.tensor import wrap
 from needle.backend import Array
+from needle.backend.dtypes import float64
 from needle.backend_cpu import native
-from needle.modes import mode
 from needle.tracing import passes
 from needle.tracing.outcomes import Given, Made, Owner, descriptions, rebuild
 from needle.tracing.recording import Recording
@@ -20,12 +21,12 @@ from needle.tracing.trace import Ref, written
 DECLINED: Any = object()
 
 
-def without_graph(array: Array) -> Tensor:
+def without_graph(x: Tensor) -> Tensor:
     reason = (
         "this tensor comes from a jitted function that called backward(), and its graph was not "
         "kept; differentiate it inside that function"
     )
-    return dead_end(array, devices.cpu(), reason)
+    return dead_end(x, reason)
 
 
 def _refs(value: Any) -> list[Ref]:
@@ -45,7 +46,7 @@ class Replay:
     """
 
     def __init__(self, recording: Recording) -> None:
-        self.result = recording.result
+        self.device, self.result = recording.device, recording.result
         # The commonest effect, using up a parameter's gradient, needs nothing from the run.
         self.constant_effects = [
             x for x in recording.effects if isinstance(x.owner, Tensor) and not _refs(x.value)
@@ -80,7 +81,7 @@ class Replay:
 
         self.stamp = writes.Stamp()
         for buffer in changed & recording.fixed.keys():
-            writes.share_stamp(recording.fixed[buffer], self.stamp, self)
+            writes.share_stamp(recording.fixed[buffer], self.device, self.stamp, self)
         self.written_inputs = [self.slots[b] for b in given[len(self.fixed) :] if b in changed]
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
@@ -92,9 +93,9 @@ class Replay:
                 source = source._grad
             arrays.append(source if type(source) is np.ndarray else source._array)
         for shape, dtype in self.allocations:
-            arrays.append(native.empty(shape, dtype))
+            arrays.append(self.device.empty(shape, dtype))
 
-        seconds: list[float] | None = [] if mode.profile else None
+        seconds: list[float] | None = [] if mode.listeners else None
         ran = True  # if it raises, it may have run in part
         try:
             ran = native.run_program(self.program, tuple(arrays), seconds)
@@ -102,11 +103,12 @@ class Replay:
             if ran:
                 self.stamp.renew()
                 for slot in self.written_inputs:
-                    writes.note_write(arrays[slot])
+                    writes.note_write(arrays[slot], self.device)
         if not ran:
             return DECLINED
         if seconds:
-            mode.profile.add_all(zip(self.names, seconds, strict=True))
+            for listener in mode.listeners:
+                listener.timed(zip(self.names, seconds, strict=True))
 
         for owner, field, value in self.constant_effects:
             setattr(owner, field, value)
@@ -114,7 +116,7 @@ class Replay:
             if isinstance(value, tuple):
                 value = self._make(value, arrays, arguments)
                 if field == "_array":
-                    writes.note_write(value)
+                    writes.note_write(value, self.device)
             setattr(arguments[owner] if type(owner) is int else owner, field, value)
         if self.result is None:
             return None
@@ -124,33 +126,20 @@ class Replay:
 
     def _view(self, ref: Ref, arrays: list[Array]) -> Array:
         root = arrays[self.slots[ref.buffer]]
-        return root if ref == self.layouts[ref.buffer] else np.asarray(_Window(root, ref))
+        if ref == self.layouts[ref.buffer]:
+            return root
+        return self.device.storage.view(root, ref.shape, ref.strides, ref.offset)
 
     def _make(self, value: Any, arrays: list[Array], arguments: Sequence[Any]) -> Any:
         if type(value) is Made:
-            array = self._view(value.ref, arrays)
+            made = wrap(self._view(value.ref, arrays), self.device)
             if value.had_graph and value.requires_grad:
-                return without_graph(array)
-            made = wrap(array, devices.cpu())
+                return without_graph(made)
             if value.requires_grad or not value.accumulates:
                 made.requires_grad, made._accumulates = value.requires_grad, value.accumulates
                 made._grad = self._make(value.grad, arrays, arguments)
             return made
         if type(value) is Given:
             source = tensor_of(value.owner, arguments)
-            return source if isinstance(source, Tensor) else wrap(source, devices.cpu())
+            return source if isinstance(source, Tensor) else wrap(source, self.device)
         return self._view(value, arrays) if type(value) is Ref else value
-
-
-class _Window:
-    """Shows numpy the part of `base` that `ref` covers."""
-
-    def __init__(self, base: Array, ref: Ref) -> None:
-        address, frozen = base.__array_interface__["data"]
-        repeats = any(n > 1 and not step for n, step in zip(ref.shape, ref.strides, strict=True))
-        self.base = base
-        self.__array_interface__ = base.__array_interface__ | {
-            "data": (address + ref.offset, frozen or repeats),
-            "shape": ref.shape,
-            "strides": ref.strides,
-        }

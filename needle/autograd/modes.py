@@ -1,9 +1,17 @@
 """What the current thread is in the middle of."""
 
+from __future__ import annotations
+
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from needle.autograd.listener import Listener
+from needle.utils.reprs import with_settings
+
+if TYPE_CHECKING:
+    from needle.autograd.tensor import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -11,12 +19,10 @@ R = TypeVar("R")
 
 class Mode(threading.local):
     def __init__(self) -> None:
-        self.grad = True  # whether ops record a graph
-        self.wanted: set[int] | None = None  # ids of what a backward pass is after; None for all
-        self.eager = False  # whether jitted functions must simply run
-        self.recording: Any = None  # jit's Recording
-        self.observer: Any = None  # detect_anomaly's Observer
-        self.profile: Any = None
+        self.grad = True  # whether ops build a graph
+        self.wanted: set[Tensor] | None = None  # what a backward pass is after; None for all
+        self.every_op = False  # whether each op must really run, with no short cut in its place
+        self.listeners: tuple[Listener, ...] = ()
         self.saved: list[dict[str, Any]] = []
 
 
@@ -54,12 +60,20 @@ class Using:
 
         return wrapper
 
+    def __repr__(self) -> str:
+        return with_settings(self, self.fields)
+
+
+def listening(listener: Listener, **fields: Any) -> Using:
+    """Add a listener to those that this thread has now."""
+    return Using(listeners=(*mode.listeners, listener), **fields)
+
 
 def no_grad() -> Using:
-    """Record no graph in this thread: `with no_grad():`, or `@no_grad()` on a function."""
+    """Build no graph in this thread: `with no_grad():`, or `@no_grad()` on a function."""
     return Using(grad=False)
 
 
 def enable_grad() -> Using:
-    """Record a graph again, inside `no_grad`."""
+    """Build a graph again, inside `no_grad`."""
     return Using(grad=True)

@@ -1,0 +1,75 @@
+"""The backward pass: the chain rule, applied to one node after another.
+
+Call the derivative of the final result by a node that node's gradient. The chain rule says that a
+node's gradient is a sum, with a part from each op that used the node: the gradient of that op's
+result, times the op's own slope. Take
+
+    x = 3;  h = 2 * x;  y = h * x
+
+and start from y, whose gradient is 1.
+
+    node   gradient       its op sends
+    y      1              1 * x = 3 to h, and 1 * h = 6 to x
+    h      3              3 * 2 = 6 to x
+    x      6 + 6 = 12     nothing: it is a leaf
+
+Indeed y = 2 x^2 has the slope 4 x = 12. The order matters, since x must wait for both its parts.
+A node is always younger than its inputs, so taking the youngest first is enough.
+"""
+
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+from needle.autograd import writes
+from needle.autograd.listener import Rule
+from needle.autograd.modes import mode
+from needle.autograd.slices import Pieces
+from needle.autograd.tensor import Tensor
+
+
+def backpropagate(nodes: list[Tensor], seed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each node with its gradient. `nodes` is youngest first, and the first's is `seed`."""
+    pending: dict[Tensor, Tensor | Pieces] = {nodes[0]: seed}
+    for node in nodes:
+        if node not in pending:  # nothing depends on it with any slope
+            continue
+        total = pending.pop(node)
+        grad = total.assemble() if isinstance(total, Pieces) else total
+        yield node, grad
+        for x, part in chain_rule(node, grad):
+            pending[x] = pending[x] + part if x in pending else part
+
+
+def youngest_first(*roots: Tensor) -> list[Tensor]:
+    """The roots, and all that they were computed from that required a gradient."""
+    found, unvisited = set(roots), list(roots)
+    while unvisited:
+        node = unvisited.pop()
+        for i, x in enumerate(node.inputs):
+            if node.tracked[i] and x not in found:
+                found.add(x)
+                unvisited.append(x)
+    return sorted(found, key=attrgetter("born"), reverse=True)
+
+
+def chain_rule(node: Tensor, grad: Tensor) -> Iterator[tuple[Tensor, Tensor | Pieces]]:
+    """Yield the inputs of `node`, each with the part of its gradient that comes through `node`."""
+    if node.op is None:
+        return
+    writes.check_unchanged(node)
+    rule: Rule = node.op.gradient_parts
+    for listener in mode.listeners:
+        rule = listener.wrap_rule(rule)
+    wanted = needed(node)
+    for i, part in enumerate(rule(grad, node)):
+        if wanted[i] and part is not None:
+            x = node.inputs[i]
+            # An op on float32 and float64 computes in the wider, and so does its rule.
+            yield x, part if part.dtype is x.dtype or x.dtype.kind != "f" else part.to(x.dtype)
+
+
+def needed(node: Tensor) -> Sequence[bool]:
+    """For each input of `node`, whether it needs a gradient. A rule may skip the others."""
+    if mode.wanted is None:
+        return node.tracked
+    return [was and x in mode.wanted for x, was in zip(node.inputs, node.tracked, strict=True)]

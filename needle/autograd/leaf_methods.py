@@ -1,0 +1,85 @@
+"""The methods that make a leaf, and reach its values and its gradient. leaves.py does the work."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
+
+from numpy.typing import DTypeLike
+
+import needle as ndl  # see methods.py
+from needle.autograd.readers import Readers
+from needle.backend.devices import DeviceLike
+
+if TYPE_CHECKING:
+    from needle.autograd.operands import Operand
+    from needle.autograd.spent import Lost
+    from needle.autograd.tensor import Tensor
+    from needle.autograd.twins import Link
+
+_GRAPH_FIELDS = {"op", "inputs", "tracked", "saved", "_spent_grad", "_retains_grad", "_link"}
+
+
+class LeafMethods(Readers):
+    requires_grad: bool
+    _accumulates = True  # PyTorch's spelling
+    _retains_grad = False
+    _grad: Tensor | None = None
+    _spent_grad: Tensor | Lost | None = None
+    _link: Link | None = None
+
+    def _become_leaf(
+        self, data: Any, device: DeviceLike, dtype: DTypeLike | None, requires_grad: bool
+    ) -> None:
+        self._adopt(ndl.autograd.leaves.copy_of(data, device, dtype))
+        self.requires_grad, self._accumulates = requires_grad, False
+
+    def _adopt(self, fresh: Tensor) -> None:
+        self._array, self.device, self.born = fresh._array, fresh.device, fresh.born
+
+    def backward(self, out_grad: Operand | None = None) -> None:
+        """Leave on each leaf the gradient of `(self * out_grad).sum()`, or of `self.sum()`."""
+        ndl.autograd.leaves.backward(self._tensor, out_grad)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that `backward()` left here: on a leaf, or after `retain_grad()`."""
+        return ndl.autograd.spent.readable_grad(self._tensor)
+
+    @grad.setter
+    def grad(self, value: Operand | None) -> None:
+        ndl.autograd.leaves.assign_grad(self._tensor, value)
+
+    def retain_grad(self) -> None:
+        """Have `backward()` leave a `.grad` here too, though this is no leaf."""
+        if not self.requires_grad:
+            raise RuntimeError("retain_grad: this tensor does not require a gradient")
+        self._retains_grad = True
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set whether the ops that use this tensor from now on track it."""
+        self.requires_grad = requires_grad
+        return self
+
+    def detach(self) -> Tensor:
+        """The same memory, without the graph."""
+        return ndl.autograd.primitives.Detach()(self._tensor)
+
+    @property
+    def data(self) -> Tensor:
+        """Reading detaches. Assigning gives this tensor a copy of new values."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Operand) -> None:
+        ndl.autograd.leaves.assign_data(self._tensor, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies and pickles hold the values and the gradient, but not the graph."""
+        state = {name: value for name, value in vars(self).items() if name not in _GRAPH_FIELDS}
+        if self._tensor.op is not None:
+            state["requires_grad"] = False
+        return state | {"_array": self._values("pickle or copy")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._adopt(ndl.autograd.leaves.copy_of(state["_array"], self.device))

@@ -1,0 +1,103 @@
+"""TensorOp: one step of a computation, which knows its own derivative."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from needle.autograd import custom
+from needle.autograd.modes import mode
+from needle.autograd.operands import Operand, as_tensors
+from needle.autograd.tensor import Tensor, wrap
+from needle.backend import Array, Device, HostArray, devices
+from needle.utils.reprs import with_settings
+
+if TYPE_CHECKING:
+    from needle.autograd.slices import Pieces
+
+Gradients: TypeAlias = Sequence[Tensor | None]
+
+
+class TensorOp:
+    """An operation on tensors. To add your own, define `compute` and `gradient`.
+
+    >>> class Cube(TensorOp):
+    ...     def compute(self, x):
+    ...         return x**3
+    ...
+    ...     def gradient(self, out_grad, node):
+    ...         return out_grad * 3 * node.inputs[0] ** 2
+    >>> Cube()(Tensor([2.0])).tolist()
+    [8.0]
+    """
+
+    differentiable = True  # False keeps the result out of the graph, as for a comparison
+    reads_values = True  # False if the gradient is right even after a change in place
+    output_device: Device | None = None  # by default, that of the inputs
+
+    def __call__(self, *operands: Operand) -> Tensor:
+        """Compute the result, and note on it where it came from. Every op runs through here."""
+        inputs: tuple[Any, ...] = operands
+        arrays, tracked = [], []
+        for x in inputs:
+            if not isinstance(x, Tensor):
+                return self(*as_tensors(*operands))
+            if x.device is not inputs[0].device:
+                raise ValueError(
+                    f"{type(self).__name__}: the inputs are on different devices, "
+                    f"{inputs[0].device} and {x.device}; move one with .to()"
+                )
+            arrays.append(x._array)
+            tracked.append(x.requires_grad)
+
+        device = heard = self.output_device or inputs[0].device
+        listeners = mode.listeners
+        for listener in listeners:
+            heard = listener.tap(heard)
+        result = self.compute_on(heard, *arrays)
+        array, saved = result if type(result) is tuple else (result, None)
+
+        node = wrap(array, device)
+        if True in tracked and self.differentiable and mode.grad:
+            node.op, node.inputs, node.saved = self, inputs, saved
+            node.requires_grad, node.tracked = True, tuple(tracked)
+        for listener in listeners:
+            listener.computed(self, inputs, node)
+        return node
+
+    def compute(self, *arrays: Any, **unused: Any) -> HostArray:
+        """Return the result, from the inputs' values as numpy arrays."""
+        raise NotImplementedError(f"{type(self).__name__} does not define compute")
+
+    def gradient(self, out_grad: Tensor, node: Tensor, /) -> Tensor | Gradients:
+        """Return the gradient of each of `node.inputs`, from `out_grad`, that of `node` itself.
+
+        It is written in tensor ops, so that it has a gradient in its turn.
+        """
+        raise NotImplementedError(f"{type(self).__name__} does not define gradient")
+
+    def gradient_as_tuple(self, out_grad: Tensor, node: Tensor) -> tuple[Tensor | None, ...]:
+        """`gradient`, as a tuple also where there is one input."""
+        grads: Any = self.gradient(out_grad, node)
+        return tuple(grads) if isinstance(grads, (tuple, list)) else (grads,)
+
+    def compute_on(self, device: Device, /, *arrays: Any, **unused: Any) -> Any:
+        """Return the result's array on `device`, or a pair of that and `node.saved`."""
+        return custom.compute_on_host(self, device, arrays)
+
+    def gradient_parts(self, out_grad: Tensor, node: Tensor) -> Sequence[Tensor | Pieces | None]:
+        """The gradients, as the backward pass takes them."""
+        return custom.checked_gradient(self, out_grad, node)
+
+    def __repr__(self) -> str:
+        return with_settings(self, vars(self))
+
+
+class KernelOp(TensorOp):
+    """One of needle's own ops. It defines `compute_on` in kernels, and never changes itself."""
+
+    gradient_parts = TensorOp.gradient_as_tuple
+
+    def compute(self, *arrays: Any, **unused: Any) -> HostArray:
+        result: Array | tuple[Array, Any] = self.compute_on(devices.cpu_numpy(), *arrays)
+        return result[0] if isinstance(result, tuple) else result

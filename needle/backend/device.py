@@ -1,0 +1,130 @@
+"""Device: the one door to a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from needle.backend import host
+from needle.backend.dtypes import as_host_array, promote
+from needle.backend.protocol import (
+    KERNELS,
+    Array,
+    DType,
+    HostArray,
+    Kernel,
+    Kernels,
+    Shape,
+    Storage,
+)
+from needle.backend.shapes import broadcast_shapes, inverse
+
+
+class Device:
+    """A backend's kernels and storage, and ways to call the kernels that allocate the result."""
+
+    def __init__(self, name: str, kernels: Kernels, storage: Storage) -> None:
+        self.name = self.type = name
+        self.storage = storage
+        self.on_host = storage is host
+        self.empty = kernels.empty
+        self.map = kernels.map
+        self.reduce = kernels.reduce
+        self.matmul = kernels.matmul
+        self.gather = kernels.gather
+        self.scatter = kernels.scatter
+        self.softmax_loss = kernels.softmax_loss
+        self.random = kernels.random
+
+    def enabled(self) -> bool:
+        """Whether tensors can be made on this device."""
+        return True
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def tapped(self, wrap: Callable[[str, Kernel], Kernel]) -> Device:
+        """This device, with wrap(name, kernel) in the place of each kernel and of `call`."""
+        twin = Device(self.name, self, self.storage)
+        for name in (*KERNELS, "call"):
+            setattr(twin, name, wrap(name, getattr(self, name)))
+        return twin
+
+    def call(self, function: Callable[..., Any], *arrays: Array) -> Array:
+        """Run Python in a kernel's place: `function` takes numpy arrays, and returns one."""
+        values = as_host_array(function(*map(self.download, arrays)))
+        out = self.empty(values.shape, values.dtype)
+        self.storage.upload(out, values)
+        return out
+
+    def storage_of(self, a: Array | HostArray) -> Storage:
+        return host if isinstance(a, np.ndarray) else self.storage
+
+    def download(self, a: Array | HostArray) -> HostArray:
+        return self.storage_of(a).download(a)
+
+    def upload(self, values: HostArray, dtype: DType) -> Array:
+        """A copy of a numpy array, on this device."""
+        if self.on_host:
+            return self.copy(values, dtype)
+        return self.call(partial(_converted, dtype), values)
+
+    def owner(self, a: Array) -> Array:
+        """The array that stands for `a`'s memory: the same for all views of it."""
+        while (parent := self.storage.parent(a)) is not None:
+            a = parent
+        return a
+
+    def empty_like(self, a: Array, dtype: DType) -> Array:
+        """Images keep their order in memory, so that channels stay last between convolutions."""
+        if a.ndim < 4 or a.flags.c_contiguous or 0 in a.strides:
+            return self.empty(a.shape, dtype)
+        order = sorted(range(a.ndim), key=lambda axis: -abs(a.strides[axis]))
+        return self.empty(tuple(a.shape[i] for i in order), dtype).transpose(inverse(order))
+
+    def empty_for(self, op: str, arrays: tuple[Array, ...], dtype: DType | None = None) -> Array:
+        """Room for an elementwise result: broadcast, and in the promoted dtype by default."""
+        first = arrays[0]
+        shape, promoted = first.shape, first.dtype
+        for x in arrays[1:]:
+            if x.ndim and x.shape != shape:
+                shape = broadcast_shapes(op, shape, x.shape)
+            if x.dtype is not promoted:
+                promoted = promote(promoted, x.dtype)
+        if dtype is None:
+            dtype = promoted
+        if len(shape) < 4 or shape != first.shape:
+            return self.empty(shape, dtype)
+        return self.empty_like(first, dtype)
+
+    def apply(self, op: str, *arrays: Array, dtype: DType | None = None) -> Array:
+        """Return op(*arrays), elementwise."""
+        out = self.empty_for(op, arrays, dtype)
+        self.map(op, out, *arrays)
+        return out
+
+    def full(self, shape: Shape, value: Array | float, dtype: DType) -> Array:
+        out = self.empty(shape, dtype)
+        self.map("copy", out, value)
+        return out
+
+    def copy(self, a: Array, dtype: DType | None = None) -> Array:
+        return self.full(a.shape, a, a.dtype if dtype is None else dtype)
+
+    def cast(self, a: Array, dtype: DType) -> Array:
+        return a if a.dtype == dtype else self.copy(a, dtype)
+
+    def reshape(self, a: Array, shape: Shape) -> Array:
+        """A view if there is one. The array would otherwise copy itself, without a kernel."""
+        try:
+            return a.reshape(shape, copy=False)
+        except ValueError:
+            return self.copy(a).reshape(shape)
+
+
+def _converted(dtype: DType, values: HostArray) -> HostArray:
+    with np.errstate(all="ignore"):
+        return values.astype(dtype, copy=False)

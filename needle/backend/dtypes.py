@@ -1,0 +1,59 @@
+"""The dtypes that a tensor may hold, and how they combine."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from needle.backend.protocol import DType, HostArray
+
+float32, float64 = np.dtype(np.float32), np.dtype(np.float64)
+int64, bool_ = np.dtype(np.int64), np.dtype(np.bool_)
+
+SCALARS = (int, float, np.number, np.bool_)
+# For hot paths: a failing isinstance costs as much as a small kernel.
+SCALAR_TYPES = frozenset({int, float, bool, float32.type, float64.type, int64.type})
+
+
+def as_dtype(dtype: DTypeLike) -> DType:
+    return _supported(np.dtype(dtype))
+
+
+@functools.cache
+def _supported(dtype: DType) -> DType:
+    dtype = dtype.newbyteorder("=")
+    if dtype.kind not in "biu" and dtype not in (float32, float64):
+        raise TypeError(f"a tensor holds float32, float64, integers or bools, not {dtype}")
+    return np.dtype(dtype.name)
+
+
+def as_host_array(data: Any) -> HostArray:
+    """Return `data` as a numpy array that a tensor can hold, sharing its memory if it can."""
+    if isinstance(data, np.ma.MaskedArray):
+        raise TypeError("a tensor has no mask: fill the masked array first")
+    array = np.asarray(data)
+    dtype = _supported(array.dtype)
+    return array if array.dtype is dtype and array.flags.aligned else np.require(array, dtype, "A")
+
+
+@functools.cache
+def promote(*dtypes: DType) -> DType:
+    """The widest float if there is one, whatever the integers beside it."""
+    return np.result_type(*[d for d in dtypes if d.kind == "f"] or dtypes)
+
+
+def promote_scalar(dtype: DType, scalar: float) -> DType:
+    """The dtype of a tensor combined with a Python number, which never widens it."""
+    if dtype.kind == "f" or isinstance(scalar, bool):
+        return dtype
+    if isinstance(scalar, float):
+        return float32
+    if not -(2**63) <= scalar < 2**63:
+        raise OverflowError(f"{scalar} does not fit in int64")
+    fits = dtype != bool_ and np.iinfo(dtype).min <= scalar <= np.iinfo(dtype).max
+    return dtype if fits else int64
+
+
+def floating(dtype: DType) -> DType:
+    return dtype if dtype.kind == "f" else float32

@@ -1,0 +1,78 @@
+"""The rules for shapes, axes and strides."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, SupportsIndex, TypeAlias
+
+import numpy as np
+
+from needle.backend.protocol import Shape
+
+Sizes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def as_shape(*sizes: Any) -> Shape:
+    """Read sizes given one by one, or as one list."""
+    if len(sizes) == 1 and type(sizes[0]) is not int and isinstance(sizes[0], _LISTS):
+        sizes = tuple(sizes[0])
+    return tuple(map(operator.index, sizes))
+
+
+_LISTS = (tuple, list, np.ndarray, Sequence)  # the abstract class is slow to test, and so last
+
+
+def as_axis(op: str, axis: int, ndim: int) -> int:
+    if not -ndim <= operator.index(axis) < ndim:
+        raise ValueError(f"{op}: axis {axis} is out of range for a tensor with {ndim} axes")
+    return operator.index(axis) % ndim
+
+
+def as_axes(op: str, axes: Axes, ndim: int) -> Shape:
+    """Axes counted from 0. None stands for all of them."""
+    return _counted_from_zero(op, None if axes is None else as_shape(axes), ndim)
+
+
+@functools.lru_cache(maxsize=1024)
+def _counted_from_zero(op: str, axes: Shape | None, ndim: int) -> Shape:
+    if axes is None:
+        return tuple(range(ndim))
+    result = tuple(as_axis(op, axis, ndim) for axis in axes)
+    if len(set(result)) < len(result):
+        raise ValueError(f"{op}: an axis is repeated in {axes}")
+    return result
+
+
+def one_axis(op: str, default: Any, **spellings: Any) -> Any:
+    """The value given under one of several names, such as numpy's axis and PyTorch's dim."""
+    given = [name for name, value in spellings.items() if value is not None]
+    if len(given) > 1:
+        raise TypeError(f"{op}: {' and '.join(given)} mean the same; give one")
+    return spellings[given[0]] if given else default
+
+
+def inverse(order: Sequence[int]) -> Shape:
+    """The order of axes that undoes this one."""
+    return tuple(map(order.index, range(len(order))))
+
+
+@functools.lru_cache(maxsize=1024)
+def broadcast_shapes(op: str, *shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ValueError(f"{op}: the shapes {listed} do not broadcast together") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
+    """An array repeats along an axis whose stride is 0."""
+    kept = tuple(0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True))
+    return (0,) * (len(target) - len(shape)) + kept
+
+
+def repeats(shape: Shape, strides: Shape) -> bool:
+    """Whether an array of this layout is a broadcast."""
+    return 0 not in shape and any(n > 1 and s == 0 for n, s in zip(shape, strides, strict=True))

@@ -1,0 +1,175 @@
+"""Ways to make a leaf, all in PyTorch's spelling."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from needle.autograd import KernelOp, Operand, Tensor, as_tensor
+from needle.autograd.leaves import shared_with, tensor
+from needle.autograd.primitives import Full
+from needle.autograd.tensor import wrap
+from needle.backend import Array, Device, HostArray, devices
+from needle.backend.devices import DeviceLike
+from needle.backend.dtypes import as_dtype, as_host_array, float32, int64
+from needle.backend.shapes import Sizes, as_shape
+
+
+def FloatTensor(data: Any) -> Tensor:
+    """Copy `data` as float32."""
+    if isinstance(data, int):
+        raise TypeError(f"FloatTensor takes values; for a size, use zeros({data})")
+    return tensor(data, float32)
+
+
+def from_numpy(array: HostArray | Tensor, device: DeviceLike = None) -> Tensor:
+    """Share `array`'s memory. Only a byte-swapped or unaligned array is copied.
+
+    The tensor is on the CPU, unless `device` names one with its own memory, which gets a copy.
+    """
+    if isinstance(array, Tensor):  # an array that a caller has already turned into a tensor
+        return shared_with(array, devices.device(device or array.device))
+    if not isinstance(array, np.ndarray):
+        raise TypeError(f"from_numpy takes an ndarray, not {type(array).__name__}; use tensor()")
+    target = devices.device(device)
+    if target.on_host:
+        return wrap(as_host_array(array).view(), target)
+    return from_numpy(array, devices.cpu()) if device is None else tensor(array, device=target)
+
+
+def from_dlpack(source: Any, device: DeviceLike = None) -> Tensor:
+    """Share the memory of a numpy, PyTorch or JAX array."""
+    return from_numpy(source if isinstance(source, Tensor) else np.from_dlpack(source), device)
+
+
+def full(
+    shape: Sizes,
+    value: Operand,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor that holds `value` everywhere."""
+    number = np.asarray(value).item()
+    if dtype is None:
+        dtype = float32 if isinstance(number, float) else type(number)
+    result = Full(as_shape(shape), number, as_dtype(dtype), devices.device(device))()
+    return result.requires_grad_(requires_grad)
+
+
+def zeros(
+    *sizes: Sizes,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`zeros(2, 3)` or `zeros((2, 3))`, float32 by default."""
+    return full(as_shape(*sizes), 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def ones(
+    *sizes: Sizes,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`ones(2, 3)` or `ones((2, 3))`, float32 by default."""
+    return full(as_shape(*sizes), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def zeros_like(
+    a: Operand,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Zeros with the shape of `a`, and by default its dtype and device."""
+    return _full_like(as_tensor(a), 0, dtype, device).requires_grad_(requires_grad)
+
+
+def ones_like(
+    a: Operand,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Ones with the shape of `a`, and by default its dtype and device."""
+    return _full_like(as_tensor(a), 1, dtype, device).requires_grad_(requires_grad)
+
+
+def _full_like(a: Tensor, value: float, dtype: DTypeLike | None, device: DeviceLike) -> Tensor:
+    return full(a.shape, value, dtype=dtype or a.dtype, device=device or a.device)
+
+
+def arange(
+    *bounds: float,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`arange(stop)` or `arange(start, stop, step)`: int64 from integers, else float32."""
+    values = np.arange(*bounds)
+    default = float32 if values.dtype.kind == "f" else int64
+    return tensor(values, dtype or default, device, requires_grad)
+
+
+def linspace(
+    start: float,
+    end: float,
+    steps: int,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`steps` evenly spaced values, both ends included."""
+    return tensor(np.linspace(start, end, steps), dtype or float32, device, requires_grad)
+
+
+def eye(
+    n: int,
+    m: int | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Ones on the diagonal of an (n, m) matrix."""
+    return tensor(np.eye(n, m, dtype=bool), dtype or float32, device, requires_grad)
+
+
+def one_hot(
+    n: int,
+    labels: Operand,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Rows of `n` zeros, each with a one at its label: shape (...) gives (..., n)."""
+    column = ClassIndices("one_hot", n)(labels)[..., None].to(device=device)
+    return (column == np.arange(n)).to(dtype=dtype or float32).requires_grad_(requires_grad)
+
+
+class ClassIndices(KernelOp):
+    """Labels as int64, checked to lie in [0, classes). Indexing would wrap -1 round."""
+
+    differentiable = False
+
+    def __init__(self, user: str, classes: int) -> None:
+        self.user, self.classes = user, classes
+
+    def compute_on(self, device: Device, labels: Array) -> Array:
+        if labels.dtype.kind not in "iu":
+            raise TypeError(f"{self.user}: indices must be integers, not {labels.dtype}")
+        return device.call(partial(_in_range, self.user, self.classes), labels)
+
+
+def _in_range(user: str, classes: int, labels: HostArray) -> HostArray:
+    if (bad := labels[(labels < 0) | (labels >= classes)]).size:
+        raise IndexError(f"{user}: index {bad[0]} is out of range for {classes} classes")
+    return labels.astype(int64, copy=False)

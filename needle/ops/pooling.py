@@ -1,0 +1,132 @@
+"""Pooling: a reduction over a view of an image's windows."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
+from needle.autograd.slices import Slice, Unslice
+from needle.backend import Array, Device, DType
+from needle.backend.dtypes import floating
+from needle.ops.reductions import Max, mean, reduced_sizes
+from needle.ops.shapes import Reshape, sum_to
+from needle.ops.windows import (
+    Axis,
+    Pair,
+    channels_first,
+    channels_last,
+    geometry,
+    padded,
+    windows_of,
+)
+
+WINDOW_AXES = (2, 4)
+
+
+class Windows(KernelOp):
+    def __init__(self, axes: Sequence[Axis], fill: float = 0) -> None:
+        self.axes, self.fill = axes, fill
+
+    def compute_on(self, device: Device, x: Array) -> Array:
+        return windows_of(device, padded(device, x, self.axes, fill=self.fill), self.axes)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        down, across = self.axes
+        if all(a.kernel == a.stride and a.dilation == 1 for a in self.axes):  # they tile the image
+            covered = len(grad), down.steps * down.kernel, across.steps * across.kernel
+            images = Reshape((*covered, grad.shape[5]))(grad)
+            if covered[1:] != (down.padded, across.padded):
+                shape = len(grad), down.padded, across.padded, grad.shape[5]
+                images = Unslice(shape, [tuple(map(slice, covered))])(images)
+        else:
+            images = Overlay(self.axes)(grad)
+        inside = (slice(axis.before, axis.before + axis.size) for axis in self.axes)
+        return Slice((slice(None), *inside))(images)
+
+
+class Overlay(KernelOp):
+    """Add each window back onto the padded image that it came from."""
+
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self.axes = axes
+
+    def compute_on(self, device: Device, windows: Array) -> Array:
+        down, across = self.axes
+        shape = len(windows), down.padded, across.padded, windows.shape[5]
+        out = device.full(shape, 0, windows.dtype)
+        targets = windows_of(device, out, self.axes)
+        for i, j in np.ndindex(down.kernel, across.kernel):
+            target = targets[:, :, i, :, j]
+            device.map("add", target, target, windows[:, :, i, :, j])
+        return out
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return Windows([a._replace(size=a.padded, before=0, after=0) for a in self.axes])(grad)
+
+
+class WindowMax(Max):
+    """The first of a tie gets all the gradient, as in PyTorch."""
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        (windows,) = node.inputs
+        winners, (kh, kw) = Winners(grad.dtype)(windows), windows.shape[2::2]
+        positions = np.arange(kh * kw, dtype=grad.dtype).reshape(kh, 1, kw, 1)
+        return Match()(Reshape(winners.shape)(grad), winners, positions)
+
+
+class Winners(KernelOp):
+    """Where in each window its first largest value lies, as a float for `Match` to compare."""
+
+    differentiable = False
+
+    def __init__(self, dtype: DType) -> None:
+        self.dtype = dtype
+
+    def compute_on(self, device: Device, windows: Array) -> Array:
+        out = device.empty(reduced_sizes(windows.shape, WINDOW_AXES).kept, self.dtype)
+        device.reduce("argmax", out, windows)
+        return out
+
+
+class Match(KernelOp):
+    """`x` where `a` equals `b`, and 0 elsewhere."""
+
+    def compute_on(self, device: Device, x: Array, a: Array, b: Array) -> Array:
+        return device.apply("match", x, a, b)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        x, a, b = node.inputs
+        return sum_to(Match()(grad, a, b), x.shape), None, None
+
+
+def _pooling_windows(
+    op: str, x: Tensor, fill: float, kernel: Pair, stride: Pair | None, *rest: Any
+) -> Tensor:
+    axes = geometry(op, x.shape, kernel, kernel if stride is None else stride, *rest)
+    if any(axis.before > axis.kernel // 2 for axis in axes):
+        raise ValueError(f"{op}: padding {rest[0]} is more than half of the kernel size {kernel}")
+    return Windows(axes, fill)(channels_last(x.to(floating(x.dtype))))
+
+
+def max_pool2d(
+    input: Operand,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+) -> Tensor:
+    """The largest value of each window. The stride is the kernel's size by default."""
+    x = as_tensor(input)
+    windows = _pooling_windows("max_pool2d", x, -math.inf, kernel_size, stride, padding, dilation)
+    return channels_first(WindowMax(WINDOW_AXES)(windows), x.ndim)
+
+
+def avg_pool2d(
+    input: Operand, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0
+) -> Tensor:
+    """The mean of each window, in which padding counts as zeros."""
+    x = as_tensor(input)
+    windows = _pooling_windows("avg_pool2d", x, 0, kernel_size, stride, padding, 1)
+    return channels_first(mean(windows, WINDOW_AXES), x.ndim)

@@ -1,0 +1,116 @@
+"""Random draws. They all come from np.random, whatever the device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from needle.autograd import KernelOp, Tensor
+from needle.backend import Array, Device, DType, HostArray, Shape, devices
+from needle.backend.devices import DeviceLike
+from needle.backend.dtypes import as_dtype, float32, floating, int64
+from needle.backend.shapes import Sizes, as_shape
+
+Distribution = Callable[..., Any]  # one of np.random's, with all its arguments but `size`
+
+
+class Sample(KernelOp):
+    def __init__(self, draw: Distribution, shape: Shape, dtype: DType, device: Device) -> None:
+        self.draw, self.shape, self.dtype, self.output_device = draw, shape, dtype, device
+
+    def compute_on(self, device: Device) -> Array:
+        return device.call(partial(_draw, self.draw, self.shape, self.dtype))
+
+
+def _draw(distribution: Distribution, shape: Shape, dtype: DType) -> HostArray:
+    return np.asarray(distribution(size=shape)).astype(dtype, copy=False)
+
+
+def sample(
+    draw: Distribution,
+    shape: Shape,
+    dtype: DTypeLike | None,
+    device: DeviceLike,
+    requires_grad: bool,
+) -> Tensor:
+    op = Sample(draw, shape, as_dtype(dtype or float32), devices.device(device))
+    return op().requires_grad_(requires_grad)
+
+
+def rand(
+    *sizes: Sizes,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Uniform on [0, 1]."""
+    return sample(np.random.random_sample, as_shape(*sizes), dtype, device, requires_grad)
+
+
+def randn(
+    *sizes: Sizes,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Normal, with mean 0 and variance 1."""
+    return sample(np.random.standard_normal, as_shape(*sizes), dtype, device, requires_grad)
+
+
+def randint(
+    low: int,
+    high: Any = None,
+    size: Sizes | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`randint(high, size)` or `randint(low, high, size)`: integers from low to high - 1."""
+    if high is None or size is None:
+        low, high, size = 0, low, high if size is None else size
+    if not isinstance(size, list | tuple):
+        raise TypeError("randint needs a size, as a tuple: randint(low, high, (3,))")
+    draw = partial(np.random.randint, low, high)
+    return sample(draw, as_shape(size), dtype or int64, device, requires_grad)
+
+
+class DropoutMask(KernelOp):
+    """Shaped like `a`: 0 with probability p, and else 1 / (1 - p). `key` decides which."""
+
+    differentiable = False
+
+    def __init__(self, p: float) -> None:
+        self.p = p
+
+    def compute_on(self, device: Device, a: Array, key: Array) -> Array:
+        mask = device.empty(a.shape, floating(a.dtype))
+        device.random(mask, key)
+        device.map("less_equal", mask, self.p, mask)
+        device.map("multiply", mask, mask, 1 / (1 - self.p) if self.p < 1 else 0)
+        return mask
+
+
+def dropout_mask(a: Tensor, p: float) -> Tensor:
+    """Only the key is drawn by numpy, which would be slow to draw the whole mask."""
+    return DropoutMask(p)(a, randint(2**63, (), device=a.device))
+
+
+def manual_seed(seed: int) -> None:
+    """Fix all randomness. This is `np.random.seed`."""
+    np.random.seed(seed)
+
+
+def get_rng_state() -> dict[str, Any]:
+    """The state of all randomness, in a form that `save` takes."""
+    return dict(np.random.get_state(legacy=False))
+
+
+def set_rng_state(state: dict[str, Any]) -> None:
+    """Return to a state from `get_rng_state`."""
+    inner = state["state"]
+    if not 0 <= inner["pos"] <= len(inner["key"]):
+        raise ValueError(f"set_rng_state: position {inner['pos']} is outside the state")
+    np.random.set_state(state | {"state": inner | {"key": np.asarray(inner["key"])}})

@@ -1,0 +1,106 @@
+"""How a kernel moves over an image, for convolution and pooling.
+
+Inside those ops images are (batch, height, width, channels). Their results are NCHW views of that
+order, which elementwise ops keep: the next layer then finds its channels contiguous.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from needle.autograd import Tensor
+from needle.backend import Array, Device, Shape
+from needle.backend.shapes import as_shape
+from needle.ops.shapes import Permute
+
+Pair = int | Sequence[int]
+
+CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
+
+class Axis(NamedTuple):
+    """How a kernel moves along the height or the width of an image."""
+
+    size: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def reach(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def padded(self) -> int:
+        return self.before + self.size + self.after
+
+    @property
+    def steps(self) -> int:
+        return (self.padded - self.reach) // self.stride + 1
+
+
+def as_pair(op: str, name: str, value: Pair, least: int) -> Shape:
+    pair = as_shape(value)
+    if len(pair) not in (1, 2) or min(pair) < least:
+        raise ValueError(f"{op}: {name} must be one or two integers from {least} up, not {value}")
+    return pair[0], pair[-1]
+
+
+def geometry(
+    op: str, shape: Shape, kernel: Pair, stride: Pair, padding: Pair | str, dilation: Pair
+) -> list[Axis]:
+    if len(shape) not in (3, 4):
+        raise ValueError(f"{op}: expected (batch, channels, height, width), not the shape {shape}")
+    kernel, stride = as_pair(op, "the kernel size", kernel, 1), as_pair(op, "stride", stride, 1)
+    dilation = as_pair(op, "dilation", dilation, 1)
+    if not isinstance(padding, str):
+        totals = [2 * side for side in as_pair(op, "padding", padding, 0)]
+    elif padding == "valid" or (padding == "same" and stride == (1, 1)):
+        totals = [(k - 1) * d * (padding == "same") for k, d in zip(kernel, dilation, strict=True)]
+    else:
+        raise ValueError(f"{op}: padding can be 'valid', or 'same' at stride 1, not {padding!r}")
+    fields = zip(shape[-2:], kernel, stride, dilation, totals, strict=True)
+    axes = [Axis(n, k, s, d, total // 2, total - total // 2) for n, k, s, d, total in fields]
+    if any(axis.reach > axis.padded for axis in axes):
+        raise ValueError(
+            f"{op}: the kernel {kernel} at dilation {dilation} is larger than the input "
+            f"{shape} with padding {padding}"
+        )
+    return axes
+
+
+def windows_of(device: Device, images: Array, axes: Sequence[Axis]) -> Array:
+    """View (n, h, w, c) as (n, steps down, kernel height, steps across, kernel width, c)."""
+    shape, strides = [len(images)], [images.strides[0]]
+    for axis, stride in zip(axes, images.strides[1:3], strict=True):
+        shape += [axis.steps, axis.kernel]
+        strides += [stride * axis.stride, stride * axis.dilation]
+    return device.storage.view(images, (*shape, images.shape[3]), (*strides, images.strides[3]))
+
+
+def padded(
+    device: Device, images: Array, axes: Sequence[Axis], gaps: Shape = (1, 1), fill: float = 0
+) -> Array:
+    """Pad, after spreading the pixels `gaps` apart. Padding below zero crops."""
+    if gaps == (1, 1) and all(axis.before == axis.after == 0 for axis in axes):
+        return images
+    source, target = [slice(None)], [slice(None)]
+    for axis, gap, n in zip(axes, gaps, images.shape[1:3], strict=True):
+        first = max(0, -(axis.before // gap))
+        last = max(first, min(n, -((axis.before - axis.padded) // gap)))
+        source.append(slice(first, last))
+        target.append(slice(axis.before + first * gap, axis.before + last * gap, gap))
+    shape = len(images), axes[0].padded, axes[1].padded, images.shape[3]
+    out = device.full(shape, fill, images.dtype)
+    device.map("copy", out[tuple(target)], images[tuple(source)])
+    return out
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return Permute(CHANNELS_LAST)(x if x.ndim == 4 else x[None])
+
+
+def channels_first(y: Tensor, ndim: int) -> Tensor:
+    y = Permute(CHANNELS_FIRST)(y)
+    return y if ndim == 4 else y[0]

@@ -1,0 +1,90 @@
+"""Parameter groups, and their settings."""
+
+import math
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+from needle.autograd import Tensor
+from needle.autograd.modes import mode
+from needle.backend import Device
+from needle.backend.dtypes import float64
+from needle.ops.factories import full
+from needle.ops.mutation import Write
+
+
+def _checked(name: str, value: Any) -> Any:
+    """Settings are kept as Python numbers, which every backend reads alike."""
+    if name == "betas":
+        if len(value) != 2 or not all(0 <= beta < 1 for beta in value):
+            raise ValueError(f"betas must be two numbers from 0 to below 1, not {value}")
+        return tuple(map(float, value))
+    if name in ("lr", "momentum", "weight_decay", "eps"):
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be a finite number from 0 up, not {value}")
+        return float(value)
+    return value
+
+
+class Group(MutableMapping[str, Any]):
+    """A dict of "params" and their settings.
+
+    Kernels read the learning rate from a tensor, so that changing it changes no kernel call.
+    """
+
+    __slots__ = ("__dict__", "_lr")  # apart from the rest, since it only counts if Python reads it
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self.entries: dict[str, Any] = {}
+        self._rates: dict[Device, Tensor] = {}
+        self.update(entries)
+        if "lr" in self.entries:
+            for p in self["params"]:
+                self.rate(p.device)
+
+    def rate(self, device: Device) -> Tensor:
+        """The learning rate, as a tensor on this device."""
+        if device not in self._rates:
+            self._rates[device] = full((), self._lr, dtype=float64, device=device)
+        return self._rates[device]
+
+    def __getitem__(self, name: str) -> Any:
+        if name != "lr" or name not in self.entries:
+            return self.entries[name]
+        for listener in mode.listeners:
+            listener.reading_setting(self, "_lr")
+        return self._lr
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        value = _checked(name, value)
+        if name == "lr":
+            self._lr, self.entries[name] = value, None
+            for rate in self._rates.values():
+                Write("copy", self["lr"])(rate)
+        else:
+            self.entries[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self.entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+class Setting:
+    """An optimizer's attribute that reads from its first group, and writes to all."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        return self if optimizer is None else optimizer.param_groups[0][self.name]
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        for group in optimizer.param_groups:
+            group[self.name] = value

@@ -1,0 +1,50 @@
+"""The lines that update rules are made of. Each is one kernel, and so one pass over memory.
+
+A name that ends in an underscore changes its first argument in place.
+"""
+
+from needle.autograd import KernelOp, Tensor
+from needle.backend import Array, Device
+from needle.ops.mutation import Write
+
+
+class Plus(KernelOp):
+    differentiable = False
+
+    def __init__(self, factor: float) -> None:
+        self.factor = factor
+
+    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
+        out = device.empty(b.shape, b.dtype)
+        device.map("descend", out, a, b, -self.factor)
+        return out
+
+
+def plus(a: Tensor, factor: float, b: Tensor) -> Tensor:
+    """a + factor * b"""
+    return Plus(factor)(a, b)
+
+
+def descend_(p: Tensor, rate: Tensor, slope: Tensor) -> None:
+    """p -= rate * slope"""
+    Write("descend")(p, p, slope, rate)
+
+
+def scale_and_add_(v: Tensor, momentum: float, g: Tensor) -> None:
+    """v = momentum * v + g"""
+    Write("decay", momentum, 1.0)(v, v, g)
+
+
+def average_(m: Tensor, beta: float, g: Tensor) -> None:
+    """m = beta * m + (1 - beta) * g"""
+    Write("decay", beta, 1 - beta)(m, m, g)
+
+
+def average_square_(v: Tensor, beta: float, g: Tensor) -> None:
+    """v = beta * v + (1 - beta) * g^2"""
+    Write("decay_square", beta, 1 - beta)(v, v, g)
+
+
+def adam_step_(p: Tensor, rate: Tensor, m: Tensor, v: Tensor, eps: Tensor) -> None:
+    """p -= rate * m / (sqrt(v) + eps)"""
+    Write("adam")(p, p, m, v, rate, eps)

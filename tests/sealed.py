@@ -1,0 +1,82 @@
+"""A device whose memory the host cannot read, as a GPU's: only the device may touch it.
+
+Its arrays describe and view themselves, and do nothing else. Its kernels take no numpy array.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from needle.backend import Device, host, reference
+from needle.backend.protocol import KERNELS
+
+
+class Sealed:
+    def __init__(self, values, parent=None):
+        assert type(values) is np.ndarray, "a view must be an array, and never a number"
+        self.__values, self.__parent = values, parent
+        self.shape, self.strides, self.dtype = values.shape, values.strides, values.dtype
+        self.ndim, self.size = values.ndim, values.size
+        self.flags = SimpleNamespace(c_contiguous=values.flags.c_contiguous)
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("the host cannot read this device's memory")
+
+    def __bool__(self):
+        return self.__array__()
+
+    def __len__(self):
+        return len(self.__values)
+
+    def __getitem__(self, key):
+        for part in key if isinstance(key, tuple) else (key,):
+            assert part is None or part is ... or isinstance(part, int | slice), "that would copy"
+        return Sealed(self.__values[key], self)
+
+    def view(self):
+        return Sealed(self.__values.view(), self)
+
+    def reshape(self, *shape, copy=False):
+        return Sealed(self.__values.reshape(*shape, copy=False), self)
+
+    def transpose(self, *axes):
+        return Sealed(self.__values.transpose(*axes), self)
+
+    def swapaxes(self, i, j):
+        return Sealed(self.__values.swapaxes(i, j), self)
+
+
+def inside(a):
+    if type(a) is not Sealed:
+        raise TypeError(f"the device was handed a {type(a).__name__} from the host")
+    return a._Sealed__values
+
+
+def sealed_kernel(kernel):
+    def run(*args):
+        kernel(*(x if isinstance(x, str | int | float) else inside(x) for x in args))
+
+    return run
+
+
+def upload(out, values):
+    assert type(values) is np.ndarray and out.flags.c_contiguous
+    assert (values.shape, values.dtype) == (out.shape, out.dtype)
+    host.upload(inside(out), values)
+
+
+kernels = SimpleNamespace(**{name: sealed_kernel(getattr(reference, name)) for name in KERNELS})
+kernels.empty = lambda shape, dtype: Sealed(np.empty(shape, dtype))
+
+storage = SimpleNamespace(
+    upload=upload,
+    download=lambda a: host.download(inside(a).copy()),
+    broadcast=lambda a, shape: Sealed(host.broadcast(inside(a), shape), a),
+    view=lambda a, *layout: Sealed(host.view(inside(a), *layout), a),
+    parent=lambda a: a._Sealed__parent,
+    address=lambda a: host.address(inside(a)),
+    may_overlap=lambda a, b: host.may_overlap(inside(a), inside(b)),
+    is_writable=lambda a: host.is_writable(inside(a)),
+)
+
+DEVICE = Device("sealed", kernels, storage)
