@@ -52,8 +52,8 @@ struct Reduce {
     }
     reduced = reduced.merged(0, reduced.ndim);
     for (Axes* axes : {&from, &to}) {
-      if (axes->ndim == 0) *axes = {2, {1, 1}, {0, 0}};
-      if (axes->ndim == 1) *axes = {2, {1, axes->shape[0]}, {0, axes->strides[0]}};
+      if (axes->ndim == 0) *axes = Axes({1, 1}, {0, 0});
+      if (axes->ndim == 1) *axes = Axes({1, axes->shape[0]}, {0, axes->strides[0]});
     }
   }
 
@@ -96,7 +96,7 @@ struct Reduce {
     });
     char* results = parts + kSlices * row;
     loops().reductions[op.result][kind].loop(results, 1, cols, {parts, 0, size},
-                                             {1, {kSlices}, {row}});
+                                             Axes({kSlices}, {row}));
     write(1, cols, {out.data(bases), 0, to.strides[1]}, {results, 0, size});
   }
 

@@ -37,10 +37,29 @@ struct Axes {
   int ndim = 0;
   Index shape[kMaxAxes], strides[kMaxAxes];
 
+  Axes() {}
+  Axes(std::initializer_list<Index> sizes, std::initializer_list<Index> steps)
+      : ndim(sizes.size()) {
+    std::copy(sizes.begin(), sizes.end(), shape);
+    std::copy(steps.begin(), steps.end(), strides);
+  }
+
+  // Only the axes in use are copied: all sixteen would cost more than a small kernel's arithmetic.
+  Axes(const Axes& other) { *this = other; }
+  Axes& operator=(const Axes& other) {
+    ndim = other.ndim;
+    for (int i = 0; i < ndim; ++i) shape[i] = other.shape[i], strides[i] = other.strides[i];
+    return *this;
+  }
+
   Index size() const {
     Index n = 1;
     for (int i = 0; i < ndim; ++i) n *= shape[i];
     return n;
+  }
+
+  bool same_shape(const Axes& other) const {
+    return std::equal(shape, shape + ndim, other.shape, other.shape + other.ndim);
   }
 
   // Adds an inner axis, merged into the last one if that visits the same bytes in the same order.
@@ -72,6 +91,12 @@ struct Axes {
   }
 };
 
+union Scalar {
+  float f32;
+  double f64;
+  Index i64;
+};
+
 struct View : Axes {
   enum Kind : std::uint8_t {
     memory,  // `offset` bytes into buffer `slot`
@@ -82,11 +107,7 @@ struct View : Axes {
   Dtype dtype = f32;
   int slot = 0;
   Index offset = 0;
-  union {
-    float f32;
-    double f64;
-    Index i64;
-  } value{};
+  Scalar value{};
 
   char* data(Bases bases) const { return reinterpret_cast<char*>(bases[slot] + offset); }
 };
