@@ -1,13 +1,18 @@
 """No call into the extension may crash the interpreter, whatever its arguments."""
 
+import _thread
 import collections
 import random
+import signal
+import sys
 
 import numpy as np
 import pytest
 
 from needle.backend import reference
-from needle.backend_cpu import native
+from needle.backend.steps import Buffer, Call, Callback, Chain, Descent, Product, Ref, Tile
+from needle.backend_cpu import native, plan
+from needle.tracing.trace import ref_to
 
 ERRORS = (TypeError, ValueError, IndexError, RuntimeError, MemoryError, OverflowError)
 JUNK = [
@@ -112,48 +117,105 @@ def test_every_function_on_junk(threads):
 def corrupted(rng, value):
     if isinstance(value, list | tuple) and value and rng.random() < 0.95:
         i = rng.randrange(len(value))
-        return type(value)([*value[:i], corrupted(rng, value[i]), *value[i + 1 :]])
+        fields = [*value[:i], corrupted(rng, value[i]), *value[i + 1 :]]
+        return value._make(fields) if hasattr(value, "_make") else type(value)(fields)
     return rng.choice(
         [-9, -2, -1, 0, 1, 2, 3, 4, 8, 40, 2**40, 2**63 - 1, np.dtype("d"), rng.choice(JUNK)]
     )
 
 
-def test_programs_with_corrupted_descriptions():
-    def ref(buffer, rows, cols):
-        return buffer, 0, (rows, cols), (4 * cols, 4), F
+def described(*arrays):
+    """A Ref to each array, and the buffers of a program that may write to them all."""
+    refs = [ref_to(array, buffer) for buffer, array in enumerate(arrays)]
+    return refs, [Buffer(ref, written=True) for ref in refs]
 
-    a, b, c = ref(0, 30, 20), ref(1, 20, 70), ref(2, 30, 70)
+
+def map_(*args):
+    return Call("map", args)
+
+
+def test_programs_with_corrupted_descriptions():
+    shapes = (30, 20), (20, 70), (30, 70), (30, 70), (30, 1)
+    arrays = (*(np.zeros(shape, F) for shape in shapes), np.array(0.5))
+    (a, b, c, weights, sums, rate), buffers = described(*arrays)
+    first, second = Tile(0, c.shape, F), Tile(1, c.shape, F)
     description = [
-        [(a, False), (b, False), (c, True)],
+        [Buffer(a, written=False), Buffer(b, written=False), *buffers[2:]],
         [
-            [
-                ("matmul", (c, a, b, False)),
-                ("map", ("exp", ref(-2, 30, 70), ref(-1, 30, 70))),
-                ("map", ("add", c, ref(-2, 30, 70), 1)),
-            ],
-            [("map", ("negate", ref(-1, 30, 70), c)), ("map", ("copy", c, ref(-1, 30, 70)))],
-            [("call", (np.copyto, c, c))],
+            Product(c, a, b, stored=False, descent=Descent(weights, rate)),
+            Product(c, a, b, (map_("exp", second, first), map_("add", c, second, 1)), stored=False),
+            Chain((map_("negate", first, c), map_("copy", c, first))),
+            Callback(np.copyto, weights, (c,)),
+            Call("reduce", ("sum", sums, weights)),
         ],
     ]
-    arrays = tuple(np.zeros(x[2], F) for x in (a, b, c))
-    assert native.run_program(native.plan_program(*description), arrays, [])
-    assert (arrays[2] == -2).all()
+    seconds = []
+    assert plan(*description)(arrays, seconds)
+    assert (arrays[4] == -140).all() and len(seconds) == 5
     rng, outcomes = random.Random(0), collections.Counter()
     for _ in range(8000):
         broken = corrupted(rng, description)
         if (
             isinstance(broken, list)
             and len(broken) == 2
-            and (program := attempt(outcomes, native.plan_program, *broken))
+            and (program := attempt(outcomes, plan, *broken))
         ):
             attempt(
-                outcomes,
-                native.run_program,
-                program,
-                arrays if rng.random() < 0.8 else corrupted(rng, arrays),
-                None,
+                outcomes, program, arrays if rng.random() < 0.8 else corrupted(rng, arrays), None
             )
     assert min(outcomes["ran"], outcomes["refused"]) > 500
+
+
+def test_a_program_refuses_junk_and_untyped_records():
+    program = plan([], [])
+    for arguments in [(), ((),), ((), None, None), ([], None), *(((x,), None) for x in JUNK)]:
+        with pytest.raises((TypeError, ValueError)):
+            program(*arguments)
+    with pytest.raises(TypeError, match="expected a Buffer, not tuple"):
+        plan([(Ref(0, 0, (), (), F), True)], [])
+
+
+def test_a_program_declines_other_layouts_and_overlaps():
+    x, y = np.ones(4, F), np.zeros(4, F)
+    (source, target), buffers = described(x, y)
+    program = plan(buffers, [Chain((map_("negate", target, source),))])
+    for other in x, y[:3], y[::-1], y.astype("d"):
+        assert program((x, other), None) is False
+    assert (x == 1).all() and not y.any()
+    assert program((x, y), None) is True and (y == -1).all()
+
+
+def test_an_interrupt_leaves_a_replay_part_way_and_the_next_runs_whole():
+    products, count = 200, np.array(0)
+    arrays = np.eye(300, dtype=F), np.zeros((300, 300), F), count, np.array(signal.SIGINT)
+    (w, out, counter, signal_number), buffers = described(*arrays)
+    # interrupt_main only marks the signal as pending. It is written in C, so no Python code runs
+    # during the replay, and nothing but the replay's own check can notice the signal.
+    ctrl_c = Callback(_thread.interrupt_main, signal_number, ())
+    bump = Chain((map_("add", counter, counter, 1),))
+    program = plan(buffers, [ctrl_c, *[Product(out, w, w), bump] * products])
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            program(arrays, None)
+        assert 0 < count < products
+        count[...] = 0
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        assert program(arrays, None) and count == products
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_calls_keep_no_references():
+    dtype, x = np.dtype("f", metadata={}), np.ones(4, F)
+    (ref,), buffers = described(x)
+    program = plan(buffers, [Callback(len, ref._replace(dtype=dtype), ())])
+    before = sys.getrefcount(dtype), sys.getrefcount(x)
+    for _ in range(10):
+        native.map("add", native.empty((4,), dtype), x, x)
+        program((x,), None)
+    assert (sys.getrefcount(dtype), sys.getrefcount(x)) == before
 
 
 def test_a_write_to_read_only_memory_is_refused():

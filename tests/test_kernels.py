@@ -8,7 +8,9 @@ from helpers import close, identical
 
 import needle as ndl
 from needle.backend import reference
-from needle.backend_cpu import native
+from needle.backend.steps import Buffer, Descent, Product
+from needle.backend_cpu import native, plan
+from needle.tracing.trace import ref_to
 
 FLOATS = [np.dtype("float32"), np.dtype("float64")]
 DTYPES = [np.dtype(code) for code in "?bBhHiIlLfd"]
@@ -91,6 +93,14 @@ def test_every_conversion():
     identical(ndl.cpu().copy(extremes), extremes)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_single_value_is_converted_to_the_outputs_dtype(dtype):
+    x, value = np.arange(5000, dtype="f"), np.array(1.1).astype(dtype)
+    out = np.empty_like(x)
+    native.map("multiply", out, x, value)
+    identical(out, x * value.astype("f"))
+
+
 def random_shape(rng):
     sizes = [1, 2, 3, 7, 16, 33, 70, 300, 2500]
     while np.prod(shape := rng.choice(sizes, rng.integers(0, 6))) > 400_000:
@@ -138,6 +148,7 @@ def test_reductions_in_random_layouts(op, threads):
 def test_matmul_in_every_method(dtype, threads):
     rng = np.random.default_rng(0)
     sizes = [1, 2, 3, 5, 8, 10, 13, 16, 25, 31, 48, 64, 65, 100, 130, 256, 400, 900, 1024, 1700]
+    methods, most_slices = set(), 1
     for _ in range(100 if dtype.kind == "i" else 400):
         m, k, n = rng.choice(sizes, 3).tolist()
         if m * k * n > (1e6 if dtype.kind == "i" else 6e7):
@@ -153,6 +164,9 @@ def test_matmul_in_every_method(dtype, threads):
             native.matmul(frame[1:-1], a, b)
             assert (frame[[0, -1]] == 7).all()
             results.append(frame[1:-1])
+        method, slices = native.matmul_method(results[0], a, b)
+        methods.add(method)
+        most_slices = max(most_slices, slices)
         identical(results[0], results[1])
         identical(results[0], results[2])
         tolerance = 2e-6 if dtype == "f" else 1e-14
@@ -162,6 +176,40 @@ def test_matmul_in_every_method(dtype, threads):
             3 * tolerance,
             f"{m} {k} {n} {a.strides} {b.strides}",
         )
+    for_floats = {"by_columns", "by_rows", "by_terms"}
+    assert methods == ({"by_scalars"} if dtype.kind == "i" else for_floats)
+    assert most_slices > 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("rate_dtype", FLOATS)
+def test_a_descent_has_the_bits_of_a_product_and_a_map(dtype, rate_dtype, threads):
+    rng, rate, methods = np.random.default_rng(0), np.array(0.1, rate_dtype), set()
+    threads(3)
+    shapes = (
+        (130, 50, 200),
+        (1024, 300, 70),
+        (100, 900, 200),
+        (200, 100, 3),
+        (20, 800, 20),
+        (3, 0, 5),
+    )
+    for (m, k, n), a_order, w_order in itertools.product(shapes, "CF", "CF"):
+        a, b, w = (
+            np.array(rng.standard_normal(shape), dtype, order=order)
+            for shape, order in (((m, k), a_order), ((k, n), "C"), ((m, n), w_order))
+        )
+        out, expected = np.empty((m, n), dtype), np.empty_like(w)
+        native.matmul(out, a, b)
+        native.map("descend", expected, w, out, rate)
+        methods.add(native.matmul_method(out, a, b)[0])
+
+        arrays = out, a, b, w, rate
+        refs = [ref_to(array, buffer) for buffer, array in enumerate(arrays)]
+        step = Product(*refs[:3], stored=False, descent=Descent(*refs[3:]))
+        assert plan([Buffer(ref, written=True) for ref in refs], [step])(arrays, None)
+        identical(w, expected)
+    assert methods == {"by_columns", "by_rows", "by_terms", "by_scalars"}
 
 
 def test_a_long_product_stays_accurate():

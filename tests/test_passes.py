@@ -2,16 +2,20 @@
 
 import numpy as np
 
+from needle.backend.steps import Call, Callback, Chain, Descent, Product, Ref, Tile
 from needle.tracing import passes
-from needle.tracing.trace import Call, Ref
 
 
 def ref(buffer, strides=(16, 4)):
     return Ref(buffer, 0, (4, 4), strides, np.dtype("f"))
 
 
-def map_(op, *buffers):
-    return Call("map", (op, *(b if isinstance(b, Ref) else ref(b) for b in buffers)))
+def tile(number):
+    return Tile(number, (4, 4), np.dtype("f"))
+
+
+def map_(op, *operands):
+    return Call("map", (op, *(ref(x) if isinstance(x, int) else x for x in operands)))
 
 
 def matmul(*buffers):
@@ -19,7 +23,7 @@ def matmul(*buffers):
 
 
 def names(groups):
-    return ["+".join(call.name for call in group) for group in groups]
+    return [passes.as_step(group).name for group in groups]
 
 
 def test_dead_work_goes_but_checks_and_visible_writes_stay():
@@ -34,7 +38,7 @@ def test_dead_work_goes_but_checks_and_visible_writes_stay():
 
 
 def test_a_product_waits_for_its_update():
-    calls = [matmul(3, 0, 1), matmul(4, 1, 2), map_("descend", 2, 2, 3)]
+    calls = [matmul(3, 0, 1), matmul(4, 1, 2), map_("descend", 2, 2, 3, 0.1)]
     assert names(passes.fuse(calls)) == ["matmul", "matmul+descend"]
 
 
@@ -58,8 +62,42 @@ def test_only_what_works_tile_by_tile_is_fused():
 def test_only_what_one_group_uses_stays_in_tiles():
     groups = [[matmul(2, 0, 1), map_("add", 3, 2, 0), map_("relu", 4, 3)], [map_("exp", 5, 4)]]
     fused, alone = passes.keep_in_tiles(groups, private={2, 3, 4, 5})
-    assert fused[0].args[3] is False
-    assert fused[1:] == [map_("add", -2, -1, 0), map_("relu", 4, -2)] and alone == groups[1]
+    assert fused == [matmul(2, 0, 1), map_("add", tile(1), tile(0), 0), map_("relu", 4, tile(1))]
+    assert alone == groups[1]
+
+
+def test_each_group_becomes_its_kind_of_step():
+    exp, total = map_("exp", 1, 0), Call("reduce", ("sum", ref(1), ref(0)))
+    assert passes.as_step([exp]) == Chain((exp,))
+    assert passes.as_step([total]) is total
+    assert passes.as_step([matmul(2, 0, 1)]) == Product(ref(2), ref(0), ref(1))
+    callback = passes.as_step([Call("call", (print, ref(1), ref(0)))])
+    assert callback == Callback(print, ref(1), (ref(0),)) and callback.name == "call"
+
+
+def test_a_product_is_stored_unless_its_maps_read_it_from_a_tile():
+    assert passes.as_step(
+        [matmul(2, 0, 1), map_("exp", tile(1), 2), map_("sin", 3, tile(1))]
+    ).stored
+    assert not passes.as_step([matmul(2, 0, 1), map_("exp", 3, tile(0))]).stored
+
+
+def test_only_a_plain_update_in_place_becomes_a_descent():
+    rate = Ref(4, 0, (), (), np.dtype("d"))
+    update, doubles = map_("descend", 3, 3, tile(0), rate), ref(3)._replace(dtype=np.dtype("d"))
+    step = passes.as_step([matmul(2, 0, 1), update])
+    assert step == Product(ref(2), ref(0), ref(1), stored=False, descent=Descent(ref(3), rate))
+    assert step.name == "matmul+descend"
+    for maps in (
+        [map_("descend", 5, 3, tile(0), rate)],
+        [map_("descend", 3, 3, 2, rate)],
+        [map_("descend", 3, 3, tile(0), 4)],
+        [map_("descend", 3, 3, tile(0), 0.5)],
+        [map_("descend", doubles, doubles, tile(0), rate)],
+        [update, map_("exp", 5, tile(0))],
+    ):
+        step = passes.as_step([matmul(2, 0, 1), *maps])
+        assert step.descent is None and step.maps == tuple(maps)
 
 
 def test_buffers_share_room_only_when_their_lives_do_not_overlap():

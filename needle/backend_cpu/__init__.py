@@ -3,7 +3,10 @@
 import importlib
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
+
+from needle.backend.steps import Buffer, Program, Step
 
 try:
     native = importlib.import_module("needle.backend_cpu._native")
@@ -14,6 +17,11 @@ except ImportError as error:
     ) from error
 
 MAX_THREADS = 256
+
+
+def plan(buffers: Sequence[Buffer], steps: Sequence[Step]) -> Program:
+    """Check and plan the steps once, and return a function that runs them on given arrays."""
+    return native.plan(buffers, steps)
 
 
 def _quota(folder: Path) -> float:

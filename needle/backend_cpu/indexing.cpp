@@ -53,18 +53,19 @@ struct Pairing {
   }
 
   Step plan(std::string_view op, std::initializer_list<View> operands, bool threaded) const {
-    Chain row;
-    row.add(op, operands.begin(), operands.size());
-    row.simplify();
+    Map row;
+    for (const View& operand : operands) row.views[row.count++] = operand;
+    row.plan(op);
+    const Tiling tiling = plan_tiles({&row, 1});
     const double work = listed.size();
-    auto run = [*this, row, work, threaded](Bases bases) {
+    auto run = [*this, row, tiling, work, threaded](Bases bases) {
       const std::vector<Index> chosen = offsets(bases);
       const Index threads = threaded ? threads_for(work, kGrain) : 1;
       parallel_range(chosen.size(), threads, [&](Index first, Index last) {
         for (Index i = first; i < last; ++i) {
           const std::intptr_t rows[] = {bases[indexed.slot] + indexed.offset + chosen[i],
                                         bases[listed.slot] + listed.offset + i * listed.strides[0]};
-          row.run(rows);
+          run_chain({&row, 1}, tiling, rows);
         }
       });
     };

@@ -1,5 +1,5 @@
 // The kernels. Each checks its operands and plans its work once, and returns a step to run.
-// backend/protocol.py says what they compute.
+// backend/protocol.py says what they compute. The matrix product has a header of its own.
 #pragma once
 
 #include <vector>
@@ -13,11 +13,8 @@ std::vector<std::string> instruction_sets();
 void use_instruction_set(const std::string& name);
 const Loops& loops();
 
-Step plan_map(Chain chain);
+Step plan_chain(std::vector<Map> maps);
 Step plan_reduce(std::string_view op, const View& out, const View& a);
-// `then` runs on each finished tile. Unless `stored`, the product goes to its tile 0, and `out`
-// holds no more than partial sums.
-Step plan_matmul(const View& out, const View& a, const View& b, Chain then, bool stored);
 Step plan_gather(const View& out, const View& a, std::vector<View> indices);
 Step plan_scatter(std::string_view op, const View& out, const View& values,
                   std::vector<View> indices);

@@ -33,7 +33,7 @@ enum Reduction { sum, max, min, argmax, kReductions };
 
 // to = addend + scale A B, for a few rows and one panel of columns. A is read through tables of
 // offsets, which serve a transposed matrix and a convolution's windows alike.
-struct Product {
+struct PanelProduct {
   Index rows, cols, depth;
   const char* a;
   const Index *a_rows, *a_cols;
@@ -46,7 +46,7 @@ struct Product {
 
 struct MatmulLoops {
   Index lanes, panel_vectors;
-  void (*multiply)(const Product&);
+  void (*multiply)(const PanelProduct&);
   // Copies a block into rows `to.row` apart, padded with zeros to whole vectors if they fit.
   void (*pack)(Index rows, Index cols, Block to, Block from);
   // to[i][j] = the dot product of row i of a with row j of b. Their rows are contiguous.

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor, TensorOp
+from needle.backend.steps import Call, Ref
 from needle.tracing.recording import Recording
-from needle.tracing.trace import Call, Ref, written
+from needle.tracing.trace import written
 
 
 def difference(new: Recording, old: Recording) -> str | None:

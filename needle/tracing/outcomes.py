@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from needle import trees
 from needle.autograd import Tensor
-from needle.tracing.trace import Ref
+from needle.backend.steps import Ref
 
 Owner = int | Tensor  # a position among the tensor arguments, or a tensor from outside
 

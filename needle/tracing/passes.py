@@ -6,7 +6,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from needle.tracing.trace import Call, Group, touched, written
+from needle.backend.steps import Call, Callback, Chain, Descent, Product, Ref, Step, Tile
+from needle.tracing.trace import Group, touched, written
 
 MAX_GROUP = 8  # the number of scratch tiles in backend_cpu/chain.h
 ALIGNMENT = 64
@@ -73,23 +74,31 @@ def fuse(calls: list[Call]) -> list[Group]:
     return [group for group in groups if group]
 
 
+def _in_tiles(call: Call, numbers: Mapping[int, int]) -> Call:
+    """Replace the operands in each buffer of `numbers` by the tile of that number."""
+    args = (
+        Tile(numbers[x.buffer], x.shape, x.dtype)
+        if isinstance(x, Ref) and x.buffer in numbers
+        else x
+        for x in call.args
+    )
+    return Call(call.kernel, tuple(args))
+
+
 def keep_in_tiles(groups: list[Group], private: set[int]) -> list[Group]:
     """Never store what only one group uses: let it live in that group's scratch tiles.
 
-    A fused matmul keeps its buffer for partial sums, and is told whether to store the result.
+    Only maps work on tiles. A matmul keeps its buffer, for partial sums.
     """
     users = Counter(buffer for group in groups for buffer in touched(group))
     result = []
     for group in groups:
-        local = {b for b in written(group) & private if users[b] == 1} if len(group) > 1 else set()
-        tiles: dict[int, tuple[int, int]] = {}
-        for i, call in enumerate(group):
-            if (buffer := call.outputs[0].buffer) in local:
-                tiles.setdefault(buffer, (-1 - i, 0))
-        moved = [call.with_refs(tiles) for call in group]
-        if group[0].kernel == "matmul" and len(group) > 1:
-            moved[0] = Call("matmul", (*group[0].args, not written(group[:1]) <= local))
-        result.append(moved)
+        numbers: dict[int, int] = {}
+        for position, call in enumerate(group):
+            buffer = call.outputs[0].buffer
+            if len(group) > 1 and buffer in private and users[buffer] == 1:
+                numbers.setdefault(buffer, position)
+        result.append([_in_tiles(c, numbers) if c.kernel == "map" else c for c in group])
     return result
 
 
@@ -114,3 +123,31 @@ def plan_buffers(groups: list[Group], sizes: Mapping[int, int]) -> tuple[dict[in
                 blocks[buffer], end = (size, end), end + size
         free += [blocks[buffer] for buffer in buffers if last_use[buffer] == i]
     return {buffer: offset for buffer, (_, offset) in blocks.items()}, end
+
+
+def find_descent(product: Tile, maps: Group) -> Descent | None:
+    """Recognise plain SGD: all that is done with `product` is weights -= rate * product."""
+    if len(maps) != 1 or maps[0].name != "descend":
+        return None
+    _, out, weights, slope, rate = maps[0].args
+    in_place = isinstance(out, Ref) and out == weights and out.dtype == product.dtype
+    single_rate = isinstance(rate, Ref) and rate.shape == ()
+    return Descent(weights, rate) if in_place and single_rate and slope == product else None
+
+
+def as_step(group: Group) -> Step:
+    """Turn a group into the record that a backend plans."""
+    head, *maps = group
+    if head.kernel == "map":
+        return Chain(tuple(group))
+    if head.kernel == "call":
+        function, out, *inputs = head.args
+        return Callback(function, out, tuple(inputs))
+    if head.kernel != "matmul":
+        return head
+    out, a, b = head.args
+    product = Tile(0, out.shape, out.dtype)
+    if descent := find_descent(product, maps):
+        return Product(out, a, b, stored=False, descent=descent)
+    stored = not any(product in call.args for call in maps)
+    return Product(out, a, b, tuple(maps), stored)

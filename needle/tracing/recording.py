@@ -13,12 +13,13 @@ from needle import devices, trees, writes
 from needle.arrays import parent
 from needle.autograd import UNSTORED, Tensor, Tie, wrap
 from needle.backend import Array
+from needle.backend.steps import Call, Ref
 from needle.backend_cpu import native
 from needle.devices import Kernel
 from needle.modes import Using, mode
 from needle.tracing.guards import Place
 from needle.tracing.outcomes import Effect, Given, Input, Made, Owner, descriptions
-from needle.tracing.trace import Call, Ref, ref_to
+from needle.tracing.trace import ref_to
 
 
 def _random_state() -> tuple[Any, ...]:

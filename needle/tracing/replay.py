@@ -10,12 +10,13 @@ from needle import devices, writes
 from needle.arrays import float64
 from needle.autograd import Tensor, dead_end, wrap
 from needle.backend import Array
-from needle.backend_cpu import native
+from needle.backend.steps import Buffer, Ref
+from needle.backend_cpu import native, plan
 from needle.modes import mode
 from needle.tracing import passes
 from needle.tracing.outcomes import Given, Made, Owner, descriptions, rebuild
 from needle.tracing.recording import Recording
-from needle.tracing.trace import Ref, written
+from needle.tracing.trace import written
 
 DECLINED: Any = object()
 
@@ -69,14 +70,13 @@ class Replay:
         moved = {buffer: (slot, 0) for buffer, slot in self.slots.items()}
         moved |= {buffer: (arena, offset) for buffer, offset in offsets.items()}
         changed = written(recording.calls)
-        buffers = [(layouts[buffer], buffer in changed) for buffer in self.slots]
-        buffers.append((Ref(arena, 0, (size // 8,), (8,), float64), True))
+        buffers = [Buffer(layouts[buffer], buffer in changed) for buffer in self.slots]
+        buffers.append(Buffer(Ref(arena, 0, (size // 8,), (8,), float64), True))
         self.allocations = [(ref.shape, ref.dtype) for ref, _ in buffers[len(given) :]]
         self.layouts = layouts
-        self.names = ["+".join(call.name for call in group) for group in groups]
-        self.program = native.plan_program(
-            buffers, [[call.with_refs(moved) for call in group] for group in groups]
-        )
+        steps = [passes.as_step([call.with_refs(moved) for call in group]) for group in groups]
+        self.names = [step.name for step in steps]
+        self.program = plan(buffers, steps)
 
         self.stamp = writes.Stamp()
         for buffer in changed & recording.fixed.keys():
@@ -97,7 +97,7 @@ class Replay:
         seconds: list[float] | None = [] if mode.profile else None
         ran = True  # if it raises, it may have run in part
         try:
-            ran = native.run_program(self.program, tuple(arrays), seconds)
+            ran = self.program(tuple(arrays), seconds)
         finally:
             if ran:
                 self.stamp.renew()

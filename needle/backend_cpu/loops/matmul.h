@@ -15,7 +15,7 @@ constexpr int kPanelVectors = kRegisters / 8;
 constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; }
 
 template <class T, int Rows, int Vectors>
-void multiply_tile(const Product& p, Index first_row) {
+void multiply_tile(const PanelProduct& p, Index first_row) {
   using V = Vec<T>;
   V sums[Rows][Vectors] = {};
   const char* a[Rows];
@@ -57,7 +57,7 @@ void multiply_tile(const Product& p, Index first_row) {
   }
 }
 
-using TileLoop = void (*)(const Product&, Index);
+using TileLoop = void (*)(const PanelProduct&, Index);
 
 // Entry 8 * (vectors - 1) + (rows - 1) is the tile of that size.
 template <class T, std::size_t... I>
@@ -66,7 +66,7 @@ constexpr std::array<TileLoop, sizeof...(I)> tile_table(std::index_sequence<I...
 }
 
 template <class T>
-void multiply(const Product& p) {
+void multiply(const PanelProduct& p) {
   static constexpr auto tiles = tile_table<T>(std::make_index_sequence<8 * kPanelVectors>{});
   const int vectors = ceil_div(p.cols, kLanes<T>);
   const Index most = tile_rows(vectors);

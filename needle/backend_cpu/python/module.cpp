@@ -1,6 +1,7 @@
 // The extension module.
 #include <pybind11/stl.h>
 
+#include "../matmul.h"
 #include "../threads.h"
 #include "guard.h"
 #include "program.h"
@@ -10,40 +11,97 @@ namespace {
 
 constexpr double kWorkWorthReleasingGil = 1 << 15;
 
-void run_now(const char* kernel, const py::tuple& arguments) {
-  const Step step = plan_call(kernel, arguments, view_of);
+const ReadView read_array = view_of;
+
+template <class Run>
+py::object run_now(double work, const Run& run) {
   const std::intptr_t origin = 0;
-  if (step.work < kWorkWorthReleasingGil) return step.run(&origin);
-  py::gil_scoped_release released;
-  step.run(&origin);
+  if (work < kWorkWorthReleasingGil) {
+    run(&origin);
+  } else {
+    py::gil_scoped_release released;
+    run(&origin);
+  }
+  return py::none();
 }
 
-// A program reaches Python as a capsule. Python code could make an instance of a bound class
-// without running its constructor.
-constexpr char kProgram[] = "needle.Program";
-
-py::capsule plan_program(const py::list& buffers, const py::list& groups) {
-  return {new Program(buffers, groups), kProgram, [](void* p) { delete static_cast<Program*>(p); }};
+py::object map(py::handle, Arguments arguments) {
+  Map chain[] = {read_map(arguments, read_array)};
+  const Tiling tiling = plan_tiles(chain);
+  return run_now(work_of(chain), [&](Bases bases) { run_chain(chain, tiling, bases); });
 }
 
-bool run_program(const py::capsule& capsule, const py::tuple& arrays, const py::object& seconds) {
-  const auto* program = static_cast<Program*>(PyCapsule_GetPointer(capsule.ptr(), kProgram));
-  if (!program) throw py::error_already_set();
-  return program->run(arrays, seconds);
+Matmul read_matmul(Arguments arguments) {
+  require(arguments.size() == 3, "matmul: takes out, a and b");
+  return {view_of(arguments[0], true), view_of(arguments[1], false), view_of(arguments[2], false)};
 }
+
+py::object matmul(py::handle, Arguments arguments) {
+  const Matmul plan = read_matmul(arguments);
+  return run_now(plan.work(), plan);
+}
+
+// Returns the method that matmul would use, and into how many slices it would cut each sum.
+py::object matmul_method(py::handle, Arguments arguments) {
+  const Matmul plan = read_matmul(arguments);
+  return py::make_tuple(plan.method_name(), plan.slice_count());
+}
+
+template <const char* kKernel>
+py::object call(py::handle, Arguments arguments) {
+  const Step step = plan_call(kKernel, arguments, read_array);
+  return run_now(step.work, step.run);
+}
+
+constexpr char kReduce[] = "reduce", kGather[] = "gather", kScatter[] = "scatter",
+               kSoftmaxLoss[] = "softmax_loss", kRandom[] = "random";
+
+py::object empty(py::handle, Arguments arguments) {
+  require(arguments.size() == 2, "empty: takes a shape and a dtype");
+  return new_array(arguments[0], arguments[1]);
+}
+
+py::object address(py::handle, Arguments arguments) {
+  require(arguments.size() == 1, "address: takes an array");
+  return py::int_(view_of(arguments[0], false).offset);
+}
+
+py::object run_program(py::handle capsule, Arguments arguments) {
+  require(arguments.size() == 2, "program: takes a tuple of arrays, and a list or None");
+  const auto* program = static_cast<Program*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
+  return py::bool_(program->run(arguments[0], arguments[1]));
+}
+
+// A program reaches Python as a function that is bound to a capsule. Python code could make an
+// instance of a bound class without running its constructor.
+py::object plan(const py::sequence& buffers, const py::sequence& steps) {
+  static PyMethodDef definition = fastcall<run_program>("program");
+  const py::capsule owner(new Program(buffers, steps),
+                          [](void* program) { delete static_cast<Program*>(program); });
+  return checked(PyCFunction_New(&definition, owner.ptr()));
+}
+
+PyMethodDef fast_functions[] = {
+    fastcall<empty>("empty"),
+    fastcall<map>("map"),
+    fastcall<matmul>("matmul"),
+    fastcall<call<kReduce>>(kReduce),
+    fastcall<call<kGather>>(kGather),
+    fastcall<call<kScatter>>(kScatter),
+    fastcall<call<kSoftmaxLoss>>(kSoftmaxLoss),
+    fastcall<call<kRandom>>(kRandom),
+    fastcall<matmul_method>("matmul_method"),
+    fastcall<address>("address"),
+    {},
+};
 
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  dtype_of(py::dtype::of<float>());  // sets up its static table while only one thread can ask
-  for (const char* kernel :
-       {"map", "reduce", "matmul", "gather", "scatter", "softmax_loss", "random"})
-    module.def(kernel, [kernel](const py::args& arguments) { run_now(kernel, arguments); });
-  module.def("empty", empty);
-  module.def("address", [](py::handle array) { return view_of(array, false).offset; });
+  import_numpy();
+  if (PyModule_AddFunctions(module.ptr(), fast_functions) < 0) throw py::error_already_set();
 
-  module.def("plan_program", plan_program);
-  module.def("run_program", run_program);
+  module.def("plan", plan);
   module.def("snapshot", snapshot);
   module.def("unchanged", unchanged);
 

@@ -3,104 +3,183 @@
 #include <chrono>
 #include <cmath>
 
+#include "../matmul.h"
+
 namespace needle {
 namespace {
 
 constexpr double kWorkBetweenSignalChecks = 1e8;
+constexpr double kMaxExtent = 0x1p52;  // far beyond any memory, and far from overflowing an Index
 
 template <class T>
 T as(py::handle object) {
-  if (!py::isinstance<T>(object)) throw py::type_error("program: malformed description");
+  if (!py::isinstance<T>(object))
+    throw py::type_error(std::string("program: unexpected ") + Py_TYPE(object.ptr())->tp_name);
   return py::reinterpret_borrow<T>(object);
 }
 
-View parse(py::handle description) {
-  const auto fields = as<py::tuple>(description);
-  const auto shape = as<py::tuple>(fields[2]), strides = as<py::tuple>(fields[3]);
-  require(shape.size() <= kMaxAxes && strides.size() == shape.size(), "program: bad axes");
+py::tuple tuple_field(py::handle record, const char* name) {
+  return as<py::tuple>(py::getattr(record, name));
+}
+
+// The fields that a Ref and a Tile share.
+View read_shape_and_dtype(py::handle record) {
+  const py::tuple shape = tuple_field(record, "shape");
+  require(shape.size() <= kMaxAxes, "program: too many axes");
   View view;
-  view.slot = fields[0].cast<int>();
-  view.offset = fields[1].cast<Index>();
-  view.dtype = dtype_of(as<py::dtype>(fields[4]));
+  view.dtype = dtype_of(py::getattr(record, "dtype"));
   view.ndim = shape.size();
-  double elements = 1, reach = std::abs(double(view.offset));
+  double elements = 1;
+  for (int i = 0; i < view.ndim; ++i) {
+    view.shape[i] = shape[i].cast<Index>(), view.strides[i] = 0;
+    require(view.shape[i] >= 0, "program: negative size");
+    elements *= std::max<Index>(view.shape[i], 1);
+  }
+  require(elements < kMaxExtent, "program: an operand is too large");
+  return view;
+}
+
+View read_tile(py::handle tile) {
+  View view = read_shape_and_dtype(tile);
+  view.kind = View::tile, view.slot = tile.attr("number").cast<int>();
+  require(view.slot >= 0 && view.slot < kMaxTiles, "program: no such scratch tile");
+  return view;
+}
+
+View read_ref(py::handle ref) {
+  View view = read_shape_and_dtype(ref);
+  view.slot = ref.attr("buffer").cast<int>();
+  view.offset = ref.attr("offset").cast<Index>();
+  const py::tuple strides = tuple_field(ref, "strides");
+  require(strides.size() == std::size_t(view.ndim), "program: each axis needs one stride");
+  double reach = std::abs(double(view.offset));
   bool aligned = view.offset % size_of(view.dtype) == 0;
   for (int i = 0; i < view.ndim; ++i) {
-    const Index n = view.shape[i] = shape[i].cast<Index>();
-    require(n >= 0, "program: negative size");
-    view.strides[i] = n > 1 ? strides[i].cast<Index>() : 0;
-    elements *= std::max<Index>(n, 1);
-    reach += std::abs(double(view.strides[i])) * n;
+    if (view.shape[i] > 1) view.strides[i] = strides[i].cast<Index>();
+    reach += std::abs(double(view.strides[i])) * view.shape[i];
     aligned &= view.strides[i] % size_of(view.dtype) == 0;
   }
-  require(elements < 0x1p52 && reach < 0x1p52, "program: an operand is too large");
+  require(reach < kMaxExtent, "program: an operand is too large");
   require(aligned, "program: an operand is not aligned");
   return view;
 }
 
 }  // namespace
 
-Program::Program(const py::list& buffers, const py::list& groups) {
-  for (py::handle buffer : py::tuple(buffers)) {
-    const auto fields = as<py::tuple>(buffer);
-    const View layout = parse(fields[0]);
-    buffers_.push_back({layout, Extent(layout), fields[1].cast<bool>()});
-  }
-  for (py::handle calls : py::tuple(groups)) groups_.push_back(plan(as<py::list>(calls)));
+Extent::Extent(const View& view) {
+  if (view.size() == 0) return;
+  high = size_of(view.dtype);
+  for (int i = 0; i < view.ndim; ++i)
+    (view.strides[i] < 0 ? low : high) += (view.shape[i] - 1) * view.strides[i];
 }
 
-View Program::read(py::handle operand, bool written) const {
-  View view = parse(operand);
-  if (view.slot < 0) {
-    require(view.slot >= -kMaxTiles, "program: too many scratch tiles");
-    view.kind = View::tile, view.slot = -1 - view.slot;
+// Reads the records of backend/steps.py, and checks that each operand stays inside its buffer.
+class Program::Planner {
+ public:
+  explicit Planner(const std::vector<Buffer>& buffers) : buffers_(buffers) {}
+
+  Buffer buffer(py::handle record) const {
+    expect(record, "Buffer");
+    const py::object ref = record.attr("layout");
+    expect(ref, "Ref");
+    const View layout = read_ref(ref);
+    return {layout, Extent(layout), record.attr("written").cast<bool>()};
+  }
+
+  std::variant<Step, Callback> step(py::handle record) const {
+    if (is(record, "Chain")) return plan_chain(maps(record));
+    if (is(record, "Product")) return product(record);
+    if (is(record, "Callback")) return callback(record);
+    expect(record, "Call");
+    return plan_call(kernel(record), items(tuple_field(record, "args")), read_);
+  }
+
+ private:
+  bool is(py::handle record, const char* type) const {
+    return py::isinstance(record, records_.attr(type));
+  }
+
+  void expect(py::handle record, const char* type) const {
+    if (!is(record, type))
+      throw py::type_error(std::string("program: expected a ") + type + ", not " +
+                           Py_TYPE(record.ptr())->tp_name);
+  }
+
+  static std::string kernel(py::handle call) { return call.attr("kernel").cast<std::string>(); }
+
+  View operand(py::handle record, bool written) const {
+    if (is(record, "Tile")) return read_tile(record);
+    expect(record, "Ref");
+    const View view = read_ref(record);
+    require(std::size_t(view.slot) < buffers_.size(), "program: no such buffer");
+    const Buffer& buffer = buffers_[view.slot];
+    const Extent extent(view);
+    require(view.size() == 0 || (view.offset + extent.low >= buffer.extent.low &&
+                                 view.offset + extent.high <= buffer.extent.high),
+            "program: an operand leaves its buffer");
+    require(size_of(view.dtype) <= size_of(buffer.layout.dtype),
+            "program: an operand is not aligned");
+    require(buffer.written || !written, "program: writes to a buffer that is only read");
     return view;
   }
-  require(std::size_t(view.slot) < buffers_.size(), "program: no such buffer");
-  const Buffer& buffer = buffers_[view.slot];
-  const Extent extent(view);
-  require(view.size() == 0 || (view.offset + extent.low >= buffer.extent.low &&
-                               view.offset + extent.high <= buffer.extent.high),
-          "program: an operand leaves its buffer");
-  require(size_of(view.dtype) <= size_of(buffer.layout.dtype),
-          "program: an operand is not aligned");
-  require(buffer.written || !written, "program: writes to a buffer that is only read");
-  return view;
-}
 
-Program::Group Program::plan(const py::list& list) const {
-  const py::tuple calls(list);
-  const ReadView reader = [this](py::handle operand, bool written) {
-    return read(operand, written);
-  };
-  auto kernel = [&](std::size_t i) { return as<py::tuple>(calls[i])[0].cast<std::string>(); };
-  auto arguments = [&](std::size_t i) { return as<py::tuple>(as<py::tuple>(calls[i])[1]); };
-  auto stored = [&](py::handle operand, bool written) {
-    View view = read(operand, written);
-    require(view.kind == View::memory, "only a map can work on a scratch tile");
-    return view;
-  };
-  const py::tuple head = arguments(0);
-
-  if (kernel(0) == "call") {
-    Callback callback{head[0], {}};
-    for (std::size_t i = 1; i < head.size(); ++i)
-      callback.operands.emplace_back(stored(head[i], i == 1),
-                                     as<py::dtype>(as<py::tuple>(head[i])[4]));
-    return {{}, callback};
+  View output(py::handle record, const char* field) const {
+    return read_stored(py::getattr(record, field), true, read_);
   }
-  if (calls.size() == 1) return {plan_call(kernel(0), head, reader), {}};
 
-  const bool product = kernel(0) == "matmul";
-  Chain chain;
-  for (std::size_t i = product; i < calls.size(); ++i) {
-    require(kernel(i) == "map", "program: only maps can be chained");
-    add_to_chain(chain, arguments(i), reader);
+  View input(py::handle record, const char* field) const {
+    return read_stored(py::getattr(record, field), false, read_);
   }
-  if (!product) return {plan_map(std::move(chain)), {}};
-  return {plan_matmul(stored(head[0], true), stored(head[1], false), stored(head[2], false),
-                      std::move(chain), head[3].cast<bool>()),
-          {}};
+
+  std::vector<Map> maps(py::handle record) const {
+    const py::tuple calls = tuple_field(record, "maps");
+    std::vector<Map> result;
+    result.reserve(calls.size());
+    for (py::handle call : calls) {
+      expect(call, "Call");
+      require(kernel(call) == "map", "program: only maps can be chained");
+      result.push_back(read_map(items(tuple_field(call, "args")), read_));
+    }
+    return result;
+  }
+
+  Step product(py::handle record) const {
+    Matmul plan(output(record, "out"), input(record, "a"), input(record, "b"));
+    std::vector<Map> then = maps(record);
+    const bool stored = record.attr("stored").cast<bool>();
+    if (const py::object descent = record.attr("descent"); descent.is_none()) {
+      plan.follow_with(std::move(then), stored);
+    } else {
+      expect(descent, "Descent");
+      require(then.empty() && !stored, "program: a descent must be a product's only use");
+      plan.follow_with({output(descent, "weights"), input(descent, "rate")});
+    }
+    const double work = plan.work();
+    return {std::move(plan), work};
+  }
+
+  Callback callback(py::handle record) const {
+    Callback result{record.attr("function"), {}};
+    auto add = [&](py::handle ref, bool written) {
+      const View view = read_stored(ref, written, read_);
+      result.operands.emplace_back(view, py::getattr(ref, "dtype"));
+    };
+    add(py::getattr(record, "out"), true);
+    for (py::handle ref : tuple_field(record, "inputs")) add(ref, false);
+    return result;
+  }
+
+  const std::vector<Buffer>& buffers_;
+  const py::module_ records_ = py::module_::import("needle.backend.steps");
+  const ReadView read_ = [this](py::handle record, bool written) {
+    return operand(record, written);
+  };
+};
+
+Program::Program(const py::sequence& buffers, const py::sequence& steps) {
+  const Planner planner(buffers_);
+  for (py::handle record : py::tuple(buffers)) buffers_.push_back(planner.buffer(record));
+  for (py::handle record : py::tuple(steps)) steps_.push_back(planner.step(record));
 }
 
 bool Program::bind(const py::tuple& arrays, std::intptr_t* bases) const {
@@ -136,15 +215,14 @@ void Program::call_back(const Callback& callback, const py::tuple& arrays, Bases
   py::tuple views(callback.operands.size());
   for (std::size_t i = 0; i < views.size(); ++i) {
     const auto& [view, dtype] = callback.operands[i];
-    views[i] = py::array(dtype, std::vector<Index>(view.shape, view.shape + view.ndim),
-                         std::vector<Index>(view.strides, view.strides + view.ndim),
-                         view.data(bases), arrays[view.slot]);
+    views[i] = array_of(view, dtype, view.data(bases), PyTuple_GET_ITEM(arrays.ptr(), view.slot));
   }
   callback.function(*views);
 }
 
-bool Program::run(const py::tuple& arrays, const py::object& seconds) const {
+bool Program::run(py::handle given, py::handle seconds) const {
   using Clock = std::chrono::steady_clock;
+  const auto arrays = as<py::tuple>(given);
   std::vector<std::intptr_t> bases(buffers_.size());
   if (!bind(arrays, bases.data())) return false;
   std::vector<double> times;
@@ -152,11 +230,16 @@ bool Program::run(const py::tuple& arrays, const py::object& seconds) const {
   {
     py::gil_scoped_release released;
     double work = 0;
-    for (const auto& [step, callback] : groups_) {
+    for (const auto& entry : steps_) {
       const auto start = timed ? Clock::now() : Clock::time_point{};
-      callback.function ? call_back(callback, arrays, bases.data()) : step.run(bases.data());
+      if (const Step* step = std::get_if<Step>(&entry)) {
+        step->run(bases.data());
+        work += step->work;
+      } else {
+        call_back(std::get<Callback>(entry), arrays, bases.data());
+      }
       if (timed) times.push_back(std::chrono::duration<double>(Clock::now() - start).count());
-      if ((work += step.work) > kWorkBetweenSignalChecks) {
+      if (work > kWorkBetweenSignalChecks) {
         work = 0;
         py::gil_scoped_acquire gil;
         if (PyErr_CheckSignals() != 0) throw py::error_already_set();

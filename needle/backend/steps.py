@@ -1,0 +1,128 @@
+"""The steps of a program: what jit hands to a backend, to plan once and then run many times.
+
+A program works on numbered buffers, and is given an array for each when it runs. Its steps run in
+order. `relu(x @ w + bias)`, with x, w, bias and the result y as Refs, is the single step
+
+    Product(partial_sums, x, w, stored=False, maps=(
+        Call("map", ("add", Tile(1, ...), Tile(0, ...), bias)),
+        Call("map", ("relu", y, Tile(1, ...))),
+    ))
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from needle.backend.protocol import Array, DType, Shape
+
+
+class Ref(NamedTuple):
+    """An operand: a strided view, `offset` bytes into a buffer."""
+
+    buffer: int
+    offset: int
+    shape: Shape
+    strides: Shape
+    dtype: DType
+
+
+class Tile(NamedTuple):
+    """An intermediate that exists only inside one step, which makes and uses it piece by piece."""
+
+    number: int  # the position in that step of the call that first writes it
+    shape: Shape
+    dtype: DType
+
+
+class Buffer(NamedTuple):
+    """The layout that a run's array must have, and whether the program writes to it."""
+
+    layout: Ref
+    written: bool
+
+
+# Where each kernel's outputs are among its arguments.
+_OUTPUTS = {"matmul": (0,), "gather": (0,), "random": (0,), "softmax_loss": (0, 1)}
+
+
+class Call(NamedTuple):
+    """A kernel call, with Refs for arrays. As a step, it is any kernel but map and matmul."""
+
+    kernel: str
+    args: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        """What a profile calls it."""
+        return str(self.args[0]) if self.kernel in ("map", "reduce") else self.kernel
+
+    @property
+    def refs(self) -> list[Ref]:
+        return [x for x in self.args if isinstance(x, Ref)]
+
+    @property
+    def outputs(self) -> list[Ref]:
+        return [self.args[i] for i in _OUTPUTS.get(self.kernel, (1,))]
+
+    def with_refs(self, moved: Mapping[int, tuple[int, int]]) -> "Call":
+        """Move the operands in each buffer of `moved` to its (new buffer, offset in that)."""
+
+        def move(x: Any) -> Any:
+            if not isinstance(x, Ref) or x.buffer not in moved:
+                return x
+            buffer, offset = moved[x.buffer]
+            return x._replace(buffer=buffer, offset=offset + x.offset)
+
+        return Call(self.kernel, tuple(map(move, self.args)))
+
+
+class Chain(NamedTuple):
+    """One or more maps with outputs of one shape, which may run together, a piece at a time."""
+
+    maps: tuple[Call, ...]
+
+    @property
+    def name(self) -> str:
+        return "+".join(call.name for call in self.maps)
+
+
+class Descent(NamedTuple):
+    """weights -= rate * product, with the bits of the map "descend". `rate` has no axes."""
+
+    weights: Ref
+    rate: Ref
+
+
+class Product(NamedTuple):
+    """out = a @ b, followed on each finished piece by a chain of maps or else by a descent."""
+
+    out: Ref
+    a: Ref
+    b: Ref
+    maps: tuple[Call, ...] = ()
+    stored: bool = True  # if not, the maps read the product as Tile 0, and `out` is scratch memory
+    descent: Descent | None = None  # only with no maps, and a product that is not stored
+
+    @property
+    def name(self) -> str:
+        after = ["descend"] if self.descent else [call.name for call in self.maps]
+        return "+".join(["matmul", *after])
+
+
+class Callback(NamedTuple):
+    """Python that runs in a kernel's place, as function(out, *inputs) on arrays."""
+
+    function: Callable[..., object]
+    out: Ref
+    inputs: tuple[Ref, ...]
+
+    @property
+    def name(self) -> str:
+        return "call"
+
+
+Step: TypeAlias = Call | Chain | Product | Callback
+
+# program(arrays, seconds) runs the steps, and appends the time of each to `seconds` if that is a
+# list. It returns False, having run nothing, if an array differs from its buffer's layout or if a
+# written one overlaps another.
+Program: TypeAlias = Callable[[tuple[Array, ...], list[float] | None], bool]

@@ -1,0 +1,113 @@
+// The matrix product C = A B, where C is m by n and each of its sums has k terms.
+//
+// matmul_plan.cpp chooses how to compute it, and matmul.cpp does so, by cutting it ever smaller:
+//
+//   rectangle   the part of C that one thread owns; it needs nothing from the others
+//   block       the columns of B, and the layer of its rows, that fit the L2 cache together
+//   strip       a few rows of A, which sweep the block while they are in cache
+//   panel       the columns of the block that fit across the registers
+//   tile        the sums that fit in the registers; loops/matmul.h takes over here
+//
+// The order of every sum follows from the operands' layouts, and not from the number of threads.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "chain.h"
+
+namespace needle {
+
+constexpr Index kLine = 64;  // bytes in a cache line
+
+// weights -= rate * C, for a single rate.
+struct Descent {
+  View weights, rate;
+};
+
+class Matmul {
+ public:
+  Matmul(const View& out, const View& a, const View& b);
+
+  // Runs `maps` on each part of C as it is finished. Unless `stored`, that part is in scratch tile
+  // 0, and `out` holds no more than partial sums.
+  void follow_with(std::vector<Map> maps, bool stored);
+  void follow_with(const Descent& descent);
+
+  void operator()(Bases bases) const;
+
+  double work() const;
+  const char* method_name() const;
+  Index slice_count() const { return slices; }
+
+  // A range of rows, of columns or of terms.
+  struct Range {
+    Index first, last;
+    Index size() const { return last - first; }
+  };
+
+ private:
+  // What the lanes of a vector hold.
+  enum Method {
+    by_columns,  // neighbouring columns of C: the general method
+    by_rows,     // neighbouring rows of C, where it has too few columns to fill a vector
+    by_terms,    // neighbouring terms of one sum, as in a dot product
+    by_scalars,  // nothing: for integers, and for empty sums
+  };
+
+  static constexpr Index kNarrow = 12;     // columns: the most that by_rows has room for
+  static constexpr Index kMaxDepth = 800;  // terms that are summed in registers before C is touched
+  static constexpr Index kPackedDepth = 256;  // the same, when A has to be packed
+
+  // Planning
+  bool is_narrow() const;
+  bool suits_terms() const;
+  bool suits_rows() const;
+  Method choose_method() const;
+  Index choose_slices() const;
+  Index threads_worth(Index batch) const;
+  Index threads_across(Index threads) const;
+  static bool scatters(Index stride);
+
+  bool plain_a() const { return a_rows.ndim == 1 && a_cols.ndim == 1; }
+  bool scattered_a() const { return plain_a() && scatters(a_cols.strides[0]); }
+  Index layer_depth() const { return scattered_a() ? kPackedDepth : kMaxDepth; }
+  Index panel_width() const { return loop->panel_vectors * loop->lanes; }
+
+  // Running, from the outside in
+  struct Operands;
+  struct Panel;
+  struct Strip;
+  void run_in_slices(const Operands& at, Index threads) const;
+  void run_in_rectangles(const Operands& at, Index threads) const;
+  void run_rectangle(const Operands& at, Range rows, Range cols) const;
+  void run_dots(const Operands& at, Range rows, Range cols) const;
+  void run_by_rows(const Operands& at, Range rows) const;
+  void run_by_columns(const Operands& at, Range rows, Range cols) const;
+  void run_block(const Operands& at, Range rows, Range cols, Range terms) const;
+  bool worth_packing_b(const Operands& at, Range rows) const;
+  void cut_panels(const Operands& at, Range cols, Range terms, bool pack,
+                  std::span<Panel> panels) const;
+  void locate_terms(Strip& strip) const;
+  void locate_rows(const Operands& at, Range block_rows, Strip& strip) const;
+  void multiply(const Operands& at, const Strip& strip, const Panel& panel) const;
+  Block c_block(const Operands& at, Index row, Index col) const;
+  Block destination(const Operands& at, Index row, Range cols) const;
+  void finish(const Operands& at, Range rows, Range cols) const;
+
+  View out, a, b;
+  int batch_axes;
+  Index m, n, k;
+  Index size;           // of an element
+  Axes a_rows, a_cols;  // several axes each, if A is a convolution's windows
+  Index b_row, b_col, c_row;
+  const MatmulLoops* loop;
+  Method method = by_scalars;
+  Index slices = 1;  // parts that each sum is cut into, for threads to share
+
+  std::vector<Map> then;
+  bool stored = true;
+  std::optional<Descent> descent;  // only if it is done in registers; otherwise it is in `then`
+};
+
+}  // namespace needle

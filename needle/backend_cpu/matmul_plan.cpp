@@ -1,0 +1,170 @@
+// Checks a matrix product's operands, and chooses how to compute it.
+//
+// Each threshold marks a trade-off, which its comment names. The exact values are a matter of
+// tuning. Those that choose a method or a number of slices also decide the last bits of a result.
+#include <bit>
+#include <cstdlib>
+
+#include "kernels.h"
+#include "matmul.h"
+#include "threads.h"
+
+namespace needle {
+namespace {
+
+// by_terms ends each sum by adding up a vector's lanes, which only a long sum repays.
+constexpr Index kMinDotTerms = 64;
+// With this few rows or columns, transposing B into panels would cost as much as the product.
+constexpr Index kThin = 4;
+// by_terms transposes a B whose columns are not contiguous, all of it at once. That needs enough
+// rows of A to repay the copy, and a bound on the scratch memory.
+constexpr Index kMinRowsToTransposeB = 16, kMaxTransposedTerms = 1 << 16;
+// Every column of C adds a sum across lanes to each row, so wider products need longer sums.
+constexpr Index kMinTermsPerColumn = 16;
+
+// by_rows needs enough rows to fill a panel, and enough terms to repay transposing its result.
+constexpr Index kMinRowsInLanes = 64, kMinTermsToTransposeC = 16;
+
+// Each slice has its own copy of C, so C must be small. A wide one is shared out by its columns.
+constexpr Index kMaxSlicedElements = 4096, kMaxSlicedColumns = 128;
+// Slices must be long, and few, for adding up their copies to cost little beside computing them.
+constexpr Index kSliceTerms = 384, kMaxSlices = 16;
+constexpr Index kMinTermsPerSide = 2;  // below this, cutting C's longer side shares work as well
+
+// Work is counted in vector multiply-adds. A thread needs this much to repay handing it over.
+constexpr double kGrain = 10000;
+// A product with fewer rows or columns is bound by reading its other operand, as if it had these.
+constexpr Index kMemoryBoundSide = 4;
+constexpr double kMapElementsPerMultiplyAdd = 4;  // a map also loads and stores each vector
+constexpr Index kTermsPerVisit = 16;              // turns multiply-adds into a Step's unit of work
+// Each thread reads all of its rows of A, and should have this many panels to use them on.
+constexpr Index kMinPanelsPerThread = 2;
+
+constexpr Index kPage = 4096;
+constexpr Index kCrowdingStride = 1024;  // its multiples reach only 4 of an L1 cache's 64 sets
+
+}  // namespace
+
+Matmul::Matmul(const View& out, const View& a, const View& b) : out(out), a(a), b(b) {
+  require(out.dtype < kLaneTypes && a.dtype == out.dtype && b.dtype == out.dtype,
+          "matmul: the operands must share a dtype: float32, float64 or int64");
+  require(out.ndim >= 2 && b.ndim == out.ndim && a.ndim >= out.ndim,
+          "matmul: wrong number of axes");
+  loop = &loops().matmul[out.dtype], size = size_of(out.dtype);
+  batch_axes = out.ndim - 2;
+  const int row = batch_axes, col = batch_axes + 1;
+  m = out.shape[row], n = out.shape[col], k = b.shape[row];
+  b_row = b.strides[row], b_col = n == 1 ? size : b.strides[col];
+  c_row = out.strides[row];
+
+  // A's rows are as many of its axes as it takes to count to m; the rest are its columns.
+  int split = col;
+  for (Index rows = a.shape[row]; split < a.ndim - 1 && rows != m;) rows *= a.shape[split++];
+  a_rows = a.merged(row, split), a_cols = a.merged(split, a.ndim);
+
+  const bool empty = out.size() == 0;
+  require(std::equal(out.shape, out.shape + batch_axes, a.shape) &&
+              std::equal(out.shape, out.shape + batch_axes, b.shape) && b.shape[col] == n &&
+              (empty || (a_rows.size() == m && a_cols.size() == k)),
+          "matmul: the shapes do not fit");
+  require(empty || n == 1 || out.strides[col] == size,
+          "matmul: the output's rows must be contiguous");
+  require(loop->multiply || plain_a(), "matmul: integer operands must be plain matrices");
+  if (!empty) method = choose_method(), slices = choose_slices();
+}
+
+void Matmul::follow_with(std::vector<Map> maps, bool store) {
+  require(store || !maps.empty(), "matmul: the product is neither stored nor used");
+  for (const Map& map : maps)
+    require(batch_axes == 0 && map.out().same_shape(out),
+            "matmul: the chain that follows has another shape");
+  then = std::move(maps), stored = store;
+}
+
+// Where a tile's sums are complete in registers, the update is done there: the weights' memory
+// traffic then overlaps the next tile's arithmetic. Anywhere else it is the map that it stands for.
+void Matmul::follow_with(const Descent& update) {
+  const auto& [weights, rate] = update;
+  require(
+      batch_axes == 0 && weights.same_shape(out) && weights.dtype == out.dtype && rate.ndim == 0,
+      "matmul: a descent needs weights like the product, and a single rate");
+  const bool complete_in_registers = method == by_columns && slices == 1 && k <= layer_depth();
+  if (complete_in_registers && weights.strides[1] == size && rate.dtype == f64) {
+    descent = update, stored = false;
+    return;
+  }
+  View product = out;
+  product.kind = View::tile, product.slot = 0;
+  Map map;
+  for (const View& operand : {weights, weights, product, rate}) map.views[map.count++] = operand;
+  map.plan("descend");
+  follow_with({map}, false);
+}
+
+// Rows this far apart each take a page of their own, or crowd into a few sets of the cache.
+bool Matmul::scatters(Index stride) {
+  return std::abs(stride) >= kPage || (stride != 0 && stride % kCrowdingStride == 0);
+}
+
+// Whether by_columns would leave at least a quarter of its lanes empty.
+bool Matmul::is_narrow() const {
+  const Index padded = ceil_div(n, loop->lanes) * loop->lanes;
+  return n <= kNarrow && 4 * (padded - n) >= padded;
+}
+
+bool Matmul::suits_terms() const {
+  const bool long_contiguous_rows = a_cols.strides[0] == size && k >= kMinDotTerms;
+  const bool thin_with_b_transposed = b_row == size && std::min(m, n) <= kThin;
+  const bool worth_transposing_b = is_narrow() && m >= kMinRowsToTransposeB &&
+                                   k >= kMinTermsPerColumn * n && k <= kMaxTransposedTerms;
+  return long_contiguous_rows && (thin_with_b_transposed || worth_transposing_b);
+}
+
+bool Matmul::suits_rows() const {
+  const bool a_transposed = a_rows.strides[0] == size, c_contiguous = c_row == n * size;
+  return is_narrow() && a_transposed && c_contiguous && m >= kMinRowsInLanes &&
+         k >= kMinTermsToTransposeC;
+}
+
+Matmul::Method Matmul::choose_method() const {
+  if (!loop->multiply || k == 0) return by_scalars;
+  if (!plain_a()) return by_columns;  // the only one that reads A through tables
+  if (suits_terms()) return by_terms;
+  return suits_rows() ? by_rows : by_columns;
+}
+
+// A power of two, so that the usual numbers of threads get equal shares.
+Index Matmul::choose_slices() const {
+  const bool small_c =
+      batch_axes == 0 && c_row == n * size && m * n <= kMaxSlicedElements && n <= kMaxSlicedColumns;
+  const bool long_sums = k >= kSliceTerms && k >= kMinTermsPerSide * std::max(m, n);
+  if (!small_c || !long_sums) return 1;
+  return std::bit_floor<std::uint64_t>(std::clamp<Index>(k / kSliceTerms, 2, kMaxSlices));
+}
+
+const char* Matmul::method_name() const {
+  constexpr const char* names[] = {"by_columns", "by_rows", "by_terms", "by_scalars"};
+  return names[method];
+}
+
+double Matmul::work() const { return double(out.size()) * (k / kTermsPerVisit + 1); }
+
+Index Matmul::threads_worth(Index batch) const {
+  const Index rows = std::max(m, kMemoryBoundSide);
+  const Index cols = std::max(n, method == by_columns ? loop->lanes : kMemoryBoundSide);
+  const double multiply_adds = double(rows) * cols * k / (method == by_scalars ? 1 : loop->lanes);
+  const double map_elements = double(m) * n * (descent ? 1 : then.size());
+  return threads_for(batch * (multiply_adds + map_elements / kMapElementsPerMultiplyAdd), kGrain);
+}
+
+// Threads split C's columns before its rows: the product that reads a weight and the one that
+// updates it then touch the same part of it from the same core.
+Index Matmul::threads_across(Index threads) const {
+  if (method == by_rows) return 1;
+  const Index most = std::min(n / (kMinPanelsPerThread * panel_width()), ceil_div(n * size, kLine));
+  Index across = std::clamp<Index>(most, 1, threads);
+  while (threads % across) --across;
+  return across;
+}
+
+}  // namespace needle

@@ -1,0 +1,96 @@
+#include "arrays.h"
+
+// Whichever numpy supplies the headers, the module loads on every one from 2.0 on.
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include "../memory.h"
+
+namespace needle {
+namespace {
+
+constexpr double kMaxBytes = 0x1p52;  // far beyond any memory, and still exact in a double
+
+PyArrayObject* as_array(py::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
+PyArray_Descr* as_descr(py::handle dtype) { return reinterpret_cast<PyArray_Descr*>(dtype.ptr()); }
+
+// Null strides mean C order.
+py::object wrap(char* data, py::handle dtype, int ndim, const npy_intp* shape,
+                const npy_intp* strides, int flags, py::handle owner) {
+  // Both of numpy's functions take over a reference: to the dtype, and to the owner.
+  py::object array = checked(PyArray_NewFromDescr(&PyArray_Type, as_descr(dtype.inc_ref()), ndim,
+                                                  shape, strides, data, flags, nullptr));
+  if (PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()) < 0)
+    throw py::error_already_set();
+  return array;
+}
+
+}  // namespace
+
+void import_numpy() {
+  if (PyArray_ImportNumPyAPI() < 0) throw py::error_already_set();
+}
+
+Dtype dtype_of(py::handle dtype) {
+  if (!PyArray_DescrCheck(dtype.ptr())) throw py::type_error("a dtype must be a numpy dtype");
+  const PyArray_Descr* descr = as_descr(dtype);
+  constexpr char kinds[] = "ffibuiuiuiu";  // numpy's letter for each Dtype
+  for (int i = 0; i < kDtypes && PyArray_ISNBO(descr->byteorder); ++i)
+    if (descr->kind == kinds[i] && PyDataType_ELSIZE(descr) == size_of(Dtype(i))) return Dtype(i);
+  throw py::type_error("the dtype " + std::string(py::str(dtype)) + " is not supported");
+}
+
+View view_of(py::handle handle, bool written) {
+  if (!PyArray_Check(handle.ptr())) throw py::type_error("an operand must be an ndarray");
+  PyArrayObject* array = as_array(handle);
+  require(PyArray_NDIM(array) <= kMaxAxes, "an array may have at most 16 axes");
+  require(PyArray_ISALIGNED(array), "an array is not aligned");
+  require(!written || PyArray_ISWRITEABLE(array), "cannot write to a read-only array");
+  View view;
+  view.dtype = dtype_of(reinterpret_cast<PyObject*>(PyArray_DESCR(array)));
+  view.offset = reinterpret_cast<std::intptr_t>(PyArray_DATA(array));
+  view.ndim = PyArray_NDIM(array);
+  bool empty = false;
+  for (int i = 0; i < view.ndim; ++i) {
+    view.shape[i] = PyArray_DIM(array, i);
+    empty |= view.shape[i] == 0;
+  }
+  for (int i = 0; i < view.ndim; ++i)  // a stride that is never taken can be anything in numpy
+    view.strides[i] = view.shape[i] > 1 && !empty ? PyArray_STRIDE(array, i) : 0;
+  return view;
+}
+
+py::object array_of(const View& view, py::handle dtype, char* data, py::handle owner) {
+  if (dtype_of(dtype) != view.dtype) throw py::type_error("the dtype is not the view's");
+  npy_intp shape[kMaxAxes], strides[kMaxAxes];
+  std::copy_n(view.shape, view.ndim, shape);
+  std::copy_n(view.strides, view.ndim, strides);
+  const int flags = PyArray_FLAGS(as_array(owner)) & NPY_ARRAY_WRITEABLE;
+  return wrap(data, dtype, view.ndim, shape, strides, flags, owner);
+}
+
+py::object new_array(py::handle shape, py::handle dtype) {
+  if (!PyTuple_Check(shape.ptr())) throw py::type_error("a shape must be a tuple");
+  const Py_ssize_t ndim = PyTuple_GET_SIZE(shape.ptr());
+  require(ndim <= kMaxAxes, "an array may have at most 16 axes");
+  npy_intp sizes[kMaxAxes];
+  double bytes = size_of(dtype_of(dtype));
+  for (int i = 0; i < ndim; ++i) {
+    sizes[i] = PyNumber_AsSsize_t(PyTuple_GET_ITEM(shape.ptr(), i), PyExc_OverflowError);
+    if (sizes[i] == -1 && PyErr_Occurred()) throw py::error_already_set();
+    require(sizes[i] >= 0, "negative dimensions are not allowed");
+    bytes *= sizes[i];
+  }
+  void* data = bytes < kMaxBytes ? allocate(bytes) : nullptr;
+  if (!data) {
+    PyErr_Format(PyExc_MemoryError, "cannot allocate an array of shape %R and dtype %S",
+                 shape.ptr(), dtype.ptr());
+    throw py::error_already_set();
+  }
+  const py::capsule owner(data, nullptr,
+                          [](PyObject* self) { release(PyCapsule_GetPointer(self, nullptr)); });
+  return wrap(static_cast<char*>(data), dtype, ndim, sizes, nullptr, NPY_ARRAY_WRITEABLE, owner);
+}
+
+}  // namespace needle

@@ -1,0 +1,32 @@
+// Between ndarrays and views: all that the extension knows of numpy.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "../view.h"
+
+namespace needle {
+
+namespace py = pybind11;
+
+// Takes over the result of a function of Python's C API, or throws the error that it set.
+inline py::object checked(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// Must be called before the rest.
+void import_numpy();
+
+Dtype dtype_of(py::handle dtype);
+
+// An ndarray as a view into buffer 0, which starts at address 0.
+View view_of(py::handle array, bool written);
+
+// An ndarray over `data`, which belongs to the ndarray `owner` and is as writable as that is.
+py::object array_of(const View& view, py::handle dtype, char* data, py::handle owner);
+
+// A C-contiguous ndarray, in memory from `allocate`.
+py::object new_array(py::handle shape, py::handle dtype);
+
+}  // namespace needle
