@@ -29,6 +29,7 @@ WITHOUT: dict[str, Callable[..., Any]] = {
     "fuse": lambda run, calls: [[call] for call in calls],
     "keep_in_tiles": lambda run, groups, private: run(groups, set()),
     "plan_buffers": lambda run, groups, sizes: run([[c for g in groups for c in g]], sizes),
+    "find_descent": lambda run, product, maps: None,
 }
 
 
