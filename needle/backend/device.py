@@ -21,14 +21,18 @@ from needle.backend.protocol import (
     Storage,
 )
 from needle.backend.shapes import broadcast_shapes, inverse
+from needle.backend.steps import Planner
 
 
 class Device:
     """A backend's kernels and storage, and ways to call the kernels that allocate the result."""
 
-    def __init__(self, name: str, kernels: Kernels, storage: Storage) -> None:
+    def __init__(
+        self, name: str, kernels: Kernels, storage: Storage, plan: Planner | None = None
+    ) -> None:
         self.name = self.type = name
         self.storage = storage
+        self.plan = plan  # None if it can only run one kernel at a time
         self.on_host = storage is host
         self.empty = kernels.empty
         self.map = kernels.map

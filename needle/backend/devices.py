@@ -6,12 +6,12 @@ from typing import TypeAlias
 
 from needle.backend import host, reference
 from needle.backend.device import Device
-from needle.backend_cpu import native
+from needle.backend_cpu import native, plan
 
 DeviceLike: TypeAlias = Device | str | None
 
 DEVICES = {
-    "cpu": Device("cpu", native, host),
+    "cpu": Device("cpu", native, host, plan),
     "cpu_numpy": Device("cpu_numpy", reference, host),
 }
 

@@ -244,7 +244,7 @@ class Jitted(Generic[P, R]):
         roots = [self.__wrapped__, *others]
         reach = audited.reach if audited else Reach(roots)
         recording = Recording(self._device(reach, arguments))
-        if recording.device is not devices.cpu() or any(
+        if recording.device.plan is None or any(
             isinstance(x, Tensor) and x.requires_grad and x.op is not None for x in arguments
         ):
             recording.replayable = False

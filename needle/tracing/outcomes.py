@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from needle.autograd import Tensor
-from needle.tracing.trace import Ref
+from needle.backend.steps import Ref
 from needle.utils import trees
 
 Owner = int | Tensor  # a position among the tensor arguments, or a tensor from outside

@@ -18,9 +18,10 @@ from needle.autograd.twins import hand_over_twins
 from needle.backend import Array, Device
 from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel
+from needle.backend.steps import Call, Ref
 from needle.tracing.guards import Place
 from needle.tracing.outcomes import Effect, Given, Input, Made, Owner, descriptions
-from needle.tracing.trace import Call, Ref, ref_to
+from needle.tracing.trace import ref_to
 from needle.utils import trees
 
 UNSTORED = Lost(

@@ -1,3 +1,0 @@
-from setuptools import setup
-
-setup(cmake_source_dir=".")
