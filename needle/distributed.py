@@ -18,7 +18,7 @@ from needle import backend_cpu
 from needle.autograd import KernelOp, Tensor
 from needle.autograd.modes import no_grad
 from needle.autograd.spent import store_grad, unspent_grad
-from needle.backend import Array, Device, HostArray, devices
+from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import float64, promote
 from needle.ops.factories import from_numpy, ones, zeros
 from needle.ops.mutation import Write
@@ -107,7 +107,7 @@ class _InPython(KernelOp):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
-    def compute_on(self, device: Device, *arrays: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
         return device.call(self.function, *arrays)
 
 

@@ -10,6 +10,8 @@ from helpers import close, identical, leaf
 
 import needle as ndl
 from needle import nn
+from needle.autograd.listener import Listener
+from needle.autograd.modes import listening
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -322,3 +324,128 @@ def test_factories():
     assert set(ndl.randint(2, size=(50,)).tolist()) == {0, 1}
     with pytest.raises(IndexError, match=r"-1 .* 3 classes"):
         ndl.one_hot(3, [-1])
+
+
+def test_requires_grad_counts_when_the_op_runs():
+    w, a = leaf(2).requires_grad_(False), leaf(3)
+    loss = w * w + a * w
+    w.requires_grad_()
+    loss.backward()
+    assert w.grad is None and a.grad.item() == 2
+    loss = a * w
+    w.requires_grad_(False)
+    loss.backward()
+    assert w.grad is None and a.grad.item() == 4
+
+
+def test_an_op_that_stores_its_slope_can_be_used_twice():
+    class Sin(ndl.TensorOp):
+        def compute(self, x):
+            self.slope = np.cos(x)
+            return np.sin(x)
+
+        def gradient(self, out_grad, node):
+            return out_grad * self.slope
+
+    op, a, b = Sin(), leaf(0), leaf(3)
+    (op(a) + op(b)).backward()
+    close([a.grad.item(), b.grad.item()], np.cos([0, 3]))
+    close(op.slope, np.cos(3))
+
+
+def test_a_built_in_op_computes_on_numpy_arrays_too():
+    x = leaf([[1, 2], [3, 4]])
+    for y in x @ x, x.sum(0), x[1], nn.SoftmaxLoss("none")(x, [0, 1]):
+        close(y.op.compute(*(a.numpy() for a in y.inputs)), y)
+        assert y.op.gradient_as_tuple(ndl.ones_like(y), y)[0].shape == x.shape
+
+
+class Written(Listener):
+    """Counts the elements that maps write."""
+
+    elements = 0
+
+    def wrap_kernel(self, device, name, kernel):
+        def count(op, out, *inputs):
+            self.elements += out.size
+            kernel(op, out, *inputs)
+
+        return count if name == "map" else kernel
+
+
+@pytest.mark.parametrize(
+    "cut", [list, lambda x: x.split(1), lambda x: [x[t, :] for t in range(len(x))]]
+)
+def test_backward_through_slices_costs_their_size_and_no_more(cut):
+    x = leaf(np.random.randn(200, 4))
+    loss = x.sum() + sum((piece * piece).sum() for piece in cut(x)) + x.sum()
+    with listening(written := Written()):
+        loss.backward()
+    close(x.grad, 2 * x.numpy() + 2)
+    assert written.elements < 10 * x.numel()
+
+
+def test_slices_that_overlap_add_up_to_any_order():
+    def f(x):
+        return sum((x[i:] ** 3).sum() for i in range(4)) + (x * x).sum() + x[0] * x[1]
+
+    assert ndl.gradcheck(f, np.random.randn(4))
+    x = ndl.Tensor([1, 2])
+    (x[0] * 0.5 + x[0] * np.array(0.25) + x[1]).backward()
+    close(x.grad, [0.75, 1])
+
+
+def test_the_courses_gradients_die_without_the_garbage_collector():
+    w, alive = ndl.Tensor(np.ones((3, 2))), []
+    gc.disable()
+    try:
+        for _ in range(5):
+            batch = ndl.Tensor(np.ones((5, 3)))
+            hidden = (batch @ w).exp()
+            hidden.retain_grad()
+            hidden.sum().backward()
+            w.grad.sum().backward()
+            alive += [weakref.ref(x) for x in (w, batch, hidden.cached_data, w.grad.cached_data)]
+            w = ndl.Tensor(w.numpy() - 1e-3 * w.grad.numpy())
+            del batch, hidden
+        assert not any(ref() is not None for ref in alive)
+    finally:
+        gc.enable()
+
+
+def test_a_gradient_and_its_leaf_can_meet_in_one_graph():
+    x, w = ndl.Tensor(2.0), ndl.Tensor(5.0)
+    (x**3 * w).backward()
+    slope = x.grad
+    (slope * x).backward()
+    close([x.grad.item(), w.grad.item()], [180, 24])
+    del x
+    slope.backward()
+    close(w.grad, 12)
+
+
+@pytest.mark.parametrize(("make", "second"), [(leaf, 24), (ndl.Tensor, 12)])
+def test_retain_grad(make, second):
+    x = make(3.0)
+    h = x * 2
+    h.retain_grad()
+    for expected in 12, second:
+        (h * h).backward()
+        close(h.grad, expected)
+    with pytest.raises(RuntimeError, match="does not require"):
+        x.detach().retain_grad()
+
+
+def test_a_retained_gradient_owns_its_memory():
+    x = leaf([1, 2])
+    h = x + 0
+    h.retain_grad()
+    (h * 3).backward()
+    x.grad.zero_()
+    close(h.grad, [3, 3])
+
+
+def test_numbers_keep_their_sign_and_their_type_from_call_to_call():
+    x = ndl.ones(1)
+    assert [(x / ndl.where(x < 0, x, zero)).item() for zero in (0.0, -0.0)] == [np.inf, -np.inf]
+    assert [ndl.maximum(x.long(), two).dtype for two in (2, 2.0)] == [ndl.int64, ndl.float32]

@@ -108,6 +108,40 @@ def test_detect_anomaly_points_at_the_users_line():
     close(x.grad, [0, 0])
 
 
+def test_a_small_picture_shows_values_and_gradients():
+    x = leaf([1, 2])
+    h = x * 3
+    h.retain_grad()
+    y = (h * h).sum()
+    assert "grad" not in ndl.draw(y)
+    y.backward()
+    for label in (
+        r"x\n(2,)\nvalue [1, 2]\ngrad [18, 36]",
+        r"h = MulScalar(3)\n(2,)\nvalue [3, 6]\ngrad [6, 12]",
+        r'y = Summation\nvalue 45"',
+    ):
+        assert label in ndl.draw(y)
+
+
+def test_objects_say_what_they_are():
+    layer, dataset = nn.Linear(2, 3), ndl.data.NDArrayDataset(np.ones(1500))
+    optimizer, double = ndl.optim.SGD(layer.parameters(), 0.1), ndl.jit(ndl.exp)
+    for thing, text in [
+        (leaf([1]) * 2, "Tensor([2.], dtype=float32, requires_grad=True, op=MulScalar)"),
+        (leaf([1]).sum().op, "Summation(axes=(0,), keepdims=False)"),
+        (optimizer, "SGD(lr=0.1, momentum=0.0, weight_decay=0.0, nesterov=False)  # 9 parameters"),
+        (ndl.optim.StepLR(optimizer, 5), "step_size=5, gamma=0.1"),
+        (dataset, "<NDArrayDataset of 1,500 items>"),
+        (
+            ndl.data.DataLoader(dataset, 100),
+            "drop_last=False)  # 15 batches",
+        ),
+        (ndl.data.RandomCrop(2), "RandomCrop(padding=2)"),
+        (double, "<jit of exp: 0 recorded"),
+    ]:
+        assert text in repr(thing)
+
+
 def test_draw():
     model = nn.Sequential(nn.Linear(3, 2), nn.ReLU())
     batch = ndl.ones(4, 3)
@@ -119,6 +153,7 @@ def test_draw():
     for _ in range(5000):
         y = y + y
     assert "cut short at 200" in ndl.draw(y) and ndl.draw(y).count("label") == 201
+    assert "value" not in ndl.draw(y)
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")

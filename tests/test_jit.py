@@ -438,3 +438,17 @@ def test_the_cache_is_bounded_and_holds_no_arguments():
     del array
     gc.collect()
     assert reference() is None
+
+
+def test_the_gradient_of_an_argument_is_differentiated_rightly_or_not_at_all():
+    f = ndl.jit(lambda x: (x**3).backward())
+    for call in range(4):
+        x = ndl.Tensor(2.0)
+        f(x)
+        close(x.grad, 12)
+        if call < 2:
+            (x.grad * 2).backward()
+            close(x.grad, 24)
+        else:
+            with pytest.raises(RuntimeError, match="graph was not kept"):
+                x.grad.backward()

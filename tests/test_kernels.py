@@ -79,7 +79,9 @@ def test_maps_agree_on_special_values(op, dtype):
     # An FMA does not round, or overflow, in the middle.
     values = [0, 1, 0.5, 2, np.inf, np.nan] if arity > 2 else SPECIAL
     inputs = np.array(list(itertools.product(values, repeat=arity))).astype(dtype).T.copy()
-    ours, expected = (device.apply(op, *inputs) for device in (ndl.cpu(), ndl.cpu_numpy()))
+    ours, expected = (
+        device.apply_as(dtype, op, *inputs) for device in (ndl.cpu(), ndl.cpu_numpy())
+    )
     info = np.finfo(dtype)
     np.testing.assert_allclose(ours, expected, 8 * info.eps, 4 * info.smallest_subnormal)
 

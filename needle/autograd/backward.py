@@ -18,6 +18,7 @@ A node is always younger than its inputs, so taking the youngest first is enough
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from operator import attrgetter
 
 from needle.autograd import writes
@@ -31,10 +32,11 @@ def backpropagate(nodes: list[Tensor], seed: Tensor) -> Iterator[tuple[Tensor, T
     """Yield each node with its gradient. `nodes` is youngest first, and the first's is `seed`."""
     pending: dict[Tensor, Tensor | Pieces] = {nodes[0]: seed}
     for node in nodes:
-        if node not in pending:  # nothing depends on it with any slope
+        grad = pending.pop(node, None)
+        if grad is None:  # nothing depends on it with any slope
             continue
-        total = pending.pop(node)
-        grad = total.assemble() if isinstance(total, Pieces) else total
+        if not isinstance(grad, Tensor):
+            grad = grad.assemble()
         yield node, grad
         for x, part in chain_rule(node, grad):
             pending[x] = pending[x] + part if x in pending else part
@@ -45,27 +47,29 @@ def youngest_first(*roots: Tensor) -> list[Tensor]:
     found, unvisited = set(roots), list(roots)
     while unvisited:
         node = unvisited.pop()
-        for i, x in enumerate(node.inputs):
-            if node.tracked[i] and x not in found:
+        for x in compress(node.inputs, node.tracked):
+            if x not in found:
                 found.add(x)
                 unvisited.append(x)
     return sorted(found, key=attrgetter("born"), reverse=True)
 
 
-def chain_rule(node: Tensor, grad: Tensor) -> Iterator[tuple[Tensor, Tensor | Pieces]]:
-    """Yield the inputs of `node`, each with the part of its gradient that comes through `node`."""
+def chain_rule(node: Tensor, grad: Tensor) -> list[tuple[Tensor, Tensor | Pieces]]:
+    """The inputs of `node`, each with the part of its gradient that comes through `node`."""
     if node.op is None:
-        return
+        return []
     writes.check_unchanged(node)
     rule: Rule = node.op.gradient_parts
     for listener in mode.listeners:
         rule = listener.wrap_rule(rule)
-    wanted = needed(node)
+    wanted, pairs = needed(node), []
     for i, part in enumerate(rule(grad, node)):
         if wanted[i] and part is not None:
             x = node.inputs[i]
-            # An op on float32 and float64 computes in the wider, and so does its rule.
-            yield x, part if part.dtype is x.dtype or x.dtype.kind != "f" else part.to(x.dtype)
+            if isinstance(part, Tensor) and part._array.dtype is not x._array.dtype:
+                part = part.to(x.dtype) if x.dtype.kind == "f" else part  # the op mixed dtypes
+            pairs.append((x, part))
+    return pairs
 
 
 def needed(node: Tensor) -> Sequence[bool]:

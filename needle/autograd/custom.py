@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from needle.autograd.modes import mode
 from needle.autograd.tensor import Tensor
-from needle.backend import Array, Device
+from needle.backend import Array, Arrays, Device
 
 if TYPE_CHECKING:
     from needle.autograd.op import Gradients, TensorOp
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 State = dict[str, Any]
 
 
-def compute_on_host(op: TensorOp, device: Device, arrays: tuple[Array, ...]) -> tuple[Array, State]:
+def compute_on_host(op: TensorOp, device: Device, arrays: Arrays) -> tuple[Array, State]:
     """`compute` may store what its gradient needs on the op, so the node keeps the op's state."""
     before = dict(vars(op))
     result = device.call(op.compute, *arrays)

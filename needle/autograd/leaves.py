@@ -141,21 +141,22 @@ def backward(root: Tensor, out_grad: Operand | None) -> None:
         listener.backward_began()
     nodes = youngest_first(root)
     leaves = [x for x in nodes if x.op is None and x.requires_grad]
-    as_in_pytorch = any(x._accumulates for x in leaves)
-    keep_graph = mode.grad and not as_in_pytorch
+    of_the_course = [x for x in leaves if not x._accumulates]
+    all_of_the_course = len(of_the_course) == len(leaves)
 
     def run() -> None:
         start = writes.tick()
-        grads = _collect(backpropagate(nodes, seed_for(root, out_grad)))
-        grads = in_own_memory(grads, start)
+        grads = in_own_memory(_collect(backpropagate(nodes, seed_for(root, out_grad))), start)
         for x, grad in grads.items():
-            if x.op is not None and not as_in_pytorch:  # retain_grad, among the course's leaves
+            if x.op is not None and all_of_the_course:  # a retained gradient follows its leaves
                 store_grad(x, grad.detach())
             elif x._accumulates:
-                _add(x, grad)
-        _replace([x for x in leaves if not x._accumulates], grads)
+                held = unspent_grad(x)
+                store_grad(x, grad if held is None else held + grad)
+        if of_the_course:
+            _replace(of_the_course, grads)
 
-    Using(grad=keep_graph, wanted=None).call(run)
+    Using(grad=mode.grad and all_of_the_course, wanted=None).call(run)
 
 
 def _collect(pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[Tensor, Tensor]:
@@ -169,18 +170,11 @@ def _collect(pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[Tensor, Tensor]:
     return grads
 
 
-def _add(x: Tensor, grad: Tensor) -> None:
-    held = unspent_grad(x)
-    store_grad(x, grad if held is None else held + grad)
-
-
 def _replace(leaves: list[Tensor], grads: dict[Tensor, Tensor]) -> None:
     """Give each of the course's leaves its gradient, which is zero if it got none."""
     owners = list(
         {x: None for x in map(twins.original, leaves) if x is not None and x.requires_grad}
     )
-    if not owners:
-        return
     results = [grads[x] if x in grads else zero_gradient(x) for x in owners]
     if mode.grad:
         # Through this anchor, differentiating a .grad resets the .grad of every leaf, also of

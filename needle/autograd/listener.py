@@ -57,3 +57,16 @@ class Listener:
 
     def timed(self, timings: Iterable[tuple[str, float]]) -> None:
         """Kernels have run without their ops. These are their names and seconds."""
+
+
+def tapped(device: Device, listeners: Sequence[Listener]) -> Device:
+    for listener in listeners:
+        device = listener.tap(device)
+    return device
+
+
+def announce(
+    listeners: Sequence[Listener], op: TensorOp, inputs: Sequence[Tensor], node: Tensor
+) -> None:
+    for listener in listeners:
+        listener.computed(op, inputs, node)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from needle.autograd import custom
+from needle.autograd.listener import announce, tapped
 from needle.autograd.modes import mode
 from needle.autograd.operands import Operand, as_tensors
 from needle.autograd.tensor import Tensor, wrap
-from needle.backend import Array, Device, HostArray, devices
+from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.utils.reprs import with_settings
 
 if TYPE_CHECKING:
@@ -38,31 +39,30 @@ class TensorOp:
     def __call__(self, *operands: Operand) -> Tensor:
         """Compute the result, and note on it where it came from. Every op runs through here."""
         inputs: tuple[Any, ...] = operands
+        device: Any = None
         arrays, tracked = [], []
         for x in inputs:
             if not isinstance(x, Tensor):
-                return self(*as_tensors(*operands))
-            if x.device is not inputs[0].device:
+                return self(*as_tensors(*inputs))
+            if device and x.device is not device:
                 raise ValueError(
                     f"{type(self).__name__}: the inputs are on different devices, "
-                    f"{inputs[0].device} and {x.device}; move one with .to()"
+                    f"{device} and {x.device}; move one with .to()"
                 )
+            device = x.device
             arrays.append(x._array)
             tracked.append(x.requires_grad)
 
-        device = heard = self.output_device or inputs[0].device
-        listeners = mode.listeners
-        for listener in listeners:
-            heard = listener.tap(heard)
-        result = self.compute_on(heard, *arrays)
-        array, saved = result if type(result) is tuple else (result, None)
-
-        node = wrap(array, device)
+        device, listeners = self.output_device or device, mode.listeners
+        result = self.compute_on(tapped(device, listeners) if listeners else device, arrays)
+        node = wrap(result, device)
+        if type(result) is tuple:
+            node._array, node.saved = result
         if True in tracked and self.differentiable and mode.grad:
-            node.op, node.inputs, node.saved = self, inputs, saved
-            node.requires_grad, node.tracked = True, tuple(tracked)
-        for listener in listeners:
-            listener.computed(self, inputs, node)
+            node.op, node.inputs = self, inputs
+            node.requires_grad, node.tracked = True, tracked
+        if listeners:
+            announce(listeners, self, inputs, node)
         return node
 
     def compute(self, *arrays: Any, **unused: Any) -> HostArray:
@@ -81,7 +81,7 @@ class TensorOp:
         grads: Any = self.gradient(out_grad, node)
         return tuple(grads) if isinstance(grads, (tuple, list)) else (grads,)
 
-    def compute_on(self, device: Device, /, *arrays: Any, **unused: Any) -> Any:
+    def compute_on(self, device: Device, arrays: Arrays) -> Any:
         """Return the result's array on `device`, or a pair of that and `node.saved`."""
         return custom.compute_on_host(self, device, arrays)
 
@@ -96,8 +96,10 @@ class TensorOp:
 class KernelOp(TensorOp):
     """One of needle's own ops. It defines `compute_on` in kernels, and never changes itself."""
 
-    gradient_parts = TensorOp.gradient_as_tuple
+    def gradient_parts(self, out_grad: Tensor, node: Tensor) -> Sequence[Tensor | Pieces | None]:
+        grads = self.gradient(out_grad, node)
+        return (grads,) if isinstance(grads, Tensor) else grads
 
     def compute(self, *arrays: Any, **unused: Any) -> HostArray:
-        result: Array | tuple[Array, Any] = self.compute_on(devices.cpu_numpy(), *arrays)
+        result: Array | tuple[Array, Any] = self.compute_on(devices.cpu_numpy(), arrays)
         return result[0] if isinstance(result, tuple) else result

@@ -26,13 +26,14 @@ def as_tensor(operand: Operand, beside: Tensor | None = None) -> Tensor:
 
 def as_tensors(*operands: Operand) -> list[Tensor]:
     """Copy arrays to the tensors' device. Numbers and lists also take the tensors' precision."""
-    device, dtype = None, None
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if len(tensors) == len(operands):
+        return tensors
+    dtype = None
     for x in operands:
-        if isinstance(x, Tensor) and device is None:
-            device = x.device
         if isinstance(x, (Tensor, np.ndarray)):
             dtype = x.dtype if dtype is None else promote(dtype, x.dtype)
-    device = device or devices.device()
+    device = tensors[0].device if tensors else devices.device()
     return [x if isinstance(x, Tensor) else _converted(x, device, dtype) for x in operands]
 
 

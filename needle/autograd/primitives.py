@@ -4,7 +4,7 @@ from typing import Any
 
 from needle.autograd.op import Gradients, KernelOp
 from needle.autograd.tensor import Tensor, wrap
-from needle.backend import Array, Device, DType, HostArray, Shape
+from needle.backend import Array, Arrays, Device, DType, HostArray, Shape
 from needle.backend.dtypes import float64
 
 
@@ -12,7 +12,7 @@ class Full(KernelOp):
     def __init__(self, shape: Shape, value: float, dtype: DType, device: Device) -> None:
         self.shape, self.value, self.dtype, self.output_device = shape, value, dtype, device
 
-    def compute_on(self, device: Device) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
         return device.full(self.shape, self.value, self.dtype)
 
 
@@ -30,7 +30,7 @@ class Upload(KernelOp):
     def __init__(self, values: HostArray, dtype: DType, device: Device) -> None:
         self.values, self.dtype, self.output_device = values, dtype, device
 
-    def compute_on(self, device: Device) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
         return device.upload(self.values, self.dtype)
 
 
@@ -40,7 +40,8 @@ class Convert(KernelOp):
     def __init__(self, source: Device, target: Device, dtype: DType) -> None:
         self.source, self.output_device, self.dtype = source, target, dtype
 
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         if device.storage is self.source.storage:
             return device.copy(a, self.dtype)
         return device.upload(self.source.download(a), self.dtype)
@@ -63,7 +64,8 @@ class Detach(KernelOp):
     def __init__(self, device: Device | None = None) -> None:
         self.output_device = device
 
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         return a.view()
 
 
@@ -72,8 +74,8 @@ class Tie(KernelOp):
 
     reads_values = False
 
-    def compute_on(self, device: Device, a: Array, *others: Array) -> Array:
-        return a
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return arrays[0]
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         return grad, *(None for _ in node.inputs[1:])

@@ -12,7 +12,7 @@ from typing import Any
 
 from needle.autograd.op import Gradients, KernelOp
 from needle.autograd.tensor import Tensor
-from needle.backend import Array, Device, DType, Shape
+from needle.backend import Array, Arrays, Device, Shape
 
 Key = tuple[Any, ...]  # of integers, slices, None and an Ellipsis
 
@@ -21,13 +21,14 @@ class Slice(KernelOp):
     def __init__(self, key: Key) -> None:
         self.key = key
 
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         return a[self.key]
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return Pieces(node.inputs[0].shape, self.key, grad).assemble()
 
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> tuple[Pieces]:  # type: ignore[override]
+    def gradient_parts(self, grad: Tensor, node: Tensor) -> tuple[Pieces]:
         return (Pieces(node.inputs[0].shape, self.key, grad),)
 
 
@@ -37,7 +38,8 @@ class Unslice(KernelOp):
     def __init__(self, shape: Shape, keys: Sequence[Key]) -> None:
         self.shape, self.keys = shape, keys
 
-    def compute_on(self, device: Device, first: Array, *others: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        first, *others = arrays
         out = device.full(self.shape, 0, first.dtype)
         device.map("copy", out[self.keys[0]], first)
         for key, piece in zip(self.keys[1:], others, strict=True):
@@ -56,19 +58,12 @@ class Pieces:
         self.size = grad.numel()
         self.rest: Tensor | None = None  # the sum of the gradients that came whole
 
-    @property
-    def dtype(self) -> DType:
-        return self.grads[0].dtype
-
-    def to(self, dtype: DType) -> Tensor:
-        return self.assemble().to(dtype)
-
     def __add__(self, part: Tensor | Pieces) -> Tensor | Pieces:
         """`part` is one rule's result, and so at most one piece."""
         if isinstance(part, Tensor):
             self.rest = part if self.rest is None else self.rest + part
             return self
-        if part.dtype != self.dtype:  # only an integer tensor's gradients can differ
+        if part.grads[0].dtype != self.grads[0].dtype:  # as an integer tensor's may
             return self.assemble() + part
         self.keys += part.keys
         self.grads += part.grads

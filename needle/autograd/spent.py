@@ -38,4 +38,5 @@ def store_grad(x: Tensor, grad: Tensor | None) -> None:
 
 
 def spend_grad(x: Tensor) -> None:
-    x._grad, x._spent_grad = None, unspent_grad(x)
+    """Use up the gradient that `unspent_grad` has just returned."""
+    x._grad, x._spent_grad = None, x._grad

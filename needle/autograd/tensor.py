@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import DTypeLike
@@ -33,11 +34,11 @@ class Tensor(Methods):
     _array: Array
     device: Device
     born: int  # when it was made, so always later than its inputs
-    requires_grad: bool = False
+    requires_grad: bool
 
     op: TensorOp | None = None
     inputs: tuple[Tensor, ...] = ()
-    tracked: tuple[bool, ...] = ()  # which inputs required a gradient when the op ran
+    tracked: Sequence[bool] = ()  # which inputs required a gradient when the op ran
     saved: Any = None  # whatever else the op's gradient needs from that run
 
     def __init__(
@@ -66,8 +67,12 @@ class Tensor(Methods):
         return self._array.dtype
 
 
+_blank = object.__new__
+
+
 def wrap(array: Array, device: Device) -> Tensor:
     """A leaf that shares `array`'s memory, and requires no gradient."""
-    x = object.__new__(Tensor)
-    x._array, x.device, x.born = array, device, tick()
+    x = _blank(Tensor)
+    x._array, x.device = array, device
+    x.born, x.requires_grad = tick(), False
     return x

@@ -32,7 +32,7 @@ _stamps: dict[int, list[Stamp]] = {}  # by the id of an owner array; the first i
 
 
 def _stamps_of(array: Array, device: Device) -> list[Stamp]:
-    owner = array if id(array) in _stamps else device.owner(array)
+    owner = device.owner(array)
     if id(owner) not in _stamps:
         _stamps[id(owner)] = [Stamp()]
         weakref.finalize(owner, _stamps.pop, id(owner), None).atexit = False
@@ -40,7 +40,7 @@ def _stamps_of(array: Array, device: Device) -> list[Stamp]:
 
 
 def note_write(array: Array, device: Device) -> None:
-    _stamps_of(array, device)[0].renew()
+    (_stamps.get(id(array)) or _stamps_of(array, device))[0].renew()
 
 
 def share_stamp(array: Array, device: Device, stamp: Stamp, writer: object) -> None:

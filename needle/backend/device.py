@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from needle.backend import host
-from needle.backend.dtypes import as_host_array, promote
+from needle.backend.dtypes import as_host_array, result_dtype
 from needle.backend.protocol import (
     KERNELS,
     Array,
@@ -89,25 +89,15 @@ class Device:
         order = sorted(range(a.ndim), key=lambda axis: -abs(a.strides[axis]))
         return self.empty(tuple(a.shape[i] for i in order), dtype).transpose(inverse(order))
 
-    def empty_for(self, op: str, arrays: tuple[Array, ...], dtype: DType | None = None) -> Array:
-        """Room for an elementwise result: broadcast, and in the promoted dtype by default."""
-        first = arrays[0]
-        shape, promoted = first.shape, first.dtype
-        for x in arrays[1:]:
-            if x.ndim and x.shape != shape:
-                shape = broadcast_shapes(op, shape, x.shape)
-            if x.dtype is not promoted:
-                promoted = promote(promoted, x.dtype)
-        if dtype is None:
-            dtype = promoted
-        if len(shape) < 4 or shape != first.shape:
-            return self.empty(shape, dtype)
-        return self.empty_like(first, dtype)
+    def apply(self, op: str, *operands: Array | float) -> Array:
+        """Return op(*operands), elementwise and broadcast, in the dtype that they call for."""
+        return self.apply_as(result_dtype(op, operands), op, *operands)
 
-    def apply(self, op: str, *arrays: Array, dtype: DType | None = None) -> Array:
-        """Return op(*arrays), elementwise."""
-        out = self.empty_for(op, arrays, dtype)
-        self.map(op, out, *arrays)
+    def apply_as(self, dtype: DType, op: str, *operands: Array | float) -> Array:
+        arrays = [x for x in operands if not isinstance(x, (int, float))]
+        first, shape = arrays[0], broadcast_shapes(op, *[x.shape for x in arrays])
+        out = self.empty_like(first, dtype) if first.shape == shape else self.empty(shape, dtype)
+        self.map(op, out, *operands)
         return out
 
     def full(self, shape: Shape, value: Array | float, dtype: DType) -> Array:

@@ -14,6 +14,7 @@ DEVICES = {
     "cpu": Device("cpu", native, host, plan),
     "cpu_numpy": Device("cpu_numpy", reference, host),
 }
+DEVICES["cpu"].apply = native.hasten_apply(DEVICES["cpu"].apply)  # type: ignore[method-assign]
 
 
 def device(name: DeviceLike = None) -> Device:

@@ -1,12 +1,13 @@
 """The dtypes that a tensor may hold, and how they combine."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from needle.backend.protocol import DType, HostArray
+from needle.backend.protocol import Array, DType, HostArray
 
 float32, float64 = np.dtype(np.float32), np.dtype(np.float64)
 int64, bool_ = np.dtype(np.int64), np.dtype(np.bool_)
@@ -57,3 +58,21 @@ def promote_scalar(dtype: DType, scalar: float) -> DType:
 
 def floating(dtype: DType) -> DType:
     return dtype if dtype.kind == "f" else float32
+
+
+_NEVER_WHOLE = {
+    "divide", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "softplus", "erf",
+}  # fmt: skip
+
+
+def result_dtype(op: str, operands: Sequence[Array | float]) -> DType:
+    """The dtype of an elementwise op on arrays and numbers."""
+    dtype = promote(*[x.dtype for x in operands if not isinstance(x, (int, float))])
+    if op in _NEVER_WHOLE or dtype.kind == "f":
+        return floating(dtype)
+    for x in operands:
+        if isinstance(x, (int, float)):
+            dtype = promote_scalar(dtype, x)
+    if dtype == bool_ and op in ("subtract", "negate"):
+        raise TypeError(f"{op}: cannot {op} bools; use != or ~, or convert them first")
+    return dtype

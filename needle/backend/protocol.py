@@ -4,7 +4,7 @@ Every kernel writes into the `out` that it is given and accepts any strides. An 
 the inputs, but not overlap it partly.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 # `strides`, `dtype`, `ndim`, `size`, `len`, `flags.c_contiguous`, slices, `view`, `reshape`,
 # `transpose` and `swapaxes`. Its values are reached through the kernels and the storage alone.
 Array: TypeAlias = np.ndarray[Any, Any]
+Arrays: TypeAlias = Sequence[Array]
 HostArray: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]

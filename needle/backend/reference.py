@@ -59,6 +59,7 @@ MAPS: dict[str, Callable[..., Any]] = {
     "descend": lambda x, slope, rate: x - rate * slope,
     "decay": lambda moment, x, keep, take: _flushed(keep * moment + take * x),
     "decay_square": lambda moment, x, keep, take: _flushed(keep * moment + take * x * x),
+    "unbias": lambda x, t, beta1, beta2: x * np.sqrt(1 - beta2**t) / (1 - beta1**t),
     "adam": lambda x, mean, square, rate, eps: x - rate * (mean / (np.sqrt(square) + eps)),
 }
 

@@ -31,13 +31,13 @@ def as_axis(op: str, axis: int, ndim: int) -> int:
 
 def as_axes(op: str, axes: Axes, ndim: int) -> Shape:
     """Axes counted from 0. None stands for all of them."""
-    return _counted_from_zero(op, None if axes is None else as_shape(axes), ndim)
+    if axes is None:
+        return tuple(range(ndim))
+    return _counted_from_zero(op, (axes,) if type(axes) is int else as_shape(axes), ndim)
 
 
 @functools.lru_cache(maxsize=1024)
-def _counted_from_zero(op: str, axes: Shape | None, ndim: int) -> Shape:
-    if axes is None:
-        return tuple(range(ndim))
+def _counted_from_zero(op: str, axes: Shape, ndim: int) -> Shape:
     result = tuple(as_axis(op, axis, ndim) for axis in axes)
     if len(set(result)) < len(result):
         raise ValueError(f"{op}: an axis is repeated in {axes}")

@@ -4,16 +4,15 @@ import numpy as np
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
-from needle.backend import Array, Device
+from needle.backend import Array, Arrays, Device
 from needle.backend.dtypes import bool_
 from needle.ops.shapes import sum_to
 
 
 class Relu(KernelOp):
-    def compute_on(self, device: Device, a: Array) -> Array:
-        out = device.empty_like(a, a.dtype)
-        device.map("relu", out, a)
-        return out
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        return device.apply("relu", a)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         # Gating by the result, not the input, means that only the result need be stored.
@@ -23,7 +22,8 @@ class Relu(KernelOp):
 class Gate(KernelOp):
     """`a`, but 0 where `by`, of the same shape, is not positive."""
 
-    def compute_on(self, device: Device, a: Array, by: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, by = arrays
         return device.apply("gate", a, by)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
@@ -36,7 +36,8 @@ def relu(a: Operand) -> Tensor:
 
 
 class Abs(KernelOp):
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         return device.apply("abs", a)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -46,7 +47,8 @@ class Abs(KernelOp):
 class Sign(KernelOp):
     differentiable = False
 
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         return device.apply("sign", a)
 
 
@@ -56,8 +58,8 @@ def abs(a: Operand) -> Tensor:
 
 
 class Where(KernelOp):
-    def compute_on(self, device: Device, condition: Array, a: Array, b: Array) -> Array:
-        return device.apply("where", condition, a, b)
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.apply("where", *arrays)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (condition, a, b), (_, for_a, for_b) = node.inputs, needed(node)
@@ -84,7 +86,8 @@ def _winners_share(grad: Tensor, loses: Tensor, tied: Tensor) -> Tensor:
 
 
 class Maximum(KernelOp):
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
         return device.apply("maximum", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
@@ -101,7 +104,8 @@ def maximum(a: Operand, b: Operand) -> Tensor:
 
 
 class Minimum(KernelOp):
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
         return device.apply("minimum", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:

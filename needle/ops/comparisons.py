@@ -1,7 +1,7 @@
 """Comparisons and logic. Their results are bools, outside the graph."""
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensors
-from needle.backend import Array, Device
+from needle.backend import Array, Arrays, Device
 from needle.backend.dtypes import bool_
 
 
@@ -11,8 +11,9 @@ class Compare(KernelOp):
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
 
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
-        return device.apply(self.kernel, a, b, dtype=bool_)
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
+        return device.apply_as(bool_, self.kernel, a, b)
 
 
 def less(a: Operand, b: Operand) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
-from needle.backend import Array, Device, Shape
+from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import floating, promote
 from needle.ops.windows import (
     Axis,
@@ -35,7 +35,8 @@ class Convolution(KernelOp):
     def __init__(self, wanted: str, axes: Sequence[Axis], groups: int) -> None:
         self.wanted, self.axes, self.groups = wanted, axes, groups
 
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
         dtype = floating(promote(a.dtype, b.dtype))
         solve = {"y": self.results, "x": self.images, "w": self.weights}[self.wanted]
         return solve(device, device.cast(a, dtype), device.cast(b, dtype))

@@ -7,15 +7,18 @@ import numpy as np
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
 from needle.autograd.primitives import zero_gradient
-from needle.backend import Array, Device, DType
-from needle.backend.dtypes import SCALAR_TYPES, bool_, floating, promote, promote_scalar
+from needle.backend import Array, Arrays, Device
+from needle.backend.dtypes import (
+    SCALAR_TYPES,
+)
 from needle.ops.choices import where
 from needle.ops.functions import log
 from needle.ops.shapes import sum_to
 
 
 class Add(KernelOp):
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
         return device.apply("add", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
@@ -28,15 +31,14 @@ class Add(KernelOp):
 
 def add(a: Operand, b: Operand) -> Tensor:
     """a + b. Shapes broadcast: (n, d) with (d,) gives (n, d)."""
-    if type(a) in SCALAR_TYPES:
-        a, b = b, a
-    return AddScalar(b)(a) if type(b) in SCALAR_TYPES else Add()(a, b)
+    if type(b) in SCALAR_TYPES:
+        return AddScalar(b)(a)
+    return AddScalar(a)(b) if type(a) in SCALAR_TYPES else Add()(a, b)
 
 
 class Subtract(KernelOp):
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
-        if a.dtype is bool_ and b.dtype is bool_:
-            raise TypeError("subtract: cannot subtract bools; use != or convert them first")
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
         return device.apply("subtract", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
@@ -49,11 +51,14 @@ class Subtract(KernelOp):
 
 def subtract(a: Operand, b: Operand) -> Tensor:
     """a - b, with broadcasting."""
-    return Subtract()(a, b)
+    if type(b) in SCALAR_TYPES:
+        return SubScalar(b)(a)
+    return SubFromScalar(a)(b) if type(a) in SCALAR_TYPES else Subtract()(a, b)
 
 
 class Multiply(KernelOp):
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
         return device.apply("multiply", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
@@ -66,14 +71,15 @@ class Multiply(KernelOp):
 
 def multiply(a: Operand, b: Operand) -> Tensor:
     """a * b, with broadcasting."""
-    if type(a) in SCALAR_TYPES:
-        a, b = b, a
-    return MulScalar(b)(a) if type(b) in SCALAR_TYPES else Multiply()(a, b)
+    if type(b) in SCALAR_TYPES:
+        return MulScalar(b)(a)
+    return MulScalar(a)(b) if type(a) in SCALAR_TYPES else Multiply()(a, b)
 
 
 class Divide(KernelOp):
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
-        return device.apply("divide", a, b, dtype=floating(promote(a.dtype, b.dtype)))
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
+        return device.apply("divide", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (for_a, for_b) = node.inputs, needed(node)
@@ -90,7 +96,8 @@ def divide(a: Operand, b: Operand) -> Tensor:
 
 
 class Power(KernelOp):
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
         return device.apply("power", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
@@ -113,9 +120,8 @@ def power(a: Operand, b: Operand) -> Tensor:
 
 
 class Negate(KernelOp):
-    def compute_on(self, device: Device, a: Array) -> Array:
-        if a.dtype is bool_:
-            raise TypeError("negate: cannot negate bools; use ~ or convert them first")
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         return device.apply("negate", a)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -141,13 +147,8 @@ class WithScalar(KernelOp):
             scalar = (as_tensor if type(scalar) is np.ndarray else np.asarray)(scalar).item()
         self.scalar: float = scalar
 
-    def result_dtype(self, a: Array) -> DType:
-        return promote_scalar(a.dtype, self.scalar)
-
-    def compute_on(self, device: Device, a: Array) -> Array:
-        out = device.empty_like(a, self.result_dtype(a))
-        device.map(self.kernel, out, a, self.scalar)
-        return out
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.apply(self.kernel, arrays[0], self.scalar)
 
 
 class AddScalar(WithScalar):
@@ -160,6 +161,18 @@ class AddScalar(WithScalar):
 def add_scalar(a: Operand, scalar: Operand) -> Tensor:
     """a + scalar, as one node with one input."""
     return AddScalar(scalar)(a)
+
+
+class SubScalar(AddScalar):
+    kernel = "subtract"
+
+
+class SubFromScalar(WithScalar):
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.apply("subtract", self.scalar, arrays[0])
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return -grad
 
 
 class MulScalar(WithScalar):
@@ -177,9 +190,6 @@ def mul_scalar(a: Operand, scalar: Operand) -> Tensor:
 class DivScalar(WithScalar):
     kernel = "divide"
 
-    def result_dtype(self, a: Array) -> DType:
-        return floating(a.dtype)
-
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return grad / self.scalar
 
@@ -190,15 +200,12 @@ def divide_scalar(a: Operand, scalar: Operand) -> Tensor:
 
 
 class PowerScalar(WithScalar):
-    kernel = "power"
-
-    def result_dtype(self, a: Array) -> DType:
-        return floating(a.dtype) if self.scalar < 0 else promote_scalar(a.dtype, self.scalar)
-
-    def compute_on(self, device: Device, a: Array) -> Array:
-        if self.scalar == 2:  # the general power is twenty times slower
-            return device.apply("multiply", a, a, dtype=self.result_dtype(a))
-        return super().compute_on(device, a)
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        if self.scalar == 2 and a.dtype.kind == "f":  # the general power is twenty times slower
+            return device.apply("multiply", a, a)
+        # A negative power of an integer is a fraction.
+        return device.apply("power", a, float(self.scalar) if self.scalar < 0 else self.scalar)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (a,), n = node.inputs, self.scalar

@@ -10,7 +10,7 @@ from needle.autograd import KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.leaves import shared_with, tensor
 from needle.autograd.primitives import Full
 from needle.autograd.tensor import wrap
-from needle.backend import Array, Device, HostArray, devices
+from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import as_dtype, as_host_array, float32, int64
 from needle.backend.shapes import Sizes, as_shape
@@ -163,7 +163,8 @@ class ClassIndices(KernelOp):
     def __init__(self, user: str, classes: int) -> None:
         self.user, self.classes = user, classes
 
-    def compute_on(self, device: Device, labels: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (labels,) = arrays
         if labels.dtype.kind not in "iu":
             raise TypeError(f"{self.user}: indices must be integers, not {labels.dtype}")
         return device.call(partial(_in_range, self.user, self.classes), labels)

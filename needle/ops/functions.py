@@ -3,17 +3,15 @@
 import math
 
 from needle.autograd import KernelOp, Operand, Tensor
-from needle.backend import Array, Device
-from needle.backend.dtypes import floating
+from needle.backend import Array, Arrays, Device
 
 
 class Function(KernelOp):
     kernel: str
 
-    def compute_on(self, device: Device, a: Array) -> Array:
-        out = device.empty_like(a, floating(a.dtype))
-        device.map(self.kernel, out, a)
-        return out
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        return device.apply(self.kernel, a)
 
 
 class Exp(Function):

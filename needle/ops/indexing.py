@@ -12,7 +12,7 @@ from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.leaves import copy_of
 from needle.autograd.readers import values_for
 from needle.autograd.slices import Key, Slice, Unslice
-from needle.backend import Array, Device, HostArray, Shape
+from needle.backend import Array, Arrays, Device, HostArray, Shape
 from needle.backend.dtypes import as_host_array, int64
 from needle.backend.shapes import Axes, as_axes, as_axis, broadcast_shapes, one_axis
 from needle.ops.shapes import BroadcastTo, Permute, Reshape, consecutive
@@ -21,7 +21,8 @@ from needle.ops.shapes import BroadcastTo, Permute, Reshape, consecutive
 class Gather(KernelOp):
     """a[indices], for one int64 vector of indices to each leading axis."""
 
-    def compute_on(self, device: Device, a: Array, *indices: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, *indices = arrays
         out = device.empty((len(indices[0]), *a.shape[len(indices) :]), a.dtype)
         device.gather(out, a, *indices)
         return out
@@ -37,7 +38,8 @@ class ScatterAdd(KernelOp):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
-    def compute_on(self, device: Device, a: Array, *indices: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, *indices = arrays
         out = device.full(self.shape, 0, a.dtype)
         device.scatter("add", out, a, *indices)
         return out

@@ -5,18 +5,23 @@ from collections.abc import Sequence
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor
 from needle.autograd.backward import needed
-from needle.backend import Array, Device
+from needle.backend import Array, Arrays, Device
 from needle.backend.dtypes import int64, promote
 from needle.backend.shapes import broadcast_shapes
 from needle.ops.shapes import Reshape, Transpose, sum_to
 
 
 class MatMul(KernelOp):
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
+        if a.ndim == 2 == b.ndim and (dtype := a.dtype) is b.dtype and dtype.kind == "f":
+            (m, k), (inner, n) = a.shape, b.shape
+            if k == inner:  # the commonest case, and quick enough to feel the checks below
+                out = device.empty((m, n), dtype)
+                device.matmul(out, a, b)
+                return out
         if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
             raise ValueError(f"matmul: cannot multiply {a.shape} by {b.shape}: inner sizes differ")
-        if a.dtype is b.dtype and a.dtype.kind == "f":
-            return _product(device, a, b)
         dtype = promote(a.dtype, b.dtype)
         working = dtype if dtype.kind == "f" else int64
         product = _product(device, device.cast(a, working), device.cast(b, working))
@@ -41,11 +46,14 @@ class MatMul(KernelOp):
         )
 
 
+_MATMUL, _TRANSPOSE = MatMul(), Transpose()  # ops have no state, so these serve every call
+
+
 def _matrix_gradients(grad: Tensor, a: Tensor, b: Tensor, wanted: Sequence[bool]) -> Gradients:
     for_a, for_b = wanted
     return (
-        MatMul()(grad, Transpose()(b)) if for_a else None,
-        MatMul()(Transpose()(a), grad) if for_b else None,
+        _MATMUL(grad, _TRANSPOSE(b)) if for_a else None,
+        _MATMUL(_TRANSPOSE(a), grad) if for_b else None,
     )
 
 
@@ -72,4 +80,4 @@ def matmul(a: Operand, b: Operand) -> Tensor:
     >>> matmul([[1, 2]], [3, 4]).tolist()
     [11]
     """
-    return MatMul()(a, b)
+    return _MATMUL(a, b)

@@ -7,24 +7,24 @@ from needle.autograd import KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.modes import mode
 from needle.autograd.slices import Slice
 from needle.autograd.writes import note_write
-from needle.backend import Array, Device, Shape
+from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.shapes import broadcast_shapes, inverse
 from needle.ops.indexing import select
 from needle.ops.shapes import BroadcastTo, Permute, Reshape
 
 
 class Write(KernelOp):
-    """target = kernel(*inputs, *numbers), elementwise. An input may be the target itself."""
+    """Given (target, *inputs), writes target = kernel(*inputs, *numbers), with no checks."""
 
     differentiable = False
 
     def __init__(self, kernel: str, *numbers: float) -> None:
         self.kernel, self.numbers = kernel, numbers
 
-    def compute_on(self, device: Device, target: Array, *inputs: Array) -> Array:
-        device.map(self.kernel, target, *inputs, *self.numbers)
-        note_write(target, device)
-        return target
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        device.map(self.kernel, *arrays, *self.numbers)
+        note_write(arrays[0], device)
+        return arrays[0]
 
 
 class Update(KernelOp):
@@ -35,7 +35,8 @@ class Update(KernelOp):
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
 
-    def compute_on(self, device: Device, target: Array, values: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        target, values = arrays
         values = _safe_to_write(device, target, values)
         if self.kernel == "copy":
             device.map("copy", target, values)
@@ -50,7 +51,8 @@ class Scatter(KernelOp):
 
     differentiable = False
 
-    def compute_on(self, device: Device, target: Array, rows: Array, *indices: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        target, rows, *indices = arrays
         device.scatter("copy", target, _safe_to_write(device, target, rows), *indices)
         note_write(target, device)
         return target

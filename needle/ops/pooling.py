@@ -8,7 +8,7 @@ import numpy as np
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.slices import Slice, Unslice
-from needle.backend import Array, Device, DType
+from needle.backend import Array, Arrays, Device, DType
 from needle.backend.dtypes import floating
 from needle.ops.reductions import Max, mean, reduced_sizes
 from needle.ops.shapes import Reshape, sum_to
@@ -29,7 +29,8 @@ class Windows(KernelOp):
     def __init__(self, axes: Sequence[Axis], fill: float = 0) -> None:
         self.axes, self.fill = axes, fill
 
-    def compute_on(self, device: Device, x: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (x,) = arrays
         return windows_of(device, padded(device, x, self.axes, fill=self.fill), self.axes)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -52,7 +53,8 @@ class Overlay(KernelOp):
     def __init__(self, axes: Sequence[Axis]) -> None:
         self.axes = axes
 
-    def compute_on(self, device: Device, windows: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (windows,) = arrays
         down, across = self.axes
         shape = len(windows), down.padded, across.padded, windows.shape[5]
         out = device.full(shape, 0, windows.dtype)
@@ -84,7 +86,8 @@ class Winners(KernelOp):
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
 
-    def compute_on(self, device: Device, windows: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (windows,) = arrays
         out = device.empty(reduced_sizes(windows.shape, WINDOW_AXES).kept, self.dtype)
         device.reduce("argmax", out, windows)
         return out
@@ -93,8 +96,8 @@ class Winners(KernelOp):
 class Match(KernelOp):
     """`x` where `a` equals `b`, and 0 elsewhere."""
 
-    def compute_on(self, device: Device, x: Array, a: Array, b: Array) -> Array:
-        return device.apply("match", x, a, b)
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.apply("match", *arrays)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         x, a, b = node.inputs

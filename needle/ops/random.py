@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd import KernelOp, Tensor
-from needle.backend import Array, Device, DType, HostArray, Shape, devices
+from needle.backend import Array, Arrays, Device, DType, HostArray, Shape, devices
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import as_dtype, float32, floating, int64
 from needle.backend.shapes import Sizes, as_shape
@@ -20,7 +20,7 @@ class Sample(KernelOp):
     def __init__(self, draw: Distribution, shape: Shape, dtype: DType, device: Device) -> None:
         self.draw, self.shape, self.dtype, self.output_device = draw, shape, dtype, device
 
-    def compute_on(self, device: Device) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
         return device.call(partial(_draw, self.draw, self.shape, self.dtype))
 
 
@@ -85,7 +85,8 @@ class DropoutMask(KernelOp):
     def __init__(self, p: float) -> None:
         self.p = p
 
-    def compute_on(self, device: Device, a: Array, key: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, key = arrays
         mask = device.empty(a.shape, floating(a.dtype))
         device.random(mask, key)
         device.map("less_equal", mask, self.p, mask)

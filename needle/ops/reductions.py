@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
-from needle.backend import Array, Device, Shape
+from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import float32
 from needle.backend.shapes import Axes, as_axes, as_axis, one_axis
 from needle.ops.choices import where
@@ -18,7 +18,8 @@ from needle.ops.shapes import BroadcastTo, Reshape, reduce_to, reshape
 
 def with_axes(op: str, a: Operand, axes: Axes, axis: Axes, dim: Axes) -> tuple[Tensor, Shape]:
     """The operand as a tensor, and the axes, under whichever name they were given."""
-    a = as_tensor(a)
+    if not isinstance(a, Tensor):
+        a = as_tensor(a)
     if axis is not None or dim is not None:
         axes = one_axis(op, None, axes=axes, axis=axis, dim=dim)
     return a, as_axes(op, axes, a.ndim)
@@ -43,7 +44,8 @@ class Reduction(KernelOp):
     def __init__(self, axes: Shape, keepdims: bool = False) -> None:
         self.axes, self.keepdims = axes, keepdims
 
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         kept, dropped, values = reduced_sizes(a.shape, self.axes)
         if values == 0 and self.kernel != "sum":
             raise ValueError(f"{self.kernel}: the input of shape {a.shape} is empty")
@@ -83,8 +85,9 @@ def summation(
 
 
 class Mean(Summation):
-    def compute_on(self, device: Device, a: Array) -> Array:
-        total = super().compute_on(device, a)
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        total = super().compute_on(device, arrays)
         out = total if total.dtype.kind == "f" else device.empty(total.shape, float32)
         device.map("divide", out, total, reduced_sizes(a.shape, self.axes).values)
         return out
@@ -145,8 +148,8 @@ def std(
 class Max(Reduction):
     kernel = "max"
 
-    def compute_on(self, device: Device, a: Array) -> Array:
-        return device.cast(super().compute_on(device, a), a.dtype)
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.cast(super().compute_on(device, arrays), arrays[0].dtype)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (a,) = node.inputs

@@ -7,7 +7,7 @@ from itertools import accumulate
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
 from needle.autograd.slices import Slice
-from needle.backend import Array, Device, Shape
+from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64, promote
 from needle.backend.shapes import (
     Axes,
@@ -25,7 +25,8 @@ class Reshape(KernelOp):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         try:
             return device.reshape(a, self.shape)
         except ValueError:
@@ -44,7 +45,8 @@ class BroadcastTo(KernelOp):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         if broadcast_shapes("broadcast_to", a.shape, self.shape) != self.shape:
             raise ValueError(f"broadcast_to: cannot broadcast {a.shape} to {self.shape}")
         return device.storage.broadcast(a, self.shape)
@@ -71,7 +73,8 @@ class SumTo(KernelOp):
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         kept = (1,) * (a.ndim - len(self.shape)) + self.shape
         return reduce_to(device, "sum", a, kept, self.shape)
 
@@ -88,7 +91,8 @@ class Permute(KernelOp):
     def __init__(self, axes: Shape) -> None:
         self.axes = axes
 
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         return a.transpose(self.axes)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -107,7 +111,8 @@ class Transpose(KernelOp):
     def __init__(self, axes: Shape = (-2, -1)) -> None:
         self.axes = axes
 
-    def compute_on(self, device: Device, a: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
         try:
             return a.swapaxes(*self.axes)
         except IndexError:
@@ -162,7 +167,7 @@ class Cat(KernelOp):
     def __init__(self, axis: int) -> None:
         self.axis = axis
 
-    def compute_on(self, device: Device, *arrays: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
         shapes, axis = [a.shape for a in arrays], self.axis
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
             listed = " and ".join(map(str, dict.fromkeys(shapes)))

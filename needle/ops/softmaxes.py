@@ -6,14 +6,13 @@ import numpy as np
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.modes import mode
-from needle.autograd.tensor import wrap
-from needle.backend import Array, Device, Shape
+from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import floating
 from needle.backend.shapes import Axes, as_axes, one_axis
 from needle.ops.choices import where
 from needle.ops.functions import exp, log
 from needle.ops.reductions import Max, Summation, summation, with_axes
-from needle.ops.shapes import Reshape, reshape
+from needle.ops.shapes import reshape
 
 
 def _top(a: Tensor, axes: Shape) -> Tensor:
@@ -58,7 +57,8 @@ def logsoftmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = 
 class SoftmaxCrossEntropy(KernelOp):
     """Each row's loss, from (n, classes) logits and (n,) labels. The node saves the slopes."""
 
-    def compute_on(self, device: Device, logits: Array, labels: Array) -> tuple[Array, Array]:
+    def compute_on(self, device: Device, arrays: Arrays) -> tuple[Array, Array]:
+        logits, labels = arrays
         logits = device.cast(logits, floating(logits.dtype))
         losses = device.empty(labels.shape, logits.dtype)
         slopes = device.empty(logits.shape, logits.dtype)
@@ -67,8 +67,21 @@ class SoftmaxCrossEntropy(KernelOp):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         logits, labels = node.inputs
-        if mode.grad:  # the saved slopes are constants, which would make the next order 0
-            slopes = softmax(logits) - (labels[:, None] == np.arange(logits.shape[1]))
-        else:
-            slopes = wrap(node.saved, node.device)
-        return slopes * Reshape((len(labels), 1))(grad), None
+        if not mode.grad:
+            return ScaleRows(node.saved)(grad), None
+        # The saved slopes are constants, which would make the next order 0.
+        slopes = softmax(logits) - (labels[:, None] == np.arange(logits.shape[1]))
+        return slopes * grad[:, None], None
+
+
+class ScaleRows(KernelOp):
+    """A constant matrix, with each row multiplied by its own factor."""
+
+    differentiable = False
+
+    def __init__(self, matrix: Array) -> None:
+        self.matrix = matrix
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (factors,) = arrays
+        return device.apply("multiply", self.matrix, factors[:, None])

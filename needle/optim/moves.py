@@ -4,8 +4,10 @@ A name that ends in an underscore changes its first argument in place.
 """
 
 from needle.autograd import KernelOp, Tensor
-from needle.backend import Array, Device
+from needle.backend import Array, Arrays, Device
 from needle.ops.mutation import Write
+
+_COUNT, _DESCEND, _ADAM = Write("add", 1), Write("descend"), Write("adam")
 
 
 class Plus(KernelOp):
@@ -14,7 +16,8 @@ class Plus(KernelOp):
     def __init__(self, factor: float) -> None:
         self.factor = factor
 
-    def compute_on(self, device: Device, a: Array, b: Array) -> Array:
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
         out = device.empty(b.shape, b.dtype)
         device.map("descend", out, a, b, -self.factor)
         return out
@@ -25,9 +28,30 @@ def plus(a: Tensor, factor: float, b: Tensor) -> Tensor:
     return Plus(factor)(a, b)
 
 
+class Unbias(KernelOp):
+    differentiable = False
+
+    def __init__(self, beta1: float, beta2: float) -> None:
+        self.beta1, self.beta2 = beta1, beta2
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        x, t = arrays
+        return device.apply("unbias", x, t, self.beta1, self.beta2)
+
+
+def unbias(x: Tensor, t: Tensor, beta1: float, beta2: float) -> Tensor:
+    """x * sqrt(1 - beta2^t) / (1 - beta1^t)"""
+    return Unbias(beta1, beta2)(x, t)
+
+
+def count_(t: Tensor) -> None:
+    """t += 1"""
+    _COUNT(t, t)
+
+
 def descend_(p: Tensor, rate: Tensor, slope: Tensor) -> None:
     """p -= rate * slope"""
-    Write("descend")(p, p, slope, rate)
+    _DESCEND(p, p, slope, rate)
 
 
 def scale_and_add_(v: Tensor, momentum: float, g: Tensor) -> None:
@@ -47,4 +71,4 @@ def average_square_(v: Tensor, beta: float, g: Tensor) -> None:
 
 def adam_step_(p: Tensor, rate: Tensor, m: Tensor, v: Tensor, eps: Tensor) -> None:
     """p -= rate * m / (sqrt(v) + eps)"""
-    Write("adam")(p, p, m, v, rate, eps)
+    _ADAM(p, p, m, v, rate, eps)

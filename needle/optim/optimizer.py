@@ -36,6 +36,7 @@ class Optimizer:
 
     @property
     def params(self) -> list[Tensor]:
+        """The parameters of every group."""
         return [p for group in self.param_groups for p in group["params"]]
 
     def add_param_group(self, entries: Mapping[str, Any]) -> None:

@@ -3,11 +3,20 @@
 from collections.abc import Iterable
 from typing import Any
 
-from needle.autograd import Tensor
+from needle.autograd import Tensor, as_tensor
 from needle.backend.dtypes import float64
 from needle.ops.factories import zeros, zeros_like
 from needle.optim.groups import Group, Setting
-from needle.optim.moves import adam_step_, average_, average_square_, descend_, plus, scale_and_add_
+from needle.optim.moves import (
+    adam_step_,
+    average_,
+    average_square_,
+    count_,
+    descend_,
+    plus,
+    scale_and_add_,
+    unbias,
+)
 from needle.optim.optimizer import Optimizer
 
 
@@ -35,14 +44,15 @@ class SGD(Optimizer):
         return {"momentum_buffer": zeros_like(p)} if group["momentum"] else {}
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        if weight_decay := group["weight_decay"]:
+        settings = group.entries
+        if weight_decay := settings["weight_decay"]:
             grad = plus(grad, weight_decay, p)
-        if momentum := group["momentum"]:
+        if momentum := settings["momentum"]:
             if not self.state[p]:  # momentum was switched on later
                 self.state[p] = self.new_state(p, group)
             v = self.state_beside(p)["momentum_buffer"]
             scale_and_add_(v, momentum, grad)
-            grad = plus(grad, momentum, v) if group["nesterov"] else v
+            grad = plus(grad, momentum, v) if settings["nesterov"] else v
         descend_(p, group.rate(p.device), grad)
 
 
@@ -78,12 +88,11 @@ class Adam(Optimizer):
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
         state, (beta1, beta2) = self.state_beside(p), group["betas"]
         t, m, v = state["step"], state["exp_avg"], state["exp_avg_sq"]
-        t += 1
+        count_(t)
         # m and v start at zero, and so are too small at first. Correcting lr and eps for that
         # gives the same step as correcting m and v, and takes no pass over them.
-        root = (1 - beta2**t).sqrt()
-        lr = group.rate(p.device) * root / (1 - beta1**t)
-        eps = group["eps"] * root
+        lr = unbias(group.rate(p.device), t, beta1, beta2)
+        eps = unbias(as_tensor(group["eps"], beside=t), t, 0, beta2)
 
         g = self.decay(p, grad, group) if group["weight_decay"] else grad
         average_(m, beta1, g)

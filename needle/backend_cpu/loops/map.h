@@ -43,6 +43,12 @@ NEEDLE_INLINE V one_if(Bits<V> condition) {
   return condition ? splat<V>(1) : V{};
 }
 
+template <class V>
+NEEDLE_INLINE V each_power(V a, V b) {
+  for (Index i = 0; i < kLanes<Lane<V>>; ++i) a[i] = power<Lane<V>>(a[i], b[i]);
+  return a;
+}
+
 // A moment that decays for ever would stick among the subnormals, which some CPUs find slow.
 template <class V>
 NEEDLE_INLINE V flushed(V x) {
@@ -69,11 +75,7 @@ constexpr MapOp kMapOps[] = {
     op<2, numbers>("subtract", [](auto a, auto b) { return a - b; }),
     op<2, numbers>("multiply", [](auto a, auto b) { return a * b; }),
     op<2, floats>("divide", [](auto a, auto b) { return a / b; }),
-    op<2, numbers>("power",
-                   []<class V>(V a, V b) {
-                     for (Index i = 0; i < kLanes<Lane<V>>; ++i) a[i] = power<Lane<V>>(a[i], b[i]);
-                     return a;
-                   }),
+    op<2, numbers>("power", [](auto a, auto b) { return each_power(a, b); }),
     op<2, numbers>("maximum", [](auto a, auto b) { return maximum(a, b); }),
     op<2, numbers>("minimum", [](auto a, auto b) { return minimum(a, b); }),
     op<2, numbers>("less", []<class V>(V a, V b) { return one_if<V>(a < b); }),
@@ -89,6 +91,10 @@ constexpr MapOp kMapOps[] = {
     op<4, floats>("decay_square",
                   [](auto moment, auto x, auto keep, auto take) {
                     return flushed(fma(keep, moment, take * x * x));
+                  }),
+    op<4, floats>("unbias",
+                  [](auto x, auto t, auto beta1, auto beta2) {
+                    return x * sqrt(1 - each_power(beta2, t)) / (1 - each_power(beta1, t));
                   }),
     op<5, floats>("adam", [](auto x, auto mean, auto square, auto rate,
                              auto eps) { return fma(-rate, mean / (sqrt(square) + eps), x); }),

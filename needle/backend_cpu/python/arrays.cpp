@@ -11,6 +11,7 @@ namespace needle {
 namespace {
 
 constexpr double kMaxBytes = 0x1p52;  // far beyond any memory, and still exact in a double
+constexpr int kImageAxes = 4;         // from here up, a result keeps its input's order in memory
 
 PyArrayObject* as_array(py::handle array) { return reinterpret_cast<PyArrayObject*>(array.ptr()); }
 PyArray_Descr* as_descr(py::handle dtype) { return reinterpret_cast<PyArray_Descr*>(dtype.ptr()); }
@@ -24,6 +25,30 @@ py::object wrap(char* data, py::handle dtype, int ndim, const npy_intp* shape,
   if (PyArray_SetBaseObject(as_array(array), owner.inc_ref().ptr()) < 0)
     throw py::error_already_set();
   return array;
+}
+
+py::object allocate_array(int ndim, const npy_intp* sizes, py::handle dtype) {
+  double bytes = size_of(dtype_of(dtype));
+  for (int i = 0; i < ndim; ++i) bytes *= sizes[i];
+  void* data = bytes < kMaxBytes ? allocate(bytes) : nullptr;
+  if (!data) {
+    const py::object shape = checked(PyArray_IntTupleFromIntp(ndim, sizes));
+    PyErr_Format(PyExc_MemoryError, "cannot allocate an array of shape %R and dtype %S",
+                 shape.ptr(), dtype.ptr());
+    throw py::error_already_set();
+  }
+  const py::capsule owner(data, nullptr,
+                          [](PyObject* self) { release(PyCapsule_GetPointer(self, nullptr)); });
+  return wrap(static_cast<char*>(data), dtype, ndim, sizes, nullptr, NPY_ARRAY_WRITEABLE, owner);
+}
+
+// Whether `array` has the dtype of `model`, and broadcasts to its shape.
+bool fits(PyArrayObject* array, PyArrayObject* model) {
+  const int skipped = PyArray_NDIM(model) - PyArray_NDIM(array);
+  for (int i = 0; i < PyArray_NDIM(array); ++i)
+    if (PyArray_DIM(array, i) != 1 && PyArray_DIM(array, i) != PyArray_DIM(model, skipped + i))
+      return false;
+  return PyArray_DESCR(array) == PyArray_DESCR(model);
 }
 
 }  // namespace
@@ -75,22 +100,24 @@ py::object new_array(py::handle shape, py::handle dtype) {
   const Py_ssize_t ndim = PyTuple_GET_SIZE(shape.ptr());
   require(ndim <= kMaxAxes, "an array may have at most 16 axes");
   npy_intp sizes[kMaxAxes];
-  double bytes = size_of(dtype_of(dtype));
   for (int i = 0; i < ndim; ++i) {
     sizes[i] = PyNumber_AsSsize_t(PyTuple_GET_ITEM(shape.ptr(), i), PyExc_OverflowError);
     if (sizes[i] == -1 && PyErr_Occurred()) throw py::error_already_set();
     require(sizes[i] >= 0, "negative dimensions are not allowed");
-    bytes *= sizes[i];
   }
-  void* data = bytes < kMaxBytes ? allocate(bytes) : nullptr;
-  if (!data) {
-    PyErr_Format(PyExc_MemoryError, "cannot allocate an array of shape %R and dtype %S",
-                 shape.ptr(), dtype.ptr());
-    throw py::error_already_set();
-  }
-  const py::capsule owner(data, nullptr,
-                          [](PyObject* self) { release(PyCapsule_GetPointer(self, nullptr)); });
-  return wrap(static_cast<char*>(data), dtype, ndim, sizes, nullptr, NPY_ARRAY_WRITEABLE, owner);
+  return allocate_array(ndim, sizes, dtype);
+}
+
+py::object new_array_like(std::span<PyObject* const> operands) {
+  PyArrayObject* model = nullptr;
+  for (py::handle x : operands)
+    if (PyArray_Check(x.ptr()) && (!model || PyArray_NDIM(as_array(x)) > PyArray_NDIM(model)))
+      model = as_array(x);
+  if (!model || !PyArray_ISFLOAT(model) || PyArray_NDIM(model) >= kImageAxes) return {};
+  for (py::handle x : operands)
+    if (PyArray_Check(x.ptr()) && !fits(as_array(x), model)) return {};
+  const py::handle dtype = reinterpret_cast<PyObject*>(PyArray_DESCR(model));
+  return allocate_array(PyArray_NDIM(model), PyArray_DIMS(model), dtype);
 }
 
 }  // namespace needle

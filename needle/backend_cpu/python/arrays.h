@@ -3,6 +3,8 @@
 
 #include <pybind11/pybind11.h>
 
+#include <span>
+
 #include "../view.h"
 
 namespace needle {
@@ -28,5 +30,9 @@ py::object array_of(const View& view, py::handle dtype, char* data, py::handle o
 
 // A C-contiguous ndarray, in memory from `allocate`.
 py::object new_array(py::handle shape, py::handle dtype);
+
+// Room for an elementwise result that is just like one of the operands, which are arrays and
+// numbers. Null unless the arrays share a float dtype, and all broadcast to one of under 4 axes.
+py::object new_array_like(std::span<PyObject* const> operands);
 
 }  // namespace needle

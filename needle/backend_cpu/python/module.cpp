@@ -31,6 +31,28 @@ py::object map(py::handle, Arguments arguments) {
   return run_now(work_of(chain), [&](Bases bases) { run_chain(chain, tiling, bases); });
 }
 
+// Device.apply, for the operands that need no rule of promotion or layout. For a small array those
+// rules, in Python, take longer than the arithmetic. All else goes to the Python, `general`.
+py::object apply(py::handle general, Arguments arguments) {
+  require(arguments.size() >= 2 && arguments.size() <= kMaxOperands,
+          "apply: takes an op and inputs");
+  const py::object out = new_array_like(arguments.subspan(1));
+  if (!out) {
+    py::list listed;
+    for (py::handle argument : arguments) listed.append(argument);
+    return general(*listed);
+  }
+  PyObject* with_out[1 + kMaxOperands] = {arguments[0], out.ptr()};
+  std::copy(arguments.begin() + 1, arguments.end(), with_out + 2);
+  map({}, {with_out, arguments.size() + 1});
+  return out;
+}
+
+py::object hasten_apply(const py::function& general) {
+  static PyMethodDef definition = fastcall<apply>("apply");
+  return checked(PyCFunction_New(&definition, general.ptr()));
+}
+
 Matmul read_matmul(Arguments arguments) {
   require(arguments.size() == 3, "matmul: takes out, a and b");
   return {view_of(arguments[0], true), view_of(arguments[1], false), view_of(arguments[2], false)};
@@ -101,6 +123,7 @@ PYBIND11_MODULE(_native, module) {
   import_numpy();
   if (PyModule_AddFunctions(module.ptr(), fast_functions) < 0) throw py::error_already_set();
 
+  module.def("hasten_apply", hasten_apply);
   module.def("plan", plan);
   module.def("snapshot", snapshot);
   module.def("unchanged", unchanged);
