@@ -1,7 +1,9 @@
 import doctest
 import importlib
+import json
 import pkgutil
 import re
+import shutil
 
 import pytest
 from helpers import ROOT, python
@@ -9,6 +11,7 @@ from helpers import ROOT, python
 import needle as ndl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOTEBOOK = ROOT / "docs/how-it-works.ipynb"
 
 
 def program(page):
@@ -40,7 +43,38 @@ def test_the_reference_lists_every_public_name():
         assert set(module.__all__) - listed <= {"ops"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_row_of_the_reference_says_what_its_names_mean():
+    rows = re.findall(r"^\|.*\| *(.*?) *\|$", (ROOT / "docs/api.md").read_text(), re.M)
+    names_alone = re.compile(r"(`[^`]*`|[ ,.()])*")
+    assert len(rows) > 100
+    assert [cell for cell in rows if names_alone.fullmatch(cell)] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", NOTEBOOK], ids=lambda x: x.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def pictures(notebook):
+    outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
+    return [kind for x in outputs for kind in x.get("data", {}) if kind.startswith("image/")]
+
+
+def test_the_notebook_is_stored_small_and_with_its_pictures():
+    text = NOTEBOOK.read_text()
+    assert set(pictures(json.loads(text))) == {"image/svg+xml", "image/png"}
+    assert len(text) < 200_000 and "site-packages" not in text and '"stderr"' not in text
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_and_draws_its_pictures(tmp_path, monkeypatch):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    pytest.importorskip("ipykernel")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NEEDLE_BACKEND", "cpu")
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    expected = [kind for kind in pictures(notebook) if kind == "image/png" or shutil.which("dot")]
+    nbclient.NotebookClient(notebook, timeout=120).execute()  # which replaces the outputs
+    assert pictures(notebook) == expected
