@@ -2,7 +2,9 @@
 
 import gc
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -449,3 +451,85 @@ def test_numbers_keep_their_sign_and_their_type_from_call_to_call():
     x = ndl.ones(1)
     assert [(x / ndl.where(x < 0, x, zero)).item() for zero in (0.0, -0.0)] == [np.inf, -np.inf]
     assert [ndl.maximum(x.long(), two).dtype for two in (2, 2.0)] == [ndl.int64, ndl.float32]
+
+
+class Exp(ndl.TensorOp):
+    """Stores its slope wherever `keep` puts it."""
+
+    __slots__ = ("in_slot",)
+
+    def __init__(self, keep, recall):
+        self.keep, self.recall, self.cache, self.rules_run = keep, recall, {}, 0
+
+    def compute(self, x):
+        self.keep(self, np.exp(x))
+        time.sleep(0.001)
+        return np.exp(x)
+
+    def gradient(self, out_grad, node):
+        self.rules_run += 1
+        return out_grad * self.recall(self)
+
+
+@pytest.mark.parametrize(
+    ("keep", "recall"),
+    [
+        (lambda op, y: setattr(op, "in_slot", y), lambda op: op.in_slot),
+        (lambda op, y: op.cache.update(y=y), lambda op: op.cache["y"]),
+    ],
+)
+def test_threads_can_share_an_op_wherever_it_stores_its_slope(keep, recall):
+    op, xs = Exp(keep, recall), [leaf(i) for i in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        sum(pool.map(op, xs)).backward()
+    close([x.grad.item() for x in xs], np.exp([0, 1, 2]))
+    assert op.rules_run == 3
+
+
+def test_a_setting_counts_from_its_own_call_unless_it_was_changed_after_the_last():
+    class Scale(ndl.TensorOp):
+        def compute(self, x):
+            return x * self.forward
+
+        def gradient(self, out_grad, node):
+            return out_grad * self.forward * self.sign
+
+    op, x, total = Scale(), leaf(1), 0
+    op.sign = 1
+    for op.forward in 2, 3:
+        total = total + op(x)
+    op.sign = -1
+    total.backward()
+    close(x.grad, -5)
+
+
+def test_assigning_data_outdates_the_graph_of_a_gradient():
+    x = ndl.Tensor(2.0)
+    (x**3).backward()
+    x.data = 10.0
+    with pytest.raises(RuntimeError, match="changed in place"):
+        x.grad.backward()
+    (x**3).backward()
+    x.grad.backward()
+    close(x.grad, 60)
+
+
+def test_a_retained_gradient_of_the_courses_can_be_differentiated():
+    x = ndl.Tensor(3.0)
+    h = x * 2
+    h.retain_grad()
+    (h**3).backward()
+    h.grad.backward()
+    close(x.grad, 72)
+
+
+def test_a_gradient_without_a_graph_is_never_taken_for_a_constant_that_it_is_not():
+    def f(v):
+        x = ndl.Tensor(2.0)
+        (x**3 * v).backward()
+        return x.grad
+
+    with pytest.raises(RuntimeError, match="has no graph"):
+        ndl.grad(f)(1.0)
+    constant = f(leaf(1))
+    close(ndl.grad(lambda v: v * constant)(1.0), 12)

@@ -134,7 +134,7 @@ def test_objects_say_what_they_are():
         (dataset, "<NDArrayDataset of 1,500 items>"),
         (
             ndl.data.DataLoader(dataset, 100),
-            "drop_last=False)  # 15 batches",
+            "DataLoader(batch_size=100, shuffle=False,",
         ),
         (ndl.data.RandomCrop(2), "RandomCrop(padding=2)"),
         (double, "<jit of exp: 0 recorded"),

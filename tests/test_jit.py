@@ -452,3 +452,17 @@ def test_the_gradient_of_an_argument_is_differentiated_rightly_or_not_at_all():
         else:
             with pytest.raises(RuntimeError, match="graph was not kept"):
                 x.grad.backward()
+
+
+def test_a_returned_tensor_keeps_the_gradient_that_it_retained():
+    w = leaf(3)
+
+    @ndl.jit
+    def step(x):
+        h = w * x
+        h.retain_grad()
+        (h * h).backward()
+        return h
+
+    assert [step(ndl.tensor(float(i))).grad.item() for i in range(6)] == [0, 6, 12, 18, 24, 30]
+    assert step.counts["replayed"] > 0

@@ -17,9 +17,9 @@ from helpers import (
     within_mlp_tolerances,
     write_idx_set,
 )
-from needle.apps import simple_ml
 
 import needle as ndl
+from needle.apps import simple_ml
 
 
 @pytest.fixture(scope="module")

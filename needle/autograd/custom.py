@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import copy
+import threading
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from needle.autograd.modes import mode
@@ -15,27 +16,67 @@ if TYPE_CHECKING:
 State = dict[str, Any]
 
 
-def compute_on_host(op: TensorOp, device: Device, arrays: Arrays) -> tuple[Array, State]:
-    """`compute` may store what its gradient needs on the op, so the node keeps the op's state."""
-    before = dict(vars(op))
-    result = device.call(op.compute, *arrays)
-    after = dict(vars(op))
-    if not _holds(before, after):
+class Calls:
+    """What all the nodes of one op share.
+
+    `compute` may store what its gradient needs on the op, where the next call overwrites it. So
+    each node saves the op's state, and its rule runs with whatever later calls changed put back.
+    """
+
+    def __init__(self, op: TensorOp) -> None:
+        self.op, self.lock = op, threading.RLock()
+        self.latest: State = {}
+
+
+_calls: weakref.WeakValueDictionary[int, Calls] = weakref.WeakValueDictionary()
+
+
+def _state(op: TensorOp) -> State:
+    """The attributes, slots included. A dict is copied, since it may be used as a cache."""
+    parts = object.__getstate__(op)
+    attributes, slots = parts if isinstance(parts, tuple) else (parts, None)
+    state = {**(attributes or {}), **(slots or {})}
+    return {name: x.copy() if type(x) is dict else x for name, x in state.items()}
+
+
+def _differs(a: Any, b: Any) -> bool:
+    if type(a) is dict and type(b) is dict:
+        return a.keys() != b.keys() or any(a[key] is not b[key] for key in a)
+    return a is not b
+
+
+def _changes(state: State, other: State) -> State:
+    return {name: x for name, x in state.items() if name not in other or _differs(x, other[name])}
+
+
+def compute_on_host(op: TensorOp, device: Device, arrays: Arrays) -> tuple[Array, Any]:
+    calls = _calls.setdefault(id(op), Calls(op))
+    with calls.lock:
+        before = _state(op)
+        result = device.call(op.compute, *arrays)
+        calls.latest = after = _state(op)
+    if _changes(after, before):
         for listener in mode.listeners:
             listener.op_changed(op)
-    return result, after
+    return result, (calls, after)
 
 
-def _holds(state: State, entries: State) -> bool:
-    return all(name in state and state[name] is value for name, value in entries.items())
+def _gradient_as_it_ran(op: TensorOp, grad: Tensor, node: Tensor) -> Gradients:
+    calls, state = node.saved
+    with calls.lock:
+        earlier = _changes(state, calls.latest)
+        present = {name: getattr(op, name) for name in earlier if hasattr(op, name)}
+        try:
+            for name, value in earlier.items():
+                setattr(op, name, value)
+            return op.gradient_as_tuple(grad, node)
+        finally:
+            for name, value in present.items():
+                setattr(op, name, value)
 
 
 def checked_gradient(op: TensorOp, grad: Tensor, node: Tensor) -> Gradients:
-    if not _holds(vars(op), node.saved):  # the op has run again since, or has been changed
-        op = copy.copy(op)
-        vars(op).update(node.saved)
-    parts = op.gradient_as_tuple(grad, node)
-
+    parts = _gradient_as_it_ran(op, grad, node)
     rule = f"{type(op).__name__}.gradient"
     if len(parts) != len(node.inputs):
         raise ValueError(f"{rule} returned {len(parts)} gradients for {len(node.inputs)} inputs")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import DTypeLike
@@ -14,18 +15,27 @@ if TYPE_CHECKING:
     from needle.autograd.operands import Operand
     from needle.autograd.spent import Lost
     from needle.autograd.tensor import Tensor
-    from needle.autograd.twins import Link
 
-_GRAPH_FIELDS = {"op", "inputs", "tracked", "saved", "_spent_grad", "_retains_grad", "_link"}
+_GRAPH_FIELDS = {
+    "op",
+    "inputs",
+    "tracked",
+    "saved",
+    "retains_grad",
+    "_spent_grad",
+    "_twin",
+    "_original",
+}
 
 
 class LeafMethods(Readers):
     requires_grad: bool
+    retains_grad = False
     _accumulates = True  # PyTorch's spelling
-    _retains_grad = False
     _grad: Tensor | None = None
     _spent_grad: Tensor | Lost | None = None
-    _link: Link | None = None
+    _twin: Tensor | None = None  # twins.py explains these two
+    _original: weakref.ref[Tensor] | None = None
 
     def _become_leaf(
         self, data: Any, device: DeviceLike, dtype: DTypeLike | None, requires_grad: bool
@@ -53,7 +63,7 @@ class LeafMethods(Readers):
         """Have `backward()` leave a `.grad` here too, though this is no leaf."""
         if not self.requires_grad:
             raise RuntimeError("retain_grad: this tensor does not require a gradient")
-        self._retains_grad = True
+        self.retains_grad = self._tensor.op is not None
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set whether the ops that use this tensor from now on track it."""

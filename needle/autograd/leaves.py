@@ -82,6 +82,8 @@ def replace_values(x: Tensor, new: Tensor) -> None:
     for listener in mode.listeners:
         listener.touching(x, "_array")
     x._array, x.device = new._array, new.device
+    if x._twin is not None:
+        x._twin._array, x._twin.device = new._array, new.device
     writes.note_write(x._array, x.device)
 
 
@@ -147,14 +149,15 @@ def backward(root: Tensor, out_grad: Operand | None) -> None:
     def run() -> None:
         start = writes.tick()
         grads = in_own_memory(_collect(backpropagate(nodes, seed_for(root, out_grad))), start)
+        retained = []  # whose gradients are replaced, as their leaves' are
         for x, grad in grads.items():
-            if x.op is not None and all_of_the_course:  # a retained gradient follows its leaves
-                store_grad(x, grad.detach())
+            if x.op is not None and all_of_the_course:
+                retained.append(x)
             elif x._accumulates:
                 held = unspent_grad(x)
                 store_grad(x, grad if held is None else held + grad)
         if of_the_course:
-            _replace(of_the_course, grads)
+            _replace(of_the_course, retained, grads)
 
     Using(grad=mode.grad and all_of_the_course, wanted=None).call(run)
 
@@ -163,18 +166,19 @@ def _collect(pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[Tensor, Tensor]:
     """The gradients that are to be kept. A twin's counts toward that of its leaf."""
     grads: dict[Tensor, Tensor] = {}
     for node, grad in pairs:
-        if node.op is None or node._retains_grad:
+        if node.op is None or node.retains_grad:
             x = twins.original(node) if node.op is None else node
             if x is not None and x.requires_grad:
                 grads[x] = grads[x] + grad if x in grads else grad
     return grads
 
 
-def _replace(leaves: list[Tensor], grads: dict[Tensor, Tensor]) -> None:
+def _replace(leaves: list[Tensor], retained: list[Tensor], grads: dict[Tensor, Tensor]) -> None:
     """Give each of the course's leaves its gradient, which is zero if it got none."""
     owners = list(
         {x: None for x in map(twins.original, leaves) if x is not None and x.requires_grad}
     )
+    owners += retained
     results = [grads[x] if x in grads else zero_gradient(x) for x in owners]
     if mode.grad:
         # Through this anchor, differentiating a .grad resets the .grad of every leaf, also of

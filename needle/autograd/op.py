@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -89,6 +90,7 @@ class TensorOp:
         """The gradients, as the backward pass takes them."""
         return custom.checked_gradient(self, out_grad, node)
 
+    @reprlib.recursive_repr()
     def __repr__(self) -> str:
         return with_settings(self, vars(self))
 

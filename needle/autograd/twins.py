@@ -11,21 +11,24 @@ from needle.autograd.backward import youngest_first
 from needle.autograd.tensor import Tensor, wrap
 
 
-class Link:
-    """What a leaf and all its twins share."""
-
-    def __init__(self, leaf: Tensor) -> None:
-        self.leaf = weakref.ref(leaf)
+def _twin(leaf: Tensor) -> Tensor:
+    if leaf._original is not None:  # it is a twin itself
+        return leaf
+    if leaf._twin is None:
+        twin = leaf._twin = wrap(leaf._array, leaf.device).requires_grad_()
+        twin.born, twin._accumulates = leaf.born, leaf._accumulates
+        twin._original = weakref.ref(leaf)
+    return leaf._twin
 
 
 def original(x: Tensor) -> Tensor | None:
     """The leaf that `x` is the twin of, if it still exists. Any other tensor is its own."""
-    return x if x._link is None else x._link.leaf()
+    return x if x._original is None else x._original()
 
 
-def hand_over_twins(old: Tensor, new: Tensor) -> None:
-    if old._link is not None:
-        old._link.leaf = weakref.ref(new)
+def hand_over_twin(old: Tensor, new: Tensor) -> None:
+    if old._twin is not None:
+        new._twin, old._twin._original = old._twin, weakref.ref(new)
 
 
 def with_twins(roots: list[Tensor]) -> list[Tensor]:
@@ -38,11 +41,10 @@ def with_twins(roots: list[Tensor]) -> list[Tensor]:
         return x if x._grad is None else wrap(x._array, x.device)  # frozen, with an old .grad
 
     for node in reversed(youngest_first(*roots)):
-        copy = copies[node] = wrap(node._array, node.device)
-        copy.born, copy.requires_grad = node.born, node.requires_grad
-        copy.op, copy.tracked, copy.saved = node.op, node.tracked, node.saved
-        copy.inputs = tuple(map(copy_of, node.inputs))
         if node.op is None:
-            copy._link = node._link = node._link or Link(node)
-            copy._accumulates = node._accumulates
+            copies[node] = _twin(node)
+            continue
+        copy = copies[node] = wrap(node._array, node.device).requires_grad_()
+        copy.op, copy.inputs = node.op, tuple(map(copy_of, node.inputs))
+        copy.born, copy.tracked, copy.saved = node.born, node.tracked, node.saved
     return [copies[root] for root in roots]

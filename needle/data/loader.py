@@ -33,7 +33,7 @@ class DataLoader:
 
     def __repr__(self) -> str:
         settings = {name: value for name, value in vars(self).items() if name != "dataset"}
-        return f"{with_settings(self, settings)}  # {len(self):,} batches"
+        return with_settings(self, settings)
 
     def __len__(self) -> int:
         whole, rest = divmod(len(self.dataset), self.batch_size)

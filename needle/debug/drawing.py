@@ -11,6 +11,7 @@ import numpy as np
 from needle.autograd import Tensor
 from needle.autograd.modes import Using
 from needle.autograd.spent import stored_grad
+from needle.autograd.twins import original
 from needle.nn import Module, Parameter
 from needle.ops.elementwise import WithScalar
 
@@ -45,11 +46,16 @@ def _labels(scope: Mapping[str, Any]) -> dict[int, str]:
     return labels
 
 
+def _inputs(node: Tensor) -> list[Tensor]:
+    """A gradient's graph holds twins of its leaves, which are drawn as the leaves themselves."""
+    return [x if (leaf := original(x)) is None else leaf for x in node.inputs]
+
+
 def _nearest(root: Tensor, limit: int) -> dict[Tensor, int]:
     """Number the nodes behind `root`, nearest first."""
     numbers, queue = {root: 0}, deque([root])
     while queue:
-        for x in queue.popleft().inputs:
+        for x in _inputs(queue.popleft()):
             if x not in numbers and len(numbers) < limit:
                 numbers[x] = len(numbers)
                 queue.append(x)
@@ -86,8 +92,8 @@ def _source(root: Tensor, labels: Mapping[int, str], limit: int) -> Dot:
     lines = ['node [shape=box, style="filled,rounded", fontname=Helvetica, fontsize=11]']
     for node, number in numbers.items():
         lines.append(f"n{number} {_box(node, labels.get(id(node)), with_values)}")
-        lines += [f"n{numbers[x]} -> n{number}" for x in node.inputs if x in numbers]
-        if any(x not in numbers for x in node.inputs):
+        lines += [f"n{numbers[x]} -> n{number}" for x in _inputs(node) if x in numbers]
+        if any(x not in numbers for x in _inputs(node)):
             lines.append(f"more -> n{number} [style=dashed]")
             cut = True
     if cut:

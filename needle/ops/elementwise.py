@@ -140,11 +140,13 @@ class WithScalar(KernelOp):
 
     def __init__(self, scalar: Any) -> None:
         if type(scalar) is not float and type(scalar) is not int:
+            name = type(self).__name__
             if getattr(scalar, "requires_grad", False):
-                name = type(self).__name__
                 raise TypeError(f"{name}: a scalar gets no gradient; use an operator")
             # An array can change later, so it is read as a tensor, which listeners hear.
             scalar = (as_tensor if type(scalar) is np.ndarray else np.asarray)(scalar).item()
+            if not isinstance(scalar, int | float):
+                raise TypeError(f"{name}: the scalar must be an int or a float, not {scalar!r}")
         self.scalar: float = scalar
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:

@@ -97,10 +97,11 @@ class Optimizer:
 
     def __repr__(self) -> str:
         lines = []
-        for group in self.param_groups:
+        for i, group in enumerate(self.param_groups):
+            where = f" in group {i}" if len(self.param_groups) > 1 else ""
             settings = {name: value for name, value in group.items() if name != "params"}
             count = sum(p.numel() for p in group["params"])
-            lines.append(f"{with_settings(self, settings)}  # {count:,} parameters")
+            lines.append(f"{with_settings(self, settings)}  # {count:,} parameters{where}")
         return "\n".join(lines)
 
     def state_dict(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from needle.autograd.modes import listening
 from needle.autograd.primitives import Tie
 from needle.autograd.spent import Lost
 from needle.autograd.tensor import wrap
-from needle.autograd.twins import hand_over_twins
+from needle.autograd.twins import hand_over_twin
 from needle.backend import Array, Device
 from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel
@@ -219,7 +219,7 @@ class Recording(Listener):
             argument._grad, argument._spent_grad = stand_in._grad, stand_in._spent_grad
         if stand_in.requires_grad and argument.requires_grad:
             stand_in.op, stand_in.inputs, stand_in.tracked = Tie(), (argument,), (True,)
-        hand_over_twins(stand_in, argument)
+        hand_over_twin(stand_in, argument)
 
     def _owner(self, tensor: Tensor) -> Owner:
         return self._positions.get(id(tensor), tensor)

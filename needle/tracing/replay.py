@@ -26,7 +26,9 @@ def without_graph(x: Tensor) -> Tensor:
         "this tensor comes from a jitted function that called backward(), and its graph was not "
         "kept; differentiate it inside that function"
     )
-    return dead_end(x, reason)
+    result = dead_end(x, reason)
+    result._grad = x._grad
+    return result
 
 
 def _refs(value: Any) -> list[Ref]:
@@ -133,12 +135,10 @@ class Replay:
     def _make(self, value: Any, arrays: list[Array], arguments: Sequence[Any]) -> Any:
         if type(value) is Made:
             made = wrap(self._view(value.ref, arrays), self.device)
-            if value.had_graph and value.requires_grad:
-                return without_graph(made)
             if value.requires_grad or not value.accumulates:
                 made.requires_grad, made._accumulates = value.requires_grad, value.accumulates
                 made._grad = self._make(value.grad, arrays, arguments)
-            return made
+            return without_graph(made) if value.had_graph and value.requires_grad else made
         if type(value) is Given:
             source = tensor_of(value.owner, arguments)
             return source if isinstance(source, Tensor) else wrap(source, self.device)

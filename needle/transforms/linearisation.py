@@ -9,7 +9,7 @@ from needle.autograd import Tensor, writes
 from needle.autograd.backward import backpropagate, youngest_first
 from needle.autograd.leaves import in_own_memory, seed_for, tensor
 from needle.autograd.modes import Using, mode
-from needle.autograd.primitives import Tie, zero_gradient
+from needle.autograd.primitives import DeadEnd, Tie, zero_gradient
 from needle.backend import Device, devices
 from needle.backend.dtypes import float64
 from needle.utils import trees
@@ -29,12 +29,15 @@ def gradients(
 ) -> list[Tensor]:
     """The gradient of sum(output * seed), over all the outputs, by each variable."""
     start, ends = writes.tick(), set(variables)
+    oldest = min((x.born for x in variables), default=start)
     totals: dict[Tensor, Tensor] = {}
     for output, seed in zip(outputs, seeds, strict=True):
         nodes = youngest_first(output)
         wanted = ends.copy()  # and all that depends on them
         for node in reversed(nodes):
-            if not wanted.isdisjoint(node.inputs):
+            # A dead end that is younger than the variables may hide a dependence on them.
+            hides = isinstance(node.op, DeadEnd) and node.born > oldest
+            if hides or not wanted.isdisjoint(node.inputs):
                 wanted.add(node)
         if output not in wanted:
             continue
