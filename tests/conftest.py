@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import sealed
-from helpers import BACKENDS
+from helpers import BACKENDS, REPLAYING
 
 import needle as ndl
 from needle.backend import devices
@@ -19,6 +19,12 @@ def backend(request, monkeypatch):
     """Runs a test with each backend as the default."""
     monkeypatch.setattr(devices, "_DEFAULT", ndl.device(request.param))
     return request.param
+
+
+@pytest.fixture(params=REPLAYING)
+def replaying(request, monkeypatch):
+    """Runs a test with each backend that jit replays on as the default."""
+    monkeypatch.setattr(devices, "_DEFAULT", ndl.device(request.param))
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from needle.backend import host
 
 ROOT = Path(__file__).parents[1]
 BACKENDS = ["cpu_numpy", "cpu", "sealed"]  # the reference first
+REPLAYING = ["cpu", "sealed"]
 host_only = pytest.mark.parametrize("backend", ["cpu_numpy", "cpu"], indirect=True)
 
 

@@ -3,12 +3,14 @@
 Its arrays describe and view themselves, and do nothing else. Its kernels take no numpy array.
 """
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
 
 from needle.backend import Device, host, reference
 from needle.backend.protocol import KERNELS
+from needle.backend.steps import Call, Callback, Product, Ref, Tile, ref_to
 
 
 class Sealed:
@@ -79,4 +81,51 @@ storage = SimpleNamespace(
     is_writable=lambda a: host.is_writable(inside(a)),
 )
 
-DEVICE = Device("sealed", kernels, storage)
+
+def run_step(step, arrays):
+    tiles = {}
+
+    def operand(x):
+        if isinstance(x, Tile):
+            return tiles.setdefault(x.number, kernels.empty(x.shape, x.dtype))
+        if not isinstance(x, Ref):
+            return x
+        root = arrays[x.buffer]
+        if x.buffer == len(arrays) - 1:  # the arena, which holds every dtype
+            return Sealed(np.ndarray(x.shape, x.dtype, inside(root), x.offset, x.strides))
+        return DEVICE.storage_of(root).view(root, x.shape, x.strides, x.offset)
+
+    if isinstance(step, Callback):
+        step.function(*map(operand, (step.out, *step.inputs)))
+        return
+    calls = [step] if isinstance(step, Call) else step.maps
+    if isinstance(step, Product):
+        tiles[0] = operand(step.out)
+        kernels.matmul(tiles[0], operand(step.a), operand(step.b))
+        if step.descent:
+            weights, rate = step.descent
+            calls = [Call("map", ("descend", weights, weights, step.out, rate))]
+    for call in calls:
+        getattr(kernels, call.kernel)(*map(operand, call.args))
+
+
+def plan(buffers, steps):
+    def program(arrays, seconds):
+        given = list(zip(arrays, buffers, strict=False))
+        if any(ref_to(a, buffer.layout.buffer) != buffer.layout for a, buffer in given):
+            return False
+        ours = [(a, buffer.written) for a, buffer in given if type(a) is Sealed]
+        for (a, a_written), (b, b_written) in itertools.combinations(ours, 2):
+            if (a_written or b_written) and storage.may_overlap(a, b):
+                return False
+        arena = kernels.empty(buffers[-1].layout.shape, buffers[-1].layout.dtype)
+        for step in steps:
+            run_step(step, (*arrays, arena))
+        if seconds is not None:
+            seconds += [0.0] * len(steps)
+        return True
+
+    return program
+
+
+DEVICE = Device("sealed", kernels, storage, plan)

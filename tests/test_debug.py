@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from helpers import close, leaf
+from helpers import REPLAYING, close, leaf
 
 import needle as ndl
 from needle import nn
@@ -169,6 +169,6 @@ def test_profile_shows_fused_kernels(backend, capsys):
     with ndl.profile() as profile:
         for _ in range(5):
             forward(ndl.ones(2, 3))
-    expected = (2, 3) if backend == "cpu" else (5, 0)
+    expected = (2, 3) if backend in REPLAYING else (5, 0)
     assert (profile.calls["matmul"], profile.calls["matmul+add+relu"]) == expected
     assert capsys.readouterr().out == f"{profile}\n" and "relu" in str(profile)

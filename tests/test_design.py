@@ -39,6 +39,8 @@ def imported(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{name.name}" for name in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (name.name for name in node.names)
 
 
 def test_imports_point_down():
@@ -49,6 +51,8 @@ def test_imports_point_down():
         if name.startswith("needle.") and HEIGHT[name.split(".")[1]] > HEIGHT[layer_of(path)]
     ]
     assert upward == [("methods.py", "needle.ops.reductions.Extremes")]  # for an annotation
+    looking_up_late = {path.name for path in SOURCES if "needle" in imported(path)}
+    assert looking_up_late == {"methods.py", "operators.py", "leaf_methods.py", "readers.py"}
 
 
 def test_nothing_below_jit_knows_of_it():

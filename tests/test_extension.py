@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 from needle.backend import reference
-from needle.backend.steps import Buffer, Call, Callback, Chain, Descent, Product, Ref, Tile
+from needle.backend.steps import Buffer, Call, Callback, Chain, Descent, Product, Ref, Tile, ref_to
 from needle.backend_cpu import native, plan
-from needle.tracing.trace import ref_to
 
 ERRORS = (TypeError, ValueError, IndexError, RuntimeError, MemoryError, OverflowError)
 JUNK = [

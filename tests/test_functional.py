@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import close, identical, leaf
+from helpers import REPLAYING, close, identical, leaf
 
 import needle as ndl
 
@@ -73,7 +73,7 @@ def test_transforms_replay_under_jit(backend):
         x = ndl.randn(3)
         for ours, eager in zip(jitted(x), everything(x), strict=True):
             identical(ours, eager)
-    assert jitted.counts["replayed"] == (2 if backend == "cpu" else 0)
+    assert jitted.counts["replayed"] == (2 if backend in REPLAYING else 0)
     cube = ndl.jit(lambda x: x**3)
     close([ndl.grad(ndl.grad(cube))(float(i)).item() for i in range(4)], [0, 6, 12, 18])
 

@@ -6,13 +6,13 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import close, identical, leaf, share_memory
+from helpers import REPLAYING, close, identical, leaf, share_memory
 
 import needle as ndl
 from needle import nn, optim
 from needle.tracing import jitted
 
-pytestmark = pytest.mark.usefixtures("native")
+pytestmark = pytest.mark.usefixtures("replaying")
 
 SCALE = 1.0
 
@@ -159,7 +159,7 @@ def test_a_schedule_needs_no_new_recording(backend):
         for optimizer.lr in 0.1, 0.1, 0.1, 0.01:
             step()
         close(w, 0.69)
-        assert step.counts["recorded"] == (backend == "cpu")
+        assert step.counts["recorded"] == (backend in REPLAYING)
     assert optimizer.state[w]["step"].item() == 4
 
 

@@ -7,7 +7,7 @@ RANDOM_PROGRAMS sets how many to try.
 import os
 
 import numpy as np
-from helpers import BACKENDS, identical, placed
+from helpers import BACKENDS, REPLAYING, identical, placed
 from hypothesis import HealthCheck, event, given, settings
 from programs_at_random import programs
 
@@ -62,15 +62,16 @@ def test_everything_agrees(program):
     results = {device: run(device) for device in BACKENDS}
 
     # The recording is made on other values, which the replay must not remember.
-    jitted = ndl.jit(lambda xs: with_needle(program, xs))
-    originals = [a.copy() for a in program.inputs]
-    for values in [0.5] * len(originals), [-1.5] * len(originals), originals:
-        for array, value in zip(program.inputs, values, strict=True):
-            array[...] = value
-        replayed = run("cpu", jitted)
-    assert jitted.counts["replayed"] == 1
-    for ours, eager in zip(replayed, results["cpu"], strict=True):
-        identical(ours, eager)
+    for device in REPLAYING:
+        jitted = ndl.jit(lambda xs: with_needle(program, xs))
+        originals = [a.copy() for a in program.inputs]
+        for values in [0.5] * len(originals), [-1.5] * len(originals), originals:
+            for array, value in zip(program.inputs, values, strict=True):
+                array[...] = value
+            replayed = run(device, jitted)
+        assert jitted.counts["replayed"] == 1
+        for ours, eager in zip(replayed, results[device], strict=True):
+            identical(ours, eager)
 
     values = [x.numpy() for x in program.values(ndl, map(ndl.tensor, program.inputs))]
     if torch:

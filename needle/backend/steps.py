@@ -10,7 +10,7 @@ order. `relu(x @ w + bias)`, with x, w, bias and the result y as Refs, is the si
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from needle.backend.protocol import Array, DType, Shape
 
@@ -23,6 +23,15 @@ class Ref(NamedTuple):
     shape: Shape
     strides: Shape
     dtype: DType
+
+
+def ref_to(array: Array, buffer: int, offset: int = 0) -> Ref:
+    shape, strides = array.shape, array.strides
+    if 1 in shape or 0 in shape:  # a stride that is never taken can be anything in numpy
+        strides = tuple(
+            stride * (n > 1 and array.size > 0) for n, stride in zip(shape, strides, strict=True)
+        )
+    return Ref(buffer, offset, shape, strides, array.dtype)
 
 
 class Tile(NamedTuple):
@@ -38,6 +47,8 @@ class Buffer(NamedTuple):
 
     layout: Ref
     written: bool
+    # A run is given the same array each time, another one each time, a new one to fill, or none.
+    role: Literal["fixed", "input", "result", "scratch"] = "input"
 
 
 # Where each kernel's outputs are among its arguments.
@@ -124,6 +135,6 @@ Step: TypeAlias = Call | Chain | Product | Callback
 
 # program(arrays, seconds) runs the steps, and appends the time of each to `seconds` if that is a
 # list. It returns False, having run nothing, if an array differs from its buffer's layout or if a
-# written one overlaps another.
+# written one overlaps another. Only the last buffer may be scratch, and it is not in `arrays`.
 Program: TypeAlias = Callable[[tuple[Array, ...], list[float] | None], bool]
 Planner: TypeAlias = Callable[[Sequence[Buffer], Sequence[Step]], Program]

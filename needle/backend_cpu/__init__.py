@@ -21,7 +21,12 @@ MAX_THREADS = 256
 
 def plan(buffers: Sequence[Buffer], steps: Sequence[Step]) -> Program:
     """Check and plan the steps once, and return a function that runs them on given arrays."""
-    return native.plan(buffers, steps)
+    program: Program = native.plan(buffers, steps)
+    if not buffers or buffers[-1].role != "scratch":
+        return program
+    # Each run gets its own, so that runs can overlap and an idle program holds no memory.
+    shape, dtype = buffers[-1].layout.shape, buffers[-1].layout.dtype
+    return lambda arrays, seconds: program((*arrays, native.empty(shape, dtype)), seconds)
 
 
 def _quota(folder: Path) -> float:

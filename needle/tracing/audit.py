@@ -28,7 +28,13 @@ def difference(new: Recording, old: Recording) -> str | None:
     changed = written(new.calls)
     for buffer, array in new.fixed.items():
         before = old.fixed.get(buffer)
-        if array is not before and (buffer in changed or not _same(array, before)):
+        if array is before:
+            continue
+        if (
+            before is None
+            or buffer in changed
+            or not _same(*map(new.device.download, (array, before)))
+        ):
             return f"it used another array of shape {array.shape}"
     return None
 

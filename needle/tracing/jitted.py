@@ -8,17 +8,17 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
-from needle.autograd import Tensor
+from needle.autograd import Tensor, writes
 from needle.autograd.modes import mode
 from needle.backend import Device, devices
 from needle.backend.dtypes import as_host_array
+from needle.backend.steps import ref_to
 from needle.backend_cpu import native
 from needle.ops.factories import from_numpy
 from needle.tracing import audit
 from needle.tracing.guards import Reach
 from needle.tracing.recording import Recording
 from needle.tracing.replay import DECLINED, Replay, tensor_of, without_graph
-from needle.tracing.trace import ref_to
 from needle.utils import trees
 
 MAX_RECORDINGS = 32
@@ -57,13 +57,24 @@ def _describe(value: Any, arguments: list[Any], others: list[Any]) -> Any:
     return id(value)
 
 
+def _home(device: Device) -> Device:
+    """Where an array argument is wrapped, on its way to `device`."""
+    return device if device.on_host else devices.cpu()
+
+
 class Variant:
     """One recording, with the state in which it holds."""
 
     def __init__(
-        self, recording: Recording, reach: Reach, arguments: list[Any], others: list[Any]
+        self,
+        recording: Recording,
+        device: Device,
+        reach: Reach,
+        arguments: list[Any],
+        others: list[Any],
     ) -> None:
         self.recording, self.others = recording, others  # holding `others` keeps their ids taken
+        self.device = device  # where array arguments go
         self.replay: Replay | None = None
         self.replays_left, self.gap = 0, 1
         self.grad_mode, self.arity = mode.grad, len(arguments)
@@ -196,25 +207,35 @@ class Jitted(Generic[P, R]):
                 return result
         elif variant.recording.replayable:
             return self._record((args, kwargs), arguments, others, signature, variant)
-        return self._run_eagerly((args, kwargs), arguments, others, variant.recording.device)
+        return self._run_eagerly((args, kwargs), arguments, others, variant.device)
 
     def _device(self, reach: Reach, arguments: list[Any]) -> Device:
         """Where array arguments go: to the device of the nearest tensor."""
         tensors = [x for x in arguments if isinstance(x, Tensor)] or reach.tensors.values()
         return next((x.device for x in tensors), devices.device())
 
-    def _run_on(self, call: Any, tensors: list[Tensor]) -> Any:
+    def _run_on(self, call: Any, tensors: list[Tensor], device: Device) -> Any:
         """Call the function with `tensors` in place of the call's tensors and arrays."""
-        remaining = iter(tensors)
-        args, kwargs = copy = trees.map_leaves(
-            lambda x: next(remaining) if isinstance(x, Tensor | np.ndarray) else x, call
-        )
+        remaining, copies = iter(tensors), []
+
+        def substitute(x: Any) -> Any:
+            if isinstance(x, np.ndarray) and not device.on_host:
+                copies.append(next(remaining).to(device))
+                return copies[-1]
+            return next(remaining) if isinstance(x, Tensor | np.ndarray) else x
+
+        args, kwargs = copy = trees.map_leaves(substitute, call)
         before = trees.leaves(copy)
         result = self.__wrapped__(*args, **kwargs)
         if list(map(id, trees.leaves(copy))) != list(map(id, before)):
             raise RuntimeError(
                 "jit: the function changed a list or dict that it was passed, which the caller "
                 "would not see; return the new value"
+            )
+        if any(writes.written_since(x, x.born) for x in copies):
+            raise RuntimeError(
+                f"jit: the function changed an array that it was passed, but had a copy on "
+                f"{device}; pass a tensor that is there"
             )
         return result
 
@@ -229,9 +250,8 @@ class Jitted(Generic[P, R]):
         if all(isinstance(x, Tensor) for x in arguments):
             return self.__wrapped__(*call[0], **call[1])
         on = device or self._device(Reach([self.__wrapped__, *others]), arguments)
-        return self._run_on(
-            call, [x if isinstance(x, Tensor) else from_numpy(x, on) for x in arguments]
-        )
+        tensors = [x if isinstance(x, Tensor) else from_numpy(x, _home(on)) for x in arguments]
+        return self._run_on(call, tensors, on)
 
     def _record(
         self,
@@ -243,17 +263,18 @@ class Jitted(Generic[P, R]):
     ) -> Any:
         roots = [self.__wrapped__, *others]
         reach = audited.reach if audited else Reach(roots)
-        recording = Recording(self._device(reach, arguments))
+        device = self._device(reach, arguments)
+        recording = Recording(device)
         if recording.device.plan is None or any(
             isinstance(x, Tensor) and x.requires_grad and x.op is not None for x in arguments
         ):
             recording.replayable = False
-            self._remember(signature, Variant(recording, reach, arguments, others))
-            return self._run_eagerly(call, arguments, others, recording.device)
+            self._remember(signature, Variant(recording, device, reach, arguments, others))
+            return self._run_eagerly(call, arguments, others, device)
 
         self.counts["audited" if audited else "recorded"] += 1
-        with recording.standing_in(arguments, reach.tensors) as tensors:
-            result = recording.run(lambda: self._run_on(call, tensors))
+        with recording.standing_in(arguments, reach.tensors, _home(device)) as tensors:
+            result = recording.run(lambda: self._run_on(call, tensors, device))
             if not (audited and native.unchanged(audited.snapshots)):
                 reach = Reach(roots)
             settled = recording.finish(result, reach.tensors.values())
@@ -263,7 +284,7 @@ class Jitted(Generic[P, R]):
             ]
         if settled:
             self._unsettled = 0
-            variant = Variant(recording, reach, arguments, others)
+            variant = Variant(recording, device, reach, arguments, others)
             if audited and recording.replayable:
                 variant.confirm(audited)
             self._remember(signature, variant)
@@ -303,7 +324,7 @@ class Jitted(Generic[P, R]):
 
 
 def jit(function: Callable[P, R]) -> Jitted[P, R]:
-    """Record a function's kernel calls, and replay them in C++ with the same results, bit for bit.
+    """Record a function's kernel calls, and replay them with the same results, bit for bit.
 
     The function may run a forward pass, `backward()` and `optimizer.step()`. It receives arrays
     as tensors. Its Python runs on the first two calls and on later audits only: see docs/jit.md.

@@ -15,13 +15,12 @@ from needle.autograd.primitives import Tie
 from needle.autograd.spent import Lost
 from needle.autograd.tensor import wrap
 from needle.autograd.twins import hand_over_twin
-from needle.backend import Array, Device
+from needle.backend import Array, Device, devices
 from needle.backend.dtypes import as_host_array
-from needle.backend.protocol import Kernel
-from needle.backend.steps import Call, Ref
+from needle.backend.protocol import Kernel, Storage
+from needle.backend.steps import Call, Ref, ref_to
 from needle.tracing.guards import Place
 from needle.tracing.outcomes import Effect, Given, Input, Made, Owner, descriptions
-from needle.tracing.trace import ref_to
 from needle.utils import trees
 
 UNSTORED = Lost(
@@ -72,7 +71,7 @@ class Recording(Listener):
         self._roots: dict[int, tuple[weakref.ref[Array], int]] = {}  # and numbers, by arrays' ids
         self._positions: dict[int, int] = {}  # of arguments, by the ids of their stand-ins
         self._before: dict[tuple[int, str], tuple[Tensor, Any]] = {}
-        self._in_callback = False
+        self._in_callback = self._ran_kernels = False
         self._left_to_callback: set[int] = set()  # tensors whose gradients it touched last
 
     def leaving_ops(self, what: str) -> None:
@@ -118,7 +117,8 @@ class Recording(Listener):
             if self._in_callback:
                 return kernel(*args)
             if device.name != self.device.name:
-                self.replayable = False
+                self._change_device(devices.device(device.name))
+            self._ran_kernels = True
             if not self.replayable:
                 return kernel(*args)
             if name == "empty":
@@ -130,6 +130,18 @@ class Recording(Listener):
             return kernel(*args)
 
         return heard
+
+    def _change_device(self, device: Device) -> None:
+        """The first kernel decides, so a step may begin by moving its batch to another device."""
+        if self._ran_kernels or device.plan is None:
+            self.replayable = False
+        else:
+            self.device = device
+
+    def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
+        source = inputs[0].device if inputs else node.device
+        if source is not node.device and not source.on_host and not self._in_callback:
+            self.replayable = False  # a download is no kernel
 
     def _hear_callback(self, call: Kernel, function: Kernel, *arrays: Array) -> Array:
         """This is Python that a replay will run too, and that may therefore do anything."""
@@ -156,36 +168,38 @@ class Recording(Listener):
         self.layouts.append(ref_to(root, len(self.layouts)))
         return len(self.layouts) - 1
 
-    def _find(self, array: Array) -> tuple[Array, int | None]:
+    def _find(self, array: Array, storage: Storage) -> tuple[Array, int | None]:
         """Climb to the first known array that this one is a view of, or else to its owner."""
         while True:
             known = self._roots.get(id(array))
             if known and known[0]() is array:
                 return array, known[1]
-            if (parent := self.device.storage_of(array).parent(array)) is None:
+            if (parent := storage.parent(array)) is None:
                 return array, None
             array = parent
 
     def ref(self, array: Array) -> Ref:
-        root, buffer = self._find(array)
+        storage = self.device.storage_of(array)
+        root, buffer = self._find(array, storage)
         if buffer is None:
             self.fixed[buffer := self._add_buffer(root)] = root
         if array is root:
             return self.layouts[buffer]
-        address = self.device.storage_of(array).address
+        address = storage.address
         return ref_to(array, buffer, address(array) - address(root) if array.size else 0)
 
     @contextmanager
     def standing_in(
-        self, arguments: list[Any], reachable: Container[int]
+        self, arguments: list[Any], reachable: Container[int], home: Device
     ) -> Iterator[list[Tensor]]:
         """Yield stand-ins for the arguments, whose views can be told from other views of the same
-        memory. An argument that the function can also reach in another way stays itself.
+        memory. Arrays become tensors on `home`. An argument that the function can also reach in
+        another way stays itself.
         """
         tensors: list[Tensor] = []
         pairs: dict[int, tuple[Tensor, Tensor]] = {}
         for position, given in enumerate(arguments):
-            x = given if isinstance(given, Tensor) else wrap(given, self.device)
+            x = given if isinstance(given, Tensor) else wrap(given, home)
             if id(x) in reachable or (x.requires_grad and id(x) in pairs):
                 tensors.append(pairs[id(x)][1] if id(x) in pairs else x)
                 continue
@@ -254,6 +268,10 @@ class Recording(Listener):
             for x in descriptions(self.result)
         ):
             self.replayable = False  # the caller may want to differentiate it
+        # A replay can only hand over arrays and gradients that are on its own device.
+        self.replayable &= all(x.device is self.device for x, _ in self._before.values())
+        if not self.replayable:
+            return all(tensor.born < self.start for tensor in reachable)
         settled = True
         for (_, field), (tensor, before) in self._before.items():
             owner, after = self._owner(tensor), getattr(tensor, field)
@@ -269,12 +287,12 @@ class Recording(Listener):
                 continue
             if after is not before:
                 self.effects.append(Effect(owner, field, self._describe(after)))
-            if tensor._spent_grad is not None and self.replayable:
+            if tensor._spent_grad is not None:
                 tensor._spent_grad = UNSTORED
             self.effects.append(Effect(owner, "_spent_grad", tensor._spent_grad))
         for tensor in reachable:
             if not self.replaces_array_of(tensor):
-                buffer = self._find(tensor._array)[1]
+                buffer = self._find(tensor._array, tensor.device.storage)[1]
                 settled &= tensor.born < self.start and (buffer is None or buffer in self.fixed)
         return settled
 

@@ -44,7 +44,7 @@ def tensor_of(owner: Owner, arguments: Sequence[Any]) -> Any:
 class Replay:
     """The program's buffers are the fixed ones, the inputs, the results and last the arena.
 
-    Results and the arena are allocated for each run, so runs never share them.
+    Results are allocated for each run, so runs never share them.
     """
 
     def __init__(self, recording: Recording) -> None:
@@ -72,9 +72,11 @@ class Replay:
         moved = {buffer: (slot, 0) for buffer, slot in self.slots.items()}
         moved |= {buffer: (arena, offset) for buffer, offset in offsets.items()}
         changed = written(recording.calls)
-        buffers = [Buffer(layouts[buffer], buffer in changed) for buffer in self.slots]
-        buffers.append(Buffer(Ref(arena, 0, (size // 8,), (8,), float64), True))
-        self.allocations = [(ref.shape, ref.dtype) for ref, _ in buffers[len(given) :]]
+        buffers = [Buffer(layouts[b], b in changed, "fixed") for b in recording.fixed]
+        buffers += [Buffer(layouts[b], b in changed, "input") for b in given[len(self.fixed) :]]
+        buffers += [Buffer(layouts[b], b in changed, "result") for b in results]
+        buffers.append(Buffer(Ref(arena, 0, (size // 8,), (8,), float64), True, "scratch"))
+        self.allocations = [(layouts[b].shape, layouts[b].dtype) for b in results]
         self.layouts = layouts
         steps = [passes.as_step([call.with_refs(moved) for call in group]) for group in groups]
         self.names = [step.name for step in steps]
