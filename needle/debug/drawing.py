@@ -63,7 +63,7 @@ def _nearest(root: Tensor, limit: int) -> dict[Tensor, int]:
 
 
 def _numbers(x: Tensor) -> str:
-    text = np.array2string(x.numpy(), separator=", ", formatter={"float_kind": "{:.4g}".format})
+    text = np.array2string(x.numpy(), separator=", ", formatter={"float_kind": "{:z.4g}".format})
     return " ".join(text.split())
 
 
