@@ -22,7 +22,21 @@ def _normal(std: float) -> Distribution:
     return partial(np.random.normal, 0, std)
 
 
+def _check_fans(*fans: object) -> None:
+    if any(isinstance(fan, Tensor | np.ndarray) and fan.ndim for fan in fans):
+        raise TypeError(
+            "an init function takes sizes and returns new weights; "
+            "write layer.weight.data = init.xavier_uniform(fan_in, fan_out)"
+        )
+
+
+def _xavier_std(fan_in: int, fan_out: int, gain: float) -> float:
+    _check_fans(fan_in, fan_out)
+    return gain * math.sqrt(2 / (fan_in + fan_out))
+
+
 def _kaiming_std(fan_in: int, nonlinearity: str) -> float:
+    _check_fans(fan_in)
     if nonlinearity not in _GAINS:
         raise ValueError(f"unknown nonlinearity {nonlinearity!r}: choose from {', '.join(_GAINS)}")
     if fan_in < 1:
@@ -41,7 +55,7 @@ def xavier_uniform(
     requires_grad: bool = False,
 ) -> Tensor:
     """Uniform within gain * sqrt(6 / (fan_in + fan_out))."""
-    draw = _uniform(gain * math.sqrt(2 / (fan_in + fan_out)))
+    draw = _uniform(_xavier_std(fan_in, fan_out, gain))
     return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
 
@@ -56,7 +70,7 @@ def xavier_normal(
     requires_grad: bool = False,
 ) -> Tensor:
     """Normal, with standard deviation gain * sqrt(2 / (fan_in + fan_out))."""
-    draw = _normal(gain * math.sqrt(2 / (fan_in + fan_out)))
+    draw = _normal(_xavier_std(fan_in, fan_out, gain))
     return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
 

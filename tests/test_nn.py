@@ -39,6 +39,58 @@ def test_layers_in_a_set_are_refused():
         Holder(layers={nn.Linear(1, 1)}).parameters()
 
 
+@pytest.mark.parametrize("value", [ndl.ones(2), np.ones(2), [1.0, 1.0], nn.ReLU()])
+@pytest.mark.parametrize(("name", "bias"), [("weight", True), ("bias", True), ("bias", False)])
+def test_a_parameter_is_not_replaced_by_a_plain_value(name, bias, value):
+    layer = nn.Linear(2, 2, bias)
+    before = getattr(layer, name)
+    with pytest.raises(TypeError, match=rf"Linear\.{name} .* nn\.Parameter"):
+        setattr(layer, name, value)
+    assert getattr(layer, name) is before
+
+
+def test_a_parameter_can_be_updated_tied_or_removed():
+    layer, other = nn.Linear(2, 2), nn.Linear(2, 2)
+    layer.weight, layer.bias = other.weight, None
+    with ndl.no_grad():
+        layer.weight *= 0
+    assert list(layer.state_dict()) == ["weight"] and layer.weight is other.weight
+    del layer.weight
+    layer.weight = other.weight + 1
+    close(layer(ndl.ones(2)), [2, 2])
+
+
+@pytest.mark.parametrize("make", [np.array, list, ndl.tensor, nn.Parameter])
+def test_a_buffer_is_saved_and_not_trained_whatever_it_is_made_from(make):
+    model = Holder()
+    model.register_buffer("mean", make([1.0, 2.0]))
+    assert model.parameters() == []
+    close(model.state_dict()["mean"], [1, 2])
+    model.mean = np.array([3.0, 4.0])
+    close(model.state_dict()["mean"], [3, 4])
+
+
+def test_a_childs_own_train_runs():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            return super().train(False)
+
+    frozen, free = Frozen(nn.Dropout()), nn.Dropout()
+    model = Holder(parts=[Holder(frozen=frozen), free])
+    frozen[0].parent = model
+    model.eval().train()
+    assert [x.training for x in (model, free, frozen, frozen[0])] == [True, True, False, False]
+
+
+def test_apply_visits_children_first():
+    a, b, c = nn.ReLU(), nn.Tanh(), nn.GELU()
+    model, seen = nn.Sequential(inner := nn.Sequential(a, b), c), []
+    with pytest.raises(ZeroDivisionError):
+        model.apply(lambda module: 1 / 0)
+    model.apply(seen.append)
+    assert seen == [a, b, inner, c, model]
+
+
 def test_a_shared_parameter_steps_once():
     w = nn.Parameter(1.0)
     model = Holder(a=w, b=w)

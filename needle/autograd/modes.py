@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from needle.autograd.listener import Listener
 from needle.utils.reprs import with_settings
+from needle.utils.resumable import stepwise
 
 if TYPE_CHECKING:
     from needle.autograd.tensor import Tensor
@@ -21,6 +22,7 @@ class Mode(threading.local):
     def __init__(self) -> None:
         self.grad = True  # whether ops build a graph
         self.wanted: set[Tensor] | None = None  # what a backward pass is after; None for all
+        self.variables: dict[Tensor, Any] | None = None  # in a transform: what each stands for
         self.every_op = False  # whether each op must really run, with no short cut in its place
         self.listeners: tuple[Listener, ...] = ()
         self.saved: list[dict[str, Any]] = []
@@ -53,12 +55,23 @@ class Using:
         finally:
             state.update(before)
 
+    def _new_caller(self) -> Callable[..., Any]:
+        """A generator keeps its own mode between steps, since it may yield in a `with` block."""
+        own = Using(**self.fields, saved=[])
+
+        def step(resume: Callable[..., Any], *args: Any) -> Any:
+            try:
+                return resume(*args)
+            finally:
+                own.fields = {name: getattr(mode, name) for name in own.fields}
+
+        return lambda *args: own.call(step, *args)
+
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
             return self.call(function, *args, **kwargs)
 
-        return wrapper
+        return functools.wraps(function)(stepwise(function, self._new_caller) or wrapper)
 
     def __repr__(self) -> str:
         return with_settings(self, self.fields)
@@ -70,7 +83,10 @@ def listening(listener: Listener, **fields: Any) -> Using:
 
 
 def no_grad() -> Using:
-    """Build no graph in this thread: `with no_grad():`, or `@no_grad()` on a function."""
+    """Build no graph in this thread: `with no_grad():`, or `@no_grad()` on a function.
+
+    On a generator or an async function, it holds whenever the body runs, and not in between.
+    """
     return Using(grad=False)
 
 

@@ -6,20 +6,26 @@ from typing import Any
 import numpy as np
 
 from needle.data.datasets import batch
+from needle.utils.arguments import Fixed, explains_arguments
 from needle.utils.reprs import with_settings
 
 
+@explains_arguments
 class DataLoader:
     """Yields batches of tensors. With `shuffle`, each epoch draws one `np.random.permutation`.
 
     PyTorch's `pin_memory` and `num_workers` are accepted, and change nothing.
     """
 
+    sampler, batch_sampler = Fixed(None, "__iter__"), Fixed(None, "__iter__")
+    collate_fn = Fixed(None, "__iter__")
+
     def __init__(
         self,
         dataset: Any,
         batch_size: int = 1,
         shuffle: bool = False,
+        *,
         drop_last: bool = False,
         pin_memory: bool = False,
         num_workers: int = 0,

@@ -16,6 +16,7 @@ from needle.autograd.modes import Using, listening, mode
 from needle.autograd.primitives import DeadEnd
 from needle.autograd.writes import changed_in_place
 from needle.backend import HostArray
+from needle.debug.results import check_result
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ADVICE = "Run the step again under `with ndl.detect_anomaly():`, which raises at the op."
@@ -79,6 +80,7 @@ def explain(tensor: Tensor) -> str:
     >>> print(explain(Tensor([1.0, -2.0]).log().sum()))
     Log gave NaN at [1] of its result of shape (2,): input 0, of shape (2,), is -2 there.
     """
+    check_result("explain", tensor)
     if _is_finite(tensor):
         return f"This tensor is finite. Is a gradient not? {_ADVICE}"
     trail, stack = {id(tensor): tensor}, [tensor]

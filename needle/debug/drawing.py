@@ -12,6 +12,7 @@ from needle.autograd import Tensor
 from needle.autograd.modes import Using
 from needle.autograd.spent import stored_grad
 from needle.autograd.twins import original
+from needle.debug.results import check_result
 from needle.nn import Module, Parameter
 from needle.ops.elementwise import WithScalar
 
@@ -107,6 +108,9 @@ def draw(tensor: Tensor, names: Module | Mapping[str, Any] | None = None, limit:
     In a small graph, small tensors show their values, and their `.grad` if they have one. Names
     come from a module or a dict, and by default from the caller's variables.
     """
+    check_result("draw", tensor)
+    if not isinstance(names, Module | Mapping | None):
+        raise TypeError(f"draw: names come from a module or a dict, not {type(names).__name__}")
     if names is None:
         caller = sys._getframe(1)
         names = {**caller.f_globals, **caller.f_locals}

@@ -119,6 +119,11 @@ def gradcheck(f: Function, *inputs: Any) -> bool:
     >>> gradcheck(lambda x, w: (x @ w).tanh(), np.ones((2, 3)), np.full((3, 4), 0.1))
     True
     """
+    if not callable(f):
+        raise TypeError(
+            f"gradcheck takes a function and then its inputs, not {type(f).__name__}; "
+            "write gradcheck(lambda x: ..., x)"
+        )
     flat: list[Any] = []
     names, varied = [], []
     for i, given in enumerate(inputs):

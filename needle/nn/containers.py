@@ -1,10 +1,16 @@
 """Modules made of other modules."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from needle.autograd import Operand, Tensor
 from needle.nn.module import Module
+from needle.utils.arguments import explains_arguments
+
+
+def _no_result(layer: object) -> TypeError:
+    name = getattr(layer, "__name__", f"{type(layer).__name__}.forward")
+    return TypeError(f"{name} returned None; end it with `return` and its result")
 
 
 class ModuleList(Module):
@@ -14,14 +20,16 @@ class ModuleList(Module):
         self.modules: list[Module] = []
         self.extend(modules)
 
-    def append(self, module: Module) -> None:
+    def append(self, module: Module) -> Self:
         if not callable(module) or isinstance(module, type):
             raise TypeError(f"{type(self).__name__} holds layers, such as ReLU(), not {module!r}")
         self.modules.append(module)
+        return self
 
-    def extend(self, modules: Iterable[Module]) -> None:
+    def extend(self, modules: Iterable[Module]) -> Self:
         for module in modules:
             self.append(module)
+        return self
 
     def _attributes(self) -> Mapping[str, Any]:
         others = {name: value for name, value in vars(self).items() if name != "modules"}
@@ -46,6 +54,13 @@ class Sequential(ModuleList):
     def __init__(self, *modules: Module) -> None:
         super().__init__(modules)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Module) and type(self).forward is Sequential.forward:
+            raise TypeError(
+                f"a Sequential would never run a layer in its attribute {name!r}; use append(layer)"
+            )
+        super().__setattr__(name, value)
+
     def __getitem__(self, index: int | slice) -> Any:
         return Sequential(*self.modules[index]) if isinstance(index, slice) else self.modules[index]
 
@@ -53,9 +68,12 @@ class Sequential(ModuleList):
         y: Any = x
         for module in self.modules:
             y = module(y)
+            if y is None:
+                raise _no_result(module)
         return y
 
 
+@explains_arguments
 class Residual(Module):
     """fn(x) + x"""
 
@@ -63,7 +81,9 @@ class Residual(Module):
         self.fn = fn
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.fn(x)
+        y: Tensor | None = self.fn(x)
+        if y is None:
+            raise _no_result(self.fn)
         if y.shape != x.shape:
             raise ValueError(f"Residual: its layers turn the shape {x.shape} into {y.shape}")
         return y + x

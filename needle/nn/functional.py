@@ -70,16 +70,32 @@ def _reduced(losses: Tensor, reduction: str) -> Tensor:
     return ops.summation(losses) if check_reduction(reduction) == "sum" else losses
 
 
+def _labels_fit(logits: Shape, labels: Shape) -> bool:
+    return logits != () and labels == (logits[:1] + logits[2:] if len(logits) > 1 else ())
+
+
+def _why_labels_misfit(z: Tensor, y: Tensor) -> str:
+    if _labels_fit(y.shape, z.shape) or (z.dtype.kind != "f" and y.dtype.kind == "f"):
+        return "the arguments look swapped: pass the logits first, and then the labels"
+    if z.shape == y.shape and z.ndim > 1 and z.shape[1] > 1:
+        return "they look one-hot, or like probabilities: pass class indices, labels.argmax(1)"
+    if z.shape == y.shape:
+        return "give a row of logits for each label, or for yes or no use BCEWithLogitsLoss"
+    if y.shape[1:2] == (1,) and _labels_fit(z.shape, y.shape[:1] + y.shape[2:]):
+        return "drop their axis of length 1, with labels.squeeze(1)"
+    return "expected (n,) and (n, classes)"
+
+
 def cross_entropy(logits: Operand, labels: Operand, *, reduction: str = "mean") -> Tensor:
     """-log(softmax(logits)[label]), from (n, classes, ...) logits and (n, ...) class indices."""
     z, y = as_tensors(logits, labels)
-    if y.dtype.kind not in "iu":
-        raise TypeError(f"cross_entropy: labels must be class indices, not {y.dtype}; use .long()")
-    if z.ndim == 0 or y.shape != (z.shape[:1] + z.shape[2:] if z.ndim > 1 else ()):
+    if not _labels_fit(z.shape, y.shape):
         raise ValueError(
             f"cross_entropy: the labels {y.shape} do not fit the logits {z.shape}; "
-            "expected (n,) and (n, classes)"
+            + _why_labels_misfit(z, y)
         )
+    if y.dtype.kind not in "iu":
+        raise TypeError(f"cross_entropy: labels must be class indices, not {y.dtype}; use .long()")
     if z.ndim == 2:
         return _reduced(SoftmaxCrossEntropy()(z, y), reduction)
     rows = z if z.ndim == 1 else z.permute(0, *range(2, z.ndim), 1)

@@ -8,17 +8,20 @@ from needle import init, ops
 from needle.autograd import Operand, Tensor, as_tensor
 from needle.backend.devices import DeviceLike
 from needle.nn import functional as F
-from needle.nn.module import Module, Parameter
+from needle.nn.layer import Layer
+from needle.nn.module import Parameter
 from needle.ops.factories import ClassIndices, zeros
 from needle.ops.random import randn
 from needle.ops.windows import Pair, as_pair
+from needle.utils.arguments import Fixed
 
 T = TypeVar("T")
 
 
-class Linear(Module):
+class Linear(Layer):
     """x @ weight + bias. The weight is (in, out), uniform within sqrt(6 / in); the bias is 0."""
 
+    _optional_parameters = ("bias",)
     _transposed_in_torch = ("weight",)
 
     def __init__(
@@ -36,12 +39,24 @@ class Linear(Module):
         self.bias = Parameter(zeros(out_features, device=device, dtype=dtype)) if bias else None
 
     def forward(self, x: Operand) -> Tensor:
-        y = ops.matmul(x, self.weight)
+        try:
+            y = ops.matmul(x, self.weight)
+        except ValueError:
+            shape, width = as_tensor(x).shape, len(self.weight)
+            if shape[-1:] == (width,):
+                raise
+            raise ValueError(
+                f"Linear: the input {shape} does not end in in_features={width}; "
+                "change in_features, or reshape the input, as with Flatten"
+            ) from None
         return y if self.bias is None else ops.add(y, self.bias)
 
 
-class Embedding(Module):
+class Embedding(Layer):
     """Looks up rows of a (num_embeddings, embedding_dim) weight, which starts standard normal."""
+
+    padding_idx, max_norm = Fixed(None), Fixed(None)
+    scale_grad_by_freq, sparse = Fixed(False), Fixed(False)
 
     def __init__(
         self,
@@ -59,8 +74,11 @@ class Embedding(Module):
         return self.weight[ClassIndices("Embedding", len(self.weight))(given)]
 
 
-class Conv2d(Module):
+class Conv2d(Layer):
     """`conv2d` with an (out, in / groups, kh, kw) weight, which starts as Linear's does."""
+
+    _optional_parameters = ("bias",)
+    padding_mode = Fixed("zeros")
 
     def __init__(
         self,
@@ -95,8 +113,10 @@ class Conv2d(Module):
         return ops.conv2d(x, self.weight, self.bias, *settings)
 
 
-class MaxPool2d(Module):
+class MaxPool2d(Layer):
     """`max_pool2d` as a layer."""
+
+    ceil_mode, return_indices = Fixed(False), Fixed(False)
 
     def __init__(
         self, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0, dilation: Pair = 1
@@ -108,8 +128,10 @@ class MaxPool2d(Module):
         return ops.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation)
 
 
-class AvgPool2d(Module):
+class AvgPool2d(Layer):
     """`avg_pool2d` as a layer."""
+
+    ceil_mode, count_include_pad, divisor_override = Fixed(False), Fixed(True), Fixed(None)
 
     def __init__(self, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> None:
         self.kernel_size, self.stride, self.padding = kernel_size, stride, padding
@@ -118,7 +140,7 @@ class AvgPool2d(Module):
         return ops.avg_pool2d(x, self.kernel_size, self.stride, self.padding)
 
 
-class Flatten(Module):
+class Flatten(Layer):
     """Merges axes: by default, all but the first."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
@@ -128,38 +150,41 @@ class Flatten(Module):
         return ops.flatten(x, self.start_dim, self.end_dim)
 
 
-class Identity(Module):
+class Identity(Layer):
     """Returns its input."""
 
     def forward(self, x: T) -> T:
         return x
 
 
-class ReLU(Module):
-    """max(x, 0). PyTorch's `inplace` is accepted, and changes nothing."""
+class ReLU(Layer):
+    """max(x, 0), as a new tensor."""
+
+    inplace = Fixed(False)
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        if inplace:
+            self.inplace = inplace
 
     def forward(self, x: Operand) -> Tensor:
         return ops.relu(x)
 
 
-class Sigmoid(Module):
+class Sigmoid(Layer):
     """1 / (1 + exp(-x))"""
 
     def forward(self, x: Operand) -> Tensor:
         return ops.sigmoid(x)
 
 
-class Tanh(Module):
+class Tanh(Layer):
     """tanh(x)"""
 
     def forward(self, x: Operand) -> Tensor:
         return ops.tanh(x)
 
 
-class GELU(Module):
+class GELU(Layer):
     """`gelu` as a layer."""
 
     def __init__(self, approximate: str = "none") -> None:
@@ -169,8 +194,10 @@ class GELU(Module):
         return F.gelu(x, self.approximate)
 
 
-class Dropout(Module):
+class Dropout(Layer):
     """In training, zeros each value with probability p and scales the rest by 1 / (1 - p)."""
+
+    inplace = Fixed(False)
 
     def __init__(self, p: float = 0.5) -> None:
         self.p = F.check_probability(p)

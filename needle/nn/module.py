@@ -4,22 +4,27 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from textwrap import indent
-from typing import Any, ParamSpec, Protocol, Self, TypeVar
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from needle.autograd import Tensor
+from needle.autograd import Operand, Tensor
 from needle.autograd.leaves import replace_values, tensor
 from needle.autograd.modes import no_grad
 from needle.autograd.spent import unspent_grad
 from needle.backend.devices import DeviceLike
+from needle.nn.blame import blame_layer
 from needle.ops.conversion import destination
 from needle.serialization import ForeignTensor, check_shapes
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
+
+# The modules that `train` or `apply` has come through. An override would not pass an argument on.
+_visiting: ContextVar[tuple[Module, ...]] = ContextVar("visiting", default=())
 
 
 class Parameter(Tensor):
@@ -71,18 +76,48 @@ class Module:
 
     training = True
     _buffers: tuple[str, ...] = ()
+    _optional_parameters: tuple[str, ...] = ()
     _transposed_in_torch: tuple[str, ...] = ()
     _absent_from_needle: tuple[str, ...] = ()
     forward: Callable[..., Any]
 
     def __call__(self: HasForward[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run `forward`."""
-        return self.forward(*args, **kwargs)
+        try:
+            return self.forward(*args, **kwargs)
+        except Exception as error:
+            blame_layer(error, cast(Module, self))
+            raise
 
-    def register_buffer(self, name: str, value: Tensor) -> None:
-        """Set an attribute that is saved with the parameters, but not trained."""
-        setattr(self, name, value)
-        self._buffers = (*self._buffers, name)
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A parameter stays a Parameter and a buffer a tensor, so that neither is lost."""
+        if not isinstance(value, Parameter | None) and self._is_parameter(name):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a parameter, and a plain {type(value).__name__} "
+                "in its place would be neither trained nor saved; assign nn.Parameter(value), "
+                f"or set {name}.data. To put a computed tensor there, first `del` the attribute"
+            )
+        if name in self._buffers and not isinstance(value, Tensor | None):
+            value = tensor(value)
+        super().__setattr__(name, value)
+
+    def _is_parameter(self, name: str) -> bool:
+        held = vars(self)
+        return name in held and (
+            isinstance(held[name], Parameter)
+            or (held[name] is None and name in self._optional_parameters)
+        )
+
+    def register_buffer(self, name: str, value: Operand | None) -> None:
+        """Set an attribute that is saved with the parameters, but not trained.
+
+        An array, a list or a number is copied to a tensor, now and when one is assigned later.
+        """
+        if isinstance(value, Parameter):
+            value = value.detach()
+        setattr(self, name, value if isinstance(value, Tensor | None) else tensor(value))
+        if name not in self._buffers:
+            self._buffers = (*self._buffers, name)
 
     def _attributes(self) -> Mapping[str, Any]:
         return vars(self)
@@ -124,15 +159,30 @@ class Module:
         """The parameters of this module and all below it, once each."""
         return [parameter for _, parameter in self.named_parameters()]
 
+    def _visit_children(self, visit: Callable[[Module], object]) -> None:
+        """A link back to a parent is not followed."""
+        above = (*_visiting.get(), self)
+        token = _visiting.set(above)
+        try:
+            for child in self.children():
+                if all(child is not m for m in above):
+                    visit(child)
+        finally:
+            _visiting.reset(token)
+
     def apply(self, function: Callable[[Module], object]) -> Self:
-        """Call `function` on this module and all below it."""
-        for _, module in self.named_modules():
-            function(module)
+        """Call `function` on all the modules below this one, children first, and then on it."""
+        self._visit_children(lambda child: child.apply(function))
+        function(self)
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Make dropout and batch normalisation act as in training."""
-        return self.apply(lambda module: setattr(module, "training", mode))
+        """Make dropout and batch normalisation act as in training. Each child's `train` runs."""
+        if not isinstance(mode, int | np.bool_):
+            raise TypeError(f"train only sets the mode: pass True or False, not {mode!r:.60}")
+        self.training = bool(mode)
+        self._visit_children(lambda child: child.train(mode))
+        return self
 
     def eval(self) -> Self:
         """Make dropout and batch normalisation act as in inference."""

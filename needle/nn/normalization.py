@@ -10,11 +10,12 @@ from needle.autograd.modes import no_grad
 from needle.backend.devices import DeviceLike
 from needle.backend.shapes import as_shape
 from needle.nn.functional import standardise
-from needle.nn.module import Module, Parameter
+from needle.nn.layer import Layer
+from needle.nn.module import Parameter
 from needle.ops.factories import ones, zeros
 
 
-class LayerNorm1d(Module):
+class LayerNorm1d(Layer):
     """(x - mean) / sqrt(variance + eps), over the last axis, or the last few if given a shape."""
 
     def __init__(
@@ -36,14 +37,16 @@ class LayerNorm1d(Module):
         return standardise(x, tuple(range(-len(shape), 0)), self.eps)[0] * self.weight + self.bias
 
 
-class BatchNorm1d(Module):
+class BatchNorm1d(Layer):
     """Standardises each channel of (n, channels) or (n, channels, length) over the batch.
 
     Training moves `running_mean` and the unbiased `running_var` by `momentum`; `eval()` uses them.
+    Setting `track_running_stats` to False holds them still.
     """
 
     _ndims: tuple[int, ...] = (2, 3)
     _absent_from_needle = ("num_batches_tracked",)
+    track_running_stats = True
     running_mean: Tensor
     running_var: Tensor
 
@@ -56,6 +59,8 @@ class BatchNorm1d(Module):
         device: DeviceLike = None,
         dtype: DTypeLike | None = None,
     ) -> None:
+        if momentum is None:
+            raise TypeError(f"{type(self).__name__} has no cumulative average; give a momentum")
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.weight = Parameter(ones(num_features, device=device, dtype=dtype))
         self.bias = Parameter(zeros(num_features, device=device, dtype=dtype))
@@ -77,10 +82,11 @@ class BatchNorm1d(Module):
                     f"{x.shape}; use drop_last=True, or eval()"
                 )
             x, mean, variance = standardise(x, (0, *range(2, x.ndim)), self.eps)
-            with no_grad():
-                self.running_mean += (mean.flatten() - self.running_mean) * self.momentum
-                unbiased = variance.flatten() * (count / (count - 1))
-                self.running_var += (unbiased - self.running_var) * self.momentum
+            if self.track_running_stats:
+                with no_grad():
+                    self.running_mean.add_((mean.flatten() - self.running_mean) * self.momentum)
+                    unbiased = variance.flatten() * (count / (count - 1))
+                    self.running_var.add_((unbiased - self.running_var) * self.momentum)
         else:
             scale = 1 / ops.sqrt(self.running_var + self.eps)
             x = (x + (-self.running_mean).reshape(channels)) * scale.reshape(channels)

@@ -1,8 +1,8 @@
 """Parameter groups, and their settings."""
 
 import math
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any, SupportsFloat
 
 from needle.autograd import Tensor
 from needle.autograd.modes import mode
@@ -11,16 +11,40 @@ from needle.backend.dtypes import float64
 from needle.ops.factories import full
 from needle.ops.mutation import Write
 
+_ONLY_IN_TORCH = ("amsgrad", "dampening", "decoupled_weight_decay", "maximize")
+
+
+def listed(params: Iterable[Any]) -> list[Any]:
+    """The tensors or the groups that an optimizer is given, in a list."""
+    if isinstance(params, Tensor):
+        raise TypeError("an optimizer takes a list of tensors, not one tensor")
+    if callable(params) or isinstance(params, Mapping) or not isinstance(params, Iterable):
+        given = getattr(params, "__name__", type(params).__name__)
+        raise TypeError(
+            f"an optimizer takes a list of tensors or of groups, not `{given}` itself; "
+            "pass model.parameters(), with the brackets"
+        )
+    return [
+        {**x, "params": listed(x["params"])}
+        if isinstance(x, Mapping) and not isinstance(x["params"], Tensor)
+        else x
+        for x in params
+    ]
+
 
 def _checked(name: str, value: Any) -> Any:
     """Settings are kept as Python numbers, which every backend reads alike."""
     if name == "betas":
-        if len(value) != 2 or not all(0 <= beta < 1 for beta in value):
+        if (
+            isinstance(value, int | float)
+            or len(value) != 2
+            or not all(0 <= beta < 1 for beta in value)
+        ):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {value}")
         return tuple(map(float, value))
     if name in ("lr", "momentum", "weight_decay", "eps"):
-        if not 0 <= value < math.inf:
-            raise ValueError(f"{name} must be a finite number from 0 up, not {value}")
+        if not isinstance(value, SupportsFloat) or not 0 <= float(value) < math.inf:
+            raise ValueError(f"{name} must be a finite number from 0 up, not {value!r}")
         return float(value)
     return value
 
@@ -34,7 +58,7 @@ class Group(MutableMapping[str, Any]):
     __slots__ = ("__dict__", "_lr")  # apart from the rest, since it only counts if Python reads it
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
-        self.entries: dict[str, Any] = {}
+        self.entries: dict[str, Any] = dict.fromkeys(entries)
         self._rates: dict[Device, Tensor] = {}
         self.update(entries)
         if "lr" in self.entries:
@@ -55,6 +79,8 @@ class Group(MutableMapping[str, Any]):
         return self._lr
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if name in _ONLY_IN_TORCH and name not in self.entries:
+            raise ValueError(f"this optimizer has no setting {name!r}, and would ignore it")
         value = _checked(name, value)
         if name == "lr":
             self._lr, self.entries[name] = value, None

@@ -6,11 +6,14 @@ from typing import Any
 
 from needle.autograd.modes import mode
 from needle.optim.optimizer import Optimizer
+from needle.utils.arguments import explains_arguments
 from needle.utils.reprs import with_settings
 
 
 class LRScheduler:
     def __init__(self, optimizer: Optimizer) -> None:
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"a schedule takes an optimizer, not {type(optimizer).__name__}")
         self.optimizer, self.last_epoch = optimizer, 0
         self.base_lrs = self.last_lrs = self.get_last_lr()
 
@@ -61,6 +64,7 @@ def _positive(name: str, epochs: int) -> int:
     return epochs
 
 
+@explains_arguments
 class StepLR(LRScheduler):
     """Multiplies the rate by `gamma` every `step_size` epochs."""
 
@@ -72,6 +76,7 @@ class StepLR(LRScheduler):
         return lr if self.last_epoch % self.step_size else lr * self.gamma
 
 
+@explains_arguments
 class CosineAnnealingLR(LRScheduler):
     """Follows half a cosine from the first rate down to `eta_min`, over `T_max` epochs."""
 

@@ -6,7 +6,7 @@ from typing import Any
 from needle.autograd import Tensor, as_tensor
 from needle.backend.dtypes import float64
 from needle.ops.factories import zeros, zeros_like
-from needle.optim.groups import Group, Setting
+from needle.optim.groups import Group, Setting, listed
 from needle.optim.moves import (
     adam_step_,
     average_,
@@ -18,8 +18,10 @@ from needle.optim.moves import (
     unbias,
 )
 from needle.optim.optimizer import Optimizer
+from needle.utils.arguments import explains_arguments
 
 
+@explains_arguments
 class SGD(Optimizer):
     """g = grad + weight_decay * p;  v = momentum * v + g;  p -= lr * v
 
@@ -33,12 +35,12 @@ class SGD(Optimizer):
         params: Iterable[Any],
         lr: float = 1e-3,
         momentum: float = 0.0,
+        *,  # PyTorch has `dampening` here
         weight_decay: float = 0.0,
         nesterov: bool = False,
     ) -> None:
-        super().__init__(
-            params, dict(lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
-        )
+        settings = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
+        super().__init__(listed(params), settings)
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
         return {"momentum_buffer": zeros_like(p)} if group["momentum"] else {}
@@ -56,6 +58,7 @@ class SGD(Optimizer):
         descend_(p, group.rate(p.device), grad)
 
 
+@explains_arguments
 class Adam(Optimizer):
     """Steps along the mean of the gradients, in units of their root mean square. At step t:
 
@@ -75,7 +78,9 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
+        super().__init__(
+            listed(params), dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        )
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
         step = zeros((), dtype=float64, device=p.device)
@@ -100,6 +105,7 @@ class Adam(Optimizer):
         adam_step_(p, lr, m, v, eps)
 
 
+@explains_arguments
 class AdamW(Adam):
     """Adam that keeps weight decay out of the gradient: first, p -= lr * weight_decay * p."""
 
