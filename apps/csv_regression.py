@@ -6,12 +6,12 @@ from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
-from needle.apps import cli, plots
-from needle.apps.tables import Table
 from tqdm import tqdm
 
 import needle as ndl
 from needle import nn
+from needle.apps import cli, plots
+from needle.apps.tables import Table
 
 BATCH, LEARNING_RATE, WEIGHT_DECAY = 32, 0.003, 0.03
 MIN_ROWS = 5

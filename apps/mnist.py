@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from needle.apps import checkpoints, cli, plots
 from tqdm import tqdm
 
 import needle as ndl
+from needle.apps import checkpoints, cli, plots
 
 COLUMNS = ("Epoch", "Train Loss", "Train Err", "Test Loss", "Test Err")
 SCORING_BATCH = 500

@@ -3,11 +3,10 @@
 import math
 from argparse import Namespace
 
-from needle.apps import cli, mnist
-from needle.apps.mnist_mlp import step
-
 import needle as ndl
 from needle import nn
+from needle.apps import cli, mnist
+from needle.apps.mnist_mlp import step
 
 
 class ConvolutionalNetwork(nn.Module):

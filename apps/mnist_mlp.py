@@ -2,9 +2,8 @@
 
 from argparse import Namespace
 
-from needle.apps import cli, mnist
-
 import needle as ndl
+from needle.apps import cli, mnist
 
 
 class TwoLayerNetwork(ndl.nn.Module):

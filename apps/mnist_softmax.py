@@ -2,10 +2,9 @@
 
 from argparse import Namespace
 
+import needle as ndl
 from needle.apps import cli, mnist
 from needle.apps.mnist_mlp import step
-
-import needle as ndl
 
 
 class SoftmaxRegression(ndl.nn.Module):

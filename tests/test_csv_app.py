@@ -4,9 +4,10 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT, app, app_without, fails_in_one_line, identical
+from sklearn.datasets import load_diabetes
+
 from needle.apps import csv_regression
 from needle.apps.tables import Table
-from sklearn.datasets import load_diabetes
 
 EXAMPLE = ROOT / "apps/generated_rents.csv"
 

@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-from needle.apps import checkpoints
 
 import needle as ndl
+from needle.apps import checkpoints
 
 rng = random.Random(0)
 EDGES = [0, 1, 2, 255, 2049, 2051, 2**15, 2**24, 2**30, 2**31, 2**32 - 1]
