@@ -38,6 +38,11 @@ def as_tensors(*operands: Operand) -> list[Tensor]:
 
 
 def _converted(operand: Any, device: Device, partner: DType | None) -> Tensor:
+    if operand is None:
+        raise TypeError(
+            "expected a tensor, not None. Does a `forward` or another function lack its `return`, "
+            "or is this the .grad of a tensor that has none?"
+        )
     if partner is not None and isinstance(operand, SCALARS):
         number = operand.item() if isinstance(operand, np.generic) else operand
         return _constant(number, math.copysign(1, number), partner, device)
