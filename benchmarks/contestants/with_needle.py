@@ -2,11 +2,10 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
-from needle.apps.mnist_cnn import ConvolutionalNetwork
-
 import needle as ndl
 from benchmarks import workloads as w
 from benchmarks.harness import Job
+from needle.apps.mnist_cnn import ConvolutionalNetwork
 from needle.nn import functional as F
 
 
