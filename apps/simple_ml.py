@@ -21,7 +21,7 @@ def add(x: Any, y: Any) -> Any:
 
 def softmax_loss(Z: np.ndarray, y: np.ndarray) -> float:
     """The mean cross-entropy of (n, classes) logits and (n,) labels, computed in Z's dtype."""
-    return float(ndl.nn.SoftmaxLoss()(Z, y))
+    return ndl.nn.SoftmaxLoss()(Z, y).item()
 
 
 def _epoch(

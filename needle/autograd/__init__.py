@@ -5,6 +5,9 @@ from needle.autograd import primitives as primitives
 from needle.autograd import spent as spent
 from needle.autograd.op import Gradients, KernelOp, TensorOp
 from needle.autograd.operands import Operand, as_tensor, as_tensors
+from needle.autograd.partials import grad
 from needle.autograd.tensor import Tensor
 
-__all__ = ["Gradients", "KernelOp", "Operand", "Tensor", "TensorOp", "as_tensor", "as_tensors"]
+__all__ = [
+    "Gradients", "KernelOp", "Operand", "Tensor", "TensorOp", "as_tensor", "as_tensors", "grad",
+]  # fmt: skip

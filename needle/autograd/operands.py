@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from needle.autograd.leaks import has_gradient_to_lose
 from needle.autograd.tensor import Tensor, wrap
 from needle.backend import Device, DType, devices
 from needle.backend.dtypes import SCALARS, as_host_array, float32, float64, promote, promote_scalar
@@ -46,7 +47,7 @@ def _converted(operand: Any, device: Device, partner: DType | None) -> Tensor:
     if partner is not None and isinstance(operand, SCALARS):
         number = operand.item() if isinstance(operand, np.generic) else operand
         return _constant(number, math.copysign(1, number), partner, device)
-    if any(isinstance(item, Tensor) and item.requires_grad for item in trees.leaves(operand)):
+    if any(isinstance(x, Tensor) and has_gradient_to_lose(x) for x in trees.leaves(operand)):
         raise TypeError("a list of tensors would lose their gradients; join them with stack")
     values = as_host_array(operand)
     has_python_floats = values.dtype == float64 and not hasattr(operand, "dtype")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 import needle as ndl  # see methods.py
+from needle.autograd import leaks
 from needle.autograd.modes import mode
 from needle.backend import Array, Device, HostArray
 
@@ -64,12 +65,20 @@ class Readers:
         return bool(self._only_value("bool(), or a branch on a tensor,"))
 
     def __float__(self) -> float:
-        return float(self._only_value("float()"))
+        value = self._only_value("float()")
+        leaks.check_float(self._tensor)
+        return float(value)
 
     def __int__(self) -> int:
         return int(self._only_value("int()"))
 
     def __index__(self) -> int:
+        # numpy tries this first, and would take an index of shape (1,), or a mask, for a number.
+        if self._array.ndim or self._array.dtype.kind not in "iu":
+            raise TypeError(
+                "only an integer tensor with no axes can stand for a Python integer, not one of "
+                f"{self._array.dtype} and shape {self._array.shape}; use int(tensor)"
+            )
         return operator.index(self._only_value("using a tensor as a Python integer"))
 
     def __format__(self, spec: str) -> str:
@@ -92,9 +101,11 @@ class Readers:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False and not self.device.on_host:
             raise ValueError(f"numpy can only get a copy of a tensor on {self.device}")
+        leaks.check_array(self._tensor, dtype)
         return np.array(self._values("np.asarray()"), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
+        leaks.check_array(self._tensor)
         array = self._read("DLPack")
         # PyTorch aborts on negative strides, and JAX refuses read-only memory.
         if not self.device.storage.is_writable(array) or min(array.strides, default=0) < 0:

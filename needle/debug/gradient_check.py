@@ -143,6 +143,10 @@ def gradcheck(f: Function, *inputs: Any) -> bool:
 
     state = np.random.get_state()
     with Using(grad=True, every_op=True), np.errstate(all="ignore"):
+        # A function that goes round its arguments would pass with zeros; a transform refuses it.
+        passed = trees.leaves(inputs)
+        vjp(_restricted(unflattened, flat, varied), *(passed[i] for i in varied))
+        np.random.set_state(state)
         if problem := _check(unflattened, flat, varied, names):
             raise AssertionError(f"gradcheck: {problem}. {_blame(_flat(unflattened(*flat)))}")
     np.random.set_state(state)

@@ -60,6 +60,7 @@ class Selection(NamedTuple):
 
 
 def _bound(value: Any) -> int | None:
+    value = value.item() if isinstance(value, Tensor) else value
     return None if value is None else operator.index(value)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor
-from needle.autograd.modes import mode
+from needle.autograd.leaks import check_array, has_gradient_to_lose
 from needle.autograd.readers import values_for
 from needle.ops import choices, comparisons, elementwise, functions, linalg
 from needle.utils import trees
@@ -37,7 +37,11 @@ _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.not_equal: comparisons.not_equal,
 }
 
-_IGNORE_VALUES = {"zeros_like", "ones_like", "empty_like"}
+_WITHOUT_SLOPE = {
+    "zeros_like", "ones_like", "empty_like", "shape", "ndim", "size", "result_type",
+    "argmax", "argmin", "argsort", "nonzero", "count_nonzero",
+}  # fmt: skip
+_WRITERS = {"at", "copyto", "put", "place", "putmask", "put_along_axis"}
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -53,14 +57,20 @@ def call_on_arrays(function: Callable[..., Any], name: str, args: Any, kwargs: A
     tensors = [x for x in trees.leaves((args, kwargs)) if isinstance(x, Tensor)]
     if not tensors:
         return NotImplemented
-    tracked = mode.grad and name not in _IGNORE_VALUES and any(x.requires_grad for x in tensors)
-    if not (tracked and "out" in kwargs):
+    tracked = [x for x in tensors if has_gradient_to_lose(x) and name not in _WITHOUT_SLOPE]
+    if not (tracked and ("out" in kwargs or function.__name__ in _WRITERS)):
         args, kwargs = trees.map_leaves(
             lambda x: values_for(f"np.{name}()", x) if isinstance(x, Tensor) else x,
             (args, kwargs),
         )
         result = function(*args, **kwargs)
-        if not tracked or all(np.asarray(x).dtype.kind in "biuU" for x in trees.leaves(result)):
+        if not tracked:
+            return result
+        kinds = {np.asarray(x).dtype.kind for x in trees.leaves(result)}
+        if kinds <= set("biuU"):
+            for x in tracked:
+                if x.dtype.kind != "f" and not kinds.isdisjoint("iu"):  # as for a sum of integers
+                    check_array(x)
             return result
     raise TypeError(
         f"np.{name} would drop this tensor's gradient; use needle's ops, or pass tensor.numpy()"

@@ -1,15 +1,17 @@
 """A function, run once on variables of its own, with its graph kept for many backward passes."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
 
-from needle.autograd import Tensor, writes
-from needle.autograd.backward import backpropagate, youngest_first
-from needle.autograd.leaves import in_own_memory, seed_for, tensor
+from needle.autograd import Tensor
+from needle.autograd.backward import youngest_first
+from needle.autograd.leaves import tensor
 from needle.autograd.modes import Using, mode
-from needle.autograd.primitives import DeadEnd, Tie, zero_gradient
+from needle.autograd.partials import partials
+from needle.autograd.primitives import Tie, zero_gradient
 from needle.backend import Device, devices
 from needle.backend.dtypes import float64
 from needle.utils import trees
@@ -28,25 +30,8 @@ def gradients(
     outputs: list[Tensor], seeds: list[Any], variables: list[Tensor], keep_graph: bool
 ) -> list[Tensor]:
     """The gradient of sum(output * seed), over all the outputs, by each variable."""
-    start, ends = writes.tick(), set(variables)
-    oldest = min((x.born for x in variables), default=start)
-    totals: dict[Tensor, Tensor] = {}
-    for output, seed in zip(outputs, seeds, strict=True):
-        nodes = youngest_first(output)
-        wanted = ends.copy()  # and all that depends on them
-        for node in reversed(nodes):
-            # A dead end that is younger than the variables may hide a dependence on them.
-            hides = isinstance(node.op, DeadEnd) and node.born > oldest
-            if hides or not wanted.isdisjoint(node.inputs):
-                wanted.add(node)
-        if output not in wanted:
-            continue
-        with Using(grad=keep_graph, wanted=wanted):
-            for x, grad in backpropagate(nodes, seed_for(output, seed)):
-                if x in ends:
-                    totals[x] = totals[x] + grad if x in totals else grad
-    totals = Using(grad=keep_graph).call(in_own_memory, totals, start)
-    return [totals[x] if x in totals else zero_gradient(x) for x in variables]
+    found = Using(grad=keep_graph).call(partials, outputs, seeds, variables)
+    return [found[x] if x in found else zero_gradient(x) for x in variables]
 
 
 class Linearisation:
@@ -55,7 +40,10 @@ class Linearisation:
         device = next((x.device for x in given if isinstance(x, Tensor)), devices.device())
         self.variables = [_variable(x, device) for x in given]
         self.primals = trees.with_leaves(list(primals), self.variables)
-        with Using(grad=True, every_op=True):
+        made = {} if mode.variables is None else mode.variables
+        made.update(zip(self.variables, given, strict=True))
+        before_f = len(made)
+        with Using(grad=True, every_op=True, variables=made):
             self.result = f(*trees.with_leaves(self.primals, self.variables))
         self.outputs = trees.leaves(self.result)
         for y in self.outputs:
@@ -64,11 +52,30 @@ class Linearisation:
                     f"the function returned a {type(y).__name__}, which has no graph; "
                     "compute the result with tensor ops, without item() or numpy()"
                 )
-        own = set(self.variables)
+        inner = list(islice(reversed(made), len(made) - before_f))  # of transforms that f called
+        self._check_used(made, inner)
+        own = {*self.variables, *inner}
         self.depends_on_outside = any(
             not node.inputs and node.requires_grad and node not in own
             for node in youngest_first(*self.outputs)
         )
+
+    def _check_used(self, stands_for: dict[Tensor, Any], inner: list[Tensor]) -> None:
+        """Refuse a result that goes round a variable, straight to the tensor that it stands for."""
+        reached, own = {*self.outputs, *inner}, set(self.variables)
+        for node in youngest_first(*reached):
+            if node in reached and node not in own:
+                reached.update(compress(node.inputs, node.tracked))
+        for variable in self.variables:
+            x = stands_for[variable]
+            while variable not in reached and isinstance(x, Tensor):
+                if x in reached:
+                    raise ValueError(
+                        f"the function ignores its argument of shape {x.shape}, and uses the "
+                        "tensor that was passed for it, so the derivative would be zero. Compute "
+                        "the result from the argument, or use ndl.autograd.grad(outputs, inputs)"
+                    )
+                x = stands_for.get(x)  # x may be the variable of an outer transform
 
     def keeps_graph(self, *extra: Any) -> bool:
         return mode.grad and (

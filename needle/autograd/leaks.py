@@ -1,0 +1,69 @@
+"""Keeps a gradient from being lost unseen, when numpy or Python converts a tensor unasked.
+
+`numpy()`, `item()` and `detach()` say that the graph is to stay behind, and never come here.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+import warnings
+from types import FrameType
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from needle.autograd.modes import mode
+
+if TYPE_CHECKING:
+    from needle.autograd.tensor import Tensor
+
+_PERCENT = next(bytes([x.opcode, x.arg or 0]) for x in dis.Bytecode("a % b") if x.argrepr == "%")
+
+
+def has_gradient_to_lose(x: Tensor) -> bool:
+    return x.requires_grad and mode.grad and x.dtype.kind != "b"
+
+
+def check_array(x: Tensor, dtype: DTypeLike | None = None) -> None:
+    """`x` is about to become another library's array, of this dtype if one was asked for."""
+    if not has_gradient_to_lose(x):
+        return
+    message = (
+        "making an array of this tensor would drop its gradient. To keep it, use needle's ops, "
+        "and join a list of tensors with ndl.stack; for the values alone, pass tensor.detach() "
+        "or tensor.numpy()"
+    )
+    # The course's Tensor(...) tracks even labels and indices, which seldom need a gradient.
+    if x.dtype.kind != "f" and (dtype is None or np.dtype(dtype).kind != "f"):
+        _warn(message)
+    else:
+        raise RuntimeError(message)
+
+
+def check_float(x: Tensor) -> None:
+    """`x` is about to become a Python float, for `math.sin(x)` perhaps, or only for a log."""
+    if not has_gradient_to_lose(x) or _is_formatting(sys._getframe(1).f_back):
+        return
+    message = (
+        "making a Python float of this tensor, as float(x), math.sin(x) and array[i] = x do, "
+        "would drop its gradient. To keep it, use needle's ops; for the value alone, use x.item() "
+        "or x.detach()"
+    )
+    if mode.variables is not None:
+        raise RuntimeError(message)
+    _warn(message)
+
+
+def _warn(message: str) -> None:
+    """Warn at the nearest line outside needle."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("needle."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def _is_formatting(caller: FrameType | None) -> bool:
+    """`"%f" % x` asks for a float just as `math` does. Only the caller's instruction differs."""
+    return caller is not None and caller.f_code.co_code.startswith(_PERCENT, caller.f_lasti)
