@@ -41,7 +41,7 @@ def _epoch(
 def train(net: w.Network, jit: bool, leaf: Any = None) -> Job:
     step, weights = training_step(net, leaf)
     epoch = _epoch(ndl.jit(step) if jit else step, net.data(), net.batch)
-    return Job(epoch, lambda: net.loss(weights))
+    return Job(epoch, lambda: net.loss([x.detach() for x in weights]))
 
 
 def first_call(net: w.Network) -> Job:
