@@ -8,9 +8,8 @@ from helpers import close, identical
 
 import needle as ndl
 from needle.backend import reference
-from needle.backend.steps import Buffer, Descent, Product
+from needle.backend.steps import Buffer, Descent, Product, ref_to
 from needle.backend_cpu import native, plan
-from needle.tracing.trace import ref_to
 
 FLOATS = [np.dtype("float32"), np.dtype("float64")]
 DTYPES = [np.dtype(code) for code in "?bBhHiIlLfd"]
@@ -129,10 +128,11 @@ def test_maps_in_random_layouts(threads):
 @pytest.mark.parametrize("op", ["sum", "max", "min", "argmax"])
 def test_reductions_in_random_layouts(op, threads):
     rng = np.random.default_rng(0)
-    for _ in range(200):
-        a = scrambled(rng, random_shape(rng), rng.choice(list("fdl")))
+    for _ in range(400):
+        a = scrambled(rng, random_shape(rng), rng.choice(list("fdlfdl?bBhHiIL")))
         kept = tuple(n if rng.random() < 0.5 else 1 for n in a.shape)
-        results = [scrambled(rng, kept, "l" if op == "argmax" else a.dtype) for _ in range(3)]
+        dtype = a.dtype if a.dtype.kind == "f" and op != "argmax" else "l"
+        results = [scrambled(rng, kept, dtype) for _ in range(3)]
         for count, out in (1, results[0]), (3, results[1]):
             threads(count)
             native.reduce(op, out, a)

@@ -124,3 +124,56 @@ def test_importing_needle_imports_no_extras():
     ).split()
     assert loaded[0] == "cpu_numpy"
     assert not {"pandas", "matplotlib", "mpi4py", "safetensors", "tqdm", "torch"} & set(loaded)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
+@pytest.mark.parametrize("backend", ["cpu", "cpu_numpy"])
+def test_small_dtypes_are_reduced_without_a_wider_copy(backend):
+    program = """import numpy as np, needle as ndl
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+arrays = [np.ones((8192, 4096), dtype) for dtype in ("uint8", "bool", "int16")]
+before = peak()
+for x in map(ndl.from_numpy, arrays):
+    x.mean(), x.mean(0), x.sum(1), x.max(), x.min(axis=0)
+print((peak() - before) / arrays[0].size)"""
+    assert float(output("-c", program, NEEDLE_BACKEND=backend)) < 0.5
+
+
+# Each of these would take minutes, so only a run that stops early meets the timeout.
+@pytest.mark.parametrize(
+    ("backend", "work"),
+    [
+        ("cpu", "one.broadcast_to(4096, 10**7) @ one.broadcast_to(10**7, 4096)"),
+        ("cpu", "one.long().broadcast_to(4096, 10**5) @ one.long().broadcast_to(10**5, 4096)"),
+        ("cpu", "one.broadcast_to(10**7, 10**5).sum(1)"),
+        ("cpu", "ndl.conv2d(ndl.ones(1, 1, 4000, 4000), ndl.ones(1, 1, 2000, 2000))"),
+        ("cpu", "ndl.max_pool2d(ndl.ones(1, 1, 4000, 4000), 400, 1)"),
+        ("cpu", "replay(one.broadcast_to(4096, 10**7), one.broadcast_to(10**7, 4096))"),
+        ("cpu_numpy", "one.long().broadcast_to(10**5, 10**5) @ one.long().broadcast_to(10**5, 99)"),
+    ],
+)
+def test_ctrl_c_stops_a_long_kernel(backend, work):
+    program = f"""{PRODUCT}
+import signal
+from needle.backend.steps import Buffer, Product, ref_to
+
+def replay(a, b):
+    arrays = ndl.zeros(len(a), b.shape[1]).cached_data, a.cached_data, b.cached_data
+    refs = [ref_to(array, i) for i, array in enumerate(arrays)]
+    buffers = [Buffer(ref, written=ref is refs[0]) for ref in refs]
+    ndl.backend_cpu.plan(buffers, [Product(*refs)])(arrays, None)
+
+def interrupt(*_):
+    print((a @ a.T).sum().item() == total)
+    raise KeyboardInterrupt
+
+one = ndl.ones(())
+signal.signal(signal.SIGALRM, interrupt)
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    {work}
+except KeyboardInterrupt:
+    print((a @ a.T).sum().item() == total)"""
+    result = output("-c", program, timeout=60, NEEDLE_BACKEND=backend, NEEDLE_NUM_THREADS="2")
+    assert result.split() == ["True", "True"]

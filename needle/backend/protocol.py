@@ -36,7 +36,7 @@ class Kernels(Protocol):
     def reduce(self, op: str, out: Array, a: Array, /) -> None:
         """Take the sum, max, min or argmax over the axes where out has length 1.
 
-        `a` is float32, float64 or int64. argmax counts in row-major order over those axes.
+        Integers and bools are summed as int64. argmax counts in row-major order over those axes.
         """
 
     def matmul(self, out: Array, a: Array, b: Array, /) -> None:

@@ -81,7 +81,7 @@ def reduce(op: str, out: Array, a: Array) -> None:
     axes = tuple(i for i, n in enumerate(out.shape) if n == 1)
     with np.errstate(all="ignore"):
         if op == "sum":
-            out[...] = a.sum(axes, np.float64 if a.dtype.kind == "f" else None, keepdims=True)
+            out[...] = a.sum(axes, np.float64 if a.dtype.kind == "f" else np.int64, keepdims=True)
         elif op == "argmax":
             rows = np.moveaxis(a, axes, range(-len(axes), 0))
             count = math.prod(a.shape[i] for i in axes)
@@ -91,8 +91,12 @@ def reduce(op: str, out: Array, a: Array) -> None:
 
 
 def matmul(out: Array, a: Array, b: Array) -> None:
+    a = a.reshape(*out.shape[:-1], b.shape[-2])
+    # numpy hears Ctrl-C only between calls, and multiplies integers far more slowly than floats.
+    rows = max(1, (2**33 if out.dtype.kind == "f" else 2**27) // max(b.size, 1))
     with np.errstate(all="ignore"):
-        np.matmul(a.reshape(*out.shape[:-1], b.shape[-2]), b, out=out)
+        for i in range(0, out.shape[-2], rows):
+            np.matmul(a[..., i : i + rows, :], b, out=out[..., i : i + rows, :])
 
 
 def _check_indices(a: Array, indices: tuple[Array, ...]) -> None:

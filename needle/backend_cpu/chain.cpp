@@ -69,6 +69,14 @@ bool any_view(std::span<Map> chain, Predicate holds) {
   return false;
 }
 
+// Such a map is never left half done, since running it again would not mend that.
+bool updates_in_place(const Map& map) {
+  return std::any_of(map.views + 1, map.views + map.count, [&out = map.out()](const View& input) {
+    return input.kind == View::memory && out.kind == View::memory && input.slot == out.slot &&
+           input.offset == out.offset;
+  });
+}
+
 void swap_axes(std::span<Map> chain, int i, int j) {
   each_view(chain, [&](View& view) {
     std::swap(view.shape[i], view.shape[j]);
@@ -225,8 +233,10 @@ void run_chain(Chain chain, Tiling tiling, Bases bases) {
     return run_tile(chain, bases, 0, 0, rows, 0, cols);
   const Index down = ceil_div(rows, tiling.rows), across = ceil_div(cols, tiling.cols);
   const Index tiles = size / (rows * cols) * down * across;
+  const bool may_stop = std::none_of(chain.begin(), chain.end(), updates_in_place);
   parallel_range(tiles, threads_for(work_of(chain), kGrain), [&](Index first, Index end) {
     for (Index t = first; t < end; ++t) {
+      if (may_stop) stop_if_cancelled();
       const Index row = t / across % down * tiling.rows, col = t % across * tiling.cols;
       run_tile(chain, bases, t / across / down, row, std::min(tiling.rows, rows - row), col,
                std::min(tiling.cols, cols - col));

@@ -63,7 +63,7 @@ using RandomLoop = void (*)(char* to, Index first, Index last, std::uint64_t key
 struct Loops {
   const MapOp* maps;  // ends with a null name
   ConvertLoop to_lanes[kLaneTypes][kDtypes], from_lanes[kLaneTypes][kDtypes];
-  ReduceOp reductions[kLaneTypes][kReductions];
+  ReduceOp reductions[kDtypes][kReductions];
   MatmulLoops matmul[kLaneTypes];
   SoftmaxLossLoop softmax_loss[2];
   RandomLoop random[2];

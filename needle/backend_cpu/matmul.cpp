@@ -166,6 +166,7 @@ void Matmul::run_block(const Operands& at, Range rows, Range cols, Range terms) 
 
   const Index height = strip_height(panels.size(), cols.size());
   for (Index row = rows.first; row < rows.last; row += height) {
+    stop_if_cancelled();
     strip.rows = {row, std::min(rows.last, row + height)};
     locate_rows(at, rows, strip);
     for (const Panel& panel : panels) multiply(at, strip, panel);
@@ -265,6 +266,7 @@ void Matmul::run_by_rows(const Operands& at, Range rows) const {
   for (Index p = 0; p < panels; ++p) {
     const Range span = share(rows, p, panels, loop->lanes);
     for (Index first = at.terms.first; first < at.terms.last; first += kMaxDepth) {
+      stop_if_cancelled();
       const Index depth = std::min(kMaxDepth, at.terms.last - first);
       Block panel{at.a + span.first * size + first * along, along, size};
       if (span.size() % loop->lanes) {
@@ -291,6 +293,7 @@ void Matmul::run_dots(const Operands& at, Range rows, Range cols) const {
   const auto dots = method == by_terms ? loop->dots : loop->plain_dots;
   for (Index row = rows.first; row < rows.last; row += kStrip)
     for (Index col = cols.first; col < cols.last; col += kDotColumns) {
+      stop_if_cancelled();
       const Range strip{row, std::min(rows.last, row + kStrip)};
       const Range span{col, std::min(cols.last, col + kDotColumns)};
       dots(strip.size(), span.size(), depth, destination(at, row, span),

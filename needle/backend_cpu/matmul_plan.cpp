@@ -147,7 +147,9 @@ const char* Matmul::method_name() const {
   return names[method];
 }
 
-double Matmul::work() const { return double(out.size()) * (k / kTermsPerVisit + 1); }
+double Matmul::work() const {
+  return double(out.size()) * (k / (method == by_scalars ? 1 : kTermsPerVisit) + 1);
+}
 
 Index Matmul::threads_worth(Index batch) const {
   const Index rows = std::max(m, kMemoryBoundSide);

@@ -68,6 +68,7 @@ struct Reduce {
     parallel_range(all_rows / rows * down * across, threads, [&](Index first, Index last) {
       alignas(64) char results[(kBatch + 16) * 8];
       for (Index t = first; t < last; ++t) {
+        stop_if_cancelled();
         const Index row = t / across % down * height, col = t % across * width;
         const Index m = std::min(height, rows - row), n = std::min(width, cols - col);
         auto block = [&](char* data, const Axes& axes) {
@@ -87,6 +88,7 @@ struct Reduce {
     char* parts = scratch(Scratch::partial_sums, (kSlices + 1) * row);
     parallel_range(kSlices, threads, [&](Index first, Index last) {
       for (Index i = first; i < last; ++i) {
+        stop_if_cancelled();
         const Index start = reduced.shape[0] * i / kSlices;
         Axes slice = reduced;
         slice.shape[0] = reduced.shape[0] * (i + 1) / kSlices - start;
@@ -115,7 +117,6 @@ struct Reduce {
 }  // namespace
 
 Step plan_reduce(std::string_view op, const View& out, const View& a) {
-  require(a.dtype < kLaneTypes, "reduce: the input must be float32, float64 or int64");
   require(out.ndim == a.ndim, "reduce: the output must keep every axis");
   Reduce plan;
   plan.out = out, plan.a = a, plan.kind = find_reduction(op);

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <future>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -14,6 +15,10 @@ namespace {
 
 // Long enough to span the Python between two kernels of one training step.
 constexpr auto kSpinBeforeSleep = std::chrono::microseconds(500);
+constexpr auto kWatchInterval = std::chrono::milliseconds(50);
+
+// The flag of the kernel that this thread works for, if that is being watched.
+thread_local const std::atomic<bool>* cancelled = nullptr;
 
 // Polls for a moment, then offers the core to anyone else who wants it.
 template <class Ready>
@@ -36,12 +41,13 @@ struct alignas(128) Worker {
   std::atomic<bool> asleep{false};
   void (*call)(const void*, Index);
   const void* task;
+  const std::atomic<bool>* task_cancelled;
   std::exception_ptr failure;
   std::mutex mutex;
   std::condition_variable wake;
 
   void post(void (*new_call)(const void*, Index), const void* new_task) {
-    call = new_call, task = new_task;
+    call = new_call, task = new_task, task_cancelled = cancelled;
     state = posted;
     if (!asleep) return;
     {
@@ -53,6 +59,7 @@ struct alignas(128) Worker {
   void run_if_unclaimed(Index part) {
     State expected = posted;
     if (!state.compare_exchange_strong(expected, claimed)) return;
+    cancelled = task_cancelled;
     try {
       call(task, part);
     } catch (...) {
@@ -104,6 +111,27 @@ int thread_count() { return threads.load(std::memory_order_relaxed); }
 void set_thread_count(int count) {
   require(count >= 1 && count <= kMaxThreads, "the number of threads must be from 1 to 256");
   threads = count;
+}
+
+void run_watched(const std::function<void()>& kernel, void (*watch)()) {
+  std::atomic<bool> flag{false};
+  std::future<void> done;  // whose destructor waits for the kernel
+  try {
+    done = std::async(std::launch::async, [&] { cancelled = &flag, kernel(); });
+  } catch (const std::system_error&) {
+    return kernel();  // out of threads
+  }
+  try {
+    while (done.wait_for(kWatchInterval) == std::future_status::timeout) watch();
+  } catch (...) {
+    flag = true;
+    throw;
+  }
+  done.get();
+}
+
+void stop_if_cancelled() {
+  if (cancelled && *cancelled) throw std::runtime_error("the kernel was cancelled");
 }
 
 void run_parts(Index parts, void (*call)(const void*, Index), const void* task) {

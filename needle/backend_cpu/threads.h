@@ -15,6 +15,13 @@ inline Index threads_for(double work, double grain) {
   return Index(std::clamp<double>(work / grain, 1, thread_count()));
 }
 
+// Runs `kernel` on another thread, while this one calls `watch` every so often. If that throws, the
+// kernel is cancelled, and the exception goes on once it has stopped.
+void run_watched(const std::function<void()>& kernel, void (*watch)());
+
+// Throws if this thread works for a cancelled kernel. Loops that can take long call it as they go.
+void stop_if_cancelled();
+
 void run_parts(Index parts, void (*call)(const void* task, Index part), const void* task);
 
 // Runs task(0) to task(parts - 1). A part goes to the same thread each time, if that thread is

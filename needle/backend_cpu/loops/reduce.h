@@ -1,7 +1,7 @@
 // Reductions. An accumulator reduces each lane on its own, and can then combine its lanes.
 #pragma once
 
-#include "math.h"
+#include "map.h"
 
 namespace needle {
 namespace {
@@ -105,41 +105,59 @@ NEEDLE_INLINE void each_run(const char* from, const Axes& axes, F f) {
     f(from + axes.offset_of(run, inner), axes.shape[inner], axes.strides[inner]);
 }
 
+// n values that are `stride` apart, then `fill`. Small integers are widened here, in the registers.
+template <class T, class Stored>
+NEEDLE_INLINE Vec<T> load_as(const char* from, Index stride, Index n, T fill = 0) {
+  if constexpr (std::is_same_v<T, Stored>) return load_strided<Vec<T>>(from, stride, n, fill);
+  Vec<T> v = splat<Vec<T>>(fill);
+  for (Index i = 0; i < n; ++i) v[i] = cast<T>(load<Stored>(from + i * stride));
+  return v;
+}
+
+// A whole vector of neighbours.
+template <class T, class Stored>
+NEEDLE_INLINE Vec<T> load_as(const char* from) {
+  if constexpr (std::is_same_v<T, Stored>) return load<Vec<T>>(from);
+  T wide[kLanes<T>];
+  for (Index i = 0; i < kLanes<T>; ++i) wide[i] = cast<T>(load<Stored>(from + i * kSize<Stored>));
+  return load<Vec<T>>(wide);
+}
+
 constexpr Index kPrefetchBytes = 8192;
 
 // Neighbouring results share a vector: lane i reduces column i. The last vector has `tail` lanes.
-template <class T, class Accumulator, int Vectors>
+template <class T, class Stored, class Accumulator, int Vectors>
 NEEDLE_INLINE void reduce_down(typename Accumulator::Result* results, const char* from, Index tail,
                                const Axes& reduced) {
+  constexpr Index step = kLanes<T> * kSize<Stored>;
   Accumulator accumulators[Vectors];
   each_run(from, reduced, [&](const char* run, Index n, Index stride) {
     for (Index i = 0; i < n; ++i, run += stride) {
-      for (int v = 0; v < Vectors; ++v)
-        __builtin_prefetch(run + v * kVectorBytes + kPrefetchBytes, 0, 2);
-      for (int v = 0; v < Vectors - 1; ++v)
-        accumulators[v].add(load<Vec<T>>(run + v * kVectorBytes));
-      accumulators[Vectors - 1].add(load_first<Vec<T>>(run + (Vectors - 1) * kVectorBytes, tail));
+      for (int v = 0; v < Vectors; ++v) __builtin_prefetch(run + v * step + kPrefetchBytes, 0, 2);
+      for (int v = 0; v < Vectors - 1; ++v) accumulators[v].add(load_as<T, Stored>(run + v * step));
+      accumulators[Vectors - 1].add(
+          load_as<T, Stored>(run + (Vectors - 1) * step, kSize<Stored>, tail));
     }
   });
   for (int v = 0; v < Vectors; ++v) accumulators[v].write(results + v * kLanes<T>);
 }
 
-template <class T, class Accumulator>
+template <class T, class Stored, class Accumulator>
 NEEDLE_INLINE void reduce_row(typename Accumulator::Result* results, const char* from, Index cols,
                               Index col, const Axes& reduced) {
   using V = Vec<T>;
   constexpr Index lanes = kLanes<T>;
   Index c = 0;
-  if (col == kSize<T>) {
+  if (col == kSize<Stored>) {
     for (; c + 3 * lanes < cols; c += 4 * lanes)
-      reduce_down<T, Accumulator, 4>(results + c, from + c * col,
-                                     std::min(lanes, cols - c - 3 * lanes), reduced);
+      reduce_down<T, Stored, Accumulator, 4>(results + c, from + c * col,
+                                             std::min(lanes, cols - c - 3 * lanes), reduced);
     for (; c + lanes < cols; c += 2 * lanes)
-      reduce_down<T, Accumulator, 2>(results + c, from + c * col, std::min(lanes, cols - c - lanes),
-                                     reduced);
+      reduce_down<T, Stored, Accumulator, 2>(results + c, from + c * col,
+                                             std::min(lanes, cols - c - lanes), reduced);
     for (; c < cols; c += lanes)
-      reduce_down<T, Accumulator, 1>(results + c, from + c * col, std::min(lanes, cols - c),
-                                     reduced);
+      reduce_down<T, Stored, Accumulator, 1>(results + c, from + c * col, std::min(lanes, cols - c),
+                                             reduced);
   }
   // Argmax counts vectors, so over several axes it takes each value alone, in all its lanes.
   const bool singly = std::is_same_v<Accumulator, Argmax<T>> && reduced.ndim > 1;
@@ -148,23 +166,23 @@ NEEDLE_INLINE void reduce_row(typename Accumulator::Result* results, const char*
     each_run(from + c * col, reduced, [&](const char* run, Index n, Index stride) {
       Index i = 0;
       if (singly)
-        for (; i < n; ++i) accumulator.add(splat<V>(load<T>(run + i * stride)));
-      if (stride == kSize<T>)
-        for (; i + lanes <= n; i += lanes) accumulator.add(load<V>(run + i * stride));
+        for (; i < n; ++i) accumulator.add(splat<V>(cast<T>(load<Stored>(run + i * stride))));
+      if (stride == kSize<Stored>)
+        for (; i + lanes <= n; i += lanes) accumulator.add(load_as<T, Stored>(run + i * stride));
       for (; i < n; i += lanes)
-        accumulator.add(load_strided<V>(run + i * stride, stride, std::min(lanes, n - i),
-                                        Accumulator::identity));
+        accumulator.add(load_as<T, Stored>(run + i * stride, stride, std::min(lanes, n - i),
+                                           Accumulator::identity));
     });
     results[c] = singly ? accumulator.combined() / lanes : accumulator.combined();
   }
 }
 
-template <class T, class Accumulator>
+template <class T, class Stored, class Accumulator>
 void reduce_loop(void* to, Index rows, Index cols, Block from, const Axes& reduced) {
   auto* results = static_cast<typename Accumulator::Result*>(to);
   for (Index r = 0; r < rows; ++r)
-    reduce_row<T, Accumulator>(results + r * cols, from.data + r * from.row, cols, from.col,
-                               reduced);
+    reduce_row<T, Stored, Accumulator>(results + r * cols, from.data + r * from.row, cols, from.col,
+                                       reduced);
 }
 
 }  // namespace

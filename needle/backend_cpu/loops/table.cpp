@@ -7,22 +7,31 @@
 namespace needle {
 namespace {
 
-template <class T, class... Others>
-constexpr void add_conversions(Loops& loops, Dtype lane) {
-  int dtype = 0;
-  ((loops.to_lanes[lane][dtype] = convert<T, Others>,
-    loops.from_lanes[lane][dtype++] = convert<Others, T>),
-   ...);
+// Calls f<T>(dtype) for each dtype, where T is the type that it is stored as.
+template <class F>
+constexpr void each_dtype(F f) {
+  [&]<class... T>(int dtype) {
+    (f.template operator()<T>(Dtype(dtype++)), ...);
+  }.template operator()<float, double, Index, Flag, std::uint8_t, std::int8_t, std::uint16_t,
+                        std::int16_t, std::uint32_t, std::int32_t, std::uint64_t>(0);
+}
+
+template <class Stored>
+constexpr void add_reductions(Loops& loops, Dtype dtype) {
+  using T = std::conditional_t<std::is_floating_point_v<Stored>, Stored, Index>;
+  const Dtype lane = is_float(dtype) ? dtype : i64;
+  loops.reductions[dtype][sum] = {reduce_loop<T, Stored, Sum<T>>, is_float(lane) ? f64 : i64};
+  loops.reductions[dtype][max] = {reduce_loop<T, Stored, Extreme<T, true>>, lane};
+  loops.reductions[dtype][min] = {reduce_loop<T, Stored, Extreme<T, false>>, lane};
+  loops.reductions[dtype][argmax] = {reduce_loop<T, Stored, Argmax<T>>, i64};
 }
 
 template <class T>
 constexpr void add_lane_type(Loops& loops, Dtype lane) {
-  add_conversions<T, float, double, Index, Flag, std::uint8_t, std::int8_t, std::uint16_t,
-                  std::int16_t, std::uint32_t, std::int32_t, std::uint64_t>(loops, lane);
-  loops.reductions[lane][sum] = {reduce_loop<T, Sum<T>>, is_float(lane) ? f64 : i64};
-  loops.reductions[lane][max] = {reduce_loop<T, Extreme<T, true>>, lane};
-  loops.reductions[lane][min] = {reduce_loop<T, Extreme<T, false>>, lane};
-  loops.reductions[lane][argmax] = {reduce_loop<T, Argmax<T>>, i64};
+  each_dtype([&]<class Stored>(Dtype dtype) {
+    loops.to_lanes[lane][dtype] = convert<T, Stored>;
+    loops.from_lanes[lane][dtype] = convert<Stored, T>;
+  });
   loops.matmul[lane] = {kLanes<T>, kPanelVectors, nullptr, nullptr, nullptr, plain_dots<T>};
   if constexpr (std::is_floating_point_v<T>) {
     loops.matmul[lane].multiply = multiply<T>;
@@ -40,6 +49,7 @@ constexpr Loops kLoops = [] {
   add_lane_type<float>(loops, f32);
   add_lane_type<double>(loops, f64);
   add_lane_type<Index>(loops, i64);
+  each_dtype([&]<class Stored>(Dtype dtype) { add_reductions<Stored>(loops, dtype); });
   return loops;
 }();
 

@@ -5,6 +5,7 @@
 #include "../threads.h"
 #include "guard.h"
 #include "program.h"
+#include "signals.h"
 
 namespace needle {
 namespace {
@@ -20,7 +21,7 @@ py::object run_now(double work, const Run& run) {
     run(&origin);
   } else {
     py::gil_scoped_release released;
-    run(&origin);
+    run_interruptibly(work, run, &origin);
   }
   return py::none();
 }

@@ -4,11 +4,11 @@
 #include <cmath>
 
 #include "../matmul.h"
+#include "signals.h"
 
 namespace needle {
 namespace {
 
-constexpr double kWorkBetweenSignalChecks = 1e8;
 constexpr double kMaxExtent = 0x1p52;  // far beyond any memory, and far from overflowing an Index
 
 template <class T>
@@ -233,7 +233,7 @@ bool Program::run(py::handle given, py::handle seconds) const {
     for (const auto& entry : steps_) {
       const auto start = timed ? Clock::now() : Clock::time_point{};
       if (const Step* step = std::get_if<Step>(&entry)) {
-        step->run(bases.data());
+        run_interruptibly(step->work, step->run, bases.data());
         work += step->work;
       } else {
         call_back(std::get<Callback>(entry), arrays, bases.data());
@@ -241,8 +241,7 @@ bool Program::run(py::handle given, py::handle seconds) const {
       if (timed) times.push_back(std::chrono::duration<double>(Clock::now() - start).count());
       if (work > kWorkBetweenSignalChecks) {
         work = 0;
-        py::gil_scoped_acquire gil;
-        if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+        check_signals();
       }
     }
   }
