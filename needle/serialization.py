@@ -7,7 +7,7 @@ one of {"dict": [[key, value], ...]}, {"list": [...]}, {"tuple": [...]} and {"te
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,21 @@ from needle.backend.dtypes import as_host_array
 from needle.ops.factories import from_numpy
 
 FORMAT = "1"
+_READABLE = {
+    "F64",
+    "F32",
+    "F16",
+    "BF16",
+    "BOOL",
+    "I64",
+    "I32",
+    "I16",
+    "I8",
+    "U64",
+    "U32",
+    "U16",
+    "U8",
+}
 
 
 class ForeignTensor(Tensor):
@@ -35,8 +50,9 @@ def _encode(value: Any, name: str, arrays: dict[str, HostArray]) -> Any:
     if isinstance(value, Tensor | np.ndarray):
         while name in arrays or name in ("", "__metadata__"):
             name += "_"
+        values = value.detach() if isinstance(value, Tensor) else value
         # safetensors would write a strided array's memory in the wrong order.
-        arrays[name] = np.asarray(as_host_array(value), order="C")
+        arrays[name] = np.asarray(as_host_array(values), order="C")
         return {"foreign" if isinstance(value, ForeignTensor) else "tensor": name}
     if isinstance(value, Mapping):
         return {"dict": [[key, child(key, item)] for key, item in value.items()]}
@@ -95,6 +111,26 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
         draft.unlink(missing_ok=True)
 
 
+def _arrays(file: Any, path: Path) -> Iterator[tuple[str, HostArray]]:
+    """What an open safetensors file holds. Half precision widens to float32, which is exact."""
+    import safetensors
+
+    names = file.keys()
+    kinds = {name: file.get_slice(name).get_dtype() for name in names}
+    raw = {}
+    if "BF16" in kinds.values():  # which numpy lacks
+        raw = dict(safetensors.deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
+    for name, kind in kinds.items():
+        if kind not in _READABLE:
+            raise ValueError(f"the tensor {name!r} has the dtype {kind}; convert it to float32")
+        if kind == "BF16":  # the upper half of a float32
+            halves = np.frombuffer(raw[name]["data"], "<u2").astype(np.uint32)
+            yield name, (halves << 16).view(np.float32).reshape(raw.pop(name)["shape"])
+        else:
+            array = file.get_tensor(name)
+            yield name, array.astype(np.float32) if kind == "F16" else array
+
+
 def load(path: str | os.PathLike[str], device: DeviceLike = None) -> Any:
     """Read what `save` wrote, with tensors for arrays. Any other safetensors file gives a dict."""
     import safetensors
@@ -103,8 +139,8 @@ def load(path: str | os.PathLike[str], device: DeviceLike = None) -> Any:
     open(path, "rb").close()  # for Python's own errors, which name the file
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            tensors = {name: from_numpy(file.get_tensor(name), device) for name in names}
+            metadata = file.metadata() or {}
+            tensors = {name: from_numpy(a, device) for name, a in _arrays(file, Path(path))}
         if (version := metadata.get("needle_format")) is None:
             return {name: ForeignTensor(x, requires_grad=False) for name, x in tensors.items()}
         if version != FORMAT:

@@ -1,3 +1,4 @@
+import json
 import os
 
 import numpy as np
@@ -67,12 +68,7 @@ def test_saving_keeps_links_and_permissions(tmp_path):
         (lambda data: b"", "cannot load .*damaged"),
         (lambda data: data.replace(b'format":"1"', b'format":"2"'), "damaged.* format '2'"),
         (lambda data: data.replace(b"tensor", b"rosnet"), "damaged.* bad entry"),
-        (
-            lambda data: data.replace(b'"F32","shape":[2]', b'"BF16","shape":[4]').replace(
-                b"} ", b"}", 1
-            ),
-            "damaged",
-        ),
+        (lambda data: data.replace(b'"F32"', b'"F16"'), "cannot load .*damaged"),
     ],
 )
 def test_damaged_files_are_named(tmp_path, damage, message):
@@ -144,3 +140,24 @@ def test_format_1_still_opens():
         part.load_state_dict(saved[name])
     ndl.set_rng_state(saved["random"])
     close([step() for _ in range(3)], saved["next losses"], 1e-4)
+
+
+def write_raw(path, dtype, shape, data):
+    entry = {"dtype": dtype, "shape": shape, "data_offsets": [0, len(data)]}
+    header = json.dumps({"fc.weight": entry}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+    return path
+
+
+@pytest.mark.parametrize(("dtype", "name"), [("F16", "float16"), ("BF16", "bfloat16")])
+def test_half_precision_loads_exactly_as_float32(tmp_path, dtype, name, torch):
+    every = np.arange(2**16, dtype="<u2").view("<i2").reshape(256, 256)
+    for bits in every, every[60, 1, ...], every[:0]:
+        loaded = ndl.load(write_raw(tmp_path / "f", dtype, bits.shape, bits.tobytes()))
+        identical(loaded["fc.weight"], torch.tensor(bits).view(getattr(torch, name)).float())
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("F8_E4M3", 1), ("C64", 8)])
+def test_a_tensor_of_another_dtype_is_named(tmp_path, dtype, size):
+    with pytest.raises(ValueError, match=f"'fc.weight' has the dtype {dtype}"):
+        ndl.load(write_raw(tmp_path / "f", dtype, [1], bytes(size)))
