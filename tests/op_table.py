@@ -193,4 +193,10 @@ CASES = [
         cross_entropy,
         [((4, 3),), ((1, 1),), ((2, 19),), ((18, 2),)],
     ),
+    Case(
+        "binary_cross_entropy_with_logits",
+        lambda z, y: F.binary_cross_entropy_with_logits(z, y, reduction="none"),
+        lambda z, y: np.logaddexp(z, 0) - y * z,
+        PAIRS[:2],
+    ),
 ]

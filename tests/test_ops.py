@@ -167,6 +167,7 @@ def test_indexing_and_assignment_follow_numpy(example, device):
         (lambda t: t([2**60 + 1], "int64") - 1, "int64", [2**60]),
         (lambda t: t([[2**31, 1]], "int64") @ t([2**31, 1], "int64"), "int64", [2**62 + 1]),
         (lambda t: t([255, 255], "uint8").sum(), "int64", 510),
+        (lambda t: t([-128] * 70, "int8").sum(), "int64", -8960),
         (lambda t: t([255, 3], "uint8").max(), "uint8", 255),
         (lambda t: t([True, False], bool).mean(), "float32", 0.5),
         (lambda t: t([255], "uint8") == -1, "bool", [False]),
@@ -197,6 +198,13 @@ def test_dtypes(compute, dtype, expected, backend):
         (lambda a: a.sum(2), "sum: axis 2"),
         (lambda a: a.sum((0, -2)), "repeated"),
         (lambda a: a.sum(axis=0, dim=1), "axis and dim"),
+        (lambda a: a.sum(dim=()), r"sum: dim=\(\) is ambiguous"),
+        (lambda a: a.any(dim=[]), r"dim=\[\] is ambiguous"),
+        (lambda a: a.mean(True), "True is not an axis"),
+        (lambda a: a.var(False), "var: give unbiased="),
+        (lambda a: a.std(0, False), "std: give unbiased="),
+        (lambda a: a.flatten(1, 0), "start_dim 1 comes after"),
+        (lambda a: ndl.arange(0, 1, 0), "step that is not 0"),
         (lambda a: a.max(1), "axes=.*dim="),
         (lambda a: a.transpose(axes=(0, 1, 2)), "permute"),
         (lambda a: a.split([1, 1]), r"split: .*3 into \[1, 1\]"),
@@ -227,3 +235,19 @@ def test_max_with_dim_is_pytorchs_pair(backend):
     close(values, [4, np.nan])
     identical(indices, np.array([0, 1]))
     close(x.grad, [[1, 0, 0], [0, 1, 0]])
+
+
+def test_cat_can_start_from_an_empty_tensor(backend):
+    nothing, x = ndl.tensor([]).requires_grad_(), ndl.rand(2, 3, requires_grad=True)
+    for dim in 0, 1, -1:
+        identical(ndl.cat([nothing, x, nothing], dim), x)
+    assert ndl.cat([nothing, nothing], 1).shape == (0,)
+    ndl.cat([nothing, x], 1).backward()
+    assert nothing.grad.shape == (0,)
+    close(x.grad, np.ones((2, 3)))
+
+
+def test_arange_takes_pytorchs_names(backend):
+    identical(ndl.arange(0, 6, step=2), np.array([0, 2, 4]))
+    identical(ndl.arange(end=3), np.array([0, 1, 2]))
+    identical(ndl.arange(start=1, end=0, step=-0.5), np.float32([1, 0.5]))

@@ -41,7 +41,7 @@ def run(seed, wrap):
     params = model.parameters()
     optimizer = [
         lambda: optim.SGD(params, 0.01),
-        lambda: optim.SGD(params, 0.01, 0.9, 0.01, rng.random() < 0.5),
+        lambda: optim.SGD(params, 0.01, 0.9, weight_decay=0.01, nesterov=rng.random() < 0.5),
         lambda: optim.Adam(params, weight_decay=0.01),
         lambda: optim.AdamW(params),
     ][rng.integers(4)]()

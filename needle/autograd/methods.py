@@ -139,8 +139,8 @@ class Methods(Operators):
     def var(
         self,
         axes: Axes = None,
+        *flags: bool,
         keepdims: bool = False,
-        *,
         axis: Axes = None,
         dim: Axes = None,
         keepdim: bool = False,
@@ -149,15 +149,15 @@ class Methods(Operators):
     ) -> Tensor:
         """sum((self - mean)^2) / (n - correction) over `axes`: unbiased by default."""
         return ndl.ops.var(
-            self, axes, keepdims, axis=axis, dim=dim, keepdim=keepdim,
+            self, axes, *flags, keepdims=keepdims, axis=axis, dim=dim, keepdim=keepdim,
             correction=correction, unbiased=unbiased,
         )  # fmt: skip
 
     def std(
         self,
         axes: Axes = None,
+        *flags: bool,
         keepdims: bool = False,
-        *,
         axis: Axes = None,
         dim: Axes = None,
         keepdim: bool = False,
@@ -166,7 +166,7 @@ class Methods(Operators):
     ) -> Tensor:
         """The square root of `var`."""
         return ndl.ops.std(
-            self, axes, keepdims, axis=axis, dim=dim, keepdim=keepdim,
+            self, axes, *flags, keepdims=keepdims, axis=axis, dim=dim, keepdim=keepdim,
             correction=correction, unbiased=unbiased,
         )  # fmt: skip
 

@@ -19,7 +19,7 @@ from needle.ops import (
 )
 from needle.ops.random import dropout_mask
 from needle.ops.reductions import Mean
-from needle.ops.softmaxes import SoftmaxCrossEntropy
+from needle.ops.softmaxes import SigmoidCrossEntropy, SoftmaxCrossEntropy
 
 __all__ = [
     "avg_pool2d", "binary_cross_entropy_with_logits", "conv2d", "cross_entropy", "dropout", "gelu",
@@ -130,4 +130,4 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """-y log(sigmoid(z)) - (1 - y) log(1 - sigmoid(z)), for equal shapes and without overflow."""
     z, y = _alike("binary_cross_entropy_with_logits", logits, target)
-    return _reduced(z - y * z + softplus(-z), reduction)
+    return _reduced(SigmoidCrossEntropy()(z, y), reduction)

@@ -1,11 +1,14 @@
 """Elementwise ops that choose between values, and so have kinks."""
 
+import operator
+from collections.abc import Callable
+
 import numpy as np
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
 from needle.backend import Array, Arrays, Device
-from needle.backend.dtypes import bool_
+from needle.backend.dtypes import SCALARS, bool_
 from needle.ops.shapes import sum_to
 
 
@@ -121,13 +124,20 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return Minimum()(a, b)
 
 
+def _limited(a: Tensor, beyond: Callable[..., Tensor], limit: Operand) -> Tensor:
+    if isinstance(limit, SCALARS) and limit == limit:
+        return where(beyond(a, limit), limit, a)
+    limit = as_tensor(limit, beside=a)
+    return where(beyond(a, limit) | (limit != limit), limit, a)
+
+
 def clip(a: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """Limit to [min, max]. The slope is 1 inside and on the limits."""
+    """Limit to [min, max]. The slope is 1 inside and on the limits. A limit of NaN gives NaN."""
     result = as_tensor(a)
     if min is None and max is None:
         raise ValueError("clip: give min, max or both")
     if min is not None:
-        result = where(result < min, min, result)
+        result = _limited(result, operator.lt, min)
     if max is not None:
-        result = where(result > max, max, result)
+        result = _limited(result, operator.gt, max)
     return result

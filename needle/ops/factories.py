@@ -106,13 +106,20 @@ def _full_like(a: Tensor, value: float, dtype: DTypeLike | None, device: DeviceL
 
 
 def arange(
-    *bounds: float,
+    start: float | None = None,
+    end: float | None = None,
+    step: float = 1,
+    *,
     dtype: DTypeLike | None = None,
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`arange(stop)` or `arange(start, stop, step)`: int64 from integers, else float32."""
-    values = np.arange(*bounds)
+    """`arange(end)` or `arange(start, end, step)`: int64 from integers, else float32."""
+    if end is None:
+        start, end = 0, start
+    if end is None or step == 0:
+        raise ValueError("arange needs an end, and a step that is not 0")
+    values = np.arange(start or 0, end, step)
     default = float32 if values.dtype.kind == "f" else int64
     return tensor(values, dtype or default, device, requires_grad)
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.slices import Slice, Unslice
-from needle.backend import Array, Arrays, Device, DType
+from needle.backend import Array, Arrays, Device, DType, HostArray
 from needle.backend.dtypes import floating
+from needle.ops.choices import maximum
 from needle.ops.reductions import Max, mean, reduced_sizes
 from needle.ops.shapes import Reshape, sum_to
 from needle.ops.windows import (
@@ -68,12 +69,26 @@ class Overlay(KernelOp):
         return Windows([a._replace(size=a.padded, before=0, after=0) for a in self.axes])(grad)
 
 
+def _first_inside(axis: Axis) -> HostArray:
+    """For each window along an axis, the first of its places that is not padding."""
+    overhang = np.maximum(axis.before - np.arange(axis.steps) * axis.stride, 0)
+    return np.ceil(overhang / axis.dilation)
+
+
 class WindowMax(Max):
     """The first of a tie gets all the gradient, as in PyTorch."""
+
+    def __init__(self, moves: Sequence[Axis]) -> None:
+        super().__init__(WINDOW_AXES)
+        self.moves = moves
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (windows,) = node.inputs
         winners, (kh, kw) = Winners(grad.dtype)(windows), windows.shape[2::2]
+        if any(axis.before for axis in self.moves):  # padding ties with -inf, and must not win
+            row, column = map(_first_inside, self.moves)
+            first = row.reshape(-1, 1, 1, 1, 1) * kw + column.reshape(-1, 1, 1)
+            winners = maximum(winners, first.astype(grad.dtype))
         positions = np.arange(kh * kw, dtype=grad.dtype).reshape(kh, 1, kw, 1)
         return Match()(Reshape(winners.shape)(grad), winners, positions)
 
@@ -106,11 +121,11 @@ class Match(KernelOp):
 
 def _pooling_windows(
     op: str, x: Tensor, fill: float, kernel: Pair, stride: Pair | None, *rest: Any
-) -> Tensor:
+) -> tuple[Tensor, list[Axis]]:
     axes = geometry(op, x.shape, kernel, kernel if stride is None else stride, *rest)
     if any(axis.before > axis.kernel // 2 for axis in axes):
         raise ValueError(f"{op}: padding {rest[0]} is more than half of the kernel size {kernel}")
-    return Windows(axes, fill)(channels_last(x.to(floating(x.dtype))))
+    return Windows(axes, fill)(channels_last(x.to(floating(x.dtype)))), axes
 
 
 def max_pool2d(
@@ -122,8 +137,10 @@ def max_pool2d(
 ) -> Tensor:
     """The largest value of each window. The stride is the kernel's size by default."""
     x = as_tensor(input)
-    windows = _pooling_windows("max_pool2d", x, -math.inf, kernel_size, stride, padding, dilation)
-    return channels_first(WindowMax(WINDOW_AXES)(windows), x.ndim)
+    windows, axes = _pooling_windows(
+        "max_pool2d", x, -math.inf, kernel_size, stride, padding, dilation
+    )
+    return channels_first(WindowMax(axes)(windows), x.ndim)
 
 
 def avg_pool2d(
@@ -131,5 +148,5 @@ def avg_pool2d(
 ) -> Tensor:
     """The mean of each window, in which padding counts as zeros."""
     x = as_tensor(input)
-    windows = _pooling_windows("avg_pool2d", x, 0, kernel_size, stride, padding, 1)
+    windows, _ = _pooling_windows("avg_pool2d", x, 0, kernel_size, stride, padding, 1)
     return channels_first(mean(windows, WINDOW_AXES), x.ndim)

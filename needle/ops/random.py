@@ -1,7 +1,7 @@
 """Random draws. They all come from np.random, whatever the device."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,15 @@ def sample(
     device: DeviceLike,
     requires_grad: bool,
 ) -> Tensor:
-    op = Sample(draw, shape, as_dtype(dtype or float32), devices.device(device))
-    return op().requires_grad_(requires_grad)
+    """A tensor of floats from a continuous distribution."""
+    if (dtype := as_dtype(dtype or float32)).kind != "f":
+        raise TypeError(f"this draws floats, which {dtype} cannot hold; for integers, use randint")
+    return Sample(draw, shape, dtype, devices.device(device))().requires_grad_(requires_grad)
+
+
+def _below_one(dtype: DType, size: Shape) -> HostArray:
+    """The last doubles below 1 would round up to it as float32."""
+    return np.minimum(np.random.random_sample(size), 1 - np.finfo(dtype).epsneg)
 
 
 def rand(
@@ -45,8 +52,14 @@ def rand(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Uniform on [0, 1]."""
-    return sample(np.random.random_sample, as_shape(*sizes), dtype, device, requires_grad)
+    """Uniform on [0, 1)."""
+    return sample(
+        partial(_below_one, as_dtype(dtype or float32)),
+        as_shape(*sizes),
+        dtype,
+        device,
+        requires_grad,
+    )
 
 
 def randn(
@@ -57,6 +70,15 @@ def randn(
 ) -> Tensor:
     """Normal, with mean 0 and variance 1."""
     return sample(np.random.standard_normal, as_shape(*sizes), dtype, device, requires_grad)
+
+
+@cache
+def _whole_numbers(dtype: DType) -> range:
+    """Those that a dtype holds without a gap."""
+    if dtype.kind == "f":
+        largest = 2 ** (np.finfo(dtype).nmant + 1)
+        return range(-largest, largest + 1)
+    return range(2) if dtype.kind == "b" else range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
 
 
 def randint(
@@ -73,8 +95,13 @@ def randint(
         low, high, size = 0, low, high if size is None else size
     if not isinstance(size, list | tuple):
         raise TypeError("randint needs a size, as a tuple: randint(low, high, (3,))")
-    draw = partial(np.random.randint, low, high)
-    return sample(draw, as_shape(size), dtype or int64, device, requires_grad)
+    held = _whole_numbers(dtype := as_dtype(dtype or int64))
+    if low < held.start or high > held.stop:
+        raise ValueError(f"randint: {dtype} cannot hold every integer from {low} to {high - 1}")
+    op = Sample(
+        partial(np.random.randint, low, high), as_shape(size), dtype, devices.device(device)
+    )
+    return op().requires_grad_(requires_grad)
 
 
 class DropoutMask(KernelOp):

@@ -9,10 +9,10 @@ import numpy as np
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
 from needle.backend import Array, Arrays, Device, Shape
-from needle.backend.dtypes import float32
+from needle.backend.dtypes import float32, float64, floating
 from needle.backend.shapes import Axes, as_axes, as_axis, one_axis
-from needle.ops.choices import where
-from needle.ops.functions import sqrt
+from needle.ops.choices import clip, where
+from needle.ops.functions import log, sqrt
 from needle.ops.shapes import BroadcastTo, Reshape, reduce_to, reshape
 
 
@@ -22,6 +22,10 @@ def with_axes(op: str, a: Operand, axes: Axes, axis: Axes, dim: Axes) -> tuple[T
         a = as_tensor(a)
     if axis is not None or dim is not None:
         axes = one_axis(op, None, axes=axes, axis=axis, dim=dim)
+        if isinstance(dim, (tuple, list)) and not dim:
+            raise ValueError(f"{op}: dim={dim} is ambiguous; omit it for all axes, or use axes=()")
+    if isinstance(axes, bool):
+        raise TypeError(f"{op}: {axes} is not an axis; name the argument, as in keepdim={axes}")
     return a, as_axes(op, axes, a.ndim)
 
 
@@ -87,8 +91,9 @@ def summation(
 class Mean(Summation):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (a,) = arrays
-        total = super().compute_on(device, arrays)
-        out = total if total.dtype.kind == "f" else device.empty(total.shape, float32)
+        may_wrap_round = a.dtype.kind != "f" and a.dtype.itemsize == 8
+        total = super().compute_on(device, [device.cast(a, float64)] if may_wrap_round else arrays)
+        out = total if a.dtype.kind == "f" else device.empty(total.shape, float32)
         device.map("divide", out, total, reduced_sizes(a.shape, self.axes).values)
         return out
 
@@ -111,11 +116,17 @@ def mean(
     return Mean(axes, keepdims or keepdim)(a)
 
 
+def _refuse_flags(op: str, *positional: object) -> None:
+    """By position, PyTorch's first flag is `unbiased`, where the other reductions have keepdims."""
+    if isinstance(positional[0], bool) or positional[1:]:
+        raise TypeError(f"{op}: give unbiased= and keepdim= by name")
+
+
 def var(
     a: Operand,
     axes: Axes = None,
+    *flags: bool,
     keepdims: bool = False,
-    *,
     axis: Axes = None,
     dim: Axes = None,
     keepdim: bool = False,
@@ -123,26 +134,46 @@ def var(
     unbiased: bool = True,
 ) -> Tensor:
     """sum((a - mean)^2) / (n - correction). The default is unbiased, as in PyTorch."""
+    _refuse_flags("var", axes, *flags)
     a, axes = with_axes("var", a, axes, axis, dim)
-    freedom = reduced_sizes(a.shape, axes).values - (correction if unbiased else 0)
+    count = reduced_sizes(a.shape, axes).values
+    freedom = builtins.max(count - (correction if unbiased else 0), 0)
+    # A power of two divides exactly. Above sqrt(count), it keeps the sum below the variance.
+    shrink = 2.0 ** (count.bit_length() // 2 + 1)
+    a = a / shrink
+    # Measured from one of their own, equal values are exactly 0, however their mean would round.
+    a = a - a.detach()[tuple(slice(1 if i in axes else None) for i in range(a.ndim))]
     squares = (a - Mean(axes, keepdims=True)(a)) ** 2
-    return Summation(axes, keepdims or keepdim)(squares) / builtins.max(freedom, 0)
+    return Summation(axes, keepdims or keepdim)(squares) / (freedom / shrink**2)
+
+
+def _magnitude(a: Tensor, axes: Shape) -> Tensor:
+    """A constant power of two, such that the squares of a / magnitude are well within range."""
+    largest = (Max if a.numel() else Summation)(axes, keepdims=True)(abs(a.detach()))
+    limit = 2.0 ** (np.finfo(a.dtype).maxexp * 2 // 3)  # leaves room for the gradient
+    return 2.0 ** (log(clip(largest, 1 / limit, limit)) / math.log(2)).long().to(a.dtype)
 
 
 def std(
     a: Operand,
     axes: Axes = None,
+    *flags: bool,
     keepdims: bool = False,
-    *,
     axis: Axes = None,
     dim: Axes = None,
     keepdim: bool = False,
     correction: float = 1,
     unbiased: bool = True,
 ) -> Tensor:
-    """The square root of `var`."""
+    """The square root of `var`, also where that overflows. Its slope is 0 where it is 0."""
+    _refuse_flags("std", axes, *flags)
     a, axes = with_axes("std", a, axes, axis, dim)
-    return sqrt(var(a, axes, keepdims or keepdim, correction=correction, unbiased=unbiased))
+    scale = _magnitude(a.to(floating(a.dtype)), axes)
+    variance = var(
+        a / scale, axes, keepdims=keepdims or keepdim, correction=correction, unbiased=unbiased
+    )
+    flat = variance == 0
+    return where(flat, 0, sqrt(where(flat, 1, variance))) * reshape(scale, variance.shape)
 
 
 class Max(Reduction):

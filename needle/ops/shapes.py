@@ -62,9 +62,7 @@ def broadcast_to(a: Operand, shape: Sizes) -> Tensor:
 
 def reduce_to(device: Device, op: str, a: Array, kept: Shape, shape: Shape) -> Array:
     """Reduce `a` over the axes where `kept` is 1, and give the result this shape."""
-    if a.dtype.kind != "f":
-        a = device.cast(a, int64)
-    out = device.empty(shape, int64 if op == "argmax" else a.dtype)
+    out = device.empty(shape, a.dtype if a.dtype.kind == "f" and op != "argmax" else int64)
     device.reduce(op, out.reshape(kept), a)
     return out
 
@@ -149,6 +147,8 @@ def flatten(a: Operand, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge the axes from `start_dim` to `end_dim`, both included."""
     a = as_tensor(a)
     first, last = (as_axis("flatten", axis, max(a.ndim, 1)) for axis in (start_dim, end_dim))
+    if first > last:
+        raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
     merged = math.prod(a.shape[first : last + 1])
     return Reshape((*a.shape[:first], merged, *a.shape[last + 1 :]))(a)
 
@@ -193,9 +193,13 @@ def _some_tensors(op: str, tensors: Sequence[Operand]) -> list[Tensor]:
 
 
 def cat(tensors: Sequence[Operand], axis: int | None = None, *, dim: int | None = None) -> Tensor:
-    """Join tensors along an axis that they have, by default the first."""
+    """Join tensors along an axis that they have, by default the first. `tensor([])` fits any."""
     parts = _some_tensors("cat", tensors)
-    return Cat(as_axis("cat", one_axis("cat", 0, axis=axis, dim=dim), parts[0].ndim))(*parts)
+    if not (shapes := [x.shape for x in parts if x.shape != (0,)]):
+        return Cat(0)(*parts)
+    at = as_axis("cat", one_axis("cat", 0, axis=axis, dim=dim), len(shapes[0]))
+    nothing = Reshape((*shapes[0][:at], 0, *shapes[0][at + 1 :]))
+    return Cat(at)(*(nothing(x) if x.shape == (0,) else x for x in parts))
 
 
 def stack(tensors: Sequence[Operand], axis: int | None = None, *, dim: int | None = None) -> Tensor:

@@ -1,16 +1,17 @@
-"""softmax, and the ops and the loss that are built like it."""
+"""softmax, and the ops and the losses that are built like it."""
 
 import math
 
 import numpy as np
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
+from needle.autograd.backward import needed
 from needle.autograd.modes import mode
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import floating
 from needle.backend.shapes import Axes, as_axes, one_axis
 from needle.ops.choices import where
-from needle.ops.functions import exp, log
+from needle.ops.functions import exp, log, sigmoid
 from needle.ops.reductions import Max, Summation, summation, with_axes
 from needle.ops.shapes import reshape
 
@@ -35,7 +36,8 @@ def logsumexp(
     top = _top(a, axes)
     top = where(abs(top) == math.inf, 0, top)
     total = summation(exp(a - top), axes, keepdims or keepdim)
-    return log(total) + reshape(top, total.shape)
+    nothing = total == 0  # log's slope is infinite there, and would turn exp's 0 into NaN
+    return where(nothing, -math.inf, log(total + nothing)) + reshape(top, total.shape)
 
 
 def softmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
@@ -85,3 +87,19 @@ class ScaleRows(KernelOp):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (factors,) = arrays
         return device.apply("multiply", self.matrix, factors[:, None])
+
+
+class SigmoidCrossEntropy(KernelOp):
+    """Each loss, from float logits z and targets y: ((z > 0) - y) z + softplus(-|z|)."""
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        z, y = arrays
+        miss = device.apply("subtract", device.apply_as(z.dtype, "less", 0, z), y)
+        # An infinite logit costs nothing if it is right, but 0 * inf is NaN.
+        cost = device.apply("multiply", miss, device.apply("where", miss, z, 0))
+        tail = device.apply("softplus", device.apply("negate", device.apply("abs", z)))
+        return device.apply("add", cost, tail)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (z, y), (for_z, for_y) = node.inputs, needed(node)
+        return grad * (sigmoid(z) - y) if for_z else None, -grad * z if for_y else None

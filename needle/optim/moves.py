@@ -1,10 +1,15 @@
-"""The lines that update rules are made of. Each is one kernel, and so one pass over memory.
+"""The lines that update rules are made of. Most are one kernel, and so one pass over memory.
 
 A name that ends in an underscore changes its first argument in place.
 """
 
+import math
+from functools import lru_cache
+
+import numpy as np
+
 from needle.autograd import KernelOp, Tensor
-from needle.backend import Array, Arrays, Device
+from needle.backend import Array, Arrays, Device, DType
 from needle.ops.mutation import Write
 
 _COUNT, _DESCEND, _ADAM = Write("add", 1), Write("descend"), Write("adam")
@@ -65,8 +70,20 @@ def average_(m: Tensor, beta: float, g: Tensor) -> None:
 
 
 def average_square_(v: Tensor, beta: float, g: Tensor) -> None:
-    """v = beta * v + (1 - beta) * g^2"""
+    """v = beta * v + (1 - beta) * g^2, or 0 where that is subnormal, and so slow to compute on."""
     Write("decay_square", beta, 1 - beta)(v, v, g)
+
+
+@lru_cache(maxsize=64)
+def hides_subnormals(eps: float, dtype: DType) -> bool:
+    """Whether sqrt(v) + eps rounds to eps for every subnormal v."""
+    return eps * float(np.finfo(dtype).eps) > math.sqrt(np.finfo(dtype).tiny)
+
+
+def average_tiny_square_(v: Tensor, beta: float, g: Tensor) -> None:
+    """`average_square_`, but v is above 0 wherever g is not 0: a step must not be m / eps."""
+    least = abs(g).minimum(float(np.finfo(v.dtype).smallest_subnormal))
+    Write("maximum")(v, plus(v * beta, 1 - beta, g * g), least)
 
 
 def adam_step_(p: Tensor, rate: Tensor, m: Tensor, v: Tensor, eps: Tensor) -> None:

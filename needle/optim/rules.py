@@ -11,8 +11,10 @@ from needle.optim.moves import (
     adam_step_,
     average_,
     average_square_,
+    average_tiny_square_,
     count_,
     descend_,
+    hides_subnormals,
     plus,
     scale_and_add_,
     unbias,
@@ -101,7 +103,10 @@ class Adam(Optimizer):
 
         g = self.decay(p, grad, group) if group["weight_decay"] else grad
         average_(m, beta1, g)
-        average_square_(v, beta2, g)
+        if hides_subnormals(group["eps"] * (1 - beta2) ** 0.5, v.dtype):
+            average_square_(v, beta2, g)
+        else:
+            average_tiny_square_(v, beta2, g)
         adam_step_(p, lr, m, v, eps)
 
 
