@@ -12,6 +12,8 @@ from needle.backend import Device, host, reference
 from needle.backend.protocol import KERNELS
 from needle.backend.steps import Call, Callback, Product, Ref, Tile, ref_to
 
+__name__ = "needle.backend_sealed"  # where a real one would live, whose Python jit does not follow
+
 
 class Sealed:
     def __init__(self, values, parent=None):

@@ -35,7 +35,8 @@ def test_a_second_backward_adds_or_replaces_by_the_spelling(make, second):
     for expected in 24, second:
         y.backward()
         close(x.grad, expected)
-    assert h.grad is None
+    with pytest.warns(UserWarning, match="retain_grad"):
+        assert h.grad is None
 
 
 def test_a_deep_graph_needs_no_recursion():
@@ -237,8 +238,6 @@ def test_updates_in_place():
     total *= 3
     total.backward()
     close(w.grad, [3, 3, 3])
-    with pytest.raises(RuntimeError, match="no gradient"):
-        view[0] = total
     with pytest.raises(TypeError, match="int64"):
         ndl.arange(3).mul_(0.5)
     with pytest.raises(ValueError, match="broadcast"):
@@ -533,3 +532,20 @@ def test_a_gradient_without_a_graph_is_never_taken_for_a_constant_that_it_is_not
         ndl.grad(f)(1.0)
     constant = f(leaf(1))
     close(ndl.grad(lambda v: v * constant)(1.0), 12)
+
+
+def test_an_op_may_keep_its_slope_in_a_buffer_that_it_reuses():
+    class Sin(ndl.TensorOp):
+        def __init__(self):
+            self.slope = np.zeros(1, "f")
+
+        def compute(self, x):
+            np.cos(x, out=self.slope)
+            return np.sin(x)
+
+        def gradient(self, grad, node):
+            return grad * self.slope
+
+    op, a, b = Sin(), leaf([0]), leaf([3])
+    (op(a) + op(b)).backward()
+    close([a.grad.item(), b.grad.item()], np.cos([0, 3]))

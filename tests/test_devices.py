@@ -92,11 +92,11 @@ def test_a_checkpoint_moves_between_devices(tmp_path):
 def test_a_replay_follows_values_in_the_hosts_memory():
     w, mask = ndl.ones(2, device=FAR), np.ones(2, "f")
     f = ndl.jit(lambda x: x * w * mask)
-    for i in range(5):
-        mask[0] = i
+    for i in range(8):
+        mask[0] = i // 4
         result = f(np.float32([2, i]))
-        assert result.tolist() == [2 * i, i] and result.device is w.device
-    assert f.counts["replayed"] == 3
+        assert result.tolist() == [2 * (i // 4), i] and result.device is w.device
+    assert f.counts["replayed"] == 4
     with pytest.raises(RuntimeError, match="had a copy"):
         ndl.jit(lambda x: x.add_(w))(np.ones(2, "f"))
 
@@ -104,6 +104,7 @@ def test_a_replay_follows_values_in_the_hosts_memory():
 def test_a_download_in_a_jitted_function_is_never_stale():
     w = ndl.zeros(1, device=FAR)
     for f in ndl.jit(lambda x: w.cpu() + x), ndl.jit(lambda x: (w + x.to(FAR)).cpu()):
-        for i in range(5):
-            w.fill_(i)
-            assert f(ndl.ones(1)).tolist() == [i + 1]
+        with pytest.warns(UserWarning, match="runs eagerly"):
+            for i in range(5):
+                w.fill_(i)
+                assert f(ndl.ones(1)).tolist() == [i + 1]

@@ -1,7 +1,6 @@
 import argparse
 import gc
 import itertools
-import threading
 import weakref
 
 import numpy as np
@@ -41,15 +40,16 @@ def test_a_number_argument_is_followed(backend):
         (np.asarray, "asarray"),
         (np.arctan, "arctan"),
         (print, "print"),
-        (lambda x: x.cached_data, "cached_data"),
+        (lambda x: x.cached_data.shape, "cached_data"),
         (lambda x: x[x > 0], "mask"),
-        (lambda x: optim.StepLR(optim.SGD([leaf(1)]), 5).step(), "schedule"),
     ],
 )
-def test_reading_a_value_raises(read, name):
-    with pytest.raises(RuntimeError, match=f"jit: .*{name}"):
-        ndl.jit(read)(ndl.ones(1))
-    assert ndl.ones(1).item() == 1
+def test_a_function_that_reads_a_value_runs_eagerly(read, name):
+    f = ndl.jit(read)
+    with pytest.warns(UserWarning, match=f"jit: .*{name}"):
+        for value in 1.0, 2.0, -1.0, 3.0:
+            assert repr(f(ndl.tensor([value]))) == repr(read(ndl.tensor([value])))
+    assert f.counts["replayed"] == 0
 
 
 def test_on_the_numpy_backend_it_simply_runs():
@@ -89,58 +89,6 @@ def test_python_state_is_followed(monkeypatch):
         identical(f(x), function(x))
         assert f(x) != before
     assert f.counts["replayed"] >= 6
-
-
-def test_hidden_state_raises_on_the_second_call(monkeypatch):
-    monkeypatch.setattr(threading, "active_count", lambda: 1)
-    count, numbers, batches = 0, itertools.count(), iter(ndl.eye(3))
-
-    def counter(x):
-        nonlocal count
-        count += 1
-        return x * count
-
-    for function in [
-        counter,
-        lambda x: x * next(numbers),
-        lambda x: x + next(batches),
-        lambda x: x * np.random.rand(),
-        lambda x: x + ndl.tensor(np.random.rand(3)),
-        lambda x: x[np.random.permutation(3)],
-        lambda x: x if np.random.rand() < 0.999 else -x,
-        lambda x: ndl.manual_seed(0) or x * ndl.rand(3),
-        lambda x, rng=np.random.default_rng(0): x * rng.random(3),  # noqa: B008
-        lambda x: (x, next(numbers)),
-    ]:
-        f = ndl.jit(function)
-        f(ndl.ones(3))
-        with pytest.raises(RuntimeError, match="counter, numpy randomness"):
-            f(ndl.ones(3))
-
-
-def test_randomness_that_may_be_another_threads_is_neither_replayed_nor_an_error(monkeypatch):
-    monkeypatch.setattr(threading, "active_count", lambda: 2)
-    f = ndl.jit(lambda x: x if np.random.rand() < 2 else -x)
-    assert [f(ndl.ones(1)).item() for _ in range(5)] == [1] * 5 and f.counts["replayed"] == 0
-
-
-def test_audits_widen_but_never_stop():
-    hidden, runs, x = np.ones(1), [], ndl.ones(1)
-    f = ndl.jit(lambda x: runs.append(0) or x * float(hidden[0]))
-    audits = []
-    for i in range(15_000):
-        f(x)
-        audits += [i] * (len(runs) - len(audits))
-    gaps = np.diff(audits) - 1
-    assert (
-        audits[:2] == [0, 1]
-        and (np.diff(gaps) >= 0).all()
-        and gaps[-2] == gaps[-1] == jitted.MAX_AUDIT_GAP
-    )
-    hidden[0] = 2
-    with pytest.raises(RuntimeError, match="multiply"):
-        for _ in range(jitted.MAX_AUDIT_GAP + 1):
-            f(x)
 
 
 def stepper(w, optimizer):
@@ -367,10 +315,13 @@ def test_state_kept_in_python_objects_is_never_stale():
         return step, lambda step, x: [step(x), memory["h"]]
 
     assert run_both(lambda: make(always=False)) > 0
-    with pytest.warns(UserWarning, match="stores a new tensor"):
+    with pytest.warns(UserWarning, match="changes `memory`"):
         assert run_both(lambda: make(always=True)) == 0
-    with pytest.raises(RuntimeError, match="changed a list or dict"):
-        ndl.jit(lambda params: params.update(w=params["w"] + 1))({"w": ndl.ones(1)})
+    update, params = ndl.jit(lambda p: p.update(w=p["w"] + 1)), {"w": ndl.zeros(1)}
+    with pytest.warns(UserWarning, match="changes `an argument`"):
+        assert [update(params) or params["w"].item() for _ in range(5)] == [1, 2, 3, 4, 5]
+    with pytest.raises(RuntimeError, match="changed a list or dict of arrays"):
+        update({"w": np.ones(1)})
 
 
 def test_a_users_op_is_replayed_as_a_call():
@@ -393,7 +344,8 @@ def test_a_users_op_is_replayed_as_a_call():
         return ndl.grad(lambda x: (op()(x * 2) ** 2).sum()), lambda step, x: [step(x)]
 
     assert run_both(lambda: make(Cumsum)) > 0
-    assert run_both(lambda: make(Stateful)) == 0
+    with pytest.warns(UserWarning, match="stored on Stateful"):
+        assert run_both(lambda: make(Stateful)) == 0
 
 
 def test_a_batch_that_is_unlike_the_last_is_noticed():
@@ -428,9 +380,11 @@ def test_methods_and_nested_functions():
         assert [f(np.ones(1)).item() for f in (a, b, both)] == [a.k, 3, 3 * a.k]
 
 
-def test_the_cache_is_bounded_and_holds_no_arguments():
+def test_the_cache_is_bounded_and_holds_no_arguments(monkeypatch):
+    monkeypatch.setattr(jitted, "FIRST_CREDIT", 1000)
+    monkeypatch.setattr(jitted, "MAX_MISSES", 1000)
     f = ndl.jit(lambda x, k: x * k)
-    for k in range(3 * jitted.MAX_RECORDINGS):
+    for k in range(jitted.MAX_RECORDINGS + 10):
         array = np.ones(3)
         settle(f, array, k)
     assert sum(map(len, f._variants.values())) == jitted.MAX_RECORDINGS

@@ -152,3 +152,13 @@ def test_a_layer_is_made_before_it_is_called(layer, x):
 def test_a_tool_says_what_it_takes(call, words):
     with pytest.raises(TypeError, match=words):
         call()
+
+
+@pytest.mark.parametrize("make", [ndl.Tensor, nn.Parameter])
+def test_a_weight_that_its_update_replaced_is_explained(make):
+    w = make(1.0)
+    (w * w).backward()
+    w = w - 0.1 * w.grad
+    (w * w).backward()
+    with pytest.warns(UserWarning, match="w -= lr"):
+        assert w.grad is None

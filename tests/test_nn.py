@@ -169,7 +169,7 @@ def test_a_step_uses_the_gradient_up():
         optimizer.step()
         close(w.grad, 5)
     close(w, -10)
-    close(optim.clip_grad_norm([w], 1), 0)
+    close(optim.clip_grad_norm([w], 1), 5)
     with pytest.raises(RuntimeError, match="no parameter has a gradient"):
         optimizer.step()
 

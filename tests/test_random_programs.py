@@ -5,6 +5,7 @@ RANDOM_PROGRAMS sets how many to try.
 """
 
 import os
+from functools import partial
 
 import numpy as np
 from helpers import BACKENDS, REPLAYING, identical, placed
@@ -63,7 +64,7 @@ def test_everything_agrees(program):
 
     # The recording is made on other values, which the replay must not remember.
     for device in REPLAYING:
-        jitted = ndl.jit(lambda xs: with_needle(program, xs))
+        jitted = ndl.jit(partial(with_needle, program._replace(inputs=None)))
         originals = [a.copy() for a in program.inputs]
         for values in [0.5] * len(originals), [-1.5] * len(originals), originals:
             for array, value in zip(program.inputs, values, strict=True):

@@ -84,8 +84,6 @@ def test_arguments_have_pytorchs_places_and_defaults(torch):
         lambda: nn.L1Loss("sum"),
         lambda: nn.CrossEntropyLoss(ndl.ones(3)),
         lambda: nn.BCEWithLogitsLoss(ndl.ones(3)),
-        lambda: nn.ReLU(True),
-        lambda: nn.ReLU(inplace=True),
         lambda: nn.BatchNorm1d(3, momentum=None),
         lambda: nn.ReLU().load_state_dict({}, False),
         lambda: nn.ReLU().train("eval"),
@@ -103,7 +101,6 @@ def test_an_argument_that_would_lose_pytorchs_meaning_is_refused(call):
 @pytest.mark.parametrize(
     ("thing", "name", "default", "other"),
     [
-        (nn.ReLU(), "inplace", False, True),
         (nn.Dropout(), "inplace", False, True),
         (nn.Conv2d(1, 1, 1), "padding_mode", "zeros", "circular"),
         (nn.MaxPool2d(2), "ceil_mode", False, True),

@@ -21,7 +21,7 @@ from collections.abc import Iterator, Sequence
 from itertools import compress
 from operator import attrgetter
 
-from needle.autograd import writes
+from needle.autograd import versions, writes
 from needle.autograd.listener import Rule
 from needle.autograd.modes import mode
 from needle.autograd.slices import Pieces
@@ -47,6 +47,9 @@ def youngest_first(*roots: Tensor) -> list[Tensor]:
     found, unvisited = set(roots), list(roots)
     while unvisited:
         node = unvisited.pop()
+        for x in node.inputs:
+            if x.born > node.born:  # it has changed in place since
+                versions.rewind(node)
         for x in compress(node.inputs, node.tracked):
             if x not in found:
                 found.add(x)

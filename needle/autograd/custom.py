@@ -6,8 +6,10 @@ import threading
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from needle.autograd.modes import mode
+import numpy as np
+
 from needle.autograd.tensor import Tensor
+from needle.autograd.writes import check_current
 from needle.backend import Array, Arrays, Device
 
 if TYPE_CHECKING:
@@ -31,18 +33,28 @@ class Calls:
 _calls: weakref.WeakValueDictionary[int, Calls] = weakref.WeakValueDictionary()
 
 
-def _state(op: TensorOp) -> State:
-    """The attributes, slots included. A dict is copied, since it may be used as a cache."""
+def _state(op: TensorOp, copies: State) -> State:
+    """The attributes, slots included, with copies of those that can change in place.
+
+    One of the earlier `copies` serves again if it is still right, as a constant array's is.
+    """
     parts = object.__getstate__(op)
     attributes, slots = parts if isinstance(parts, tuple) else (parts, None)
     state = {**(attributes or {}), **(slots or {})}
-    return {name: x.copy() if type(x) is dict else x for name, x in state.items()}
+    for name, x in state.items():
+        if type(x) in (dict, list, np.ndarray):
+            state[name] = x.copy() if _differs(x, copies.get(name)) else copies[name]
+    return state
 
 
 def _differs(a: Any, b: Any) -> bool:
-    if type(a) is dict and type(b) is dict:
+    if a is b or type(a) is not type(b):
+        return a is not b
+    if type(a) is np.ndarray:
+        return (a.shape, a.dtype, a.tobytes()) != (b.shape, b.dtype, b.tobytes())
+    if type(a) is dict:
         return a.keys() != b.keys() or any(a[key] is not b[key] for key in a)
-    return a is not b
+    return type(a) is not list or list(map(id, a)) != list(map(id, b))
 
 
 def _changes(state: State, other: State) -> State:
@@ -52,12 +64,8 @@ def _changes(state: State, other: State) -> State:
 def compute_on_host(op: TensorOp, device: Device, arrays: Arrays) -> tuple[Array, Any]:
     calls = _calls.setdefault(id(op), Calls(op))
     with calls.lock:
-        before = _state(op)
         result = device.call(op.compute, *arrays)
-        calls.latest = after = _state(op)
-    if _changes(after, before):
-        for listener in mode.listeners:
-            listener.op_changed(op)
+        calls.latest = after = _state(op, calls.latest)
     return result, (calls, after)
 
 
@@ -76,6 +84,7 @@ def _gradient_as_it_ran(op: TensorOp, grad: Tensor, node: Tensor) -> Gradients:
 
 
 def checked_gradient(op: TensorOp, grad: Tensor, node: Tensor) -> Gradients:
+    check_current(type(op).__name__, (*node.inputs, node))  # it may read them without any op
     parts = _gradient_as_it_ran(op, grad, node)
     rule = f"{type(op).__name__}.gradient"
     if len(parts) != len(node.inputs):

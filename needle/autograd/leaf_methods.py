@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,9 +14,14 @@ from needle.backend.devices import DeviceLike
 
 if TYPE_CHECKING:
     from needle.autograd.operands import Operand
-    from needle.autograd.spent import Lost
+    from needle.autograd.spent import Lost, Use
     from needle.autograd.tensor import Tensor
 
+_NO_LEAF = (
+    "this tensor is the result of an op, so its .grad is None. If it is a weight, "
+    "`w = w - lr * w.grad` has replaced the leaf: write `with ndl.no_grad(): w -= lr * w.grad`. "
+    "Otherwise call retain_grad() on it before backward()"
+)
 _GRAPH_FIELDS = {
     "op",
     "inputs",
@@ -23,6 +29,9 @@ _GRAPH_FIELDS = {
     "saved",
     "retains_grad",
     "_spent_grad",
+    "_use",
+    "_former",
+    "_detached_at",
     "_twin",
     "_original",
 }
@@ -34,6 +43,11 @@ class LeafMethods(Readers):
     _accumulates = True  # PyTorch's spelling
     _grad: Tensor | None = None
     _spent_grad: Tensor | Lost | None = None
+    _zeroed = False  # whether zero_grad() has ever been called for it
+    _mixed = False  # for a gradient: whether it sums passes from both sides of a step
+    _use: Use  # for a spent gradient
+    _former: Tensor | None = None  # itself, before its last change in place
+    _detached_at = 0  # no older tensor is a view of this one, as far as the graph goes
     _twin: Tensor | None = None  # twins.py explains these two
     _original: weakref.ref[Tensor] | None = None
 
@@ -53,7 +67,10 @@ class LeafMethods(Readers):
     @property
     def grad(self) -> Tensor | None:
         """The gradient that `backward()` left here: on a leaf, or after `retain_grad()`."""
-        return ndl.autograd.spent.readable_grad(self._tensor)
+        grad = ndl.autograd.spent.readable_grad(self._tensor)
+        if grad is None and self._tensor.op is not None and not self.retains_grad:
+            warnings.warn(_NO_LEAF, stacklevel=2)
+        return grad
 
     @grad.setter
     def grad(self, value: Operand | None) -> None:
@@ -72,7 +89,9 @@ class LeafMethods(Readers):
 
     def detach(self) -> Tensor:
         """The same memory, without the graph."""
-        return ndl.autograd.primitives.Detach()(self._tensor)
+        alias = ndl.autograd.primitives.Detach()(self._tensor)
+        alias._detached_at = alias.born
+        return alias
 
     @property
     def data(self) -> Tensor:

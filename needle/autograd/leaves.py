@@ -27,7 +27,7 @@ from needle.autograd.primitives import (
     gradient_dtype,
     zero_gradient,
 )
-from needle.autograd.spent import store_grad, unspent_grad
+from needle.autograd.spent import add_to_grad, store_grad, unspent_grad
 from needle.autograd.tensor import Tensor
 from needle.backend import Device, devices
 from needle.backend.devices import DeviceLike
@@ -89,14 +89,10 @@ def replace_values(x: Tensor, new: Tensor) -> None:
 
 def assign_data(x: Tensor, value: Operand) -> None:
     given = as_tensor(value, beside=x)
+    writes.check_current("data", [x])  # new memory would hide that its graph is out of date
     # `x.data -= y` has done its work in place, and now assigns x's own memory back.
-    if _place(given) != _place(x):
+    if writes.place(given) != writes.place(x):
         replace_values(x, copy_of(given, x.device))
-
-
-def _place(x: Tensor) -> tuple[Any, ...]:
-    storage = x.device.storage
-    return storage, storage.address(x._array), x.shape, x._array.strides, x.dtype
 
 
 def assign_grad(x: Tensor, value: Operand | None) -> None:
@@ -139,6 +135,8 @@ def backward(root: Tensor, out_grad: Operand | None) -> None:
             "backward: this tensor depends on nothing that requires a gradient; it was "
             "computed under no_grad, or from leaves made without requires_grad=True"
         )
+    if writes.followed:
+        writes.check_current("backward", [root])
     for listener in mode.listeners:
         listener.backward_began()
     nodes = youngest_first(root)
@@ -154,8 +152,7 @@ def backward(root: Tensor, out_grad: Operand | None) -> None:
             if x.op is not None and all_of_the_course:
                 retained.append(x)
             elif x._accumulates:
-                held = unspent_grad(x)
-                store_grad(x, grad if held is None else held + grad)
+                add_to_grad(x, grad)
         if of_the_course:
             _replace(of_the_course, retained, grads)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from needle.backend import Device
+from needle.backend import Arrays, Device
 from needle.backend.protocol import Kernel
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from needle.autograd.tensor import Tensor
 
 Rule: TypeAlias = Callable[["Tensor", "Tensor"], Sequence[Any]]
-Field: TypeAlias = Literal["_array", "_grad"]
+Field: TypeAlias = Literal["_array", "_grad", "_spent_grad", "op"]
 
 
 class Listener:
@@ -33,6 +33,10 @@ class Listener:
         """Return what to call in a kernel's place."""
         return kernel
 
+    def substitute(self, arrays: Arrays) -> Arrays:
+        """Return the arrays for an op to compute on: these, or views of the same values."""
+        return arrays
+
     def wrap_rule(self, rule: Rule) -> Rule:
         """Return what to call in the place of rule(grad, node)."""
         return rule
@@ -40,17 +44,14 @@ class Listener:
     def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
         """An op has run."""
 
-    def op_changed(self, op: TensorOp) -> None:
-        """A user's op has stored something on itself."""
-
     def backward_began(self) -> None:
         """`backward()` was called."""
 
     def touching(self, tensor: Tensor, field: Field) -> None:
-        """A tensor's array is about to be replaced, or its gradient to be read or written."""
+        """A tensor's array or op is about to be replaced, or its gradient read or written."""
 
-    def reading_setting(self, owner: object, name: str) -> None:
-        """Python is about to read an attribute that kernels otherwise get as a tensor."""
+    def reading_spent(self, tensor: Tensor) -> None:
+        """A tensor has no unspent gradient, and its spent one, if any, is about to be read."""
 
     def leaving_ops(self, what: str) -> None:
         """Python is about to do what no op does, such as to read a value by `item()`."""
@@ -59,10 +60,10 @@ class Listener:
         """Kernels have run without their ops. These are their names and seconds."""
 
 
-def tapped(device: Device, listeners: Sequence[Listener]) -> Device:
+def tapped(device: Device, arrays: Arrays, listeners: Sequence[Listener]) -> tuple[Device, Arrays]:
     for listener in listeners:
-        device = listener.tap(device)
-    return device
+        device, arrays = listener.tap(device), listener.substitute(arrays)
+    return device, arrays
 
 
 def announce(

@@ -280,29 +280,29 @@ class Methods(Operators):
         return ndl.ops.pad(self, widths)
 
     def add_(self, b: Operand) -> Tensor:
-        """self += b, in place and outside the graph."""
-        return ndl.ops.mutation.update("add", self._tensor, b)
+        """self += b, in place."""
+        return ndl.ops.mutation.update(ndl.ops.add, self._tensor, b)
 
     def sub_(self, b: Operand) -> Tensor:
-        """self -= b, in place and outside the graph."""
-        return ndl.ops.mutation.update("subtract", self._tensor, b)
+        """self -= b, in place."""
+        return ndl.ops.mutation.update(ndl.ops.subtract, self._tensor, b)
 
     def mul_(self, b: Operand) -> Tensor:
-        """self *= b, in place and outside the graph."""
-        return ndl.ops.mutation.update("multiply", self._tensor, b)
+        """self *= b, in place."""
+        return ndl.ops.mutation.update(ndl.ops.multiply, self._tensor, b)
 
     def div_(self, b: Operand) -> Tensor:
-        """self /= b, in place and outside the graph."""
-        return ndl.ops.mutation.update("divide", self._tensor, b)
+        """self /= b, in place."""
+        return ndl.ops.mutation.update(ndl.ops.divide, self._tensor, b)
 
     def copy_(self, value: Operand) -> Tensor:
-        """self[...] = value, in place and outside the graph."""
+        """self[...] = value, in place."""
         return ndl.ops.mutation.assign(self._tensor, ..., value)
 
     fill_ = copy_
 
     def zero_(self) -> Tensor:
-        """Fill with zeros, in place and outside the graph."""
+        """Fill with zeros, in place."""
         return self.copy_(0)
 
     def to(

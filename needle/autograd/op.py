@@ -11,6 +11,7 @@ from needle.autograd.listener import announce, tapped
 from needle.autograd.modes import mode
 from needle.autograd.operands import Operand, as_tensors
 from needle.autograd.tensor import Tensor, wrap
+from needle.autograd.writes import check_current, followed
 from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.utils.reprs import with_settings
 
@@ -35,6 +36,8 @@ class TensorOp:
 
     differentiable = True  # False keeps the result out of the graph, as for a comparison
     reads_values = True  # False if the gradient is right even after a change in place
+    needs_current_inputs = True  # False if it may take a stale view; see versions.py
+    stands_for_leaf = False  # True if its result is what a transform differentiates by
     output_device: Device | None = None  # by default, that of the inputs
 
     def __call__(self, *operands: Operand) -> Tensor:
@@ -54,8 +57,13 @@ class TensorOp:
             arrays.append(x._array)
             tracked.append(x.requires_grad)
 
+        if followed and self.needs_current_inputs:
+            check_current(type(self).__name__, inputs)
         device, listeners = self.output_device or device, mode.listeners
-        result = self.compute_on(tapped(device, listeners) if listeners else device, arrays)
+        if listeners:
+            result = self.compute_on(*tapped(device, arrays, listeners))
+        else:
+            result = self.compute_on(device, arrays)
         node = wrap(result, device)
         if type(result) is tuple:
             node._array, node.saved = result

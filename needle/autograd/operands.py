@@ -59,4 +59,6 @@ def _converted(operand: Any, device: Device, partner: DType | None) -> Tensor:
 def _constant(number: float, sign: float, partner: DType, device: Device) -> Tensor:
     """Made once, as if before the program began. `sign` tells the cache 0.0 from -0.0."""
     array = device.full((), number, promote_scalar(partner, number))
-    return wrap(device.storage.broadcast(array, ()), device)
+    constant = wrap(device.storage.broadcast(array, ()), device)
+    constant.born = 0
+    return constant

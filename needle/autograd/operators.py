@@ -101,19 +101,19 @@ class Operators(LeafMethods):
         return ndl.ops.logical_not(self)
 
     def __iadd__(self, b: Operand) -> Tensor:
-        return ndl.ops.mutation.augment(ndl.ops.add, self._tensor, b)
+        return ndl.ops.mutation.update(ndl.ops.add, self._tensor, b)
 
     def __isub__(self, b: Operand) -> Tensor:
-        return ndl.ops.mutation.augment(ndl.ops.subtract, self._tensor, b)
+        return ndl.ops.mutation.update(ndl.ops.subtract, self._tensor, b)
 
     def __imul__(self, b: Operand) -> Tensor:
-        return ndl.ops.mutation.augment(ndl.ops.multiply, self._tensor, b)
+        return ndl.ops.mutation.update(ndl.ops.multiply, self._tensor, b)
 
     def __itruediv__(self, b: Operand) -> Tensor:
-        return ndl.ops.mutation.augment(ndl.ops.divide, self._tensor, b)
+        return ndl.ops.mutation.update(ndl.ops.divide, self._tensor, b)
 
     def __ipow__(self, b: Operand) -> Tensor:
-        return ndl.ops.mutation.augment(ndl.ops.power, self._tensor, b)
+        return ndl.ops.mutation.update(ndl.ops.power, self._tensor, b)
 
     def __getitem__(self, key: Any) -> Tensor:
         return ndl.ops.indexing.index(self._tensor, key)

@@ -22,11 +22,10 @@ class Seeds(KernelOp):
         return node.saved
 
 
-def _root(outputs: Sequence[Tensor], seeds: Sequence[Operand | None]) -> Tensor:
-    saved = [seed_for(y, seed) for y, seed in zip(outputs, seeds, strict=True)]
-    root = wrap(saved[0]._array, saved[0].device)
+def root_above(outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> Tensor:
+    root = wrap(seeds[0]._array, seeds[0].device)
     root.op, root.inputs, root.tracked = Seeds(), tuple(outputs), [True] * len(outputs)
-    root.saved = saved
+    root.saved = seeds
     return root
 
 
@@ -37,7 +36,7 @@ def partials(
     if not outputs or not inputs:
         return {}
     start, chosen, oldest = writes.tick(), set(inputs), min(x.born for x in inputs)
-    root = _root(outputs, seeds)
+    root = root_above(outputs, [seed_for(y, seed) for y, seed in zip(outputs, seeds, strict=True)])
     nodes = youngest_first(root)
     ends = {node: x for node in nodes if (x := twins.original(node)) is not None and x in chosen}
     wanted = set(ends)  # and all that depends on them

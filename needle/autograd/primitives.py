@@ -53,13 +53,13 @@ class Convert(KernelOp):
 class Copy(Convert):
     """`Convert`, outside the graph."""
 
-    differentiable = False
+    differentiable = needs_current_inputs = False
 
 
 class Detach(KernelOp):
     """The same memory, outside the graph, and perhaps on another device of the same storage."""
 
-    differentiable = False
+    differentiable = needs_current_inputs = False
 
     def __init__(self, device: Device | None = None) -> None:
         self.output_device = device
@@ -79,6 +79,10 @@ class Tie(KernelOp):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         return grad, *(None for _ in node.inputs[1:])
+
+
+class Variable(Tie):
+    stands_for_leaf = True
 
 
 class DeadEnd(KernelOp):

@@ -26,11 +26,6 @@ def original(x: Tensor) -> Tensor | None:
     return x if x._original is None else x._original()
 
 
-def hand_over_twin(old: Tensor, new: Tensor) -> None:
-    if old._twin is not None:
-        new._twin, old._twin._original = old._twin, weakref.ref(new)
-
-
 def with_twins(roots: list[Tensor]) -> list[Tensor]:
     """Copy the graph behind the roots. No values are copied."""
     copies: dict[Tensor, Tensor] = {}

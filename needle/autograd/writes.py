@@ -2,13 +2,17 @@
 
 One clock dates every tensor and every write. A gradient rule may run only if nothing that it reads
 has been written since its node was made. The forward pass pays nothing for this.
+
+A write that the graph follows, as versions.py arranges, is dated apart. It spoils only the other
+views of that memory, and only if an op or a rule goes on to compute with one.
 """
 
 from __future__ import annotations
 
 import itertools
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from needle.backend import Array, Device
 
@@ -59,8 +63,22 @@ def share_stamp(array: Array, device: Device, stamp: Stamp, writer: object) -> N
 
 
 def written_since(x: Tensor, time: int) -> bool:
-    stamps = tuple(_stamps.get(id(x.device.owner(x._array)), ()))
-    return any(stamp.time > time for stamp in stamps)
+    if _latest.time <= time:
+        return False
+    stamps = _stamps.get(id(x.device.owner(x._array)))
+    return stamps is not None and any(stamp.time > time for stamp in tuple(stamps))
+
+
+def carry_over(x: Tensor, copy: Tensor) -> None:
+    """Give a copy of `x` the date of the last write to `x`."""
+    if stamps := _stamps.get(id(x.device.owner(x._array))):
+        _stamps_of(copy._array, copy.device)[0].time = max(stamp.time for stamp in tuple(stamps))
+
+
+def place(x: Tensor) -> tuple[Any, ...]:
+    """The same for two tensors only if they are the same view of the same memory."""
+    storage = x.device.storage
+    return storage, storage.address(x._array), x.shape, x._array.strides, x.dtype
 
 
 def changed_in_place(node: Tensor) -> Tensor | None:
@@ -79,3 +97,37 @@ def check_unchanged(node: Tensor) -> None:
             f"{type(node.op).__name__} was changed in place after the forward pass; compute the "
             "result again, or change a clone"
         )
+
+
+# By the id of an owner array: when the views were born that its followed writes have made stale.
+# The last write has a span of its own, after one for all the earlier ones.
+followed: dict[int, list[range]] = {}
+
+
+def note_followed_write(x: Tensor) -> None:
+    owner = x.device.owner(x._array)
+    if id(owner) not in followed:
+        weakref.finalize(owner, followed.pop, id(owner), None).atexit = False
+    spans = followed.get(id(owner), [])
+    earlier = [range(min(span.start for span in spans), spans[-1].stop)] if spans else []
+    followed[id(owner)] = [*earlier, range(x._detached_at, tick())]
+    if x._detached_at:  # to what it was detached from, this is a write like any other
+        note_write(x._array, x.device)
+
+
+def forget_followed_write(x: Tensor, after: int, before: int) -> None:
+    """Forget the last write to the memory of `x`, if it was made between these times."""
+    spans = followed.get(id(x.device.owner(x._array)))
+    if spans and after < spans[-1].stop < before:
+        spans.pop()
+
+
+def check_current(user: str, tensors: Iterable[Tensor]) -> None:
+    for x in tensors:
+        spans = followed.get(id(x.device.owner(x._array)))
+        if spans and any(x.born in span for span in spans):
+            raise RuntimeError(
+                f"{user}: the memory of a tensor of shape {x.shape} was changed in place through "
+                "another view, or after a gradient came to need it, and the graph cannot follow "
+                "that. Change a clone(), or assign to the whole tensor as in x[i] += y"
+            )

@@ -158,15 +158,16 @@ class Identity(Layer):
 
 
 class ReLU(Layer):
-    """max(x, 0), as a new tensor."""
-
-    inplace = Fixed(False)
+    """max(x, 0). With `inplace` it also overwrites x, as in PyTorch, which here saves nothing."""
 
     def __init__(self, inplace: bool = False) -> None:
-        if inplace:
-            self.inplace = inplace
+        if not isinstance(inplace, int):
+            raise TypeError("ReLU makes a layer, which is then called: write nn.ReLU()(x)")
+        self.inplace = inplace
 
     def forward(self, x: Operand) -> Tensor:
+        if self.inplace and isinstance(x, Tensor):
+            return x.copy_(ops.relu(x.clone()))
         return ops.relu(x)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from numpy.typing import DTypeLike
 from needle.autograd import Operand, Tensor
 from needle.autograd.leaves import replace_values, tensor
 from needle.autograd.modes import no_grad
-from needle.autograd.spent import unspent_grad
+from needle.autograd.spent import unspent_grad, zero_grad
 from needle.backend.devices import DeviceLike
 from needle.nn.blame import blame_layer
 from needle.ops.conversion import destination
@@ -52,6 +53,8 @@ def _members(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tup
     """The modules and tensors in `value`, however deep in lists, tuples and dicts."""
     if isinstance(value, Module | Tensor):
         yield name, value
+    elif callable(value) and isinstance(layer := inspect.unwrap(value), Module):  # a decorated one
+        yield name, layer
     elif isinstance(value, Mapping | list | tuple | deque) and id(value) not in above:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _members(f"{name}.{key}", item, (*above, id(value)))
@@ -194,10 +197,10 @@ class Module:
             parameter.requires_grad = requires_grad
         return self
 
-    def zero_grad(self) -> None:
-        """Drop every parameter's gradient."""
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop every parameter's gradient, or set it to zeros."""
         for parameter in self.parameters():
-            parameter.grad = None
+            zero_grad(parameter, set_to_none)
 
     @no_grad()
     def to(

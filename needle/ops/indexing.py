@@ -139,7 +139,10 @@ def index(a: Tensor, key: Any) -> Tensor:
         return Slice((key, ...))(a)
     if type(key) is slice:
         return Slice((_key_part(key),))(a)
-    chosen = select(a, key)
+    return take(a, select(a, key))
+
+
+def take(a: Tensor, chosen: Selection) -> Tensor:
     if not chosen.indices:
         return Slice(chosen.slices)(a)
     if any(part is not ... and part != slice(None) for part in chosen.slices):
@@ -169,10 +172,11 @@ def split(
 
 
 def flip(a: Operand, axes: Axes = None, *, axis: Axes = None, dims: Axes = None) -> Tensor:
-    """Reverse along these axes, by default all."""
+    """A copy that is reversed along these axes, by default all."""
     a = as_tensor(a)
     chosen = as_axes("flip", one_axis("flip", None, axes=axes, axis=axis, dims=dims), a.ndim)
-    return Slice((*(slice(None, None, -1 if i in chosen else 1) for i in range(a.ndim)), ...))(a)
+    steps = (slice(None, None, -1 if i in chosen else 1) for i in range(a.ndim))
+    return Slice((*steps, ...))(a).clone()
 
 
 def pad(a: Operand, widths: ArrayLike) -> Tensor:

@@ -1,16 +1,21 @@
-"""Changes in place. They are ops that stay outside the graph, and writes.py hears of each."""
+"""Changes in place. The graph follows one if either side requires a gradient: see versions.py."""
 
 from collections.abc import Callable
 from typing import Any
 
-from needle.autograd import KernelOp, Operand, Tensor, as_tensor
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, versions
+from needle.autograd.backward import needed
+from needle.autograd.leaves import copy_of
 from needle.autograd.modes import mode
 from needle.autograd.slices import Slice
 from needle.autograd.writes import note_write
 from needle.backend import Array, Arrays, Device, Shape
+from needle.backend.dtypes import int64
 from needle.backend.shapes import broadcast_shapes, inverse
-from needle.ops.indexing import select
-from needle.ops.shapes import BroadcastTo, Permute, Reshape
+from needle.ops.choices import where
+from needle.ops.factories import arange, zeros
+from needle.ops.indexing import Gather, Selection, select, take
+from needle.ops.shapes import BroadcastTo, Permute, Reshape, sum_to
 
 
 class Write(KernelOp):
@@ -32,53 +37,83 @@ class Update(KernelOp):
 
     differentiable = False
 
-    def __init__(self, kernel: str) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: str, followed: bool = False) -> None:
+        self.kernel, self.followed = kernel, followed
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        target, values = arrays
-        values = _safe_to_write(device, target, values)
-        if self.kernel == "copy":
+        target, values, *indices = arrays
+        if not device.storage.is_writable(target):
+            raise ValueError(
+                "cannot write to a broadcast, or to a tensor that shares a read-only array"
+            )
+        if device.storage.may_overlap(values, target):  # writing could change them on the way
+            values = device.copy(values)
+        if indices:
+            device.scatter(self.kernel, target, values, *indices)
+        elif self.kernel == "copy":
             device.map("copy", target, values)
         else:
             device.map(self.kernel, target, target, values)
-        note_write(target, device)
+        if not self.followed:
+            note_write(target, device)
         return target
 
 
-class Scatter(KernelOp):
-    """target[indices] = rows"""
+class Assigned(KernelOp):
+    """The node of `a[key] = values`, whose inputs are the former `a` and the values."""
 
-    differentiable = False
+    reads_values = False
+
+    def __init__(self, chosen: Selection) -> None:
+        self.chosen = chosen
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        target, rows, *indices = arrays
-        device.scatter("copy", target, _safe_to_write(device, target, rows), *indices)
-        note_write(target, device)
-        return target
+        return arrays[0]  # it has been written already
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (_, values), (for_former, for_values) = node.inputs, needed(node)
+        da = dvalues = None
+        if for_former:
+            da = _put(grad.clone(), self.chosen, as_tensor(0, beside=grad))
+        if for_values:
+            dvalues = take(grad, self.chosen)
+            if self.chosen.indices:
+                dvalues = where(_last_written(grad, self.chosen), dvalues, 0)
+            dvalues = sum_to(dvalues, values.shape)
+        return da, dvalues
+
+    def __repr__(self) -> str:
+        return "Assigned()"
 
 
-def _safe_to_write(device: Device, target: Array, values: Array) -> Array:
-    """The values, copied if writing the target could change them on the way."""
-    if not device.storage.is_writable(target):
-        raise ValueError(
-            "cannot write to a broadcast, or to a tensor that shares a read-only array"
-        )
-    return device.copy(values) if device.storage.may_overlap(values, target) else values
+def _last_written(a: Tensor, chosen: Selection) -> Tensor:
+    """Of the values for an index that is repeated, only the last stays, and gets a gradient."""
+    sliced, count = Slice(chosen.slices)(a).shape, len(chosen.indices)
+    order = arange(len(chosen.indices[0]), device=a.device)
+    last = zeros([sliced[axis] for axis in chosen.to_front[:count]], dtype=int64, device=a.device)
+    Update("copy")(last, order, *chosen.indices)
+    listed = len(chosen.gathered) - (len(sliced) - count)
+    shape = chosen.gathered[:listed] + (1,) * (len(sliced) - count)
+    return Permute(chosen.put_back)(Reshape(shape)(Gather()(last, *chosen.indices) == order))
 
 
-def _source(op: str, a: Tensor, value: Operand, shape: Shape) -> Tensor:
+def _is_followed(a: Tensor, value: Tensor) -> bool:
+    return mode.grad and (a.requires_grad or value.requires_grad)
+
+
+def _source(op: str, a: Tensor, given: Tensor, shape: Shape) -> Tensor:
     """The values to write to a part of `a` that has this shape."""
-    given = values = as_tensor(value, beside=a)
-    if mode.grad and (a.requires_grad or given.requires_grad):
-        raise RuntimeError(
-            f"{op}: a change in place has no gradient. To update weights, do it under "
-            "ndl.no_grad(); inside a model, build a new tensor, as with where, cat or x = x + y"
-        )
     if given.device is not a.device:
         raise ValueError(
             f"{op}: the tensors are on different devices, {a.device} and {given.device}"
         )
+    if _is_followed(a, given):
+        versions.check_may_change(op, a)
+        if a.dtype.kind != "f":
+            raise TypeError(
+                f"{op}: a tensor of {a.dtype} cannot hold a gradient's path; use floats"
+            )
+    values = given
     while values.ndim > len(shape) and values.shape[0] == 1:
         values = values[0]
     if values.shape != shape and broadcast_shapes(op, shape, values.shape) != shape:
@@ -86,35 +121,44 @@ def _source(op: str, a: Tensor, value: Operand, shape: Shape) -> Tensor:
     return values
 
 
-def assign(a: Tensor, key: Any, value: Operand) -> Tensor:
-    """a[key] = value"""
-    chosen = select(a, key)
-    target = Slice(chosen.slices)(a)
-    if not chosen.indices:
-        Update("copy")(target, _source("assignment", a, value, target.shape))
-        return a
-    # Run the steps of indexing backwards, to get one row of values for each index.
-    shape = tuple(chosen.gathered[axis] for axis in chosen.put_back)
-    values = BroadcastTo(shape)(_source("assignment", a, value, shape))
-    target = Permute(chosen.to_front)(target)
-    rows = len(chosen.indices[0]), *target.shape[len(chosen.indices) :]
-    Scatter()(target, Reshape(rows)(Permute(inverse(chosen.put_back))(values)), *chosen.indices)
+def _put(a: Tensor, chosen: Selection, value: Tensor) -> Tensor:
+    target, followed = Slice(chosen.slices)(a), _is_followed(a, value)
+    shape = tuple(chosen.gathered[i] for i in chosen.put_back) if chosen.indices else target.shape
+    rows = values = _source("assignment", a, value, shape)
+    if chosen.indices:  # run the steps of indexing backwards, to get a row of values for each index
+        target = Permute(chosen.to_front)(target)
+        listed = len(chosen.indices[0]), *target.shape[len(chosen.indices) :]
+        rows = Reshape(listed)(Permute(inverse(chosen.put_back))(BroadcastTo(shape)(values)))
+    Update("copy", followed)(target, rows, *chosen.indices)
+    if followed:
+        former = versions.set_aside(a, a)
+        versions.become(a, former, Assigned(chosen)(former, values))
     return a
 
 
-def update(kernel: str, a: Tensor, value: Operand) -> Tensor:
-    """`a.add_(value)` and its kin."""
+def assign(a: Tensor, key: Any, value: Operand) -> Tensor:
+    """a[key] = value"""
+    value = as_tensor(value, beside=a)
+    chosen = select(a.detach(), key)
+    if _is_followed(a, value) and not chosen.indices:
+        versions.excuse_last_write(a, Slice(chosen.slices)(a.detach()), value)
+    return _put(a, chosen, value)
+
+
+def update(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) -> Tensor:
+    """`a += value`, `a.add_(value)` and their kin. `op` has the name of its kernel."""
+    kernel, value = op.__name__, as_tensor(value, beside=a)
     values = _source(kernel, a, value, a.shape)
     if a.dtype.kind != "f" and (values.dtype.kind == "f" or kernel == "divide"):
         raise TypeError(f"{kernel}: the result is floating point, and the tensor holds {a.dtype}")
-    Update(kernel)(a, values)
+    if not _is_followed(a, value):
+        Update(kernel)(a, values)
+        return a
+    # The former self keeps the old values, so that every rule that needs them still has them.
+    former = versions.set_aside(a, copy_of(a))
+    if versions.share_memory(values, a):
+        values = former if values is a else values.clone()
+    node = op(former, values).to(a.dtype)
+    Update("copy", followed=True)(a, node)
+    versions.become(a, former, node)
     return a
-
-
-def augment(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) -> Tensor:
-    """`a += value` and its kin. Where that must be part of a graph, it is `a = a + value`."""
-    value = as_tensor(value, beside=a)
-    is_weight = a.requires_grad and a.op is None
-    if mode.grad and (a.requires_grad or value.requires_grad) and not is_weight:
-        return op(a, value)
-    return update(op.__name__, a, value)

@@ -38,7 +38,7 @@ _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
 }
 
 _WITHOUT_SLOPE = {
-    "zeros_like", "ones_like", "empty_like", "shape", "ndim", "size", "result_type",
+    "zeros_like", "ones_like", "empty_like", "size", "result_type",
     "argmax", "argmin", "argsort", "nonzero", "count_nonzero",
 }  # fmt: skip
 _WRITERS = {"at", "copyto", "put", "place", "putmask", "put_along_axis"}
@@ -57,6 +57,8 @@ def call_on_arrays(function: Callable[..., Any], name: str, args: Any, kwargs: A
     tensors = [x for x in trees.leaves((args, kwargs)) if isinstance(x, Tensor)]
     if not tensors:
         return NotImplemented
+    if function in (np.shape, np.ndim):  # they read no values
+        return getattr(tensors[0], name)
     tracked = [x for x in tensors if has_gradient_to_lose(x) and name not in _WITHOUT_SLOPE]
     if not (tracked and ("out" in kwargs or function.__name__ in _WRITERS)):
         args, kwargs = trees.map_leaves(

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, SupportsFloat
 
 from needle.autograd import Tensor
-from needle.autograd.modes import mode
 from needle.backend import Device
 from needle.backend.dtypes import float64
 from needle.ops.factories import full
@@ -17,19 +16,14 @@ _ONLY_IN_TORCH = ("amsgrad", "dampening", "decoupled_weight_decay", "maximize")
 def listed(params: Iterable[Any]) -> list[Any]:
     """The tensors or the groups that an optimizer is given, in a list."""
     if isinstance(params, Tensor):
-        raise TypeError("an optimizer takes a list of tensors, not one tensor")
+        raise TypeError("expected a list of tensors, not one tensor")
     if callable(params) or isinstance(params, Mapping) or not isinstance(params, Iterable):
         given = getattr(params, "__name__", type(params).__name__)
         raise TypeError(
-            f"an optimizer takes a list of tensors or of groups, not `{given}` itself; "
+            f"expected a list of tensors or of groups, not `{given}` itself; "
             "pass model.parameters(), with the brackets"
         )
-    return [
-        {**x, "params": listed(x["params"])}
-        if isinstance(x, Mapping) and not isinstance(x["params"], Tensor)
-        else x
-        for x in params
-    ]
+    return list(params)
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -55,8 +49,6 @@ class Group(MutableMapping[str, Any]):
     Kernels read the learning rate from a tensor, so that changing it changes no kernel call.
     """
 
-    __slots__ = ("__dict__", "_lr")  # apart from the rest, since it only counts if Python reads it
-
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self.entries: dict[str, Any] = dict.fromkeys(entries)
         self._rates: dict[Device, Tensor] = {}
@@ -74,8 +66,6 @@ class Group(MutableMapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name != "lr" or name not in self.entries:
             return self.entries[name]
-        for listener in mode.listeners:
-            listener.reading_setting(self, "_lr")
         return self._lr
 
     def __setitem__(self, name: str, value: Any) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from needle.autograd.modes import mode
 from needle.optim.optimizer import Optimizer
 from needle.utils.arguments import explains_arguments
 from needle.utils.reprs import with_settings
@@ -26,8 +25,6 @@ class LRScheduler:
 
     def step(self) -> None:
         """Move on one epoch."""
-        for listener in mode.listeners:
-            listener.leaving_ops("a schedule's step()")
         self.last_epoch += 1
         self._apply(
             [self.next_lr(*lrs) for lrs in zip(self.get_last_lr(), self.base_lrs, strict=True)]

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from needle import ops
-from needle.autograd import Tensor
+from needle.autograd import Tensor, spent
 from needle.autograd.leaves import tensor
 from needle.autograd.modes import no_grad
-from needle.autograd.spent import spend_grad, unspent_grad
-from needle.ops.factories import zeros, zeros_like
-from needle.optim.groups import Group, Setting
+from needle.ops.factories import zeros
+from needle.optim.groups import Group, Setting, listed
 from needle.serialization import check_shapes
 from needle.utils.reprs import with_settings
 
@@ -23,12 +22,11 @@ class Optimizer:
     lr = Setting()
 
     def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any] | None = None) -> None:
-        if isinstance(params, Tensor):
-            raise TypeError("an optimizer takes a list of tensors, not one tensor")
+        self._mark = object()  # left on the gradients that it has used
         self.defaults = dict(defaults or {})
         self.param_groups: list[Group] = []
         self.state: dict[Tensor, dict[str, Tensor]] = {}
-        given = list(params)
+        given = listed(params)
         for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
             self.add_param_group(group)
         if not self.params:
@@ -44,7 +42,7 @@ class Optimizer:
         if unknown := entries.keys() - {"params", "name", *self.defaults}:
             raise ValueError(f"{type(self).__name__} has no setting {sorted(unknown)[0]!r}")
         given = entries["params"]
-        params = list(dict.fromkeys([given] if isinstance(given, Tensor) else given))
+        params = list(dict.fromkeys([given] if isinstance(given, Tensor) else listed(given)))
         for p in params:
             if not isinstance(p, Tensor) or p.op is not None or p.dtype.kind != "f":
                 raise TypeError(
@@ -72,26 +70,48 @@ class Optimizer:
         """Change one parameter in place. This runs under `no_grad`."""
         raise NotImplementedError
 
+    def _gradient_to_use(self, p: Tensor, again: bool) -> Tensor | None:
+        grad = spent.unspent_grad(p)
+        if grad is None:
+            users = spent.spenders(p)
+            is_new = self._mark not in users or (again and spent.is_zeroed_by_hand(p))
+            return p.grad if users and is_new else None
+        if spent.may_have_leaked(p, grad):
+            raise RuntimeError(
+                f"step: the gradient of a parameter of shape {p.shape} sums backward passes from "
+                "before and after another optimizer's step, as when a generator's loss leaks into "
+                "its critic. Call zero_grad() where this optimizer's gradients should start afresh"
+            )
+        return grad
+
     @no_grad()
     def step(self) -> None:
-        """Update each parameter that has a gradient, and use that gradient up."""
-        stepped = False
-        for group in self.param_groups:
-            for p in group["params"]:
-                if (grad := unspent_grad(p)) is not None:
-                    self.update(p, grad, group)
-                    spend_grad(p)
-                    stepped = True
-        if not stepped:
+        """Update each parameter that has a gradient which this optimizer has not yet used."""
+        # With nothing new, a program that calls zero_grad() steps again, as it would in PyTorch.
+        for again in False, True:
+            work = [
+                (p, grad, group)
+                for group in self.param_groups
+                for p in group["params"]
+                if (grad := self._gradient_to_use(p, again)) is not None
+            ]
+            if work:
+                break
+        else:
             raise RuntimeError(
                 "step: no parameter has a gradient. Call backward() before each step(), with no "
                 "zero_grad() between them, and give the optimizer this model's parameters"
             )
+        for p, grad, group in work:
+            self.update(p, grad, group)
+        use = spent.new_step(self._mark)
+        for p, grad, _ in work:
+            spent.spend_grad(p, grad, use)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients. It is not needed after `step`."""
+        """Drop the gradients, or set them to zeros. It is not needed after `step`."""
         for p in self.params:
-            p.grad = None if set_to_none or unspent_grad(p) is None else zeros_like(p)
+            spent.zero_grad(p, set_to_none)
 
     reset_grad = zero_grad
 
@@ -149,13 +169,20 @@ def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor
     """Scale the gradients to a joint L2 norm of at most `max_norm`. Return the old norm."""
     if not max_norm >= 0:
         raise ValueError(f"clip_grad_norm: max_norm must be from 0 up, not {max_norm}")
-    params = dict.fromkeys([params] if isinstance(params, Tensor) else params)
-    grads = [grad for p in params if (grad := unspent_grad(p)) is not None]
+    params = list(dict.fromkeys([params] if isinstance(params, Tensor) else listed(params)))
+    if not params:
+        raise ValueError("clip_grad_norm: got no parameters; a generator can be used only once")
+    # A gradient that was spent before the new ones were made is left over from an earlier step.
+    new = {p: grad for p in params if (grad := spent.unspent_grad(p)) is not None}
+    if new and not any(map(spent.is_interrupted, new.values())):
+        params = list(new)
+    grads = {p: grad for p in params if (grad := p.grad) is not None}
     if not grads:
         return zeros(())
     # In float64, since it is the exploding gradients whose squares would overflow.
-    norm = ops.sqrt(sum((grad.double() ** 2).sum() for grad in grads))
+    norm = ops.sqrt(sum((grad.double() ** 2).sum() for grad in grads.values()))
     scale = (max_norm / (norm + 1e-6)).clip(max=1)
-    for grad in grads:
+    for p, grad in grads.items():
         grad.mul_(scale)
-    return norm.to(grads[0].dtype)
+        spent.keep_spent(p)
+    return norm.to(params[-1].dtype)

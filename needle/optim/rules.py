@@ -6,7 +6,7 @@ from typing import Any
 from needle.autograd import Tensor, as_tensor
 from needle.backend.dtypes import float64
 from needle.ops.factories import zeros, zeros_like
-from needle.optim.groups import Group, Setting, listed
+from needle.optim.groups import Group, Setting
 from needle.optim.moves import (
     adam_step_,
     average_,
@@ -42,7 +42,7 @@ class SGD(Optimizer):
         nesterov: bool = False,
     ) -> None:
         settings = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
-        super().__init__(listed(params), settings)
+        super().__init__(params, settings)
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
         return {"momentum_buffer": zeros_like(p)} if group["momentum"] else {}
@@ -80,9 +80,7 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
     ) -> None:
-        super().__init__(
-            listed(params), dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-        )
+        super().__init__(params, dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay))
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
         step = zeros((), dtype=float64, device=p.device)

@@ -1,6 +1,5 @@
-"""Compares two recordings."""
+"""Compares two recordings: a backstop, should the guards have missed something."""
 
-import threading
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor, TensorOp
+from needle.autograd.spent import Lost
 from needle.backend.steps import Call, Ref
 from needle.tracing.recording import Recording
 from needle.tracing.trace import written
@@ -15,8 +15,6 @@ from needle.tracing.trace import written
 
 def difference(new: Recording, old: Recording) -> str | None:
     """Say where two recordings of one function part ways, if they do."""
-    if new.used_numpy_randomness and threading.active_count() == 1:
-        return "it drew from np.random, or seeded it"
     for i, (ours, theirs) in enumerate(zip(new.calls, old.calls, strict=False)):
         if not _same(ours, theirs):
             return f"kernel call {i} changed from {_summary(theirs)} to {_summary(ours)}"
@@ -51,6 +49,8 @@ def _same(a: Any, b: Any) -> bool:
         return True
     if type(a) is not type(b) or isinstance(a, Tensor):
         return False
+    if isinstance(a, Lost):
+        return True
     if type(a) is Ref:
         return bool(a == b)
     if isinstance(a, (list, tuple)):

@@ -1,146 +1,356 @@
-"""Finds the Python state that a function can reach, so that a replay can tell when it changes."""
+"""Guards: the places in Python's state that a call has read, each with the value that it held.
 
-import dis
+An object is from outside if the call got it from such a place. When one is let loose, by being
+passed on, iterated or the like, code that is not followed may do anything with it. So all of a
+container is then guarded, and an object that could hide state is the culprit: it rules out replay.
+"""
+
 import functools
-import os
-import sys
-from collections import deque
-from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+import inspect
+from collections import OrderedDict, defaultdict
+from types import (
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
+import numpy as np
+
 from needle.autograd import Tensor
+from needle.backend_cpu import native
+from needle.tracing import purity
 
-Place = tuple[Any, Any]  # (owner, name); the name None stands for all of a list or a dict
+ALL, LENGTH = None, ...  # in the place of a name, for `native.snapshot`
+UNKNOWN: Any = object()  # the result of a look-up that Python code or an error would decide
 
-# State past this many values, taken nearest first, is left to the audits.
-MAX_VALUES = 100_000
-
-_ATOMS = (int, float, str, bytes, type(None))
-# The library classes whose attributes are followed.
-_OPEN = (
-    "needle.nn.", "needle.optim.", "needle.data.", "needle.distributed.",
-    "needle.autograd.op.TensorOp", "types.SimpleNamespace", "argparse.Namespace",
-)  # fmt: skip
+_NO_ATTRIBUTES: Any = MappingProxyType({})
+_LAYOUT = {"shape", "ndim", "dtype", "size"}
+_TENSOR_FIELDS = {"device", "born", "requires_grad", "op", "inputs", "tracked", "_array"}
+_BYTES_AN_ITEM = 64  # comparing this much of an array costs about as much as one item of a list
 
 
-def _package(module: str | None) -> str:
-    return (module or "__main__").partition(".")[0]
+def _in_class(kind: type, name: str) -> Any:
+    for base in kind.__mro__:
+        if name in (members := vars(base)):
+            return members[name]
+    return UNKNOWN
 
 
-@functools.cache
-def _is_library(module: str | None) -> bool:
-    """Whether code comes with Python, or with an installed package."""
-    name = _package(module)
-    path = getattr(sys.modules.get(name), "__file__", None) or ""
-    if name == "needle":
-        return not (module or "").startswith("needle.apps")
-    if name in sys.stdlib_module_names:
-        return not path or path.startswith(os.path.dirname(os.path.dirname(os.__file__)))
-    return name != "__main__" and ("site-packages" in path or "dist-packages" in path)
+def _attributes(owner: Any) -> Any:
+    """The object's `__dict__`, without asking its `__getattr__`."""
+    return vars(owner) if _in_class(type(owner), "__dict__") is not UNKNOWN else _NO_ATTRIBUTES
 
 
-@functools.lru_cache(maxsize=4096)
-def _names(code: CodeType) -> tuple[set[str], set[str]]:
-    """The globals that some code reads, and all the names that it uses, attributes included."""
-    loads = {
-        i.argval for i in dis.get_instructions(code) if i.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    }
-    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return loads.union(*(x[0] for x in inner)), set(code.co_names).union(*(x[1] for x in inner))
+def _is_ours(kind: type) -> bool:
+    """needle's own tensors, devices and the like, which no program changes."""
+    return kind.__module__.startswith("needle.") and purity.is_trusted(kind.__module__)
 
 
-class Reach:
-    """Walks closures, named globals, containers and objects, from some roots.
-
-    The globals of libraries are not followed, nor the insides of most of their objects.
-    """
-
-    def __init__(self, roots: list[Any]) -> None:
-        self.places: list[Place] = []
+class Guards:
+    def __init__(self) -> None:
+        self.snapshots: dict[tuple[int, Any], tuple[Any, ...]] = {}
+        self.names: dict[tuple[int, Any], str] = {}  # how the program spells each place
+        self.size = 0  # the values that a check compares
+        self.largest = 0, ""
+        self.culprit: str | None = None
+        self.spelling = "an argument"  # of the path that is being followed
+        self.outside: dict[int, Any] = {}
         self.tensors: dict[int, Tensor] = {}
-        self._home = _package(getattr(roots[0], "__module__", None))
-        self._names: set[str] = set()
-        self._scopes: list[dict[str, Any]] = []  # modules, of which only named entries count
-        seen: dict[int, Any] = {}
-        queue, budget = deque(roots), MAX_VALUES
-        while queue:
-            value = queue.popleft()
-            if isinstance(value, _ATOMS) or id(value) in seen:
-                continue
-            seen[id(value)] = value
-            if isinstance(value, list | tuple | dict | deque):
-                if len(value) > budget:
-                    continue
-                budget -= len(value)
-            queue.extend(self._visit(value))
+        self.arrays: list[np.ndarray] = []  # whose values are guarded
+        self.functions: dict[CodeType, list[FunctionType]] = {}
+        self._loose: dict[int, Any] = {}
+        self._objects: list[Any] = []  # the loose ones that have attributes
+        self._strays: set[tuple[str, bool]] = set()  # attributes read from nobody knows what
+        self._reflective = False
 
-    def _foreign(self, module: str | None) -> bool:
-        """The function's own package is never foreign, even if it is installed."""
-        return _is_library(module) and (_package(module) != self._home or self._home == "needle")
+    def blame(self, reason: str) -> None:
+        self.culprit = self.culprit or f"`{self.spelling}` {reason}"
 
-    def _watch(self, owner: Any, names: Iterable[str]) -> Iterator[Any]:
-        for name in names:
-            self.places.append((owner, name))
-            try:
-                yield owner[name] if isinstance(owner, dict) else getattr(owner, name)
-            except (KeyError, AttributeError, ValueError):  # the last is an empty cell
-                continue
+    def watch(self, owner: Any, name: Any, weight: int = 1) -> None:
+        if (key := (id(owner), name)) not in self.snapshots:
+            self.snapshots[key], self.names[key] = native.snapshot(owner, name), self.spelling
+            self.size += weight
+            self.largest = max(self.largest, (weight, self.spelling))
 
-    def _visit(self, value: Any) -> Iterator[Any]:
-        if isinstance(value, Tensor):
-            self.tensors[id(value)] = value
-        elif isinstance(value, FunctionType):
-            yield from self._visit_function(value)
-        elif isinstance(value, MethodType):
-            yield from (value.__self__, value.__func__)
-        elif isinstance(value, functools.partial):
-            yield from (value.func, value.args, value.keywords)
-        elif isinstance(value, property):
-            yield value.fget
-        elif isinstance(value, staticmethod | classmethod):
-            yield value.__func__
-        elif isinstance(value, ModuleType):
-            if not self._foreign(value.__name__):
-                self._scopes.append(vars(value))
-                yield from self._watch(vars(value), self._names & vars(value).keys())
-        elif isinstance(value, type):
-            for kind in (kind for kind in value.__mro__ if not self._foreign(kind.__module__)):
-                members = dict(vars(kind))
-                data = [
-                    k for k, v in members.items() if not hasattr(v, "__get__") and k[:2] != "__"
-                ]
-                yield from self._watch(kind, data)
-                yield from (
-                    v for k, v in members.items() if k != "__init__" and hasattr(v, "__get__")
-                )
+    def changed(self) -> str | None:
+        """The spelling of a place that no longer holds what it did."""
+        if native.unchanged(tuple(self.snapshots.values())):
+            return None
+        return next(self.names[k] for k, x in self.snapshots.items() if not native.unchanged((x,)))
+
+    def found(self, value: Any) -> Any:
+        """Note that `value` comes from a guarded place."""
+        if id(value) not in self.outside and value is not UNKNOWN:
+            self.outside[id(value)] = value
+            if isinstance(value, Tensor):
+                self.tensors[id(value)] = value
+                self.watch(value, "requires_grad")
+        return value
+
+    def entry(self, scope: dict[str, Any], name: str) -> Any:
+        self.watch(scope, (name,))
+        return self.found(scope.get(name, UNKNOWN))
+
+    def item(self, owner: Any, key: Any) -> Any:
+        """`owner[key]`, if that needs no more than one guard."""
+        kind, is_outside = type(owner), id(owner) in self.outside
+        if kind in (list, tuple) and type(key) is int:
+            value = owner[key] if -len(owner) <= key < len(owner) else UNKNOWN
+        elif kind in (dict, OrderedDict) and (type(key) in (int, str) or id(key) in self.tensors):
+            value = owner.get(key, UNKNOWN)
         else:
-            yield from self._visit_object(value)
+            self.let_loose(owner)
+            return UNKNOWN
+        if is_outside and kind is not tuple:
+            self.watch(owner, (key,))
+        return self.found(value) if is_outside else value
 
-    def _visit_function(self, function: FunctionType) -> Iterator[Any]:
-        for cell in function.__closure__ or ():
-            yield from self._watch(cell, ["cell_contents"])
-        if self._foreign(function.__globals__.get("__name__")):
+    def length(self, owner: Any) -> None:
+        if type(owner) not in (*purity.CONTAINERS, OrderedDict, np.ndarray):
+            self.let_loose(owner)
+        elif id(owner) in self.outside:
+            self.watch(owner, LENGTH)
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        """`owner.name`, found without running any code."""
+        kind, is_outside = type(owner), id(owner) in self.outside
+        if name in purity.REFLECTIVE_ATTRIBUTES and not isinstance(owner, ModuleType):
+            self.let_loose(owner)
+            self.reflect(owner if name == "__dict__" else UNKNOWN)
+            return UNKNOWN
+        if isinstance(owner, ModuleType):
+            if name not in vars(owner) and "__getattr__" in vars(owner):
+                self.let_loose(self.found(getattr(owner, name, UNKNOWN)))
+            return self.entry(vars(owner), name)
+        if isinstance(owner, Tensor) and (name in _TENSOR_FIELDS or hasattr(Tensor, name)):
+            return UNKNOWN  # the recording follows those
+        if kind is np.ndarray and name in _LAYOUT:
+            if is_outside:
+                self.watch(owner, name)
+            return UNKNOWN
+        if isinstance(owner, type):
+            return self._class_attribute(owner, name)
+        if isinstance(owner, np.ndarray) or (
+            kind.__module__ == "builtins" and kind is not FunctionType
+        ):
+            if name in purity.IMPURE_METHODS:
+                self.blame("has effects")
+            self.spelling = self.spelling.removesuffix(f".{name}")
+            self.let_loose(owner)
+            return UNKNOWN
+        if isinstance(owner, purity.CONTAINERS) or not (
+            kind is FunctionType or purity.shows_its_state(kind)
+        ):
+            self.let_loose(owner)
+        return self._own_attribute(owner, name, is_outside)
+
+    def _class_attribute(self, kind: type, name: str) -> Any:
+        if purity.is_standard(kind.__module__) or purity.is_trusted(kind.__module__):
+            value = getattr(kind, name, UNKNOWN)
+            if not purity.is_pure(kind) and not purity.shows_its_state(kind):
+                self.blame("may hide state")
+            return self.found(value)
+        self.watch(kind, name)
+        value = _in_class(kind, name)
+        return self.found(_in_class(type(kind), name) if value is UNKNOWN else value)
+
+    def _own_attribute(self, owner: Any, name: str, is_outside: bool) -> Any:
+        kind, own = type(owner), _attributes(owner)
+        member = _in_class(kind, name)
+        is_slot = type(member) is MemberDescriptorType
+        if is_slot or (name in own and not hasattr(type(member), "__set__")):
+            if is_outside:
+                self.watch(owner, name)
+            elif isinstance(owner, Tensor):
+                self.blame("is an attribute of a tensor that may be another on each call")
+            value = getattr(owner, name, UNKNOWN)
+            return self.found(value) if is_outside else value
+        if is_outside and own is not _NO_ATTRIBUTES:
+            self.watch(own, (name,))  # which would hide the class's
+        if is_outside:
+            self.watch(owner, "__class__")
+        self.watch(kind, name)
+        if member is UNKNOWN:  # so a `__getattr__` may get the whole object
+            self.let_loose(owner)
+        if not hasattr(type(member), "__get__"):
+            return self.found(member)
+        # A method or a property. Python's are followed when they run; C's get the whole object.
+        self.let_loose(owner if purity.is_in_c(member) else self.found(member))
+        return UNKNOWN
+
+    def stray_attribute(self, name: str, assigned: bool) -> None:
+        """An attribute of something that only running the line would tell: so of all it can be."""
+        if name in purity.REFLECTIVE_ATTRIBUTES:
+            self.reflect(UNKNOWN)
+        elif (name, assigned) not in self._strays:
+            self._strays.add((name, assigned))
+            for owner in self._objects.copy():
+                self._try_attribute(owner, name, assigned)
+
+    def _try_attribute(self, owner: Any, name: str, assigned: bool = False) -> None:
+        kind = owner if isinstance(owner, type) else type(owner)
+        if name in _attributes(owner) or _in_class(kind, name) is not UNKNOWN:
+            self.let_loose(self.attribute(owner, name))
+        elif assigned:
+            self.attribute(owner, name)
+
+    def reflect(self, owner: Any) -> None:
+        """Guard all the attributes of `owner`, or if that is unknown, of everything loose."""
+        if owner is UNKNOWN:
+            if not self._reflective:
+                self._reflective = True
+                for each in self._objects.copy():
+                    self.reflect(each)
+        elif isinstance(owner, ModuleType):
+            self.watch(vars(owner), ALL)
+            if owner.__name__.partition(".")[0] not in ("needle", "math", "operator"):
+                self.blame("may look up any name in a module")
+        elif isinstance(owner, Tensor):
+            self.watch(vars(owner), LENGTH)
+            for name in list(vars(owner)):
+                self._try_attribute(owner, name)
+        elif id(owner) in self.outside:
+            if not isinstance(owner, type) and _attributes(owner) is not _NO_ATTRIBUTES:
+                self.let_loose(self.found(_attributes(owner)))
+            kind = owner if isinstance(owner, type) else type(owner)
+            for base in kind.__mro__:
+                if not purity.is_standard(base.__module__):
+                    if not base.__module__.startswith("needle."):
+                        self.watch(vars(base), LENGTH)
+                    for name, member in list(vars(base).items()):
+                        is_data = not name.startswith(("__", "_abc_")) and not callable(member)
+                        if is_data or type(member) is MemberDescriptorType:
+                            self._try_attribute(owner, name)
+
+    def let_loose(self, value: Any) -> None:
+        if id(value) in self._loose or id(value) not in self.outside:
             return
-        yield from (function.__defaults__, function.__kwdefaults__)
-        loads, names = _names(function.__code__)
-        for scope in self._scopes:
-            yield from self._watch(scope, (names - self._names) & scope.keys())
-        self._names |= names
-        yield from self._watch(function.__globals__, loads & function.__globals__.keys())
-
-    def _visit_object(self, value: Any) -> Iterator[Any]:
-        if isinstance(value, list | dict):
-            self.places.append((value, None))
-        if isinstance(value, list | tuple | dict | deque):
-            yield from list(value.values() if isinstance(value, dict) else value)
+        self._loose[id(value)] = value
         kind = type(value)
-        if hasattr(kind, "_jitted"):
-            yield value.__wrapped__
-        elif not self._foreign(kind.__module__):
-            yield from (kind, getattr(value, "__dict__", None))
-            bases = (base for base in kind.__mro__ if not self._foreign(base.__module__))
-            slots = (name for base in bases for name in vars(base).get("__slots__", ()))
-            yield from self._watch(value, [name for name in slots if name[:2] != "__"])
-        elif any(f"{base.__module__}.{base.__name__}".startswith(_OPEN) for base in kind.__mro__):
-            yield vars(value)
+        if isinstance(value, purity.CONTAINERS):
+            self._let_items_loose(value)
+        elif isinstance(value, np.ndarray):
+            self.arrays.append(value)
+            self.watch(value, ALL, 1 + value.nbytes // _BYTES_AN_ITEM)
+            if kind is not np.ndarray or value.dtype.hasobject:
+                self.blame("is no plain array of numbers")
+        elif isinstance(value, np.void):
+            self.blame("is a view of a record")
+        elif isinstance(value, FunctionType):
+            self._let_function_loose(value)
+        elif (parts := _wrapped(value)) is not None:
+            self._let_all_loose(parts)
+        elif isinstance(value, type):
+            self._let_class_loose(value)
+        elif purity.is_in_c(value) or kind in purity.NUMPY_FUNCTIONS:
+            self._let_builtin_loose(value)
+        elif _is_read_unseen(value):
+            self.reflect(value)
+        elif not (isinstance(value, ModuleType) or purity.shows_its_state(kind) or _is_ours(kind)):
+            self.blame(f"is a {kind.__name__}, which may hide state")
+        if _has_attributes(value):
+            self._objects.append(value)
+            if not isinstance(value, Tensor | ModuleType | FunctionType | type):
+                self.watch(value, "__class__")
+            for name, assigned in list(self._strays):
+                self._try_attribute(value, name, assigned)
+            if self._reflective:
+                self.reflect(value)
+
+    def _let_all_loose(self, values: Any) -> None:
+        for value in values:
+            if type(value) not in (int, float, str):
+                self.let_loose(self.found(value))
+
+    def _let_items_loose(self, items: Any) -> None:
+        kind = next(x for x in purity.CONTAINERS if isinstance(items, x))
+        if kind not in (tuple, frozenset):
+            self.watch(items, ALL, 1 + kind.__len__(items))
+        if isinstance(items, OrderedDict):  # which keeps its order apart
+            self.watch(OrderedDict.keys(items), ALL, len(items))
+        self._let_all_loose(list(kind.__iter__(items)))
+        if isinstance(items, dict):
+            self._let_all_loose(list(dict.values(items)))
+        if isinstance(items, defaultdict):
+            self._let_all_loose([items.default_factory])
+
+    def _let_function_loose(self, function: FunctionType) -> None:
+        if not purity.is_trusted(function.__globals__.get("__name__")):
+            self.functions.setdefault(function.__code__, []).append(function)
+        elif not purity.is_pure(function) and not hasattr(function, "__wrapped__"):
+            self.blame("has state of its own")
+        else:  # such as a decorator's, which calls what it closes over
+            self._let_all_loose(inspect.getclosurevars(function).nonlocals.values())
+
+    def _let_class_loose(self, kind: type) -> None:
+        if kind in purity.REFLECTIVE:
+            self.reflect(UNKNOWN)
+        elif not (purity.is_pure(kind) or purity.shows_its_state(kind) or issubclass(kind, type)):
+            self.blame("may hide state")
+        self._let_all_loose(kind.__bases__)
+
+    def _let_builtin_loose(self, function: Any) -> None:
+        owner = getattr(function, "__self__", None)
+        if (
+            function in purity.REFLECTIVE
+            or getattr(function, "__name__", "") in purity.REFLECTIVE_ATTRIBUTES
+        ):
+            self.reflect(UNKNOWN)
+        if owner is not None and not isinstance(owner, ModuleType):
+            self._let_all_loose([owner])
+        elif not purity.is_pure(function):
+            self.blame("has effects, or state of its own")
+
+    def enter(self, function: FunctionType) -> None:
+        """Guard what a function from outside holds, now that it runs."""
+        if not function.__globals__.get("__name__", "").startswith("needle."):
+            for name in "__code__", "__defaults__", "__kwdefaults__":
+                self.watch(function, name)
+        if function.__kwdefaults__:
+            self.watch(function.__kwdefaults__, ALL)
+        for value in *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values():
+            self.found(value)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self.spelling = name
+            self.watch(cell, "cell_contents")
+            for value in self.snapshots[id(cell), "cell_contents"][2:]:
+                self.found(value)
+            if name == "__class__":  # for super()
+                self.let_loose(cell.cell_contents)
+
+
+def _wrapped(value: Any) -> tuple[Any, ...] | None:
+    """What a callable that only passes calls on holds."""
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, property):
+        return value.fget, value.fset, value.fdel
+    if isinstance(value, staticmethod | classmethod) or hasattr(type(value), "_jitted"):
+        return (value.__wrapped__,)
+    return None
+
+
+def _is_read_unseen(value: Any) -> bool:
+    """Whether its methods read its attributes, but are not followed, as with an np.poly1d."""
+    kind = type(value)
+    is_numpys = kind.__module__.startswith("numpy") and purity.is_trusted(kind.__module__)
+    is_plain = purity.shows_its_state(kind) and not isinstance(value, purity.CONSTANTS)
+    return isinstance(value, SimpleNamespace) or (is_numpys and is_plain)
+
+
+def _has_attributes(value: Any) -> bool:
+    """Whether `value` may have attributes that a program can change."""
+    if isinstance(value, Tensor | ModuleType | FunctionType):
+        return True
+    kind = value if isinstance(value, type) else type(value)
+    is_fixed = kind.__module__ == "builtins" or purity.is_trusted(kind.__module__)
+    return not is_fixed and purity.shows_its_state(kind)

@@ -1,150 +1,43 @@
 """`jit`: decides, for each call, whether to record, audit, replay or simply run."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-import numpy as np
-
-from needle.autograd import Tensor, writes
+from needle.autograd import Tensor
 from needle.autograd.modes import mode
 from needle.backend import Device, devices
-from needle.backend.dtypes import as_host_array
-from needle.backend.steps import ref_to
-from needle.backend_cpu import native
-from needle.ops.factories import from_numpy
 from needle.tracing import audit
-from needle.tracing.guards import Reach
-from needle.tracing.recording import Recording
-from needle.tracing.replay import DECLINED, Replay, tensor_of, without_graph
+from needle.tracing.calls import Arguments, Signature
+from needle.tracing.differentiable import Replayed, is_differentiable
+from needle.tracing.guards import Guards
+from needle.tracing.placing import device_near
+from needle.tracing.reads import Reads
+from needle.tracing.recording import QUIETLY, Recording
+from needle.tracing.replay import DECLINED, Replay, without_graph
+from needle.tracing.variants import Variant
 from needle.utils import trees
 
-MAX_RECORDINGS = 32
-MAX_AUDIT_GAP = 4096
-MAX_UNSETTLED = 3
+MAX_RECORDINGS = 128
+MAX_FOR_ONE_SIGNATURE = 8  # each call may check them all
 
-Signature = tuple[Any, ...]
+# A recording can cost 60 eager calls, so a function has to earn them. It starts with credit for
+# a few, and gets a little more for each call: enough to try again now and then, at a cost of a few
+# percent. A replay earns much more, since it saves time.
+FIRST_CREDIT, CREDIT_FOR_A_CALL, CREDIT_FOR_A_REPLAY = 20, 1 / 1000, 1 / 64
+MAX_MISSES = 32  # after this many calls in a row with no replay, it stops looking for a while
+REST = 400  # calls
+MAX_UNSETTLED = 3  # recordings in a row that changed Python's state, before that counts as a habit
+
+# Checking this many guarded values costs about as much as an eager call spends on one kernel.
+VALUES_FOR_A_KERNEL, VALUES_FOR_A_CALL = 200, 2000
+
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
-
-
-def _describe(value: Any, arguments: list[Any], others: list[Any]) -> Any:
-    """What must be the same for a recording to fit. Collects tensors and arrays in `arguments`,
-    and in `others` the objects that only their identity describes.
-    """
-    if isinstance(value, Tensor):
-        array = value._array
-        arguments.append(value)
-        if not value.requires_grad:
-            return array.shape, array.strides, array.dtype, value.device, value._accumulates
-        # The same leaf twice gets the sum of two gradients.
-        first = [x is value for x in arguments].index(True)
-        flags = value._accumulates, value.op is None, first
-        return array.shape, array.strides, array.dtype, value.device, *flags
-    if isinstance(value, np.ndarray):
-        arguments.append(array := as_host_array(value))
-        return array.shape, array.strides, array.dtype
-    if isinstance(value, list | tuple):
-        return type(value), *[_describe(item, arguments, others) for item in value]
-    if isinstance(value, dict):
-        return dict, *[(key, _describe(item, arguments, others)) for key, item in value.items()]
-    if value is None or isinstance(value, int | float | str | slice | range | np.generic):
-        return repr(value)  # which tells 1 from 1.0 and True, and 0.0 from -0.0
-    others.append(value)
-    return id(value)
-
-
-def _home(device: Device) -> Device:
-    """Where an array argument is wrapped, on its way to `device`."""
-    return device if device.on_host else devices.cpu()
-
-
-class Variant:
-    """One recording, with the state in which it holds."""
-
-    def __init__(
-        self,
-        recording: Recording,
-        device: Device,
-        reach: Reach,
-        arguments: list[Any],
-        others: list[Any],
-    ) -> None:
-        self.recording, self.others = recording, others  # holding `others` keeps their ids taken
-        self.device = device  # where array arguments go
-        self.replay: Replay | None = None
-        self.replays_left, self.gap = 0, 1
-        self.grad_mode, self.arity = mode.grad, len(arguments)
-        self.reach, self.known = reach, reach.tensors
-        self.shared = self._shared(arguments)
-        places = [*reach.places, *recording.watched]
-        for tensor in self.known.values():
-            places.append((tensor, "requires_grad"))
-            # Moving a module to another device replaces its arrays too.
-            by_array = recording.replayable and not recording.replaces_array_of(tensor)
-            places.append((tensor, "_array" if by_array else "device"))
-        snapshots = [native.snapshot(*place) for place in places]
-        self.inputs = []
-        for owner, field, layout in recording.inputs if recording.replayable else ():
-            if layout is None and isinstance(owner, Tensor):
-                snapshots.append((owner, field, None))
-            elif field == "_grad" or isinstance(owner, Tensor):
-                self.inputs.append((owner, field, layout))
-        self.snapshots = tuple(snapshots)
-
-    def confirm(self, earlier: "Variant") -> None:
-        """Start or go on replaying, if this recording is the same as the earlier one."""
-        if difference := audit.difference(self.recording, earlier.recording):
-            raise RuntimeError(
-                f"jit: the function ran again on the same state, and {difference}. It depends on "
-                "Python state that a replay cannot follow, such as a counter, numpy randomness or "
-                "next(); pass that in as a tensor or an array"
-            )
-        self.replay = earlier.replay or Replay(self.recording)
-        self.gap = min(4 * earlier.gap, MAX_AUDIT_GAP)
-        # If np.random moved, it may have been another thread that drew from it: audit again.
-        self.replays_left = 0 if self.recording.used_numpy_randomness else self.gap
-
-    def _shared(self, arguments: list[Any]) -> list[int]:
-        """The arguments that the function can also reach in another way."""
-        return [id(x) if id(x) in self.known else 0 for x in arguments]
-
-    def fits(self, arguments: list[Any]) -> bool:
-        if self._shared(arguments) != self.shared:
-            return False
-        for owner, field, layout in self.inputs:
-            value = getattr(tensor_of(owner, arguments), field, None)
-            if value is None or layout is None:
-                if value is not layout:
-                    return False
-            elif ref_to(getattr(value, "_array", value), layout.buffer) != layout:
-                return False
-        return bool(native.unchanged(self.snapshots))
-
-    def are_batches(self, args: tuple[Any, ...]) -> bool:
-        """Whether these are tensors that only their layouts describe, which a replay checks."""
-        for x in args:
-            if type(x) is not Tensor or x.requires_grad or not x._accumulates:
-                return False
-            if x.device is not self.recording.device or id(x) in self.known:
-                return False
-        return len(args) == self.arity
-
-    def replay_on_batches(self, args: tuple[Any, ...]) -> Any:
-        if (
-            self.replay
-            and self.replays_left > 0
-            and mode.grad is self.grad_mode
-            and not mode.every_op
-            and self.are_batches(args)
-            and native.unchanged(self.snapshots)
-        ):
-            self.replays_left -= 1
-            return self.replay(args)
-        return DECLINED
 
 
 class Jitted(Generic[P, R]):
@@ -154,11 +47,12 @@ class Jitted(Generic[P, R]):
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[P, R]) -> None:
-        functools.update_wrapper(self, function, updated=())
         self.counts = dict.fromkeys(("recorded", "audited", "replayed", "eager"), 0)
         self._variants: dict[Signature, list[Variant]] = {}
-        self._last: Variant | None = None
-        self._unsettled = 0
+        self._steady: Variant | None = None
+        self._misses = self._rest = self._unsettled = 0
+        self._warned = False
+        functools.update_wrapper(self, function, updated=())
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -169,168 +63,190 @@ class Jitted(Generic[P, R]):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = vars(self)
+        if (
+            name not in own
+            and "__wrapped__" in own
+            and name[0] != "_"
+            and hasattr(self.__wrapped__, name)
+        ):
+            raise AttributeError(f"jit: set {name} on the model or function itself, not on its jit")
+        own[name] = value
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Jitted, (self.__wrapped__,)
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{count:,} {how}" for how, count in self.counts.items())
-        name = getattr(self, "__qualname__", type(self.__wrapped__).__name__)
-        return f"<jit of {name}: {counts}>"
+        return f"<jit of {self._name()}: {counts}>"
+
+    def _name(self) -> str:
+        name: str = getattr(self, "__qualname__", type(self.__wrapped__).__name__)
+        return name.rpartition("<locals>.")[2]
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # A training loop passes batches like the last, and a small step cannot afford a look-up.
-        last = self._last
-        if last and not kwargs and (result := last.replay_on_batches(args)) is not DECLINED:
+        steady = self._steady
+        if steady and not kwargs and (result := steady.run_if_steady(args)) is not DECLINED:
             self.counts["replayed"] += 1
             return result
-        return self._dispatch(args, kwargs)
+        if self._rest > 0 or mode.every_op:
+            self._rest -= 1
+            if not kwargs and _NEED_NO_CONVERTING.issuperset(map(type, args)):
+                self.counts["eager"] += 1
+                return self.__wrapped__(*args)
+            return self._run_eagerly(Arguments(args, kwargs))
+        return self._dispatch(Arguments(args, kwargs))
 
-    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments: list[Any] = []
-        others: list[Any] = []
-        signature = (mode.grad, *[_describe(x, arguments, others) for x in args])
-        if kwargs:
-            signature += (_describe(kwargs, arguments, others), "by name")
-        if mode.every_op or self._unsettled >= MAX_UNSETTLED:
-            return self._run_eagerly((args, kwargs), arguments, others)
-        for variant in self._variants.get(signature, ()):
-            if variant.fits(arguments):
-                break
-        else:
-            return self._record((args, kwargs), arguments, others, signature, None)
-        if variant.replay and variant.replays_left > 0:
-            if (result := variant.replay(arguments)) is not DECLINED:
-                variant.replays_left -= 1
+    def _dispatch(self, call: Arguments) -> Any:
+        signature = mode.grad, call.signature
+        variant = next((x for x in self._variants.get(signature, ()) if x.fits(call.tensors)), None)
+        if variant and variant.replay:
+            if (result := variant.run(call.tensors)) is not DECLINED:
                 self.counts["replayed"] += 1
-                plain = not (kwargs or variant.inputs) and variant.are_batches(args)
-                self._last = variant if plain else None
+                self._misses, self._steady = 0, variant if variant.is_steady(call) else None
                 return result
-        elif variant.recording.replayable:
-            return self._record((args, kwargs), arguments, others, signature, variant)
-        return self._run_eagerly((args, kwargs), arguments, others, variant.device)
+        elif (
+            variant is None or variant.recording.refusal is None
+        ) and self._can_afford_to_record():
+            return self._record(call, signature, variant)
+        self._misses, self._steady = self._misses + 1, None
+        if self._misses >= MAX_MISSES:
+            self._misses, self._rest = 0, REST
+            if variant is None:
+                self._warn("its arguments' shapes, or the values that it reads, keep changing")
+        return self._run_eagerly(call, variant.device if variant else None)
 
-    def _device(self, reach: Reach, arguments: list[Any]) -> Device:
-        """Where array arguments go: to the device of the nearest tensor."""
-        tensors = [x for x in arguments if isinstance(x, Tensor)] or reach.tensors.values()
-        return next((x.device for x in tensors), devices.device())
+    def _can_afford_to_record(self) -> bool:
+        counts = self.counts
+        earned = counts["eager"] * CREDIT_FOR_A_CALL + counts["replayed"] * CREDIT_FOR_A_REPLAY
+        return counts["recorded"] + counts["audited"] < FIRST_CREDIT + earned
 
-    def _run_on(self, call: Any, tensors: list[Tensor], device: Device) -> Any:
-        """Call the function with `tensors` in place of the call's tensors and arrays."""
-        remaining, copies = iter(tensors), []
+    def _device_for(self, call: Arguments) -> Device:
+        """Where array arguments go: beside the tensor arguments, or else the nearest tensor."""
+        for x in call.tensors:
+            if isinstance(x, Tensor):
+                return x.device
+        return device_near([self.__wrapped__, *call.others]) or devices.device()
 
-        def substitute(x: Any) -> Any:
-            if isinstance(x, np.ndarray) and not device.on_host:
-                copies.append(next(remaining).to(device))
-                return copies[-1]
-            return next(remaining) if isinstance(x, Tensor | np.ndarray) else x
-
-        args, kwargs = copy = trees.map_leaves(substitute, call)
-        before = trees.leaves(copy)
-        result = self.__wrapped__(*args, **kwargs)
-        if list(map(id, trees.leaves(copy))) != list(map(id, before)):
-            raise RuntimeError(
-                "jit: the function changed a list or dict that it was passed, which the caller "
-                "would not see; return the new value"
-            )
-        if any(writes.written_since(x, x.born) for x in copies):
-            raise RuntimeError(
-                f"jit: the function changed an array that it was passed, but had a copy on "
-                f"{device}; pass a tensor that is there"
-            )
-        return result
-
-    def _run_eagerly(
-        self,
-        call: Any,
-        arguments: list[Any],
-        others: list[Any],
-        device: Device | None = None,
-    ) -> Any:
+    def _run_eagerly(self, call: Arguments, device: Device | None = None) -> Any:
         self.counts["eager"] += 1
-        if all(isinstance(x, Tensor) for x in arguments):
-            return self.__wrapped__(*call[0], **call[1])
-        on = device or self._device(Reach([self.__wrapped__, *others]), arguments)
-        tensors = [x if isinstance(x, Tensor) else from_numpy(x, _home(on)) for x in arguments]
-        return self._run_on(call, tensors, on)
+        if all(isinstance(x, Tensor) for x in call.tensors):
+            return self.__wrapped__(*call.args, **call.kwargs)
+        device = device or self._device_for(call)
+        return call.run(self.__wrapped__, call.as_tensors(device), device)
 
-    def _record(
-        self,
-        call: Any,
-        arguments: list[Any],
-        others: list[Any],
-        signature: Signature,
-        audited: Variant | None,
-    ) -> Any:
-        roots = [self.__wrapped__, *others]
-        reach = audited.reach if audited else Reach(roots)
-        device = self._device(reach, arguments)
-        recording = Recording(device)
-        if recording.device.plan is None or any(
-            isinstance(x, Tensor) and x.requires_grad and x.op is not None for x in arguments
-        ):
-            recording.replayable = False
-            self._remember(signature, Variant(recording, device, reach, arguments, others))
-            return self._run_eagerly(call, arguments, others, device)
+    def _record(self, call: Arguments, signature: Signature, earlier: Variant | None) -> Any:
+        device = earlier.device if earlier else self._device_for(call)
+        if device.plan is None:
+            return self._run_eagerly(call, device)
+        tensors = call.watch().as_tensors(device)
+        recording = Recording(device, tensors)
+        reads = Reads(lambda: recording.in_callback)
+        function = functools.partial(call.run, self.__wrapped__, tensors, device)
+        result = recording.run(lambda: reads.follow(function, [self.__wrapped__, *call.others]))
 
-        self.counts["audited" if audited else "recorded"] += 1
-        with recording.standing_in(arguments, reach.tensors, _home(device)) as tensors:
-            result = recording.run(lambda: self._run_on(call, tensors, device))
-            if not (audited and native.unchanged(audited.snapshots)):
-                reach = Reach(roots)
-            settled = recording.finish(result, reach.tensors.values())
-        if audited:
-            self._variants[signature] = [
-                v for v in self._variants.get(signature, ()) if v is not audited
-            ]
-        if settled:
-            self._unsettled = 0
-            variant = Variant(recording, device, reach, arguments, others)
-            if audited and recording.replayable:
-                variant.confirm(audited)
-            self._remember(signature, variant)
-        else:
-            self._count_unsettled()
-        originals = {
-            id(x): given
-            for x, given in zip(tensors, arguments, strict=True)
-            if isinstance(given, Tensor)
-        }
+        changed = reads.guards.changed() or ("an argument" if call.have_changed() else None)
+        node = None if changed else _conclude(recording, reads.guards, call, result)
+        if earlier and not changed and recording.borrowed.ops and earlier.has_moved():
+            recording.refuse("an op's `compute` changes state that the function reads")
+        is_usable = not changed and recording.refusal is None
+        if earlier and is_usable and (difference := audit.difference(recording, earlier.recording)):
+            recording.refuse(f"it ran again on the same state, and {difference}")
+        variant = Variant(recording, node, reads.guards, call, device)
+        recording.release()
+        self.counts["audited" if earlier else "recorded"] += 1
 
-        def as_replayed(x: Any) -> Any:
-            if id(x) in originals:
-                return originals[id(x)]
-            if recording.replayable and isinstance(x, Tensor) and x.op and x.born > recording.start:
-                return without_graph(x)
-            return x
+        self._unsettled = self._unsettled + 1 if changed else 0
+        if self._unsettled >= MAX_UNSETTLED:
+            self._rest = REST
+            self._warn(f"it changes `{changed}` on every call; do that outside it")
+        if changed:
+            return result
+        if recording.refusal is None and earlier:
+            variant.replay = Replay(recording)
+        self._remember(signature, variant, earlier)
+        if recording.refusal is not None:
+            self._warn(recording.refusal)
+            return result
+        return _as_replayed(recording, result)
 
-        return trees.map_leaves(as_replayed, result)
+    def _warn(self, reason: str) -> None:
+        if reason is not QUIETLY and not self._warned:
+            self._warned = True
+            frames = 4 if reason.startswith("its arguments") else 5
+            warnings.warn(f"jit: {self._name()} runs eagerly, since {reason}", stacklevel=frames)
 
-    def _count_unsettled(self) -> None:
-        self._unsettled += 1
-        if self._unsettled == MAX_UNSETTLED:
-            warnings.warn(
-                "jit: this function stores a new tensor in a Python object on every call, which a "
-                "replay cannot do, so it will run eagerly. Return it, or update one in place",
-                stacklevel=5,
-            )
-
-    def _remember(self, signature: Signature, variant: Variant) -> None:
+    def _remember(self, signature: Signature, variant: Variant, replaced: Variant | None) -> None:
         """The signatures are in order of their last recording, and the oldest go first."""
         variants = self._variants.copy()
-        variants[signature] = [*variants.pop(signature, ()), variant][-MAX_RECORDINGS:]
-        while max(len(variants), sum(map(len, variants.values()))) > MAX_RECORDINGS:
+        others = [x for x in variants.pop(signature, ()) if x is not replaced]
+        variants[signature] = [variant, *others][:MAX_FOR_ONE_SIGNATURE]
+        while sum(map(len, variants.values())) > MAX_RECORDINGS:
             del variants[next(iter(variants))]
         self._variants = variants
+
+
+_NEED_NO_CONVERTING = {Tensor, int, float, bool, str, type(None)}
+
+
+def _conclude(
+    recording: Recording, guards: Guards, call: Arguments, result: Any
+) -> Replayed | None:
+    """Describe the call's outcome, or refuse it. Return its node, if it is to be differentiated."""
+    if guards.culprit:
+        recording.refuse(f"{guards.culprit}; use it outside, and pass in what the function needs")
+    if reason := recording.borrowed.conclude():
+        recording.refuse(reason)
+    if any(map(recording.writes_to, guards.arrays)):
+        recording.refuse("it reads an array that it also changes as a tensor; read the tensor")
+    work = sum(math.prod(ref.shape) for x in recording.calls for ref in x.refs)
+    if guards.size > VALUES_FOR_A_CALL + VALUES_FOR_A_KERNEL * len(recording.calls) + work / 16:
+        recording.refuse(
+            f"it may read all of `{guards.largest[1]}`; pass in the part that it needs"
+        )
+    if any(id(x) in guards.outside or id(x) in call.containers or (type(x) not in _REBUILT
+           and not hasattr(x, "_make")) for x in trees.branches(result)):  # fmt: skip
+        recording.refuse("it returns a container that a replay cannot make; return a new list")
+    if recording.refusal is not None:
+        return None
+
+    leaves, node = trees.leaves(result), None
+    recording.result = trees.map_leaves(recording.describe, result)
+    if not recording.ran_backward and any(is_differentiable(recording, x) for x in leaves):
+        node = Replayed(recording, leaves)
+        recording.result = recording.result, node.kept
+    recording.note_effects()
+    return node
+
+
+_REBUILT = list, tuple, dict
+
+
+def _as_replayed(recording: Recording, result: Any) -> Any:
+    """Drop what a replay would not have kept, so that every call behaves alike."""
+    for owner, field, value in recording.effects:
+        if field == "_spent_grad" and isinstance(owner, Tensor):
+            owner._spent_grad = value
+    if not recording.ran_backward:
+        return result
+
+    def without_own_graph(x: Any) -> Any:
+        return without_graph(x) if is_differentiable(recording, x) and x.op else x
+
+    return trees.map_leaves(without_own_graph, result)
 
 
 def jit(function: Callable[P, R]) -> Jitted[P, R]:
     """Record a function's kernel calls, and replay them with the same results, bit for bit.
 
-    The function may run a forward pass, `backward()` and `optimizer.step()`. It receives arrays
-    as tensors. Its Python runs on the first two calls and on later audits only: see docs/jit.md.
+    The function may run a forward pass, `backward()` and `optimizer.step()`, and its result can be
+    differentiated. It receives arrays as tensors. It is replayed only while all that it read is
+    unchanged; where that cannot be known, it runs eagerly, and warns once. See docs/jit.md.
 
     >>> double = jit(lambda x: x * 2)
-    >>> [double(np.array(i)).item() for i in range(4)]
+    >>> [double(Tensor(i, requires_grad=False)).item() for i in range(4)]
     [0, 2, 4, 6]
     >>> double.counts["replayed"]
     2

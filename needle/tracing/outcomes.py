@@ -1,23 +1,29 @@
 """How a recording describes the tensors that a call takes, changes and returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from needle.autograd import Tensor
-from needle.backend.steps import Ref
+from needle.autograd import Tensor, spent
+from needle.backend.steps import Ref, ref_to
 from needle.utils import trees
 
 Owner = int | Tensor  # a position among the tensor arguments, or a tensor from outside
+
+
+def tensor_of(owner: Owner, arguments: Sequence[Any]) -> Any:
+    return arguments[owner] if isinstance(owner, int) else owner
 
 
 class Made(NamedTuple):
     """A tensor that a replay must make."""
 
     ref: Ref
-    requires_grad: bool
-    accumulates: bool
-    had_graph: bool
-    grad: Any
+    requires_grad: bool = False
+    accumulates: bool = True
+    had_graph: bool = False
+    grad: Any = None
+    mixed: bool = False  # this and the next are for a gradient; see spent.py
+    interrupted: bool = False
 
 
 class Given(NamedTuple):
@@ -27,17 +33,24 @@ class Given(NamedTuple):
 
 
 class Input(NamedTuple):
-    """A field that each call reads anew: "_array", or "_grad", whose layout is None if absent."""
+    """An array that each call takes anew: that of a tensor, or of the tensor's gradient."""
 
     owner: Owner
-    field: str
-    layout: Ref | None
+    of_grad: bool
+    layout: Ref
 
 
 class Effect(NamedTuple):
     owner: Owner
     field: str
     value: Any
+
+
+def grad_status(x: Tensor) -> tuple[Any, ...] | None:
+    """All that can decide what a call does with the gradient that `x` holds, but its values."""
+    if (grad := spent.unspent_grad(x)) is None:
+        return None
+    return ref_to(grad._array, 0), grad.requires_grad, grad._mixed, spent.is_interrupted(grad)
 
 
 def descriptions(tree: Any) -> list[Any]:

@@ -1,32 +1,30 @@
 """Runs a function eagerly, and notes every kernel call and every change to a tensor."""
 
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from needle.autograd import Tensor, TensorOp, writes
+from needle.autograd import Tensor, TensorOp, spent, writes
 from needle.autograd.listener import Field, Listener, Rule
-from needle.autograd.modes import listening
-from needle.autograd.primitives import Tie
-from needle.autograd.spent import Lost
-from needle.autograd.tensor import wrap
-from needle.autograd.twins import hand_over_twin
-from needle.backend import Array, Device, devices
+from needle.autograd.modes import Using, listening
+from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel, Storage
 from needle.backend.steps import Call, Ref, ref_to
-from needle.tracing.guards import Place
-from needle.tracing.outcomes import Effect, Given, Input, Made, Owner, descriptions
-from needle.utils import trees
+from needle.tracing import purity
+from needle.tracing.borrowed import Borrowed
+from needle.tracing.outcomes import Effect, Given, Input, Made, Owner, grad_status
+from needle.tracing.trace import written
 
-UNSTORED = Lost(
+_UNSTORED = (
     ".grad was used up by step() inside a jitted function, which does not store it; "
     "to see a gradient, return it from the step"
 )
+_FLAGS = "requires_grad", "retains_grad"  # which a call may set on its arguments
+QUIETLY = ""  # a reason not to replay that is no fault of the function's, and gets no warning
 
 
 def _call_again(device: Device, function: Kernel, out: Array, *arrays: Array) -> None:
@@ -41,11 +39,6 @@ def _call_again(device: Device, function: Kernel, out: Array, *arrays: Array) ->
     device.storage.upload(out, values)
 
 
-def _random_state() -> tuple[Any, ...]:
-    state: Any = np.random.get_state(legacy=False)
-    return tuple(x.tobytes() if isinstance(x, np.ndarray) else x for x in trees.leaves(state))
-
-
 class Recording(Listener):
     """Buffers are numbered as they are first met. Each is one of three kinds:
 
@@ -54,72 +47,127 @@ class Recording(Listener):
     - fixed: any other array, such as a weight or a constant, which replays use as it is.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, arguments: Sequence[Tensor]) -> None:
         super().__init__()
         self.device = device
         self.start = writes.tick()
-        self.replayable = True
-        self.ran_backward = self.used_numpy_randomness = False
-        self._random_state = _random_state()
+        self.refusal: str | None = None  # why it cannot be replayed
+        self.ran_backward = self.stepped = self.followed_writes = self.in_callback = False
         self.calls: list[Call] = []
         self.layouts: list[Ref] = []
         self.fixed: dict[int, Array] = {}
         self.inputs: list[Input] = []
+        self.borrowed = Borrowed()
         self.effects: list[Effect] = []
         self.result: Any = None
-        self.watched: list[Place] = []
+        # What the gradients that the call touched must be like beforehand.
+        self.grads: dict[Owner, tuple[Any, ...] | None] = {}
+        self.spenders: dict[Owner, set[object]] = {}
+
+        self._ran_kernels = False
         self._roots: dict[int, tuple[weakref.ref[Array], int]] = {}  # and numbers, by arrays' ids
-        self._positions: dict[int, int] = {}  # of arguments, by the ids of their stand-ins
-        self._before: dict[tuple[int, str], tuple[Tensor, Any]] = {}
-        self._in_callback = self._ran_kernels = False
-        self._left_to_callback: set[int] = set()  # tensors whose gradients it touched last
+        self._before: dict[tuple[Tensor, Field], Any] = {}
+        self._left_to_callback: set[Tensor] = set()  # whose gradients it touched last
+        self._peeked: set[Tensor] = set()  # whose .grad was read, and was None
+        self._positions: dict[Tensor, int] = {}
+        self._flags = [[getattr(x, flag) for flag in _FLAGS] for x in arguments]
+        # Ops get a view of an argument's array, whose own views can be told from all others.
+        self._aliases: dict[int, Array] = {}
+        for position, x in enumerate(arguments):
+            self._positions.setdefault(x, position)
+            if id(x._array) not in self._aliases:
+                alias = x.device.storage.view(x._array, x.shape, x._array.strides)
+                self._aliases[id(x._array)] = alias
+                self.inputs.append(Input(position, False, self.layouts[self._add_buffer(alias)]))
+
+    def refuse(self, reason: str) -> None:
+        if self.refusal is None:
+            self.refusal = reason
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        try:
+            return listening(self, every_op=True).call(function)
+        finally:
+            self.taps.clear()  # they refer back to this recording
+
+    def release(self) -> None:
+        """Let go of the call's arguments and tensors."""
+        self._aliases, self._positions, self._before = {}, {}, {}
+        self._left_to_callback, self._peeked = set(), set()
+
+    # What the core tells it
+
+    def substitute(self, arrays: Arrays) -> Arrays:
+        return [self._aliases.get(id(a), a) for a in arrays]
 
     def leaving_ops(self, what: str) -> None:
-        if self.replayable and not self._in_callback:
-            raise RuntimeError(
-                f"jit: {what} inside a jitted function would not run again in a replay; "
-                "do it outside, on what the function returns"
-            )
-
-    def reading_setting(self, owner: object, name: str) -> None:
-        if not self._in_callback:
-            self.watched.append((owner, name))
+        if not self.in_callback:
+            self.refuse(f"{what} takes a tensor's values into Python; return the tensor instead")
 
     def backward_began(self) -> None:
-        self.ran_backward |= not self._in_callback
+        self.ran_backward |= not self.in_callback
 
-    def op_changed(self, op: TensorOp) -> None:
-        self.replayable = False  # Python may go on to read what it stored
+    def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
+        if self.refusal is None and not self.in_callback:
+            older = (x for x in inputs if self.is_from_outside(x))
+            self.borrowed.op_ended(self._find(x._array, x.device.storage)[0] for x in older)
+        source = inputs[0].device if inputs else node.device
+        if source is not node.device and not source.on_host and not self.in_callback:
+            self.refuse(f"it copies a tensor from {source}; do that to what it returns")
 
     def touching(self, tensor: Tensor, field: Field) -> None:
-        if self._in_callback:
-            self._left_to_callback.add(id(tensor))
+        if self.in_callback:
+            self._left_to_callback.add(tensor)
             return
-        self._left_to_callback.discard(id(tensor))
-        if self._is_from_outside(tensor) and (id(tensor), field) not in self._before:
-            self._before[id(tensor), field] = tensor, getattr(tensor, field)
-            if field == "_grad":
-                tensor._spent_grad = None
+        self._left_to_callback.discard(tensor)
+        if field == "op":
+            self.followed_writes = True
+            if not (self._is_allocated(tensor) or tensor._detached_at > self.start):
+                self.refuse(
+                    "it makes a tensor from outside part of its graph, by a change in place"
+                )
+        elif self.is_from_outside(tensor) and (tensor, field) not in self._before:
+            self._note_before(tensor, field)
 
-    def _is_from_outside(self, tensor: Tensor) -> bool:
-        return tensor.born < self.start or id(tensor) in self._positions
+    @Using(listeners=())
+    def _note_before(self, tensor: Tensor, field: Field) -> None:
+        owner = self.owner(tensor)
+        if field == "_array":
+            self._before[tensor, field] = tensor._array
+        elif field == "_grad":
+            self._before[tensor, field] = tensor._grad, tensor._spent_grad
+            self.grads[owner] = grad_status(tensor)
+        elif self._is_as_it_came(tensor):
+            self.spenders[owner] = set(spent.spenders(tensor))
+
+    def _is_as_it_came(self, tensor: Tensor) -> bool:
+        """For a tensor with no unspent gradient: whether the call has left it just so."""
+        grad, spent_grad = self._before.get((tensor, "_grad"), (tensor, None))
+        return grad is None and tensor._spent_grad is spent_grad
+
+    def reading_spent(self, tensor: Tensor) -> None:
+        if not self.in_callback and self._is_as_it_came(tensor):
+            self._note_before(tensor, "_spent_grad")
+            self._peeked.add(tensor)
 
     def wrap_rule(self, rule: Rule) -> Rule:
         def heard(grad: Tensor, node: Tensor) -> Sequence[Any]:
             if node.born < self.start:
-                self.replayable = False  # a replay would not check it for changes in place
+                self.refuse(
+                    "it differentiates a graph that was built outside it; build that inside"
+                )
             return rule(grad, node)
 
         return heard
 
     def wrap_kernel(self, device: Device, name: str, kernel: Kernel) -> Kernel:
         def heard(*args: Any) -> Any:
-            if self._in_callback:
+            if self.in_callback:
                 return kernel(*args)
             if device.name != self.device.name:
                 self._change_device(devices.device(device.name))
             self._ran_kernels = True
-            if not self.replayable:
+            if self.refusal is not None:
                 return kernel(*args)
             if name == "empty":
                 self._add_buffer(array := kernel(*args))
@@ -133,35 +181,34 @@ class Recording(Listener):
 
     def _change_device(self, device: Device) -> None:
         """The first kernel decides, so a step may begin by moving its batch to another device."""
-        if self._ran_kernels or device.plan is None:
-            self.replayable = False
+        if device.plan is None:
+            self.refuse(QUIETLY)
+        elif self._ran_kernels:
+            self.refuse(f"it computes on both {self.device} and {device}; keep to one")
         else:
             self.device = device
 
-    def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
-        source = inputs[0].device if inputs else node.device
-        if source is not node.device and not source.on_host and not self._in_callback:
-            self.replayable = False  # a download is no kernel
-
     def _hear_callback(self, call: Kernel, function: Kernel, *arrays: Array) -> Array:
         """This is Python that a replay will run too, and that may therefore do anything."""
-        self._check_randomness()
-        self._in_callback = True
+        self.borrowed.using_op(getattr(function, "__self__", None))
+        self.in_callback = True
         try:
             out: Array = call(function, *arrays)
         finally:
-            self._in_callback = False
-        self._random_state = _random_state()
+            self.in_callback = False
         self._add_buffer(out)
         again = partial(_call_again, self.device, function)
-        self.calls.append(Call("call", (again, *map(self.ref, (out, *arrays)))))
+        self.calls.append(Call("call", (again, *map(self._operand, (out, *arrays)))))
         return out
 
-    def _check_randomness(self) -> None:
-        self.used_numpy_randomness |= _random_state() != self._random_state
+    # Buffers
 
     def _operand(self, value: Any) -> Any:
-        return value if isinstance(value, str | int | float) else self.ref(value)
+        if isinstance(value, str | int | float):
+            return value
+        if (ref := self.ref(value)).buffer in self.fixed:
+            self.borrowed.using_array(self.fixed[ref.buffer], value)
+        return ref
 
     def _add_buffer(self, root: Array) -> int:
         self._roots[id(root)] = weakref.ref(root), len(self.layouts)
@@ -170,6 +217,7 @@ class Recording(Listener):
 
     def _find(self, array: Array, storage: Storage) -> tuple[Array, int | None]:
         """Climb to the first known array that this one is a view of, or else to its owner."""
+        array = self._aliases.get(id(array), array)
         while True:
             known = self._roots.get(id(array))
             if known and known[0]() is array:
@@ -185,116 +233,98 @@ class Recording(Listener):
             self.fixed[buffer := self._add_buffer(root)] = root
         if array is root:
             return self.layouts[buffer]
-        address = storage.address
-        return ref_to(array, buffer, address(array) - address(root) if array.size else 0)
+        offset = storage.address(array) - storage.address(root) if array.size else 0
+        return ref_to(array, buffer, offset)
 
-    @contextmanager
-    def standing_in(
-        self, arguments: list[Any], reachable: Container[int], home: Device
-    ) -> Iterator[list[Tensor]]:
-        """Yield stand-ins for the arguments, whose views can be told from other views of the same
-        memory. Arrays become tensors on `home`. An argument that the function can also reach in
-        another way stays itself.
-        """
-        tensors: list[Tensor] = []
-        pairs: dict[int, tuple[Tensor, Tensor]] = {}
-        for position, given in enumerate(arguments):
-            x = given if isinstance(given, Tensor) else wrap(given, home)
-            if id(x) in reachable or (x.requires_grad and id(x) in pairs):
-                tensors.append(pairs[id(x)][1] if id(x) in pairs else x)
-                continue
-            stand_in = wrap(x.device.storage.view(x._array, x.shape, x._array.strides), x.device)
-            stand_in.requires_grad, stand_in._accumulates = x.requires_grad, x._accumulates
-            stand_in._grad = x._grad
-            self._positions[id(stand_in)] = position
-            layout = self.layouts[self._add_buffer(stand_in._array)]
-            self.inputs.append(Input(position, "_array", layout))
-            pairs[id(x)] = x, stand_in
-            tensors.append(stand_in)
-        try:
-            yield tensors
-        finally:
-            for x, stand_in in pairs.values():
-                self._hand_back(stand_in, x)
+    def _is_allocated(self, tensor: Tensor) -> bool:
+        """Whether a tensor's memory comes from this call."""
+        buffer = self._find(tensor._array, tensor.device.storage)[1]
+        is_input = any(x.layout.buffer == buffer for x in self.inputs)
+        return not (buffer is None or buffer in self.fixed or is_input)
 
-    def run(self, function: Callable[[], Any]) -> Any:
-        try:
-            result = listening(self, every_op=True).call(function)
-        finally:
-            self.taps.clear()  # they refer back to this recording
-        self._check_randomness()
-        return result
+    # The outcome
 
-    def _hand_back(self, stand_in: Tensor, argument: Tensor) -> None:
-        """Give an argument what happened to its stand-in, and join the two in the graph."""
-        if (id(stand_in), "_array") in self._before:
-            argument._array = stand_in._array
-        if (id(stand_in), "_grad") in self._before:
-            argument._grad, argument._spent_grad = stand_in._grad, stand_in._spent_grad
-        if stand_in.requires_grad and argument.requires_grad:
-            stand_in.op, stand_in.inputs, stand_in.tracked = Tie(), (argument,), (True,)
-        hand_over_twin(stand_in, argument)
+    def is_from_outside(self, tensor: Tensor) -> bool:
+        return tensor.born < self.start
 
-    def _owner(self, tensor: Tensor) -> Owner:
-        return self._positions.get(id(tensor), tensor)
+    def owner(self, tensor: Tensor) -> Owner:
+        return self._positions.get(tensor, tensor)
 
-    def _describe(self, value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            if value is None or isinstance(value, int | float | str | np.generic):
-                return value
-            raise TypeError(f"jit: the function must return tensors, not a {type(value).__name__}")
-        if self._is_from_outside(value):
-            return Given(self._owner(value))
-        if value.device is not self.device:
-            self.replayable = False
-            return None
-        flags = value.requires_grad, value._accumulates, value.op is not None
-        return Made(self.ref(value._array), *flags, self._describe(value._grad))
-
-    def _take_anew(self, owner: Owner, field: str, array: Array) -> bool:
-        """Turn a fixed buffer into an input. This fails if `array` is only a view of it."""
-        buffer = self.ref(array).buffer
-        self.inputs.append(Input(owner, field, self.layouts[buffer]))
-        return self.fixed.pop(buffer, None) is array
-
-    def finish(self, result: Any, reachable: Iterable[Tensor]) -> bool:
-        """Note the result and the effects. Return whether the next call could do just the same.
-
-        It could not if this one left a new tensor in Python state, as lazy initialisation does.
-        """
-        self.result = trees.map_leaves(self._describe, result)
-        if not self.ran_backward and any(
-            isinstance(x, Made) and x.had_graph and x.requires_grad
-            for x in descriptions(self.result)
-        ):
-            self.replayable = False  # the caller may want to differentiate it
-        # A replay can only hand over arrays and gradients that are on its own device.
-        self.replayable &= all(x.device is self.device for x, _ in self._before.values())
-        if not self.replayable:
-            return all(tensor.born < self.start for tensor in reachable)
-        settled = True
-        for (_, field), (tensor, before) in self._before.items():
-            owner, after = self._owner(tensor), getattr(tensor, field)
-            if field == "_array":
-                settled &= isinstance(owner, int) or self._take_anew(owner, field, before)
-                self.effects.append(Effect(owner, field, self.ref(after)))
-                continue
-            if before is None:
-                self.inputs.append(Input(owner, field, None))
-            else:
-                settled &= self._take_anew(owner, field, before._array)
-            if id(tensor) in self._left_to_callback:
-                continue
-            if after is not before:
-                self.effects.append(Effect(owner, field, self._describe(after)))
-            if tensor._spent_grad is not None:
-                tensor._spent_grad = UNSTORED
-            self.effects.append(Effect(owner, "_spent_grad", tensor._spent_grad))
-        for tensor in reachable:
-            if not self.replaces_array_of(tensor):
-                buffer = self._find(tensor._array, tensor.device.storage)[1]
-                settled &= tensor.born < self.start and (buffer is None or buffer in self.fixed)
-        return settled
+    def writes_to(self, array: HostArray) -> bool:
+        shared = {
+            i
+            for i, x in self.fixed.items()
+            if type(x) is np.ndarray and np.may_share_memory(x, array)
+        }
+        return bool(shared) and not shared.isdisjoint(written(self.calls))
 
     def replaces_array_of(self, tensor: Tensor) -> bool:
-        return (id(tensor), "_array") in self._before
+        return (tensor, "_array") in self._before
+
+    def describe(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            if not isinstance(value, purity.CONSTANTS):
+                self.refuse(f"it returns a {type(value).__name__}; return tensors, lists and dicts")
+            return value
+        if self.is_from_outside(value):
+            return self._describe_given(value)
+        if value.device is not self.device:
+            self.refuse(QUIETLY)
+            return None
+        flags = value.requires_grad, value._accumulates, value.op is not None
+        if value._spent_grad is not None:
+            self.refuse("it returns a tensor that it has made and optimized; make that outside")
+        return Made(self.ref(value._array), *flags, self.describe(value._grad))
+
+    def _describe_grad(self, grad: Tensor | None) -> Any:
+        made = self.describe(grad)
+        if grad is None or not isinstance(made, Made):
+            return made
+        return made._replace(mixed=grad._mixed, interrupted=spent.is_interrupted(grad))
+
+    def _describe_given(self, value: Tensor) -> Given | Made:
+        """A gradient that came with a tensor is another object on each call."""
+        for (_, field), before in self._before.items():
+            if field == "_grad" and before[0] is value:
+                return Made(self.ref(value._array))
+        return Given(self.owner(value))
+
+    def _take_anew(self, tensor: Tensor, of_grad: bool, array: Array) -> None:
+        """Turn a fixed buffer into an input, which fails if `array` is only a view of it."""
+        buffer = self.ref(array).buffer
+        if of_grad or self.owner(tensor) is tensor:
+            self.inputs.append(Input(self.owner(tensor), of_grad, self.layouts[buffer]))
+            if self.fixed.pop(buffer, None) is not array:
+                self.refuse(QUIETLY)
+
+    @Using(listeners=())
+    def note_effects(self) -> None:
+        """Note what the call has done to the tensors from outside."""
+        self.stepped = spent.steps.latest > self.start
+        if any(x.device is not self.device for x, _ in self._before):
+            self.refuse(QUIETLY)  # a replay can only hand over what is on its own device
+        if any(x._spent_grad is not None for x in self._peeked):
+            self.refuse("it reads a .grad that an earlier step used up; read that before step()")
+        if self.refusal is not None:
+            return
+        for x, position in self._positions.items():
+            for flag, was in zip(_FLAGS, self._flags[position], strict=True):
+                if getattr(x, flag) != was:
+                    self.effects.append(Effect(position, flag, not was))
+        for (tensor, field), before in self._before.items():
+            owner = self.owner(tensor)
+            if field == "_array":
+                self.effects.append(Effect(owner, field, self.ref(tensor._array)))
+            elif tensor not in self._left_to_callback:
+                if spent.unspent_grad(tensor) is not before[0]:
+                    self.effects.append(Effect(owner, field, self._describe_grad(tensor._grad)))
+                if (now := tensor._spent_grad) is not before[1] or before[0] is not None:
+                    lost = spent.Lost(_UNSTORED, now._use) if isinstance(now, Tensor) else now
+                    self.effects.append(Effect(owner, "_spent_grad", lost))
+                elif now is None:  # it may have been dropped
+                    self.effects.append(Effect(owner, "_spent_grad", None))
+        for (tensor, field), before in self._before.items():
+            if field == "_array":
+                self._take_anew(tensor, False, before)
+            elif before[0] is not None:
+                self._take_anew(tensor, True, before[0]._array)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from needle.autograd import Tensor, writes
+from needle.autograd import Tensor, spent, writes
 from needle.autograd.modes import mode
 from needle.autograd.primitives import dead_end
 from needle.autograd.tensor import wrap
@@ -14,7 +14,7 @@ from needle.backend import Array
 from needle.backend.dtypes import float64
 from needle.backend.steps import Buffer, Ref
 from needle.tracing import passes
-from needle.tracing.outcomes import Given, Made, Owner, descriptions, rebuild
+from needle.tracing.outcomes import Effect, Given, Made, descriptions, rebuild, tensor_of
 from needle.tracing.recording import Recording
 from needle.tracing.trace import written
 
@@ -37,8 +37,8 @@ def _refs(value: Any) -> list[Ref]:
     return [value] if isinstance(value, Ref) else []
 
 
-def tensor_of(owner: Owner, arguments: Sequence[Any]) -> Any:
-    return arguments[owner] if isinstance(owner, int) else owner
+def _is_constant(effect: Effect) -> bool:
+    return isinstance(effect.owner, Tensor) and type(effect.value) not in (Made, Given, Ref)
 
 
 class Replay:
@@ -50,14 +50,13 @@ class Replay:
     def __init__(self, recording: Recording) -> None:
         self.device, self.result = recording.device, recording.result
         # The commonest effect, using up a parameter's gradient, needs nothing from the run.
-        self.constant_effects = [
-            x for x in recording.effects if isinstance(x.owner, Tensor) and not _refs(x.value)
-        ]
-        self.effects = [x for x in recording.effects if isinstance(x.owner, int) or _refs(x.value)]
-        self.inputs = [(owner, field) for owner, field, layout in recording.inputs if layout]
+        self.constant_effects = [x for x in recording.effects if _is_constant(x)]
+        self.effects = [x for x in recording.effects if not _is_constant(x)]
+        self.inputs = [(owner, of_grad) for owner, of_grad, _ in recording.inputs]
+        self.stepped = recording.stepped
         self.fixed = list(recording.fixed.values())
         layouts = recording.layouts
-        given = [*recording.fixed, *(x.layout.buffer for x in recording.inputs if x.layout)]
+        given = [*recording.fixed, *(x.layout.buffer for x in recording.inputs)]
         visible = [*descriptions(self.result), *(effect.value for effect in self.effects)]
         results = sorted({ref.buffer for value in visible for ref in _refs(value)} - set(given))
         self.slots = {buffer: slot for slot, buffer in enumerate(given + results)}
@@ -88,12 +87,15 @@ class Replay:
             writes.share_stamp(recording.fixed[buffer], self.device, self.stamp, self)
         self.written_inputs = [self.slots[b] for b in given[len(self.fixed) :] if b in changed]
 
-    def __call__(self, arguments: Sequence[Any]) -> Any:
-        """Return DECLINED, having done nothing, if a layout differs or written memory overlaps."""
+    def run(self, arguments: Sequence[Any], is_steady: bool = False) -> Any:
+        """Return DECLINED, having done nothing, if a layout differs or written memory overlaps.
+
+        In a steady state, the constant effects of the last run still stand.
+        """
         arrays = self.fixed.copy()
-        for owner, field in self.inputs:
+        for owner, of_grad in self.inputs:
             source: Any = arguments[owner] if type(owner) is int else owner
-            if field == "_grad":
+            if of_grad:
                 source = source._grad
             arrays.append(source if type(source) is np.ndarray else source._array)
         for shape, dtype in self.allocations:
@@ -114,19 +116,18 @@ class Replay:
             for listener in mode.listeners:
                 listener.timed(zip(self.names, seconds, strict=True))
 
-        for owner, field, value in self.constant_effects:
+        if self.stepped:
+            spent.steps.latest = self.stamp.time
+        for owner, field, value in () if is_steady else self.constant_effects:
             setattr(owner, field, value)
         for owner, field, value in self.effects:
-            if isinstance(value, tuple):
+            if type(value) in (Made, Given, Ref):
                 value = self._make(value, arrays, arguments)
                 if field == "_array":
                     writes.note_write(value, self.device)
-            setattr(arguments[owner] if type(owner) is int else owner, field, value)
-        if self.result is None:
-            return None
-        if type(self.result) is Made:
-            return self._make(self.result, arrays, arguments)
-        return rebuild(lambda value: self._make(value, arrays, arguments), self.result)
+            if isinstance(target := tensor_of(owner, arguments), Tensor):  # and not an array
+                setattr(target, field, value)
+        return None if self.result is None else self._make(self.result, arrays, arguments)
 
     def _view(self, ref: Ref, arrays: list[Array]) -> Array:
         root = arrays[self.slots[ref.buffer]]
@@ -140,8 +141,17 @@ class Replay:
             if value.requires_grad or not value.accumulates:
                 made.requires_grad, made._accumulates = value.requires_grad, value.accumulates
                 made._grad = self._make(value.grad, arrays, arguments)
+            if value.mixed or value.interrupted:
+                made._mixed = value.mixed
+                made.born = 0 if value.interrupted else made.born  # so, before the last step
             return without_graph(made) if value.had_graph and value.requires_grad else made
         if type(value) is Given:
             source = tensor_of(value.owner, arguments)
             return source if isinstance(source, Tensor) else wrap(source, self.device)
-        return self._view(value, arrays) if type(value) is Ref else value
+        if type(value) is Ref:
+            return self._view(value, arrays)
+        if type(value) in (list, tuple):
+            return type(value)([self._make(x, arrays, arguments) for x in value])
+        if isinstance(value, dict | tuple):
+            return rebuild(lambda x: self._make(x, arrays, arguments), value)
+        return value

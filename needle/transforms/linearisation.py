@@ -11,7 +11,7 @@ from needle.autograd.backward import youngest_first
 from needle.autograd.leaves import tensor
 from needle.autograd.modes import Using, mode
 from needle.autograd.partials import partials
-from needle.autograd.primitives import Tie, zero_gradient
+from needle.autograd.primitives import Variable, zero_gradient
 from needle.backend import Device, devices
 from needle.backend.dtypes import float64
 from needle.utils import trees
@@ -23,7 +23,7 @@ def _variable(value: Any, device: Device) -> Tensor:
     """A node of its own for each argument, so that no inner derivative mistakes it for another."""
     x = value if isinstance(value, Tensor) else tensor(np.asarray(value), device=device)
     x = x if x.dtype.kind == "f" else x.to(float64)
-    return Tie()(x) if x.requires_grad and mode.grad else x.detach().requires_grad_()
+    return Variable()(x) if x.requires_grad and mode.grad else x.detach().requires_grad_()
 
 
 def gradients(

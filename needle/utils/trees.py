@@ -1,6 +1,6 @@
 """Values nested in lists, tuples and dicts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
@@ -17,6 +17,14 @@ def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)
     return found
+
+
+def branches(tree: Any) -> Iterator[Any]:
+    """The lists, tuples and dicts themselves."""
+    if isinstance(tree, dict | list | tuple):
+        yield tree
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from branches(item)
 
 
 def with_leaves(tree: Any, values: Iterable[Any]) -> Any:

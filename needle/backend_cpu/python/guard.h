@@ -17,27 +17,71 @@ inline bool same(PyObject* a, PyObject* b) {
     const double x = PyFloat_AS_DOUBLE(a), y = PyFloat_AS_DOUBLE(b);
     return std::memcmp(&x, &y, sizeof x) == 0;
   }
-  return (PyLong_CheckExact(a) || PyUnicode_CheckExact(a)) &&
+  if (PyTuple_CheckExact(a) && PyTuple_GET_SIZE(a) == PyTuple_GET_SIZE(b)) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(a); ++i) {
+      PyObject *x = PyTuple_GET_ITEM(a, i), *y = PyTuple_GET_ITEM(b, i);
+      if (x != y && (PyTuple_CheckExact(x) || !same(x, y))) return false;
+    }
+    return true;
+  }
+  return (PyLong_CheckExact(a) || PyUnicode_CheckExact(a) || PyBytes_CheckExact(a)) &&
          PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
-// Calls f on what `name` stands for in `owner`: a dict's entry, anything else's attribute, or
-// nothing if it is missing. The name None stands for all of a list, or a dict's keys and values.
+// Calls f on the result of a look-up, unless that failed: a place may well be empty.
 template <class F>
-void each_value(PyObject* owner, PyObject* name, F f) {
-  if (name == Py_None && PyList_Check(owner)) {
+void if_found(PyObject* result, F f) {
+  if (result) return f(py::reinterpret_steal<py::object>(result).ptr());
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
+  PyErr_Clear();
+}
+
+// A dict's keys and values, an array's bytes, or the items of anything else.
+template <class F>
+void each_item(PyObject* owner, F f) {
+  if (PyList_Check(owner)) {
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(owner); ++i) f(PyList_GET_ITEM(owner, i));
-  } else if (name == Py_None && PyDict_Check(owner)) {
+  } else if (PyDict_Check(owner)) {
     PyObject *key, *value;
     for (Py_ssize_t at = 0; PyDict_Next(owner, &at, &key, &value);) f(key), f(value);
-  } else if (PyDict_Check(owner)) {
-    if (PyObject* value = PyDict_GetItem(owner, name)) f(value);
-  } else if (auto value = py::reinterpret_steal<py::object>(PyObject_GetAttr(owner, name))) {
-    f(value.ptr());
-  } else if (PyErr_ExceptionMatches(PyExc_Exception)) {
-    PyErr_Clear();
+  } else if (PyObject_CheckBuffer(owner)) {
+    if_found(PyObject_CallMethod(owner, "tobytes", nullptr), f);
   } else {
-    throw py::error_already_set();
+    for (py::handle item : py::iter(owner)) f(item.ptr());
+  }
+}
+
+inline PyObject* in_dict(PyObject* dict, PyObject* key) {
+  PyObject* value = PyDict_GetItemWithError(dict, key);
+  if (!value && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
+// What the class or the first of its bases to have `name` holds under it, with nothing bound.
+template <class F>
+void in_class(PyTypeObject* type, PyObject* name, F f) {
+  for (Py_ssize_t i = 0; type->tp_mro && i < PyTuple_GET_SIZE(type->tp_mro); ++i) {
+    PyObject* members = reinterpret_cast<PyTypeObject*>(PyTuple_GET_ITEM(type->tp_mro, i))->tp_dict;
+    if (PyObject* value = members ? in_dict(members, name) : nullptr) return f(value);
+  }
+}
+
+// Calls f on what `name` stands for in `owner`: an attribute for a string, an item for (key,), the
+// length for an Ellipsis, and all the contents for None.
+template <class F>
+void each_value(PyObject* owner, PyObject* name, F f) {
+  if (PyTuple_CheckExact(name) && PyTuple_GET_SIZE(name) == 1) {
+    PyObject* key = PyTuple_GET_ITEM(name, 0);
+    if (!PyDict_Check(owner)) return if_found(PyObject_GetItem(owner, key), f);
+    if (PyObject* value = in_dict(owner, key)) f(value);
+  } else if (name == Py_None) {
+    each_item(owner, f);
+  } else if (name == Py_Ellipsis) {
+    f(py::int_(py::len(owner)).ptr());
+  } else if (PyType_Check(owner)) {
+    in_class(reinterpret_cast<PyTypeObject*>(owner), name, f);
+  } else {
+    if_found(PyObject_GetAttr(owner, name), f);
   }
 }
 

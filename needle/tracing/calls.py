@@ -1,0 +1,110 @@
+"""The arguments of a call to a jitted function."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from needle.autograd import Tensor, writes
+from needle.backend import Device, devices
+from needle.backend.dtypes import as_host_array
+from needle.backend_cpu import native
+from needle.ops.factories import from_numpy
+
+Signature = tuple[Any, ...]
+
+
+def _is_plain_container(value: Any) -> bool:
+    """A list, a tuple or a dict, of any class, that holds nothing but its items."""
+    return isinstance(value, list | tuple | dict) and not getattr(value, "__dict__", None)
+
+
+class Arguments:
+    """`tensors` lists the tensors and arrays, and `others` the objects that only their identity
+    describes. `signature` is all that must be the same for a recording to fit.
+    """
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.tensors: list[Any] = []
+        self.others: list[Any] = []
+        self.containers: dict[int, Any] = {}
+        self._first: dict[int, int] = {}  # where each tensor, and each array, first stands
+        by_position = tuple(map(self._describe, args))
+        self.signature: Signature = by_position, self._describe(kwargs) if kwargs else None
+
+    def _describe(self, value: Any) -> Any:
+        position = len(self.tensors)
+        if isinstance(value, Tensor):
+            array, first = value._array, self._first.setdefault
+            self.tensors.append(value)
+            flags = value.requires_grad, value._accumulates, value.op is None, type(value)
+            repeats = first(id(value), position), first(id(array), position)
+            return array.shape, array.strides, array.dtype, value.device, flags, repeats
+        if isinstance(value, np.ndarray):
+            self.tensors.append(array := as_host_array(value))
+            return array.shape, array.strides, array.dtype
+        if value is None or isinstance(value, int | float | str | slice | range | np.generic):
+            return type(value), repr(value)  # which tells 0.0 from -0.0
+        if not _is_plain_container(value):
+            self.others.append(value)
+            return id(value)
+        self.containers[id(value)] = value
+        if type(value).__module__ != "builtins":
+            self.others.append(type(value))
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return type(value), *[(type(key), key, self._describe(item)) for key, item in items]
+
+    def as_tensors(self, device: Device) -> list[Tensor]:
+        """Arrays become tensors on the host, which share their memory."""
+        home = device if device.on_host else devices.cpu()
+        return [x if isinstance(x, Tensor) else from_numpy(x, home) for x in self.tensors]
+
+    def run(self, function: Callable[..., Any], tensors: list[Tensor], device: Device) -> Any:
+        """Call `function`, with `tensors` in the places of the arrays."""
+        arrays = [x for x, given in zip(tensors, self.tensors, strict=True) if x is not given]
+        if not arrays:
+            return function(*self.args, **self.kwargs)
+        moved = [x.to(device) for x in arrays]
+        args, kwargs = _with_tensors((self.args, self.kwargs), iter(moved))
+        before = Arguments(args, kwargs).watch() if self.containers else None
+        result = function(*args, **kwargs)
+        if before and before.have_changed():
+            raise RuntimeError(
+                "jit: the function changed a list or dict of arrays that it was passed, of which "
+                "it had a copy; return the new value, or pass tensors"
+            )
+        if not device.on_host and any(writes.written_since(x, x.born) for x in moved):
+            raise RuntimeError(
+                f"jit: the function changed an array that it was passed, but had a copy on "
+                f"{device}; pass a tensor that is there"
+            )
+        return result
+
+    def have_changed(self) -> bool:
+        """Whether the call has changed a list or a dict among them."""
+        return not native.unchanged(self._contents)
+
+    def watch(self) -> "Arguments":
+        """Note what the lists and dicts hold, for `have_changed`."""
+        self._contents = tuple(native.snapshot(x, None) for x in self.containers.values())
+        return self
+
+
+def _with_tensors(value: Any, tensors: Any) -> Any:
+    """`value`, with the next of `tensors` for each array. Only what holds an array is copied."""
+    if isinstance(value, np.ndarray):
+        return next(tensors)
+    if not _is_plain_container(value):
+        return value
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    items = [_with_tensors(value[key], tensors) for key in keys]
+    if all(item is value[key] for key, item in zip(keys, items, strict=True)):
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))(items)
+    result = copy.copy(value)
+    for key, item in zip(keys, items, strict=True):
+        result[key] = item
+    return result

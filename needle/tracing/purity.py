@@ -1,0 +1,114 @@
+"""Which code and which objects are known to hide no state. Whatever is not listed here may."""
+
+import collections
+import functools
+import inspect
+import operator
+import re
+import sys
+import types
+import typing
+from typing import Any
+
+import numpy as np
+
+# Code that is not followed line by line. It reads nothing but its arguments, or else tells the
+# recording. needle's layers, optimizers and data are followed, like any user's code.
+_TRUSTED = re.compile(
+    r"(needle\.(autograd|backend\w*|ops|tracing|transforms|utils|init|debug\.profiler)"
+    r"|needle\.optim\.moves|numpy|abc|typing|namedtuple_\w+)(\.|$)"
+)
+_PURE_MODULES = {
+    "builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools",
+    "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "types", "copy",
+}  # fmt: skip
+# The exceptions, in those two kinds of module.
+_IMPURE = {
+    "id", "print", "input", "open", "eval", "exec", "globals", "locals", "breakpoint", "__import__",
+    "manual_seed", "get_rng_state", "set_rng_state", "set_num_threads", "get_num_threads",
+    "load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "save", "savetxt", "savez",
+    "savez_compressed", "empty", "empty_like", "seterr", "datetime64", "profile", "Profile",
+}  # fmt: skip
+
+NUMPY_FUNCTIONS = np.ufunc, type(np.sum)
+IMPURE_METHODS = {"tofile", "dump"}  # of arrays
+
+# These read or write attributes under names that are not in the bytecode.
+REFLECTIVE = (
+    getattr,
+    hasattr,
+    setattr,
+    delattr,
+    vars,
+    dir,
+    operator.attrgetter,
+    operator.methodcaller,
+)
+REFLECTIVE_ATTRIBUTES = {
+    "__dict__", "__getattribute__", "__setattr__", "__delattr__", "__getstate__", "__reduce__",
+    "__reduce_ex__", "format", "format_map",
+}  # fmt: skip
+
+CONSTANTS = (
+    int, float, complex, str, bytes, range, slice, np.generic, np.dtype, re.Pattern,
+    types.NoneType, types.EllipsisType, types.NotImplementedType, types.UnionType,
+    types.GenericAlias, types.CodeType,
+)  # fmt: skip
+CONTAINERS = list, tuple, dict, set, frozenset, collections.deque
+_TRANSPARENT = {
+    object, types.SimpleNamespace, typing.Generic, collections.OrderedDict, collections.defaultdict,
+    *CONSTANTS, *CONTAINERS, bool,
+}  # fmt: skip
+_IN_C = types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType
+
+
+@functools.lru_cache(maxsize=4096)
+def is_trusted(module: str | None) -> bool:
+    return bool(module and _TRUSTED.match(module) and not module.startswith("numpy.random"))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_standard(module: str | None) -> bool:
+    """Whether a module comes with Python, and is not a user's own of the same name."""
+    package = (module or "").partition(".")[0]
+    path = getattr(sys.modules.get(package), "__file__", None)
+    home = types.__file__.removesuffix("types.py")
+    return package in sys.stdlib_module_names and (not path or path.startswith(home))
+
+
+def is_in_c(function: Any) -> bool:
+    """Whether this is a routine or a descriptor with no Python code to follow."""
+    if isinstance(function, types.FunctionType | property | staticmethod | classmethod):
+        return False
+    is_routine = inspect.isroutine(function) or inspect.isdatadescriptor(function)
+    return is_routine and not shows_its_state(type(function))
+
+
+def _owner(member: Any) -> Any:
+    return getattr(member, "__objclass__", None) or getattr(member, "__self__", None)
+
+
+def shows_its_state(kind: type) -> bool:
+    """Whether all that an instance holds is in its attributes and its items.
+
+    A class that is written in C can keep more, as a random generator, an iterator or a file does.
+    """
+    return kind.__module__ not in ("weakref", "_weakrefset") and _hide_nothing(kind.__mro__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _hide_nothing(bases: tuple[type, ...]) -> bool:
+    return all(
+        base in _TRANSPARENT
+        or issubclass(base, BaseException | np.generic | np.dtype)
+        or not any(isinstance(x, _IN_C) and _owner(x) is base for x in vars(base).values())
+        for base in bases
+    )
+
+
+def is_pure(function: Any) -> bool:
+    """For a function or a class whose code is not followed: whether only its arguments count."""
+    owner = getattr(function, "__objclass__", function)
+    module = "numpy" if isinstance(function, np.ufunc) else getattr(owner, "__module__", None)
+    listed = module in _PURE_MODULES or is_trusted(module)
+    return listed and getattr(function, "__name__", None) not in _IMPURE
