@@ -47,9 +47,8 @@ def youngest_first(*roots: Tensor) -> list[Tensor]:
     found, unvisited = set(roots), list(roots)
     while unvisited:
         node = unvisited.pop()
-        for x in node.inputs:
-            if x.born > node.born:  # it has changed in place since
-                versions.rewind(node)
+        if node.born < versions.latest_change.time:  # an input may have changed in place since
+            versions.rewind(node)
         for x in compress(node.inputs, node.tracked):
             if x not in found:
                 found.add(x)

@@ -12,6 +12,8 @@ from needle.autograd.tensor import Tensor, wrap
 # Looking further for nodes that refer back to a changed tensor could cost more than the change.
 MAX_NODES_TO_REWIND = 256
 
+latest_change = writes.Stamp()
+
 
 def _take_graph(to: Tensor, source: Tensor) -> None:
     to.op, to.inputs, to.tracked, to.saved = source.op, source.inputs, source.tracked, source.saved
@@ -53,6 +55,7 @@ def become(x: Tensor, former: Tensor, node: Tensor) -> None:
     writes.note_followed_write(x)
     _take_graph(x, node)
     x.born, x._former, x._accumulates = writes.tick(), former, True
+    latest_change.renew()
     # A node that x now depends on, and that still pointed at x, would close a reference cycle.
     unvisited, budget = [x], MAX_NODES_TO_REWIND
     while unvisited and budget:

@@ -41,8 +41,9 @@ def view(a: Array, shape: Shape, strides: Shape, offset: int = 0) -> Array:
 
 
 def parent(a: Array) -> Array | None:
-    base = a.base
-    if base is not None and not isinstance(base, np.ndarray):
+    if (base := a.base) is None:
+        return None
+    if not isinstance(base, np.ndarray):
         base = getattr(base, "base", None)  # a _Window, or the like from numpy's as_strided
     return base if isinstance(base, np.ndarray) and base.dtype == a.dtype else None
 

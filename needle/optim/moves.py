@@ -13,6 +13,7 @@ from needle.backend import Array, Arrays, Device, DType
 from needle.ops.mutation import Write
 
 _COUNT, _DESCEND, _ADAM = Write("add", 1), Write("descend"), Write("adam")
+_write = lru_cache(maxsize=64)(Write)  # ops have no state, so one serves every step
 
 
 class Plus(KernelOp):
@@ -61,17 +62,17 @@ def descend_(p: Tensor, rate: Tensor, slope: Tensor) -> None:
 
 def scale_and_add_(v: Tensor, momentum: float, g: Tensor) -> None:
     """v = momentum * v + g"""
-    Write("decay", momentum, 1.0)(v, v, g)
+    _write("decay", momentum, 1.0)(v, v, g)
 
 
 def average_(m: Tensor, beta: float, g: Tensor) -> None:
     """m = beta * m + (1 - beta) * g"""
-    Write("decay", beta, 1 - beta)(m, m, g)
+    _write("decay", beta, 1 - beta)(m, m, g)
 
 
 def average_square_(v: Tensor, beta: float, g: Tensor) -> None:
     """v = beta * v + (1 - beta) * g^2, or 0 where that is subnormal, and so slow to compute on."""
-    Write("decay_square", beta, 1 - beta)(v, v, g)
+    _write("decay_square", beta, 1 - beta)(v, v, g)
 
 
 @lru_cache(maxsize=64)
