@@ -594,7 +594,7 @@ def test_ever_changing_shapes_stop_being_recorded():
         for n in range(1, 2000):
             assert f(ndl.ones(n)).shape == (n,)
     assert f.counts["recorded"] <= jitted.FIRST_CREDIT + 5
-    for _ in range(3 * jitted.REST):
+    for _ in range(2 * jitted.MAX_REST):
         f(ndl.ones(3))
     assert f.counts["replayed"] > 0
 

@@ -27,9 +27,9 @@ MAX_FOR_ONE_SIGNATURE = 8  # each call may check them all
 # A recording can cost 60 eager calls, so a function has to earn them. It starts with credit for
 # a few, and gets a little more for each call: enough to try again now and then, at a cost of a few
 # percent. A replay earns much more, since it saves time.
-FIRST_CREDIT, CREDIT_FOR_A_CALL, CREDIT_FOR_A_REPLAY = 20, 1 / 1000, 1 / 64
+FIRST_CREDIT, CREDIT_FOR_A_CALL, CREDIT_FOR_A_REPLAY = 20, 1 / 2000, 1 / 64
 MAX_MISSES = 32  # after this many calls in a row with no replay, it stops looking for a while
-REST = 400  # calls
+MIN_REST, MAX_REST = 200, 4000  # calls
 MAX_UNSETTLED = 3  # recordings in a row that changed Python's state, before that counts as a habit
 
 # Checking this many guarded values costs about as much as an eager call spends on one kernel.
@@ -50,7 +50,7 @@ class Jitted(Generic[P, R]):
         self.counts = dict.fromkeys(("recorded", "audited", "replayed", "eager"), 0)
         self._variants: dict[Signature, list[Variant]] = {}
         self._steady: Variant | None = None
-        self._misses = self._rest = self._unsettled = 0
+        self._misses = self._rest_until = self._unsettled = 0
         self._warned = False
         functools.update_wrapper(self, function, updated=())
 
@@ -91,8 +91,7 @@ class Jitted(Generic[P, R]):
         if steady and not kwargs and (result := steady.run_if_steady(args)) is not DECLINED:
             self.counts["replayed"] += 1
             return result
-        if self._rest > 0 or mode.every_op:
-            self._rest -= 1
+        if self.counts["eager"] < self._rest_until or mode.every_op:
             if not kwargs and _NEED_NO_CONVERTING.issuperset(map(type, args)):
                 self.counts["eager"] += 1
                 return self.__wrapped__(*args)
@@ -113,10 +112,15 @@ class Jitted(Generic[P, R]):
             return self._record(call, signature, variant)
         self._misses, self._steady = self._misses + 1, None
         if self._misses >= MAX_MISSES:
-            self._misses, self._rest = 0, REST
+            self._rest()
             if variant is None:
                 self._warn("its arguments' shapes, or the values that it reads, keep changing")
         return self._run_eagerly(call, variant.device if variant else None)
+
+    def _rest(self) -> None:
+        """Stop looking for a replay, and for longer the more often that has been in vain."""
+        eager = self.counts["eager"]
+        self._misses, self._rest_until = 0, eager + min(MIN_REST + eager // 2, MAX_REST)
 
     def _can_afford_to_record(self) -> bool:
         counts = self.counts
@@ -160,7 +164,7 @@ class Jitted(Generic[P, R]):
 
         self._unsettled = self._unsettled + 1 if changed else 0
         if self._unsettled >= MAX_UNSETTLED:
-            self._rest = REST
+            self._rest()
             self._warn(f"it changes `{changed}` on every call; do that outside it")
         if changed:
             return result
