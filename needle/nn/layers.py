@@ -161,8 +161,6 @@ class ReLU(Layer):
     """max(x, 0). With `inplace` it also overwrites x, as in PyTorch, which here saves nothing."""
 
     def __init__(self, inplace: bool = False) -> None:
-        if not isinstance(inplace, int):
-            raise TypeError("ReLU makes a layer, which is then called: write nn.ReLU()(x)")
         self.inplace = inplace
 
     def forward(self, x: Operand) -> Tensor:

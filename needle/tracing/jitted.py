@@ -35,6 +35,8 @@ MAX_UNSETTLED = 3  # recordings in a row that changed Python's state, before tha
 # Checking this many guarded values costs about as much as an eager call spends on one kernel.
 VALUES_FOR_A_KERNEL, VALUES_FOR_A_CALL = 200, 2000
 
+_NEED_NO_CONVERTING = {Tensor, int, float, bool, str, type(None)}
+
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
@@ -192,9 +194,6 @@ class Jitted(Generic[P, R]):
         self._variants = variants
 
 
-_NEED_NO_CONVERTING = {Tensor, int, float, bool, str, type(None)}
-
-
 def _conclude(
     recording: Recording, guards: Guards, call: Arguments, result: Any
 ) -> Replayed | None:
@@ -210,9 +209,10 @@ def _conclude(
         recording.refuse(
             f"it may read all of `{guards.largest[1]}`; pass in the part that it needs"
         )
-    if any(id(x) in guards.outside or id(x) in call.containers or (type(x) not in _REBUILT
-           and not hasattr(x, "_make")) for x in trees.branches(result)):  # fmt: skip
-        recording.refuse("it returns a container that a replay cannot make; return a new list")
+    for x in trees.branches(result):
+        is_plain = type(x) in (list, tuple, dict) or hasattr(x, "_make")
+        if not is_plain or id(x) in guards.outside or id(x) in call.containers:
+            recording.refuse("it returns a container that a replay cannot make; return a new list")
     if recording.refusal is not None:
         return None
 
@@ -223,9 +223,6 @@ def _conclude(
         recording.result = recording.result, node.kept
     recording.note_effects()
     return node
-
-
-_REBUILT = list, tuple, dict
 
 
 def _as_replayed(recording: Recording, result: Any) -> Any:
