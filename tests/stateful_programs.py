@@ -46,6 +46,7 @@ UPDATES = [
     ["if s.flag: first.step()", "second.step()"],
     [],
 ]
+SECOND_RESULTS = ["p", "p * 2", "p.detach()", "p.detach()", "p * q + w0 * w2", "p * q * w0 * w2"]
 ZERO = ["first.zero_grad()", "second.zero_grad()"]
 
 
@@ -63,7 +64,7 @@ class Program:
         self.zeroes, self.trains_inside = rng.random() < 0.6, rng.random() < 0.7
         training = ["loss.backward()", *rng.choice(UPDATES), *ZERO * self.zeroes]
         body += training * self.trains_inside
-        body.append(rng.choice(["return loss, p", *["return loss, p * 2"] * 3]))
+        body.append(f"return loss, {rng.choice(SECOND_RESULTS)}")
         self.step = "\n    ".join(["def step(x, z):", *body])
         self.calls = []
         for _ in range(10):

@@ -72,14 +72,14 @@ def test_a_course_style_gradient_has_a_graph_through_it():
 
 def test_several_outputs_may_each_be_used_or_not():
     w = leaf([1, 2])
-    f = ndl.jit(lambda x: {"h": (h := x * w), "square": x * x * w, "sign": h > 0, "same": [h, x]})
+    f = ndl.jit(lambda x: {"h": (h := x * w), "square": x * x * w, "sign": h > 0, "same": [x]})
     for i in range(12):
         grads = []
         for function in f, f.__wrapped__:
             x, w.grad = leaf([i, 3]), None
             out = function(x)
-            parts = [out["h"], out["square"], out["h"] + out["square"] * out["same"][0]]
-            (parts[i % 3] + out["same"][1]).sum().backward()
+            parts = [out["h"], out["square"], out["h"] + out["square"] * out["h"]]
+            (parts[i % 3] + out["same"][0]).sum().backward()
             grads.append(ndl.cat([x.grad, w.grad]))
         close(*grads)
     assert f.counts["replayed"] == 10
@@ -93,6 +93,24 @@ def test_a_result_that_another_comes_from_gets_its_whole_gradient():
         h.retain_grad()
         y.backward()
         close(h.grad, 3)
+
+
+@pytest.mark.filterwarnings("ignore:jit")
+def test_results_keep_their_own_places_in_the_graph():
+    twice, apart = ndl.jit(lambda x: [x * 2] * 2), ndl.jit(lambda x, y: (x * 2, y * 2))
+    for _ in range(5):
+        a, b = twice(leaf(2))
+        close(ndl.autograd.grad(a * b, a)[0], 8)
+        y = leaf(2)
+        assert ndl.autograd.grad(apart(leaf(1), y)[0], y, allow_unused=True)[0] is None
+
+
+@pytest.mark.filterwarnings("ignore:jit")
+def test_an_argument_that_comes_to_depend_on_another_is_followed():
+    slope = ndl.jit(lambda x, y: ndl.autograd.grad(x * y, x)[0])
+    for i in range(6):
+        x = leaf(2)
+        close(slope(x, (x if i > 3 else leaf(2)) * 3), 12 if i > 3 else 6)
 
 
 def test_a_jitted_layer_is_still_part_of_its_model():

@@ -210,3 +210,11 @@ def test_a_derivative_that_is_really_zero_is_no_error():
 def test_nested_transforms_of_plain_values_give_a_plain_result():
     mixed = ndl.grad(lambda a: ndl.grad(lambda y: (a * y) ** 2)(3.0))(2.0)
     assert np.asarray(mixed) == 24
+
+
+@pytest.mark.parametrize("convert", [ndl.FloatTensor, ndl.from_numpy])
+def test_a_constructor_for_arrays_refuses_a_tracked_tensor(convert):
+    x = ndl.tensor([1.0], requires_grad=True)
+    with pytest.raises(RuntimeError, match="drop its gradient"):
+        convert(x)
+    assert convert(x.detach()).item() == 1

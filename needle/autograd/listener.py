@@ -47,6 +47,9 @@ class Listener:
     def backward_began(self) -> None:
         """`backward()` was called."""
 
+    def searching(self, nodes: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """A backward pass is about to look among `nodes` for the ways to these `inputs`."""
+
     def touching(self, tensor: Tensor, field: Field) -> None:
         """A tensor's array or op is about to be replaced, or its gradient read or written."""
 

@@ -6,7 +6,7 @@ from typing import Any
 from needle.autograd import twins, writes
 from needle.autograd.backward import backpropagate, youngest_first
 from needle.autograd.leaves import in_own_memory, seed_for
-from needle.autograd.modes import Using
+from needle.autograd.modes import Using, mode
 from needle.autograd.op import Gradients, KernelOp
 from needle.autograd.operands import Operand
 from needle.autograd.primitives import DeadEnd, Tie, zero_gradient
@@ -38,6 +38,8 @@ def partials(
     start, chosen, oldest = writes.tick(), set(inputs), min(x.born for x in inputs)
     root = root_above(outputs, [seed_for(y, seed) for y, seed in zip(outputs, seeds, strict=True)])
     nodes = youngest_first(root)
+    for listener in mode.listeners:
+        listener.searching(nodes, inputs)
     ends = {node: x for node in nodes if (x := twins.original(node)) is not None and x in chosen}
     wanted = set(ends)  # and all that depends on them
     for node in reversed(nodes):

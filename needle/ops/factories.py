@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
+from needle.autograd.leaks import check_array
 from needle.autograd.leaves import shared_with, tensor
 from needle.autograd.primitives import Full
 from needle.autograd.tensor import wrap
@@ -18,6 +19,8 @@ from needle.backend.shapes import Sizes, as_shape
 
 def FloatTensor(data: Any) -> Tensor:
     """Copy `data` as float32."""
+    if isinstance(data, Tensor):
+        check_array(data, float32)
     if isinstance(data, int):
         raise TypeError(f"FloatTensor takes values; for a size, use zeros({data})")
     return tensor(data, float32)
@@ -29,6 +32,7 @@ def from_numpy(array: HostArray | Tensor, device: DeviceLike = None) -> Tensor:
     The tensor is on the CPU, unless `device` names one with its own memory, which gets a copy.
     """
     if isinstance(array, Tensor):  # an array that a caller has already turned into a tensor
+        check_array(array)
         return shared_with(array, devices.device(device or array.device))
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy takes an ndarray, not {type(array).__name__}; use tensor()")

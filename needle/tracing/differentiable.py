@@ -6,6 +6,7 @@ turn, and replayed, unless the gradient needs a graph of its own.
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 from needle.autograd import Gradients, KernelOp, Tensor, TensorOp, versions, writes
@@ -93,8 +94,10 @@ class Replayed(KernelOp):
 
         if recording.followed_writes or any(x.retains_grad for x in inside):
             recording.refuse("its graph has a change in place, or a retained gradient")
-        if not set(outputs).isdisjoint(y for x in inside for y in x.inputs):
-            recording.refuse("one of its results is computed from another; return only the last")
+        if not _are_alike(outputs, outside, inside):
+            recording.refuse(
+                "its results come from each other or from different weights; stack them"
+            )
         is_stale = any(writes.changed_in_place(x) is not None for x in inside)
         if is_stale or any(x.op is None for x in outputs):
             recording.refuse(QUIETLY)
@@ -176,6 +179,18 @@ class Replayed(KernelOp):
 
 def is_differentiable(recording: Recording, x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad and not recording.is_from_outside(x)
+
+
+def _are_alike(outputs: list[Tensor], outside: list[Tensor], inside: list[Tensor]) -> bool:
+    """Whether one node can stand for them all: each is used nowhere, and has the same sources."""
+    if len(outputs) == 1:
+        return True
+    sources = {x: {x} for x in outside}
+    for x in inside:
+        sources[x] = set().union(*(sources[y] for y in compress(x.inputs, x.tracked)))
+    used = {y for x in inside for y in x.inputs}
+    is_each_last = len(set(outputs) - used) == len(outputs)
+    return is_each_last and all(sources[x] == sources[outputs[0]] for x in outputs)
 
 
 def _graph_of(recording: Recording, outputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

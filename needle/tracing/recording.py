@@ -23,6 +23,7 @@ _UNSTORED = (
     ".grad was used up by step() inside a jitted function, which does not store it; "
     "to see a gradient, return it from the step"
 )
+_OUTSIDE_GRAPH = "it differentiates a graph that was built outside it; build that inside"
 _FLAGS = "requires_grad", "retains_grad"  # which a call may set on its arguments
 QUIETLY = ""  # a reason not to replay that is no fault of the function's, and gets no warning
 
@@ -107,6 +108,12 @@ class Recording(Listener):
     def backward_began(self) -> None:
         self.ran_backward |= not self.in_callback
 
+    def searching(self, nodes: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        """On another call, a graph from outside may lead to an input, though this one does not."""
+        meets_graph = any(x.op is not None and self.is_from_outside(x) for x in nodes)
+        if meets_graph and any(map(self.is_from_outside, inputs)):
+            self.refuse(_OUTSIDE_GRAPH)
+
     def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
         if self.refusal is None and not self.in_callback:
             older = (x for x in inputs if self.is_from_outside(x))
@@ -152,10 +159,8 @@ class Recording(Listener):
 
     def wrap_rule(self, rule: Rule) -> Rule:
         def heard(grad: Tensor, node: Tensor) -> Sequence[Any]:
-            if node.born < self.start:
-                self.refuse(
-                    "it differentiates a graph that was built outside it; build that inside"
-                )
+            if self.is_from_outside(node):
+                self.refuse(_OUTSIDE_GRAPH)
             return rule(grad, node)
 
         return heard
