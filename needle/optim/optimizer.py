@@ -13,6 +13,10 @@ from needle.serialization import check_shapes
 from needle.utils.reprs import with_settings
 
 
+def _once_each(params: Iterable[Tensor] | Tensor) -> list[Tensor]:
+    return list(dict.fromkeys([params] if isinstance(params, Tensor) else listed(params)))
+
+
 class Optimizer:
     """`params` lists tensors, or groups: dicts of "params" and the settings that differ.
 
@@ -41,8 +45,7 @@ class Optimizer:
         """Add a dict of "params" and the settings that differ from the defaults."""
         if unknown := entries.keys() - {"params", "name", *self.defaults}:
             raise ValueError(f"{type(self).__name__} has no setting {sorted(unknown)[0]!r}")
-        given = entries["params"]
-        params = list(dict.fromkeys([given] if isinstance(given, Tensor) else listed(given)))
+        params = _once_each(entries["params"])
         for p in params:
             if not isinstance(p, Tensor) or p.op is not None or p.dtype.kind != "f":
                 raise TypeError(
@@ -169,7 +172,7 @@ def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor
     """Scale the gradients to a joint L2 norm of at most `max_norm`. Return the old norm."""
     if not max_norm >= 0:
         raise ValueError(f"clip_grad_norm: max_norm must be from 0 up, not {max_norm}")
-    params = list(dict.fromkeys([params] if isinstance(params, Tensor) else listed(params)))
+    params = _once_each(params)
     if not params:
         raise ValueError("clip_grad_norm: got no parameters; a generator can be used only once")
     # A gradient that was spent before the new ones were made is left over from an earlier step.

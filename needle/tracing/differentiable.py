@@ -87,7 +87,7 @@ class Replayed(KernelOp):
         self.kept = [Made(recording.layouts[buffer]) for buffer in self.buffers]
         # The caller may change a result in place, so the rule gets a copy of such a buffer.
         results = {recording.ref(x._array).buffer for x in leaves if isinstance(x, Tensor)}
-        given = {*recording.fixed, *(x.layout.buffer for x in recording.inputs)}
+        given = set(recording.given_buffers())
         self.copied = [i for i, buffer in enumerate(self.buffers) if buffer in results - given]
         self.is_pure = all(x.op is None or isinstance(x.op, KernelOp) for x in self.nodes)
         self.replays: dict[tuple[Any, ...], list[Replay]] = {}

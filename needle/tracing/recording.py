@@ -241,6 +241,10 @@ class Recording(Listener):
         offset = storage.address(array) - storage.address(root) if array.size else 0
         return ref_to(array, buffer, offset)
 
+    def given_buffers(self) -> list[int]:
+        """Those that a replay does not allocate: the fixed ones, and then the inputs."""
+        return [*self.fixed, *(x.layout.buffer for x in self.inputs)]
+
     def _is_allocated(self, tensor: Tensor) -> bool:
         """Whether a tensor's memory comes from this call."""
         buffer = self._find(tensor._array, tensor.device.storage)[1]

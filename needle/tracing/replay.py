@@ -56,7 +56,7 @@ class Replay:
         self.stepped = recording.stepped
         self.fixed = list(recording.fixed.values())
         layouts = recording.layouts
-        given = [*recording.fixed, *(x.layout.buffer for x in recording.inputs)]
+        given = recording.given_buffers()
         visible = [*descriptions(self.result), *(effect.value for effect in self.effects)]
         results = sorted({ref.buffer for value in visible for ref in _refs(value)} - set(given))
         self.slots = {buffer: slot for slot, buffer in enumerate(given + results)}
