@@ -11,6 +11,7 @@ from helpers import ROOT, python
 import needle as ndl
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = "".join(page.read_text() for page in PAGES if page.name.startswith("api"))
 NOTEBOOK = ROOT / "docs/how-it-works.ipynb"
 
 
@@ -38,13 +39,13 @@ def test_the_docstring_examples_run(native):
 
 
 def test_the_reference_lists_every_public_name():
-    listed = set(re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text()))
+    listed = set(re.findall(r"`(\w+)", REFERENCE))
     for module in ndl, ndl.nn, ndl.nn.functional, ndl.optim, ndl.data:
         assert set(module.__all__) - listed <= {"ops"}
 
 
 def test_every_row_of_the_reference_says_what_its_names_mean():
-    rows = re.findall(r"^\|.*\| *(.*?) *\|$", (ROOT / "docs/api.md").read_text(), re.M)
+    rows = re.findall(r"^\|.*\| *(.*?) *\|$", REFERENCE, re.M)
     names_alone = re.compile(r"(`[^`]*`|[ ,.()])*")
     assert len(rows) > 100
     assert [cell for cell in rows if names_alone.fullmatch(cell)] == []
