@@ -45,7 +45,7 @@ def scrambled(rng, shape, dtype, kind=None):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("op", ["exp", "log", "tanh"])
+@pytest.mark.parametrize("op", ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf"])
 def test_within_4_ulp(op, dtype):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     any_bits = np.frombuffer(rng.bytes(200_000 * dtype.itemsize), dtype)
@@ -53,17 +53,45 @@ def test_within_4_ulp(op, dtype):
         (-1, 1),
         (0.5, 2),
         (-20, 20),
+        (-2e6, 2e6),
         (np.log(float(info.smallest_subnormal)), np.log(float(info.max))),
     ]
     with np.errstate(all="ignore"):
         x = np.concatenate([any_bits, SPECIAL, *(rng.uniform(*r, 200_000) for r in ranges)]).astype(
             dtype
         )
-        exact = getattr(np, op)(x.astype(np.longdouble))
+        function = reference.MAPS[op]
+        exact = function(x if op == "erf" else x.astype(np.longdouble))
         rounded = exact.astype(dtype)
     result, finite = ndl.cpu().apply(op, x), np.isfinite(rounded)
     identical(result[~finite], rounded[~finite])
     assert (abs(result[finite] - exact[finite]) / np.spacing(abs(rounded[finite]))).max() <= 4
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_sine_and_cosine_keep_their_digits_near_their_zeros(dtype):
+    x = (np.arange(1, 600_000, 7) * (np.pi / 2)).astype(dtype)
+    for op in "sin", "cos":
+        exact = getattr(np, op)(x.astype(np.longdouble)).astype(dtype)
+        np.testing.assert_array_max_ulp(ndl.cpu().apply(op, x), exact, 4)
+
+
+def test_powers_of_floats_are_right_to_the_last_bit_or_so():
+    rng = np.random.default_rng(0)
+    a, b = rng.uniform(-30, 30, (2, 100_000)).astype("f")
+    b[::2] = b[::2].round()
+    with np.errstate(all="ignore"):
+        exact = (a.astype("d") ** b).astype("f")
+    result, finite = ndl.cpu().apply("power", a, b), np.isfinite(exact)
+    identical(result[~finite], exact[~finite])
+    np.testing.assert_array_max_ulp(result[finite], exact[finite], 1)
+
+
+@pytest.mark.parametrize("op", ["remainder", "floor_divide"])
+def test_integers_divide_exactly(op):
+    values = [0, 1, -1, 2, -3, 7, 2**62 + 1, 2**63 - 1, -(2**63)]
+    inputs = np.array(list(itertools.product(values, repeat=2))).T.copy()
+    identical(ndl.cpu().apply(op, *inputs), ndl.cpu_numpy().apply(op, *inputs))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -62,6 +62,7 @@ def floating(dtype: DType) -> DType:
 
 _NEVER_WHOLE = {
     "divide", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "softplus", "erf",
+    "log1p", "expm1", "floor", "round",
 }  # fmt: skip
 
 

@@ -43,12 +43,6 @@ NEEDLE_INLINE V one_if(Bits<V> condition) {
   return condition ? splat<V>(1) : V{};
 }
 
-template <class V>
-NEEDLE_INLINE V each_power(V a, V b) {
-  for (Index i = 0; i < kLanes<Lane<V>>; ++i) a[i] = power<Lane<V>>(a[i], b[i]);
-  return a;
-}
-
 // A moment that decays for ever would stick among the subnormals, which some CPUs find slow.
 template <class V>
 NEEDLE_INLINE V flushed(V x) {
@@ -68,14 +62,22 @@ constexpr MapOp kMapOps[] = {
     op<1, floats>("tanh", [](auto x) { return tanh(x); }),
     op<1, floats>("sigmoid", [](auto x) { return sigmoid(x); }),
     op<1, floats>("softplus", [](auto x) { return softplus(x); }),
-    op<1, floats>("sin", [](auto x) { return each_lane(x, [](auto v) { return std::sin(v); }); }),
-    op<1, floats>("cos", [](auto x) { return each_lane(x, [](auto v) { return std::cos(v); }); }),
-    op<1, floats>("erf", [](auto x) { return each_lane(x, [](auto v) { return std::erf(v); }); }),
+    op<1, floats>("sin", [](auto x) { return sinusoid<0>(x); }),
+    op<1, floats>("cos", [](auto x) { return sinusoid<1>(x); }),
+    op<1, floats>("erf", [](auto x) { return erf(x); }),
+    op<1, floats>("log1p", [](auto x) { return log1p(x); }),
+    op<1, floats>("expm1", [](auto x) { return expm1(x); }),
+    op<1, floats>("floor", [](auto x) { return floor(x); }),
+    op<1, floats>("round", [](auto x) { return round(x); }),
     op<2, numbers>("add", [](auto a, auto b) { return a + b; }),
     op<2, numbers>("subtract", [](auto a, auto b) { return a - b; }),
     op<2, numbers>("multiply", [](auto a, auto b) { return a * b; }),
     op<2, floats>("divide", [](auto a, auto b) { return a / b; }),
-    op<2, numbers>("power", [](auto a, auto b) { return each_power(a, b); }),
+    op<2, numbers>("power", [](auto a, auto b) { return power(a, b); }),
+    op<2, numbers>("remainder",
+                   []<class V>(V a, V b) { return each_lane(a, b, remainder<Lane<V>>); }),
+    op<2, numbers>("floor_divide",
+                   []<class V>(V a, V b) { return each_lane(a, b, floor_divide<Lane<V>>); }),
     op<2, numbers>("maximum", [](auto a, auto b) { return maximum(a, b); }),
     op<2, numbers>("minimum", [](auto a, auto b) { return minimum(a, b); }),
     op<2, numbers>("less", []<class V>(V a, V b) { return one_if<V>(a < b); }),
@@ -94,7 +96,7 @@ constexpr MapOp kMapOps[] = {
                   }),
     op<4, floats>("unbias",
                   [](auto x, auto t, auto beta1, auto beta2) {
-                    return x * sqrt(1 - each_power(beta2, t)) / (1 - each_power(beta1, t));
+                    return x * sqrt(1 - power(beta2, t)) / (1 - power(beta1, t));
                   }),
     op<5, floats>("adam", [](auto x, auto mean, auto square, auto rate,
                              auto eps) { return fma(-rate, mean / (sqrt(square) + eps), x); }),

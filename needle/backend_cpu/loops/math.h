@@ -1,5 +1,7 @@
-// Elementary functions on vectors of float or double. exp, log and tanh are within 4 ulp.
+// Elementary functions on vectors of float or double, each within 4 ulp.
 #pragma once
+
+#include <numbers>
 
 #include "simd.h"
 
@@ -36,10 +38,38 @@ NEEDLE_INLINE V minimum(V a, V b) {
   return a == a ? smaller : a;
 }
 
+// Both keep a NaN in x.
+template <class V>
+NEEDLE_INLINE V at_most(V limit, V x) {
+  return limit < x ? limit : x;
+}
+template <class V>
+NEEDLE_INLINE V at_least(V limit, V x) {
+  return limit > x ? limit : x;
+}
+
 template <class V>
 NEEDLE_INLINE V abs(V x) {
   if constexpr (std::is_integral_v<Lane<V>>) return x < 0 ? -x : x;
   return V(Bits<V>(x) & ~Bits<V>(-V{}));
+}
+
+template <class V>
+NEEDLE_INLINE V with_sign_of(V x, V magnitude) {
+  return V(Bits<V>(magnitude) | (Bits<V>(x) & Bits<V>(-V{})));
+}
+
+// To the nearest integer, and a half to the even one. From `whole` up, all floats are integers.
+template <class V>
+NEEDLE_INLINE V round(V x) {
+  const V whole = splat<V>(Index{1} << kMantissa<V>);
+  return abs(x) < whole ? with_sign_of(x, abs(x) + whole - whole) : x;
+}
+
+template <class V>
+NEEDLE_INLINE V floor(V x) {
+  const V nearest = round(x);
+  return nearest > x ? nearest - 1 : nearest;
 }
 
 template <class V>
@@ -69,6 +99,26 @@ NEEDLE_INLINE V series(V x) {
 }
 constexpr double exp_term(int i) { return 1 / factorial(i); }
 constexpr double atanh_term(int i) { return 2.0 / (2 * i + 1); }
+constexpr double alternating(int i) { return i % 2 ? -1 : 1; }
+constexpr double sin_term(int i) { return alternating(i) / factorial(2 * i + 1); }
+constexpr double cos_term(int i) { return alternating(i) / factorial(2 * i); }
+constexpr double erf_term(int i) {
+  return 2 * std::numbers::inv_sqrtpi * alternating(i) / (factorial(i) * (2 * i + 1));
+}
+
+// Least-squares fits, for x from 1 up, of erfc x = e^(-x^2) P((x - 2) / (x + 2)).
+template <bool Single>
+constexpr double erfc_term(int i) {
+  constexpr double for_float[] = {0.25539607719722235, -0.4271892530235253, 0.24144838359098802,
+                                  -0.08086281143653683, -0.0025443331156673604};
+  constexpr double for_double[] = {
+      0.25539567631050575,    -0.4271858474139569,    0.2416581942424702,
+      -0.07897858101638694,   0.0037328923985330354,  0.006997461782934569,
+      -0.0008471426045006755, -0.0009819764443271908, 4.3536607976022924e-05,
+      0.00017428936300179868, 2.7621519943542365e-05, -2.6619409763658304e-05,
+      -1.2651787367484627e-05};
+  return Single ? for_float[i] : for_double[i];
+}
 
 // Splits x as n ln 2 + r, and returns e^r - 1.
 template <class V>
@@ -80,11 +130,18 @@ NEEDLE_INLINE V reduced_expm1(V x, Bits<V>& n) {
   return fma(r * r, series<exp_term, 2, kSingle<V> ? 7 : 13>(r), r);
 }
 
+// e^x - 1, for an x whose e^x is neither huge nor tiny.
+template <class V>
+NEEDLE_INLINE V moderate_expm1(V x) {
+  Bits<V> n;
+  const V reduced = reduced_expm1(x, n), scale = power_of_two<V>(n);
+  return fma(scale, reduced, scale - 1);
+}
+
 template <class V>
 NEEDLE_INLINE V exp(V x) {
   const V limit = splat<V>(kSingle<V> ? 110 : 750);
-  x = x > limit ? limit : x;
-  x = x < -limit ? -limit : x;
+  x = at_least(-limit, at_most(limit, x));
   Bits<V> n;
   V mantissa = reduced_expm1(x, n) + 1;
   // Scaling in two steps reaches the subnormals and infinity.
@@ -92,13 +149,24 @@ NEEDLE_INLINE V exp(V x) {
 }
 
 template <class V>
+NEEDLE_INLINE V expm1(V x) {
+  return abs(x) < 40 ? with_sign_of(x, moderate_expm1(x)) : exp(x) - 1;
+}
+
+template <class V>
 NEEDLE_INLINE V tanh(V x) {
-  V twice = 2 * abs(x);
+  const V rise = moderate_expm1(at_most(splat<V>(40), 2 * abs(x)));
+  return with_sign_of(x, rise / (rise + 2));
+}
+
+template <class V>
+NEEDLE_INLINE V erf(V x) {
+  const V size = at_most(splat<V>(6), abs(x)), square = size * size;
+  const V near = size * series<erf_term, 0, kSingle<V> ? 9 : 17>(square);
+  const V tail = series<erfc_term<kSingle<V>>, 0, kSingle<V> ? 4 : 12>((size - 2) / (size + 2));
   Bits<V> n;
-  V reduced = reduced_expm1(twice > 40 ? splat<V>(40) : twice, n);
-  V scale = power_of_two<V>(n);
-  V expm1 = fma(scale, reduced, scale - 1);
-  return V(Bits<V>(expm1 / (expm1 + 2)) | (Bits<V>(x) & Bits<V>(-V{})));
+  const V mantissa = reduced_expm1(-square, n) + 1;
+  return with_sign_of(x, size >= 1 ? fma(mantissa * power_of_two<V>(n), -tail, splat<V>(1)) : near);
 }
 
 // With x = 2^n (1 + f) and s = f / (2 + f), log x = n ln 2 + 2 atanh s.
@@ -125,23 +193,109 @@ NEEDLE_INLINE V sigmoid(V x) {
   return (x < 0 ? small : splat<V>(1)) / (small + 1);
 }
 
-// log(1 + e^x). The quotient restores what rounding 1 + e lost.
+// The quotient restores what rounding 1 + x lost.
+template <class V>
+NEEDLE_INLINE V log1p(V x) {
+  const V sum = x + 1;
+  return (sum == 1) | (x == Limits<V>::infinity()) ? x : log(sum) * (x / (sum - 1));
+}
+
 template <class V>
 NEEDLE_INLINE V softplus(V x) {
-  V small = exp(-abs(x)), sum = small + 1;
-  return maximum(x, V{}) + (sum == 1 ? small : log(sum) * (small / (sum - 1)));
+  return maximum(x, V{}) + log1p(exp(-abs(x)));
+}
+
+// f(x...), computed in doubles, for the functions that would lose too many of a float's bits.
+template <class F, class V, class... Vs>
+NEEDLE_INLINE V in_doubles(F f, V x, Vs... more) {
+  using Wide = Vec<double, kLanes<float>>;
+  auto half = [](V v, int i) {
+    const Wide wide = __builtin_convertvector(v, Wide);
+    return load<Vec<double>>(reinterpret_cast<const char*>(&wide) + i * kVectorBytes);
+  };
+  const Vec<double> halves[] = {f(half(x, 0), half(more, 0)...), f(half(x, 1), half(more, 1)...)};
+  return __builtin_convertvector(load<Wide>(halves), V);
+}
+
+// sin(x + Quarters pi / 2), with series of this many terms. pi / 2 comes in parts whose products
+// with n are exact up to the limit, and beyond it the C library takes over.
+template <int Quarters, int Terms, class V>
+NEEDLE_INLINE V shifted_sin(V x) {
+  constexpr double kLimit = 1e6, kHalfPi[] = {0x1.921fb544p0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69,
+                                              0x1.b839a252049c1p-104};
+  const V shifted = fma(x, splat<V>(2 * std::numbers::inv_pi), rounder<V>());
+  const V n = shifted - rounder<V>();
+  V r = x;
+  for (double part : kHalfPi) r = fma(n, splat<V>(-part), r);
+  const V square = r * r, sine = r * series<sin_term, 0, Terms>(square);
+  const auto quadrant = Bits<V>(shifted) + Quarters;
+  V result = (quadrant & 1) != 0 ? series<cos_term, 0, Terms>(square) : sine;
+  result = (quadrant & 2) != 0 ? -result : result;
+  if (any(abs(x) > kLimit))
+    for (Index i = 0; i < kLanes<double>; ++i)
+      if (std::abs(x[i]) > kLimit) result[i] = Quarters ? std::cos(x[i]) : std::sin(x[i]);
+  return result;
+}
+
+template <int Quarters, class V>
+NEEDLE_INLINE V sinusoid(V x) {
+  if constexpr (kSingle<V>) {
+    return in_doubles([](auto wide) { return shifted_sin<Quarters, 4>(wide); }, x);
+  } else {
+    return shifted_sin<Quarters, 8>(x);
+  }
+}
+
+template <class V, class F>
+NEEDLE_INLINE V each_lane(V a, V b, F f) {
+  for (Index i = 0; i < kLanes<Lane<V>>; ++i) a[i] = f(a[i], b[i]);
+  return a;
+}
+
+inline Index whole_power(Index base, Index exponent) {
+  if (exponent < 0 && base != 1 && base != -1) return 0;
+  Index result = 1;
+  for (; exponent != 0; exponent /= 2, base *= base)
+    if (exponent % 2) result *= base;
+  return result;
+}
+
+// Doubles go a lane at a time: e^(b log a) needs a logarithm with more bits than the result has.
+template <class V>
+NEEDLE_INLINE V power(V a, V b) {
+  if constexpr (std::is_integral_v<Lane<V>>) {
+    return each_lane(a, b, whole_power);
+  } else if constexpr (!kSingle<V>) {
+    return each_lane(a, b, [](double base, double exponent) { return std::pow(base, exponent); });
+  } else {
+    V size = in_doubles([](auto x, auto y) { return exp(y * log(x)); }, abs(a), b);
+    size = (b == 0) | (abs(a) == 1) ? splat<V>(1) : size;
+    const V signed_size = round(b / 2) * 2 != b ? with_sign_of(a, size) : size;
+    const auto has_no_root = (a < 0) & (a > -Limits<V>::infinity());
+    return round(b) == b ? signed_size : has_no_root ? splat<V>(Limits<V>::quiet_NaN()) : size;
+  }
+}
+
+// Python's a % b, which has the sign of b, and its a // b. An integer divided by zero gives zero.
+template <class T>
+T remainder(T a, T b) {
+  T rest;
+  if constexpr (std::is_integral_v<T>) {
+    rest = b == 0 || b == -1 ? 0 : a % b;
+  } else {
+    rest = std::fmod(a, b);
+  }
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 template <class T>
-T power(T base, T exponent) {
+T floor_divide(T a, T b) {
   if constexpr (std::is_integral_v<T>) {
-    if (exponent < 0 && base != 1 && base != -1) return 0;
-    T result = 1;
-    for (; exponent != 0; exponent /= 2, base *= base)
-      if (exponent % 2) result *= base;
-    return result;
+    return b == 0 ? 0 : b == -1 ? -a : a / b - (a % b != 0 && (a < 0) != (b < 0));
   } else {
-    return std::pow(base, exponent);
+    if (b == 0) return a / b;
+    const T rest = std::fmod(a, b);
+    return std::round((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
   }
 }
 

@@ -122,12 +122,6 @@ NEEDLE_INLINE V fma(V a, V b, V c) {
   return a * b + c;
 }
 
-template <class V, class F>
-NEEDLE_INLINE V each_lane(V x, F f) {
-  for (Index i = 0; i < kLanes<Lane<V>>; ++i) x[i] = f(x[i]);
-  return x;
-}
-
 // Interleaves the low (Half = 0) or high (Half = 1) halves of a and b.
 template <int Half, class V, std::size_t... I>
 NEEDLE_INLINE V zip(V a, V b, std::index_sequence<I...>) {
@@ -150,6 +144,11 @@ NEEDLE_INLINE V across_lanes(V v, F f) {
 #pragma GCC unroll 4
   for (Index n = 1; n < kLanes<Lane<V>>; n *= 2) v = f(zip<0>(v, v), zip<1>(v, v));
   return v;
+}
+
+template <class V>
+NEEDLE_INLINE bool any(V mask) {
+  return across_lanes(mask, [](V a, V b) { return a | b; })[0];
 }
 
 template <class V>
