@@ -44,10 +44,12 @@ class TensorOp:
         """Compute the result, and note on it where it came from. Every op runs through here."""
         inputs: tuple[Any, ...] = operands
         device: Any = None
-        arrays, tracked = [], []
+        arrays, tracked, kind = [], [], Tensor
         for x in inputs:
-            if not isinstance(x, Tensor):
-                return self(*as_tensors(*inputs))
+            if type(x) is not kind:
+                if not isinstance(x, Tensor):
+                    return self(*as_tensors(*inputs))
+                kind = x.result_class or kind
             if device and x.device is not device:
                 raise ValueError(
                     f"{type(self).__name__}: the inputs are on different devices, "
@@ -64,7 +66,7 @@ class TensorOp:
             result = self.compute_on(*tapped(device, arrays, listeners))
         else:
             result = self.compute_on(device, arrays)
-        node = wrap(result, device)
+        node = wrap(result, device, kind)
         if type(result) is tuple:
             node._array, node.saved = result
         if True in tracked and self.differentiable and mode.grad:

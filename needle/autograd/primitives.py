@@ -101,6 +101,6 @@ class DeadEnd(KernelOp):
 
 
 def dead_end(x: Tensor, reason: str) -> Tensor:
-    node = wrap(x._array, x.device)
+    node = wrap(x._array, x.device, x.result_class or Tensor)
     node.op, node.requires_grad = DeadEnd(reason), True
     return node

@@ -36,7 +36,7 @@ steps = _Steps()
 
 def unspent_grad(x: Tensor) -> Tensor | None:
     spent = x._spent_grad
-    if type(spent) is Tensor and written_since(spent, spent._use.time):
+    if spent is not None and isinstance(spent, Tensor) and written_since(spent, spent._use.time):
         x._grad, x._spent_grad = spent, None
     for listener in mode.listeners:
         listener.touching(x, "_grad")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import DTypeLike
 
@@ -41,6 +41,8 @@ class Tensor(Methods):
     tracked: Sequence[bool] = ()  # which inputs required a gradient when the op ran
     saved: Any = None  # whatever else the op's gradient needs from that run
 
+    result_class: ClassVar[type[Tensor] | None] = None  # lets a subclass pass on to ops' results
+
     def __init__(
         self,
         array: Any,
@@ -70,9 +72,9 @@ class Tensor(Methods):
 _blank = object.__new__
 
 
-def wrap(array: Array, device: Device) -> Tensor:
+def wrap(array: Array, device: Device, kind: type[Tensor] = Tensor) -> Tensor:
     """A leaf that shares `array`'s memory, and requires no gradient."""
-    x = _blank(Tensor)
+    x = _blank(kind)
     x._array, x.device = array, device
     x.born, x.requires_grad = tick(), False
     return x

@@ -22,6 +22,7 @@ class Made(NamedTuple):
     accumulates: bool = True
     had_graph: bool = False
     grad: Any = None
+    kind: type[Tensor] = Tensor
     mixed: bool = False  # this and the next are for a gradient; see spent.py
     interrupted: bool = False
 

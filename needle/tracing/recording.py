@@ -283,7 +283,8 @@ class Recording(Listener):
         flags = value.requires_grad, value._accumulates, value.op is not None
         if value._spent_grad is not None:
             self.refuse("it returns a tensor that it has made and optimized; make that outside")
-        return Made(self.ref(value._array), *flags, self.describe(value._grad))
+        kind = value.result_class or Tensor
+        return Made(self.ref(value._array), *flags, self.describe(value._grad), kind)
 
     def _describe_grad(self, grad: Tensor | None) -> Any:
         made = self.describe(grad)

@@ -137,7 +137,7 @@ class Replay:
 
     def _make(self, value: Any, arrays: list[Array], arguments: Sequence[Any]) -> Any:
         if type(value) is Made:
-            made = wrap(self._view(value.ref, arrays), self.device)
+            made = wrap(self._view(value.ref, arrays), self.device, value.kind)
             if value.requires_grad or not value.accumulates:
                 made.requires_grad, made._accumulates = value.requires_grad, value.accumulates
                 made._grad = self._make(value.grad, arrays, arguments)
