@@ -29,7 +29,17 @@ from needle.ops.factories import (
     zeros,
     zeros_like,
 )
-from needle.ops.random import get_rng_state, manual_seed, rand, randint, randn, set_rng_state
+from needle.ops.random import (
+    get_rng_state,
+    manual_seed,
+    rand,
+    rand_like,
+    randint,
+    randn,
+    randn_like,
+    set_rng_state,
+)
+from needle.ops.sampling import bernoulli, multinomial, randperm
 from needle.serialization import load, save
 from needle.tracing import jit
 from needle.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
@@ -39,12 +49,13 @@ __version__ = "0.1.0"
 float, double, long = float32, float64, int64
 
 __all__ = [
-    "Device", "FloatTensor", "Tensor", "TensorOp", "arange", "bool", "cpu", "cpu_numpy", "cuda",
-    "data", "detect_anomaly", "device", "double", "draw", "enable_grad", "explain", "eye", "float",
-    "float32", "float64", "from_dlpack", "from_numpy", "full", "get_num_threads", "get_rng_state",
-    "grad", "gradcheck", "hessian", "init", "int64", "jacobian", "jit", "jvp", "linspace", "load",
-    "long", "manual_seed", "nn", "no_grad", "one_hot", "ones", "ones_like", "ops", "optim",
-    "profile", "rand", "randint", "randn", "save", "set_num_threads", "set_rng_state", "tensor",
+    "Device", "FloatTensor", "Tensor", "TensorOp", "arange", "bernoulli", "bool", "cpu",
+    "cpu_numpy", "cuda", "data", "detect_anomaly", "device", "double", "draw", "enable_grad",
+    "explain", "eye", "float", "float32", "float64", "from_dlpack", "from_numpy", "full",
+    "get_num_threads", "get_rng_state", "grad", "gradcheck", "hessian", "init", "int64", "jacobian",
+    "jit", "jvp", "linspace", "load", "long", "manual_seed", "multinomial", "nn", "no_grad",
+    "one_hot", "ones", "ones_like", "ops", "optim", "profile", "rand", "rand_like", "randint",
+    "randn", "randn_like", "randperm", "save", "set_num_threads", "set_rng_state", "tensor",
     "value_and_grad", "vjp", "zeros", "zeros_like",
 ]  # fmt: skip
 __all__ += ops.__all__

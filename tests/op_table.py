@@ -71,6 +71,20 @@ def cross_entropy(z):
     return -scipy.special.log_softmax(z, 1)[np.arange(len(z)), np.arange(len(z)) % z.shape[1]]
 
 
+def scatter(a, src):
+    out = a.copy()
+    np.put_along_axis(out[:2], INDEX, src[:2, :3], 1)
+    return out
+
+
+def scatter_add(a, src):
+    out = a.copy()
+    np.add.at(out, ([[0], [1]], INDEX), src[:2, :3])
+    return out
+
+
+INDEX = np.array([[3, 0, 3], [1, 2, 0]])
+SCATTERED = [((2, 4), (2, 3)), ((3, 5), (4, 4))]
 IMAGES = [((2, 2, 4, 4),), ((1, 1, 5, 7),)]
 MATRICES = [
     ((3, 4), (4, 5)), ((1, 17), (17, 2)), ((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)),
@@ -116,6 +130,42 @@ CASES = [
     Case("min", lambda a: a.min(dim=0, keepdim=True)[0], lambda a: a.min(0, keepdims=True), CUBE),
     Case("argmax", lambda a: a * a.argmax(1, True), lambda a: a * a.argmax(1, keepdims=True), CUBE),
     Case("argmax", lambda a: a * a.argmax(), lambda a: a * a.argmax(), CUBE),
+    Case("max", lambda a, b: ndl.max(a, b), np.maximum, PAIRS),
+    Case("argmin", lambda a: a * a.argmin(1, True), lambda a: a * a.argmin(1, keepdims=True), CUBE),
+    *(
+        Case(name, lambda a, f=f: a * f(a > 0, 0), lambda a, g=g: a * g(a > 0, 0), CUBE)
+        for name, f, g in [("any", ndl.any, np.any), ("all", ndl.all, np.all)]
+    ),
+    Case("argsort", lambda a: a * a.argsort(1), lambda a: a * a.argsort(1), EMPTY_CUBE),
+    Case("sort", lambda a: a.sort(1, True).values, lambda a: -np.sort(-a, 1), EMPTY_CUBE),
+    Case("topk", lambda a: a.topk(2).values, lambda a: -np.sort(-a)[..., :2], EMPTY_CUBE),
+    *(
+        Case(
+            "norm",
+            lambda a, p=p: a.norm(p, -1),
+            lambda a, p=p: np.linalg.norm(a, p, -1),
+            EMPTY_CUBE,
+        )
+        for p in (1, 2, 3, np.inf)
+    ),
+    plain("rsqrt", lambda a: a**-0.5, domain=POSITIVE),
+    Case(
+        "gather",
+        lambda a: a.gather(1, INDEX),
+        lambda a: np.take_along_axis(a[:2], INDEX, 1),
+        [((2, 4),), ((3, 5),)],
+    ),
+    Case("scatter", lambda a, b: a.scatter(1, INDEX, b), scatter, SCATTERED),
+    Case("scatter_add", lambda a, b: a.scatter_add(-1, INDEX, b), scatter_add, SCATTERED),
+    Case("masked_fill", lambda a: a.masked_fill(a > 0.3, 2), lambda a: np.where(a > 0.3, 2, a)),
+    Case("tril", lambda a: a.tril(-1), lambda a: np.tril(a, -1), EMPTY_CUBE),
+    plain("triu", shapes=EMPTY_CUBE),
+    Case("diag", lambda a: a.diag(1), lambda a: np.diag(a, 1), [((3,),), ((3, 5),), ((4, 2),)]),
+    Case("chunk", lambda a: a.chunk(2, -1)[1], lambda a: np.array_split(a, 2, -1)[1], EMPTY_CUBE),
+    Case("unbind", lambda a: ndl.stack(a.unbind(1)), lambda a: a.swapaxes(0, 1), EMPTY_CUBE),
+    Case("repeat", lambda a: a.repeat(2, 1, 3, 1), lambda a: np.tile(a, (2, 1, 3, 1))),
+    Case("roll", lambda a: a.roll(2), lambda a: np.roll(a, 2)),
+    Case("roll", lambda a: a.roll((1, -7), (0, 2)), lambda a: np.roll(a, (1, -7), (0, 2)), CUBE),
     plain("softmax", lambda a: scipy.special.softmax(a, -1), CUBE),
     Case(
         "logsoftmax",

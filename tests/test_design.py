@@ -50,7 +50,7 @@ def test_imports_point_down():
         for name in imported(path)
         if name.startswith("needle.") and HEIGHT[name.split(".")[1]] > HEIGHT[layer_of(path)]
     ]
-    assert upward == [("methods.py", "needle.ops.reductions.Extremes")]  # for an annotation
+    assert upward == [("methods.py", "needle.ops")]  # for type checkers alone
     looking_up_late = {path.name for path in SOURCES if "needle" in imported(path)}
     assert looking_up_late == {"methods.py", "operators.py", "leaf_methods.py", "readers.py"}
 

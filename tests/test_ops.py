@@ -205,7 +205,7 @@ def test_dtypes(compute, dtype, expected, backend):
         (lambda a: a.std(0, False), "std: give unbiased="),
         (lambda a: a.flatten(1, 0), "start_dim 1 comes after"),
         (lambda a: ndl.arange(0, 1, 0), "step that is not 0"),
-        (lambda a: a.max(1), "axes=.*dim="),
+        (lambda a: a.max((0, 1)), "several axes write axes="),
         (lambda a: a.transpose(axes=(0, 1, 2)), "permute"),
         (lambda a: a.split([1, 1]), r"split: .*3 into \[1, 1\]"),
         (lambda a: a.pad([(1, 1)] * 3), "pad"),

@@ -47,7 +47,8 @@ def _converted(operand: Any, device: Device, partner: DType | None) -> Tensor:
     if partner is not None and isinstance(operand, SCALARS):
         number = operand.item() if isinstance(operand, np.generic) else operand
         return _constant(number, math.copysign(1, number), partner, device)
-    if any(isinstance(x, Tensor) and has_gradient_to_lose(x) for x in trees.leaves(operand)):
+    parts = [] if hasattr(operand, "__array__") else trees.leaves(operand)
+    if any(isinstance(x, Tensor) and has_gradient_to_lose(x) for x in parts):
         raise TypeError("a list of tensors would lose their gradients; join them with stack")
     values = as_host_array(operand)
     has_python_floats = values.dtype == float64 and not hasattr(operand, "dtype")

@@ -75,7 +75,7 @@ class Operators(LeafMethods):
 
     def __eq__(self, b: Operand) -> Tensor:  # type: ignore[override]
         """self == b, elementwise, as bools."""
-        return ndl.ops.equal(self, b) if isinstance(b, _OPERANDS) else NotImplemented
+        return ndl.ops.eq(self, b) if isinstance(b, _OPERANDS) else NotImplemented
 
     def __ne__(self, b: Operand) -> Tensor:  # type: ignore[override]
         return ndl.ops.not_equal(self, b) if isinstance(b, _OPERANDS) else NotImplemented

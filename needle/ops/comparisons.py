@@ -24,7 +24,8 @@ def less_equal(a: Operand, b: Operand) -> Tensor:
     return Compare("less_equal")(a, b)
 
 
-def equal(a: Operand, b: Operand) -> Tensor:
+def eq(a: Operand, b: Operand) -> Tensor:
+    """a == b, elementwise, as bools."""
     return Compare("equal")(a, b)
 
 
@@ -49,4 +50,4 @@ def logical_or(a: Operand, b: Operand) -> Tensor:
 
 
 def logical_not(a: Operand) -> Tensor:
-    return equal(_flags("~", a)[0], False)
+    return eq(_flags("~", a)[0], False)

@@ -33,7 +33,7 @@ _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.less_equal: comparisons.less_equal,
     np.greater: lambda a, b: comparisons.less(b, a),
     np.greater_equal: lambda a, b: comparisons.less_equal(b, a),
-    np.equal: comparisons.equal,
+    np.equal: comparisons.eq,
     np.not_equal: comparisons.not_equal,
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from needle.autograd import KernelOp, Tensor
+from needle.autograd import KernelOp, Operand, Tensor, as_tensor
 from needle.backend import Array, Arrays, Device, DType, HostArray, Shape, devices
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import as_dtype, float32, floating, int64
@@ -72,6 +72,32 @@ def randn(
     return sample(np.random.standard_normal, as_shape(*sizes), dtype, device, requires_grad)
 
 
+def rand_like(
+    a: Operand,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`rand` with the shape of `a`, and by default its dtype and device."""
+    a = as_tensor(a)
+    dtype, device = dtype or a.dtype, device or a.device
+    return rand(a.shape, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
+def randn_like(
+    a: Operand,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`randn` with the shape of `a`, and by default its dtype and device."""
+    a = as_tensor(a)
+    dtype, device = dtype or a.dtype, device or a.device
+    return randn(a.shape, dtype=dtype, device=device, requires_grad=requires_grad)
+
+
 @cache
 def _whole_numbers(dtype: DType) -> range:
     """Those that a dtype holds without a gap."""
@@ -79,6 +105,12 @@ def _whole_numbers(dtype: DType) -> range:
         largest = 2 ** (np.finfo(dtype).nmant + 1)
         return range(-largest, largest + 1)
     return range(2) if dtype.kind == "b" else range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+
+
+def check_holds(op: str, dtype: DType, low: int, high: int) -> None:
+    held = _whole_numbers(dtype)
+    if low < held.start or high > held.stop:
+        raise ValueError(f"{op}: {dtype} cannot hold every integer from {low} to {high - 1}")
 
 
 def randint(
@@ -95,9 +127,7 @@ def randint(
         low, high, size = 0, low, high if size is None else size
     if not isinstance(size, list | tuple):
         raise TypeError("randint needs a size, as a tuple: randint(low, high, (3,))")
-    held = _whole_numbers(dtype := as_dtype(dtype or int64))
-    if low < held.start or high > held.stop:
-        raise ValueError(f"randint: {dtype} cannot hold every integer from {low} to {high - 1}")
+    check_holds("randint", dtype := as_dtype(dtype or int64), low, high)
     op = Sample(
         partial(np.random.randint, low, high), as_shape(size), dtype, devices.device(device)
     )

@@ -1,16 +1,15 @@
 """Reductions. They take `axes` and `keepdims`, numpy's `axis`, or PyTorch's `dim` and `keepdim`."""
 
-import builtins
 import functools
 import math
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple
 
 import numpy as np
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import float32, float64, floating
-from needle.backend.shapes import Axes, as_axes, as_axis, one_axis
+from needle.backend.shapes import Axes, as_axes, one_axis
 from needle.ops.choices import clip, where
 from needle.ops.functions import log, sqrt
 from needle.ops.shapes import BroadcastTo, Reshape, reduce_to, reshape
@@ -137,7 +136,7 @@ def var(
     _refuse_flags("var", axes, *flags)
     a, axes = with_axes("var", a, axes, axis, dim)
     count = reduced_sizes(a.shape, axes).values
-    freedom = builtins.max(count - (correction if unbiased else 0), 0)
+    freedom = max(count - (correction if unbiased else 0), 0)
     # A power of two divides exactly. Above sqrt(count), it keeps the sum below the variance.
     shrink = 2.0 ** (count.bit_length() // 2 + 1)
     a = a / shrink
@@ -192,69 +191,7 @@ class Min(Max):
     kernel = "min"
 
 
-class Argmax(Reduction):
-    kernel = "argmax"
-    differentiable = False
-
-
-class Extremes(NamedTuple):
-    values: Tensor
-    indices: Tensor
-
-
-def _extreme(
-    op: type[Max],
-    a: Operand,
-    *positional: Any,
-    axes: Axes = None,
-    keepdims: bool = False,
-    axis: Axes = None,
-    dim: int | None = None,
-    keepdim: bool = False,
-) -> Tensor | Extremes:
-    if positional:
-        raise TypeError(
-            f"{op.kernel}: write axes= for the values, or dim= for PyTorch's (values, indices); "
-            f"to compare two tensors, use {op.kernel}imum"
-        )
-    a, axes = with_axes(op.kernel, a, axes, axis, dim)
-    keepdims = keepdims or keepdim
-    if dim is None:
-        return op(axes, keepdims)(a)
-    axis = as_axis(op.kernel, dim, a.ndim)
-    best = op(axes, keepdims=True)(a.detach())
-    indices = argmax((a == best) | (a != a), axis, keepdims=True)
-    positions = np.arange(a.shape[axis]).reshape(-1, *[1] * (a.ndim - axis - 1))
-    values = summation(where(indices == positions, a, 0), axis, keepdims).to(a.dtype)
-    return Extremes(values, reshape(indices, values.shape))
-
-
-@overload
-def max(a: Operand, *, dim: int, keepdim: bool = ..., keepdims: bool = ...) -> Extremes: ...
-@overload
-def max(
-    a: Operand, *, axes: Axes = ..., keepdims: bool = ..., axis: Axes = ..., keepdim: bool = ...
-) -> Tensor: ...
-def max(a: Operand, *positional: Any, **options: Any) -> Tensor | Extremes:
-    """The largest values with `axes=`; ties share the gradient.
-
-    With `dim=` it is PyTorch's pair (values, indices), and the first of a tie gets the gradient.
-    """
-    return _extreme(Max, a, *positional, **options)
-
-
-@overload
-def min(a: Operand, *, dim: int, keepdim: bool = ..., keepdims: bool = ...) -> Extremes: ...
-@overload
-def min(
-    a: Operand, *, axes: Axes = ..., keepdims: bool = ..., axis: Axes = ..., keepdim: bool = ...
-) -> Tensor: ...
-def min(a: Operand, *positional: Any, **options: Any) -> Tensor | Extremes:
-    """The smallest values, in the manner of `max`."""
-    return _extreme(Min, a, *positional, **options)
-
-
-def argmax(
+def any(
     a: Operand,
     axes: Axes = None,
     keepdims: bool = False,
@@ -263,6 +200,20 @@ def argmax(
     dim: Axes = None,
     keepdim: bool = False,
 ) -> Tensor:
-    """The position of the first largest value, counted in row-major order over `axes`."""
-    a, axes = with_axes("argmax", a, axes, axis, dim)
-    return Argmax(axes, keepdims or keepdim)(a)
+    """Whether any value along `axes` is not zero."""
+    a, axes = with_axes("any", a, axes, axis, dim)
+    return summation(a != 0, axes, keepdims or keepdim) > 0
+
+
+def all(
+    a: Operand,
+    axes: Axes = None,
+    keepdims: bool = False,
+    *,
+    axis: Axes = None,
+    dim: Axes = None,
+    keepdim: bool = False,
+) -> Tensor:
+    """Whether no value along `axes` is zero."""
+    a, axes = with_axes("all", a, axes, axis, dim)
+    return summation(a == 0, axes, keepdims or keepdim) == 0

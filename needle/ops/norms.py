@@ -1,0 +1,40 @@
+"""The length of a vector."""
+
+import math
+
+from needle.autograd import Operand, Tensor
+from needle.backend.dtypes import floating
+from needle.backend.shapes import Axes
+from needle.ops.choices import where
+from needle.ops.reductions import Max, Min, summation, with_axes
+
+
+def _power(a: Tensor, p: float) -> Tensor:
+    """a ** p for a >= 0, with slope 0 at 0, where the true one may be infinite."""
+    zero = a == 0
+    base = where(zero, 1, a)
+    return where(zero, 0 if p > 0 else math.inf, base.sqrt() if p == 0.5 else base**p)
+
+
+def norm(a: Operand, p: float | str | None = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
+    """sum(|a| ** p) ** (1 / p) over `dim`, by default all axes. Its slope is 0 where it is 0.
+
+    p may also be inf or -inf for the largest or smallest |a|, 0 to count what is not zero, or
+    "fro", which is 2.
+
+    >>> norm([3.0, -4.0]).item()
+    5.0
+    """
+    a, axes = with_axes("norm", a, None, None, dim)
+    a = a.to(floating(a.dtype))
+    if p is None or p in (2, "fro"):
+        return _power(summation(a**2, axes, keepdim), 0.5)
+    if isinstance(p, str):
+        raise ValueError(f"norm: p must be a number or 'fro', not {p!r}")
+    if p == 0:
+        return summation(a != 0, axes, keepdim).to(a.dtype)
+    if p == 1:
+        return summation(abs(a), axes, keepdim)
+    if math.isinf(p):
+        return (Max if p > 0 else Min)(axes, keepdim)(abs(a))
+    return _power(summation(_power(abs(a), p), axes, keepdim), 1 / p)
