@@ -4,13 +4,15 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import ablation, programs, races
+from benchmarks import ablation, model_races, models, programs, races
 
 SECTIONS = {
     section.__name__: section
     for section in (
-        races.training, races.one_thread, races.avx2, races.limits, ablation.passes, races.matmul,
-        races.overheads, races.convolution, programs.whole_run, programs.footprint, programs.mpi,
+        races.training, model_races.models, model_races.inference, model_races.long_lstm,
+        model_races.large_model, races.one_thread, races.avx2, races.limits, ablation.passes,
+        races.matmul, races.overheads, races.convolution, programs.whole_run, programs.footprint,
+        programs.mpi,
     )
 }  # fmt: skip
 
@@ -18,15 +20,35 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"by default all: {', '.join(SECTIONS)}")
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contestant gets")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the training times")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw `training` and `models`")
+    parser.add_argument(
+        "--models",
+        nargs="+",
+        default=list(models.MODELS),
+        help="for `models`: names, with any other sizes, as in pinn gpt:width=256,length=128",
+    )
+    parser.add_argument(
+        "--contestants",
+        nargs="+",
+        choices=model_races.CONTESTANTS,
+        default=list(model_races.CONTESTANTS),
+        help="for `models`",
+    )
     options = parser.parse_args()
-    if unknown := set(options.sections) - SECTIONS.keys():
+    sections = options.sections or list(SECTIONS)
+    if unknown := set(sections) - SECTIONS.keys():
         parser.error(f"there is no section {unknown.pop()}")
+    if options.chart and not {"training", "models"} & set(sections):
+        parser.error("--chart needs the section training or models")
+    try:
+        chosen = {text: models.named(text) for text in options.models}
+    except ValueError as error:
+        parser.error(str(error))
+    arguments = {"models": (chosen, options.contestants)}
     for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":  # they hold numpy below its real speed
         os.environ.pop(name, None)
-    for name in options.sections or SECTIONS:
-        results = SECTIONS[name](options.rounds)
-        if name == "training" and options.chart:
-            from benchmarks import chart
+    results = {name: SECTIONS[name](options.rounds, *arguments.get(name, ())) for name in sections}
+    if options.chart:
+        from benchmarks import chart
 
-            chart.draw(results, options.chart)
+        chart.draw(results.get("training", {}), results.get("models", {}), options.chart)

@@ -6,22 +6,33 @@ from matplotlib.figure import Figure
 
 from benchmarks.harness import Score
 
-TITLES = {
+Results = dict[str, dict[str, Score]]
+
+NETWORKS = {
     "softmax": "softmax, 784-10",
     "mlp": "mlp, 784-400-10",
     "regression": "regression, 117-16-8-1",
 }
+MODELS = {"gpt": "GPT", "lstm": "LSTM", "resnet": "ResNet", "pinn": "physics-informed network"}
 
 
-def draw(results: dict[str, dict[str, Score]], path: Path) -> None:
-    figure = Figure(figsize=(10, 3), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(1, 3, sharey=True), TITLES.items(), strict=True):
-        times = {who: score.seconds * 1e3 for who, score in reversed(results[name].items())}
-        colours = ["#1f6fb4" if who.startswith("needle") else "#b4b8bd" for who in times]
-        axes.bar_label(
-            axes.barh(list(times), list(times.values()), color=colours), fmt="%.3g", padding=3
-        )
-        axes.set(title=title, xticks=[], xlim=(0, 1.2 * max(times.values())))
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel("milliseconds an epoch; shorter is faster", size=10)
+def draw(networks: Results, models: Results, path: Path) -> None:
+    """A row of panels for each of the two that has results."""
+    rows = {
+        "a step": {MODELS.get(name, name): scores for name, scores in models.items()},
+        "an epoch": {title: networks[name] for name, title in NETWORKS.items() if networks},
+    }
+    rows = {unit: panels for unit, panels in rows.items() if panels}
+    figure = Figure(figsize=(10, 2.7 * len(rows)), layout="constrained")
+    strips = figure.subfigures(len(rows), squeeze=False).flat
+    for strip, (unit, panels) in zip(strips, rows.items(), strict=True):
+        grid = strip.subplots(1, len(panels), sharey=True, squeeze=False)
+        for axes, (title, scores) in zip(grid.flat, panels.items(), strict=True):
+            times = {who: score.seconds * 1e3 for who, score in reversed(scores.items())}
+            colours = ["#1f6fb4" if who.startswith("needle") else "#b4b8bd" for who in times]
+            bars = axes.barh(list(times), list(times.values()), color=colours)
+            axes.bar_label(bars, fmt="%.3g", padding=3)
+            axes.set(title=title, xticks=[], xlim=(0, 1.25 * max(times.values())))
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+        strip.supxlabel(f"milliseconds {unit}; shorter is faster", size=10)
     figure.savefig(path, dpi=110)

@@ -11,7 +11,7 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ class Job(NamedTuple):
     run: Callable[[], object]
     # Read after the first run, and compared between contestants.
     result: Callable[[], float] = float
+    # Entered around all the runs of a sample, as `no_grad` is around a loop.
+    mode: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
 class Entry(NamedTuple):
@@ -38,6 +40,7 @@ class Score(NamedTuple):
     seconds: float
     result: float
     peak_megabytes: float
+    import_megabytes: float  # the peak before the job was made
 
 
 def peak_megabytes() -> float:
@@ -54,15 +57,18 @@ def _serve(pipe: Any, environment: Mapping[str, str]) -> None:
     for entry in iter(pipe.recv, None):
         if isinstance(entry, Entry):
             module = importlib.import_module(f"benchmarks.contestants.{entry.module}")
+            imported = peak_megabytes()
             job: Job = getattr(module, entry.function)(*entry.args)
-            job.run()
-            pipe.send(job.result())
+            with job.mode():
+                job.run()
+                pipe.send(job.result())
             continue
-        start, runs = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < SAMPLE_SECONDS or not runs:
-            job.run()
-            runs += 1
-        pipe.send((elapsed / runs, peak_megabytes()))
+        with job.mode():
+            start, runs = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - start) < SAMPLE_SECONDS or not runs:
+                job.run()
+                runs += 1
+        pipe.send((elapsed / runs, peak_megabytes(), imported))
 
 
 class Arena:
@@ -97,12 +103,20 @@ class Arena:
         low, high = min(results.values()), max(results.values())
         if any(map(math.isnan, results.values())) or high - low > tolerance * abs(high):
             raise RuntimeError(f"the contestants' results differ: {results}")
-        samples: dict[str, list[tuple[float, float]]] = {name: [] for name in entries}
+        samples: dict[str, list[tuple[float, float, float]]] = {name: [] for name in entries}
         for _ in range(self.rounds):
             for name, entry in entries.items():
                 time.sleep(SETTLE_SECONDS)
                 samples[name].append(self._ask(name, entry, "sample"))
-        return {name: Score(min(s)[0], results[name], s[-1][1]) for name, s in samples.items()}
+        return {name: Score(min(s)[0], results[name], *s[-1][1:]) for name, s in samples.items()}
+
+
+def milliseconds(score: Score) -> str:
+    return f"{score.seconds * 1e3:.3g}" if score.seconds < 1 else f"{score.seconds * 1e3:.0f}"
+
+
+def speedup(ours: Score, peers: Iterable[Score]) -> str:
+    return f"{min(peer.seconds for peer in peers) / ours.seconds:.2f}x"
 
 
 def table(title: str, header: list[str], rows: list[list[str]]) -> None:

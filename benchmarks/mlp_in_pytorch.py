@@ -12,7 +12,7 @@ W1, W2 = (
     torch.tensor(np.random.randn(m, n) / n**0.5, dtype=torch.float32, requires_grad=True)
     for m, n in ((784, 400), (400, 10))
 )
-optimizer = torch.optim.SGD([W1, W2], lr=0.2)
+optimizer = torch.optim.SGD([W1, W2], lr=0.2, fused=True)
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Iterable, Mapping
 
-from benchmarks.harness import Arena, Entry, Score, table
+from benchmarks.harness import Arena, Entry, Score, milliseconds, speedup, table
 from benchmarks.workloads import NETWORKS
 
 LOSS_TOLERANCE = 0.03  # training amplifies rounding
@@ -20,14 +20,6 @@ AVX2 = {
     "TORCHINDUCTOR_CACHE_DIR": f"{tempfile.gettempdir()}/needle-benchmarks-avx2",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
-
-
-def _ms(score: Score) -> str:
-    return f"{score.seconds * 1e3:.3g}" if score.seconds < 1 else f"{score.seconds * 1e3:.0f}"
-
-
-def _speedup(ours: Score, peers: Iterable[Score]) -> str:
-    return f"{min(peer.seconds for peer in peers) / ours.seconds:.2f}x"
 
 
 def _training(
@@ -52,8 +44,8 @@ def _training(
         with Arena(rounds) as arena:
             scores = results[name] = arena.race(entries, LOSS_TOLERANCE)
         jit, eager, *peers = scores.values()
-        ratios = _speedup(jit, peers), _speedup(eager, [scores["PyTorch"]])
-        columns.append([*map(_ms, scores.values()), *(f"**{ratio}**" for ratio in ratios)])
+        ratios = speedup(jit, peers), speedup(eager, [scores["PyTorch"]])
+        columns.append([*map(milliseconds, scores.values()), *(f"**{ratio}**" for ratio in ratios)])
     labels = [*entries, "jit vs fastest peer", "eager vs PyTorch"]
     table(title, ["", *results], [list(row) for row in zip(labels, *columns, strict=True)])
     return results
@@ -78,7 +70,7 @@ def matmul(rounds: int) -> None:
             for who in ("needle", "numpy", "torch")
         }
         ours, *peers = arena.race(entries, 1e-4).values()
-        return f"{_speedup(ours, peers)} ({2 * m * k * n / ours.seconds / 1e9:.0f})"
+        return f"{speedup(ours, peers)} ({2 * m * k * n / ours.seconds / 1e9:.0f})"
 
     orders = ["nn", "nt", "tn", "tt"]
     title = "float32 matmul against the better of numpy and PyTorch (needle's GFLOP/s)"
@@ -106,7 +98,7 @@ def overheads(rounds: int) -> None:
             ours, theirs = arena.race(
                 {who: Entry(f"with_{who}", job) for who in ("needle", "torch")}, 1e-3
             ).values()
-            rows.append([title, _ms(ours), _ms(theirs), _speedup(ours, [theirs])])
+            rows.append([title, milliseconds(ours), milliseconds(theirs), speedup(ours, [theirs])])
     table("Milliseconds", ["work", "needle", "PyTorch", "ratio"], rows)
 
 
@@ -132,8 +124,8 @@ def convolution(rounds: int) -> None:
         rows = [
             [
                 who,
-                _ms(score),
-                _speedup(score, map(scores.__getitem__, peers)),
+                milliseconds(score),
+                speedup(score, map(scores.__getitem__, peers)),
                 f"{score.peak_megabytes:.0f}",
             ]
             for who, score in scores.items()
@@ -162,10 +154,13 @@ def limits(rounds: int) -> None:
             f"mlp under jit: share of the FMA peak ({flop / peak.seconds / 1e9:.0f} GFLOP/s)",
             f"{peak.seconds / ours.seconds:.0%}",
         ],
-        ["first call of a jitted step: regression, mlp", f"{_ms(small)} ms, {_ms(large)} ms"],
+        [
+            "first call of a jitted step: regression, mlp",
+            f"{milliseconds(small)} ms, {milliseconds(large)} ms",
+        ],
         [
             "Adam on zero gradients: time at step 2,000 over time at step 100",
-            _speedup(early, [late]),
+            speedup(early, [late]),
         ],
     ]
     table("Limits", ["measure", "result"], rows)

@@ -3,7 +3,9 @@ from collections.abc import Callable
 from typing import Any
 
 import needle as ndl
+from benchmarks import models
 from benchmarks import workloads as w
+from benchmarks.contestants import modules
 from benchmarks.harness import Job
 from needle.apps.mnist_cnn import ConvolutionalNetwork
 from needle.nn import functional as F
@@ -130,3 +132,29 @@ def idle_adam(steps_before: int) -> Job:
         steps(100)
 
     return Job(run)
+
+
+def _load(model: ndl.nn.Module, weights: dict[str, w.Array]) -> ndl.nn.Module:
+    model.load_state_dict(weights, layout="torch")
+    return model
+
+
+def model_step(sizes: models.Model, jit: bool) -> Job:
+    model = _load(modules.build(ndl, sizes), models.weights(sizes))
+    optimizer = ndl.optim.AdamW(model.parameters(), models.LR, weight_decay=models.DECAY)
+
+    def step(*batch: ndl.Tensor) -> ndl.Tensor:
+        loss = modules.loss(ndl, model, *batch)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    run = ndl.jit(step) if jit else step
+    job = models.job(run, sizes, ndl.tensor)
+    if jit and not run.counts["replayed"]:
+        raise RuntimeError(f"the step was not replayed: {run.counts}")
+    return job
+
+
+def infer(task: str) -> Job:
+    return Job(*modules.inference(ndl, task, _load, ndl.tensor), ndl.no_grad)

@@ -1,10 +1,13 @@
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
+from benchmarks import models
 from benchmarks import workloads as w
+from benchmarks.contestants import modules
 from benchmarks.harness import Job
 
 torch.set_flush_denormal(True)
@@ -58,7 +61,8 @@ def train(net: w.Network, compiled: bool) -> Job:
             lambda x, y: loss(weights, x, y), torch.optim.Adam(weights, net.lr, fused=True)
         )
     else:
-        optimizer = torch.optim.SGD(weights, net.lr, w.MOMENTUM * (net.rule == "momentum"))
+        momentum = w.MOMENTUM * (net.rule == "momentum")
+        optimizer = torch.optim.SGD(weights, net.lr, momentum, fused=True)
         step = _stepper(lambda x, y: loss(weights, x, y), optimizer)
     return Job(
         _epoch(step, net.data(), net.batch), lambda: net.loss([a.detach().numpy() for a in weights])
@@ -83,8 +87,12 @@ def chain() -> Job:
 
 
 def loader() -> Job:
+    """With a sampler of whole batches, each is one gather, and not 100 rows to stack."""
     dataset = torch.utils.data.TensorDataset(*map(torch.from_numpy, w.mnist()))
-    batches = torch.utils.data.DataLoader(dataset, 100, shuffle=True)
+    sampler = torch.utils.data.BatchSampler(
+        torch.utils.data.RandomSampler(dataset), 100, drop_last=False
+    )
+    batches = torch.utils.data.DataLoader(dataset, batch_size=None, sampler=sampler)
     return Job(lambda: sum(1 for _ in batches), lambda: sum(y.sum().item() for _, y in batches))
 
 
@@ -108,7 +116,7 @@ def cnn(channels_last: bool) -> Job:
         guesses = [logits(part, False).argmax(1) for part in torch.from_numpy(X[:5000]).split(100)]
         return float((torch.cat(guesses).numpy() == y[:5000]).mean())
 
-    optimizer = torch.optim.SGD(weights, w.CNN_LR, w.MOMENTUM)
+    optimizer = torch.optim.SGD(weights, w.CNN_LR, w.MOMENTUM, fused=True)
     step = _stepper(lambda x, labels: F.cross_entropy(logits(x), labels), optimizer)
     return Job(_epoch(step, data, w.CNN_BATCH), accuracy)
 
@@ -121,3 +129,41 @@ def conv_layer(channels_last: bool) -> Job:
         return torch.autograd.grad(F.conv2d(*inputs, padding=1), inputs, seed)
 
     return Job(both, lambda: sum(w.checksum(g.numpy()) for g in both()))
+
+
+def _load(model: Any, weights: dict[str, w.Array]) -> Any:
+    model.load_state_dict({name: torch.from_numpy(a) for name, a in weights.items()})
+    return model.to(memory_format=torch.channels_last)
+
+
+def _forward_residual(network: Any, points: Any) -> Any:
+    """In forward mode, since torch.compile cannot differentiate a backward pass."""
+    jvp = torch.func.jvp
+    along_x, along_t = (row.repeat(len(points), 1) for row in torch.eye(2))
+    (u, u_x), (_, u_xx) = jvp(lambda p: jvp(network, (p,), (along_x,)), (points,), (along_x,))
+    return jvp(network, (points,), (along_t,))[1] + u * u_x - models.VISCOSITY * u_xx
+
+
+def model_step(sizes: models.Model, compiled: bool) -> Job:
+    model = _load(modules.build(torch, sizes), models.weights(sizes))
+    optimizer = torch.optim.AdamW(
+        model.parameters(), models.LR, weight_decay=models.DECAY, fused=True
+    )
+    if compiled and isinstance(sizes, models.PINN):
+        model = partial(_forward_residual, model.layers)
+    loss_of = partial(modules.loss, torch, model)
+    loss_of = torch.compile(loss_of, dynamic=False) if compiled else loss_of
+
+    def step(*batch: Any) -> Any:
+        optimizer.zero_grad()
+        loss = loss_of(*batch)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return models.job(step, sizes, partial(_placed, channels_last=True))
+
+
+def infer(task: str) -> Job:
+    place = partial(_placed, channels_last=True)
+    return Job(*modules.inference(torch, task, _load, place), torch.inference_mode)

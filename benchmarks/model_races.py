@@ -1,0 +1,100 @@
+"""The races on the larger models."""
+
+from collections.abc import Iterable, Mapping
+
+from benchmarks.harness import Arena, Entry, Score, milliseconds, speedup, table
+from benchmarks.models import DISTILGPT2, LSTM, MODELS, Model
+
+LOSS_TOLERANCE = 1e-3
+
+CONTESTANTS = {
+    "needle jit": ("with_needle", True),
+    "needle eager": ("with_needle", False),
+    "PyTorch": ("with_torch", False),
+    "torch.compile": ("with_torch", True),
+    "JAX jit": ("jax_models",),
+}
+
+
+def _race(sizes: Model, contestants: Iterable[str], rounds: int) -> dict[str, Score]:
+    """Each race starts new processes, so that their peak memory is this model's."""
+    entries = {}
+    for who in contestants:
+        module, *args = CONTESTANTS[who]
+        entries[who] = Entry(module, "model_step", (sizes, *args))
+    with Arena(rounds) as arena:
+        return arena.race(entries, LOSS_TOLERANCE)
+
+
+def _times(scores: Mapping[str, Score]) -> dict[str, str]:
+    cells = {who: milliseconds(score) for who, score in scores.items()}
+    peers = [score for who, score in scores.items() if not who.startswith("needle")]
+    if "needle jit" in scores and peers:
+        cells["jit vs fastest peer"] = f"**{speedup(scores['needle jit'], peers)}**"
+    for label, ours, theirs in (
+        ("eager vs PyTorch", "needle eager", "PyTorch"),
+        ("jit vs eager", "needle jit", "needle eager"),
+    ):
+        if ours in scores and theirs in scores:
+            cells[label] = f"**{speedup(scores[ours], [scores[theirs]])}**"
+    return cells
+
+
+def _memory(scores: Mapping[str, Score]) -> dict[str, str]:
+    return {
+        who: f"{score.peak_megabytes:.0f} ({score.peak_megabytes - score.import_megabytes:.0f})"
+        for who, score in scores.items()
+    }
+
+
+def _report(results: Mapping[str, Mapping[str, Score]]) -> None:
+    for title, cells in (
+        ("Milliseconds a step, with AdamW", _times),
+        ("Peak MB of the process (the part added after its imports)", _memory),
+    ):
+        columns = [cells(scores) for scores in results.values()]
+        table(title, ["", *results], [[row, *(c[row] for c in columns)] for row in columns[0]])
+
+
+def models(
+    rounds: int, chosen: Mapping[str, Model] = MODELS, contestants: Iterable[str] = CONTESTANTS
+) -> dict[str, dict[str, Score]]:
+    results = {name: _race(sizes, contestants, rounds) for name, sizes in chosen.items()}
+    _report(results)
+    return results
+
+
+def long_lstm(rounds: int) -> None:
+    short, rows = LSTM(), []
+    long = short._replace(length=10 * short.length)
+    for who in "needle jit", "needle eager", "PyTorch":
+        module, *args = CONTESTANTS[who]
+        entries = {
+            str(sizes): Entry(module, "model_step", (sizes, *args)) for sizes in (short, long)
+        }
+        with Arena(rounds) as arena:
+            first, second = arena.race(entries, tolerance=float("inf")).values()
+        rows.append([who, milliseconds(first), milliseconds(second), speedup(first, [second])])
+    header = ["", f"length {short.length}", f"length {long.length}", "ratio"]
+    table("Milliseconds a step of the LSTM", header, rows)
+
+
+def large_model(rounds: int) -> None:
+    contestants = "needle jit", "needle eager", "PyTorch"
+    _report({"distilgpt2's shape": _race(DISTILGPT2, contestants, min(rounds, 3))})
+
+
+def inference(rounds: int) -> None:
+    rows = []
+    with Arena(rounds) as arena:
+        for title, task in (
+            ("softmax of shape (1, 2)", "softmax"),
+            ("an action of a 4-128-2 policy, from an array to an int", "action"),
+            ("the resnet, on one image", "resnet"),
+            ("a sample of 200 characters from the gpt", "gpt"),
+        ):
+            entries = {who: Entry(f"with_{who}", "infer", (task,)) for who in ("needle", "torch")}
+            ours, theirs = arena.race(entries, LOSS_TOLERANCE).values()
+            times = (f"{score.seconds * 1e6:,.1f}" for score in (ours, theirs))
+            rows.append([title, *times, speedup(ours, [theirs])])
+    table("Microseconds at batch 1, without jit", ["work", "needle", "PyTorch", "ratio"], rows)
