@@ -111,7 +111,7 @@ def test_an_optimizer_asks_for_the_parameters(optimizer, given):
     ("call", "words"),
     [
         (lambda p: nn.LayerNorm(4, nonsense=1), r"'nonsense'; call it as LayerNorm1d\(dim, eps="),
-        (lambda p: nn.BatchNorm2d(4, affine=False), r"'affine'; call it as BatchNorm2d\(num_f"),
+        (lambda p: nn.BatchNorm2d(4, scale=False), r"'scale'; call it as BatchNorm2d\(num_f"),
         (lambda p: nn.MSELoss(reduce=False), r"'reduce'; call it as MSELoss\(\*, reduction="),
         (lambda p: nn.Linear(4), r"missing .* 'out_features'; call it as Linear\("),
         (lambda p: nn.Tanh(4), r"call it as Tanh\(\)"),

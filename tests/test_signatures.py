@@ -72,7 +72,7 @@ def test_arguments_have_pytorchs_places_and_defaults(torch):
                 other_defaults.add(f"{name}: {p.name}")
     assert {"SGD", "DataLoader", "MSELoss", "StepLR", "dropout", "Linear.train"} <= compared
     assert misplaced == {"CrossEntropyLoss: reduction"}  # where PyTorch refuses a string
-    assert other_defaults == set()
+    assert other_defaults == {"TransformerEncoderLayer: activation"}  # each library's own relu
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_an_argument_that_would_lose_pytorchs_meaning_is_refused(call):
         (nn.Conv2d(1, 1, 1), "padding_mode", "zeros", "circular"),
         (nn.MaxPool2d(2), "ceil_mode", False, True),
         (nn.AvgPool2d(2), "count_include_pad", True, False),
-        (nn.Embedding(2, 2), "padding_idx", None, 0),
+        (nn.Embedding(2, 2), "max_norm", None, 1.0),
         (nn.CrossEntropyLoss(), "label_smoothing", 0, 0.1),
         (nn.CrossEntropyLoss(), "weight", None, np.ones(3)),
         (nn.BCEWithLogitsLoss(), "pos_weight", None, ndl.ones(3)),

@@ -1,11 +1,11 @@
-"""Layers and losses as functions. A loss's `reduction` is "mean", "sum" or "none"."""
+"""Layers and losses as functions. Each is defined beside its layer."""
 
-import math
-
-from needle import ops
-from needle.autograd import Operand, Tensor, as_tensor, as_tensors
-from needle.backend import Shape
-from needle.backend.dtypes import floating
+from needle.nn.activations import gelu
+from needle.nn.attention import scaled_dot_product_attention
+from needle.nn.dropout import dropout
+from needle.nn.embedding import embedding
+from needle.nn.losses import binary_cross_entropy_with_logits, cross_entropy, l1_loss, mse_loss
+from needle.nn.normalization import batch_norm, group_norm, layer_norm, rms_norm
 from needle.ops import (
     avg_pool2d,
     conv2d,
@@ -17,117 +17,10 @@ from needle.ops import (
     softplus,
     tanh,
 )
-from needle.ops.random import dropout_mask
-from needle.ops.reductions import Mean
-from needle.ops.softmaxes import SigmoidCrossEntropy, SoftmaxCrossEntropy
 
 __all__ = [
-    "avg_pool2d", "binary_cross_entropy_with_logits", "conv2d", "cross_entropy", "dropout", "gelu",
-    "l1_loss", "log_softmax", "max_pool2d", "mse_loss", "relu", "sigmoid", "softmax", "softplus",
-    "tanh",
+    "avg_pool2d", "batch_norm", "binary_cross_entropy_with_logits", "conv2d", "cross_entropy",
+    "dropout", "embedding", "gelu", "group_norm", "l1_loss", "layer_norm", "log_softmax",
+    "max_pool2d", "mse_loss", "relu", "rms_norm", "scaled_dot_product_attention", "sigmoid",
+    "softmax", "softplus", "tanh",
 ]  # fmt: skip
-
-
-def gelu(x: Operand, approximate: str = "none") -> Tensor:
-    """x * P(Z <= x) for a standard normal Z, exactly or by the "tanh" approximation."""
-    a = as_tensor(x)
-    if approximate == "none":
-        return a * (ops.erf(a * math.sqrt(0.5)) + 1) * 0.5
-    if approximate == "tanh":
-        return a * sigmoid((a * a * 0.044715 + 1) * a * math.sqrt(8 / math.pi))
-    raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
-
-
-def check_probability(p: float) -> float:
-    if not 0 <= p <= 1:
-        raise ValueError(f"dropout: p must be from 0 to 1, not {p}")
-    return float(p)
-
-
-def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
-    """Zero each value with probability p, and scale the rest by 1 / (1 - p)."""
-    a, p = as_tensor(x), check_probability(p)
-    return a * dropout_mask(a, p) if training and p > 0 else a
-
-
-def standardise(x: Tensor, axes: Shape, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Return (x - mean) / sqrt(variance + eps), the mean and the biased variance."""
-    mean = ops.mean(x, axes, keepdims=True)
-    centred = x - mean
-    variance = ops.mean(centred**2, axes, keepdims=True)
-    return centred * (1 / ops.sqrt(variance + eps)), mean, variance
-
-
-def check_reduction(reduction: str) -> str:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    return reduction
-
-
-def _reduced(losses: Tensor, reduction: str) -> Tensor:
-    if reduction == "mean":
-        return Mean(tuple(range(losses.ndim)))(losses)
-    return ops.summation(losses) if check_reduction(reduction) == "sum" else losses
-
-
-def _labels_fit(logits: Shape, labels: Shape) -> bool:
-    return logits != () and labels == (logits[:1] + logits[2:] if len(logits) > 1 else ())
-
-
-def _why_labels_misfit(z: Tensor, y: Tensor) -> str:
-    if _labels_fit(y.shape, z.shape) or (z.dtype.kind != "f" and y.dtype.kind == "f"):
-        return "the arguments look swapped: pass the logits first, and then the labels"
-    if z.shape == y.shape and z.ndim > 1 and z.shape[1] > 1:
-        return "they look one-hot, or like probabilities: pass class indices, labels.argmax(1)"
-    if z.shape == y.shape:
-        return "give a row of logits for each label, or for yes or no use BCEWithLogitsLoss"
-    if y.shape[1:2] == (1,) and _labels_fit(z.shape, y.shape[:1] + y.shape[2:]):
-        return "drop their axis of length 1, with labels.squeeze(1)"
-    return "expected (n,) and (n, classes)"
-
-
-def cross_entropy(logits: Operand, labels: Operand, *, reduction: str = "mean") -> Tensor:
-    """-log(softmax(logits)[label]), from (n, classes, ...) logits and (n, ...) class indices."""
-    z, y = as_tensors(logits, labels)
-    if not _labels_fit(z.shape, y.shape):
-        raise ValueError(
-            f"cross_entropy: the labels {y.shape} do not fit the logits {z.shape}; "
-            + _why_labels_misfit(z, y)
-        )
-    if y.dtype.kind not in "iu":
-        raise TypeError(f"cross_entropy: labels must be class indices, not {y.dtype}; use .long()")
-    if z.ndim == 2:
-        return _reduced(SoftmaxCrossEntropy()(z, y), reduction)
-    rows = z if z.ndim == 1 else z.permute(0, *range(2, z.ndim), 1)
-    losses = SoftmaxCrossEntropy()(rows.reshape(y.numel(), rows.shape[-1]), y.flatten())
-    return _reduced(losses.reshape(y.shape), reduction)
-
-
-def _alike(loss: str, prediction: Operand, target: Operand) -> list[Tensor]:
-    a, b = as_tensors(prediction, target)
-    if a.shape != b.shape:
-        raise ValueError(
-            f"{loss}: the prediction is {a.shape} but the target is {b.shape}; "
-            "reshape one, since broadcasting would compare the wrong pairs"
-        )
-    return [a if a.dtype.kind == "f" else a.to(floating(b.dtype)), b]
-
-
-def mse_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
-    """(prediction - target)^2, for equal shapes."""
-    a, b = _alike("mse_loss", prediction, target)
-    return _reduced((a - b) ** 2, reduction)
-
-
-def l1_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
-    """|prediction - target|, for equal shapes."""
-    a, b = _alike("l1_loss", prediction, target)
-    return _reduced(ops.abs(a - b), reduction)
-
-
-def binary_cross_entropy_with_logits(
-    logits: Operand, target: Operand, *, reduction: str = "mean"
-) -> Tensor:
-    """-y log(sigmoid(z)) - (1 - y) log(1 - sigmoid(z)), for equal shapes and without overflow."""
-    z, y = _alike("binary_cross_entropy_with_logits", logits, target)
-    return _reduced(SigmoidCrossEntropy()(z, y), reduction)

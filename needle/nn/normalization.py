@@ -1,96 +1,288 @@
 """Layers that standardise their input, then scale by `weight` and shift by `bias`."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from needle import ops
 from needle.autograd import Operand, Tensor, as_tensor
 from needle.autograd.modes import no_grad
+from needle.backend import Shape
 from needle.backend.devices import DeviceLike
-from needle.backend.shapes import as_shape
-from needle.nn.functional import standardise
+from needle.backend.dtypes import floating
+from needle.backend.shapes import Sizes, as_shape
 from needle.nn.layer import Layer
 from needle.nn.module import Parameter
 from needle.ops.factories import ones, zeros
 
 
-class LayerNorm1d(Layer):
+def standardise(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    axes: Shape,
+    eps: float,
+    centre: bool = True,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(x - mean) / sqrt(variance + eps) * weight + bias, then that mean and biased variance.
+
+    Without `centre`, the mean is not subtracted, and the variance is measured from 0.
+    """
+    mean = ops.mean(x, axes, keepdims=True)
+    centred = x - mean if centre else x
+    variance = ops.mean(centred**2, axes, keepdims=True)
+    y = _scale_and_shift(centred * (1 / ops.sqrt(variance + eps)), weight, bias)
+    return y, mean.detach(), variance.detach()
+
+
+def _scale_and_shift(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _input(input: Operand, weight: Operand | None) -> Tensor:
+    return as_tensor(input, beside=weight if isinstance(weight, Tensor) else None)
+
+
+def _fitted(op: str, x: Tensor, shape: Shape, view: Shape, **given: Operand | None) -> list[Any]:
+    """Check that each tensor given has this shape, and view it so as to broadcast against x."""
+    results = []
+    for name, value in given.items():
+        if value is not None:
+            value = as_tensor(value, beside=x)
+            if value.shape != shape:
+                raise ValueError(
+                    f"{op}: for the input {x.shape}, {name} must be {shape}, not {value.shape}"
+                )
+            value = value if view == shape else value.reshape(view)
+        results.append(value)
+    return results
+
+
+def _last_axes(op: str, x: Tensor, shape: Shape) -> Shape:
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(f"{op}: the input {x.shape} does not end in {shape}")
+    return tuple(range(-len(shape), 0))
+
+
+def layer_norm(
+    input: Operand,
+    normalized_shape: int | Sequence[int],
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise over the last axes, whose sizes are `normalized_shape`."""
+    x, shape = _input(input, weight), as_shape(normalized_shape)
+    axes = _last_axes("LayerNorm", x, shape)
+    scale, shift = _fitted("LayerNorm", x, shape, shape, weight=weight, bias=bias)
+    return standardise(x, scale, shift, axes, eps)[0]
+
+
+def rms_norm(
+    input: Operand,
+    normalized_shape: int | Sequence[int],
+    weight: Operand | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """x / sqrt(mean(x^2) + eps) * weight, over the last axes. `eps` defaults to the dtype's."""
+    x, shape = _input(input, weight), as_shape(normalized_shape)
+    axes = _last_axes("RMSNorm", x, shape)
+    (scale,) = _fitted("RMSNorm", x, shape, shape, weight=weight)
+    x = x.to(floating(x.dtype))
+    if eps is None:
+        eps = float(np.finfo(x.dtype).eps)
+    return standardise(x, scale, None, axes, eps, centre=False)[0]
+
+
+def group_norm(
+    input: Operand,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each group of channels in each example of (n, channels, ...)."""
+    x = _input(input, weight)
+    if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
+        raise ValueError(f"GroupNorm: the channels of {x.shape} do not form {num_groups} groups")
+    groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    view = groups.shape[1:3] + (1,) * (x.ndim - 2)
+    scale, shift = _fitted("GroupNorm", x, x.shape[1:2], view, weight=weight, bias=bias)
+    return standardise(groups, scale, shift, tuple(range(2, groups.ndim)), eps)[0].reshape(x.shape)
+
+
+def batch_norm(
+    input: Operand,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardise each channel of (n, channels, ...) by the running statistics.
+
+    In training, use the batch's own, and move the running ones, if given, toward them in place.
+    """
+    x = _input(input, weight)
+    if x.ndim < 2:
+        raise ValueError(f"batch_norm: expected (n, channels, ...), not the shape {x.shape}")
+    untracked = training and running_mean is None and running_var is None
+    if not (untracked or (isinstance(running_mean, Tensor) and isinstance(running_var, Tensor))):
+        raise TypeError(
+            "batch_norm: running_mean and running_var must be tensors, or in training both None"
+        )
+    shapes = x.shape[1:2], x.shape[1:2] + (1,) * (x.ndim - 2)
+    scale, shift = _fitted("batch_norm", x, *shapes, weight=weight, bias=bias)
+    mean, var = _fitted(
+        "batch_norm", x, *shapes, running_mean=running_mean, running_var=running_var
+    )
+    if not training:
+        return _scale_and_shift((x + -mean) * (1 / ops.sqrt(var + eps)), scale, shift)
+
+    if (count := len(x) * math.prod(x.shape[2:])) < 2:
+        raise ValueError(
+            f"batch_norm: a batch size of {len(x)} has no variance to train on, in the shape "
+            f"{x.shape}; use drop_last=True, or eval()"
+        )
+    y, mean, var = standardise(x, scale, shift, (0, *range(2, x.ndim)), eps)
+    if running_mean is not None and running_var is not None:
+        with no_grad():
+            running_mean.add_((mean.flatten() - running_mean) * momentum)
+            running_var.add_((var.flatten() * (count / (count - 1)) - running_var) * momentum)
+    return y
+
+
+class Normalization(Layer):
+    """Holds a `weight` that starts as ones and a `bias` that starts as zeros, or None for each."""
+
+    _optional_parameters = ("weight", "bias")
+    weight: Any
+    bias: Any
+
+    def _add_parameters(
+        self, shape: Sizes, affine: bool, bias: bool, device: DeviceLike, dtype: DTypeLike | None
+    ) -> None:
+        self.weight = self.bias = None
+        if affine:
+            self.weight = Parameter(ones(shape, device=device, dtype=dtype))
+        if affine and bias:
+            self.bias = Parameter(zeros(shape, device=device, dtype=dtype))
+
+
+class LayerNorm1d(Normalization):
     """(x - mean) / sqrt(variance + eps), over the last axis, or the last few if given a shape."""
 
     def __init__(
         self,
         dim: int | Sequence[int],
         eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
         *,
         device: DeviceLike = None,
         dtype: DTypeLike | None = None,
     ) -> None:
         self.dim, self.eps = dim, eps
-        self.weight = Parameter(ones(as_shape(dim), device=device, dtype=dtype))
-        self.bias = Parameter(zeros(as_shape(dim), device=device, dtype=dtype))
+        self._add_parameters(dim, elementwise_affine, bias, device, dtype)
 
     def forward(self, input: Operand) -> Tensor:
-        x, shape = as_tensor(input, beside=self.weight), self.weight.shape
-        if x.shape[-len(shape) :] != shape:
-            raise ValueError(f"LayerNorm: the input {x.shape} does not end in {shape}")
-        return standardise(x, tuple(range(-len(shape), 0)), self.eps)[0] * self.weight + self.bias
+        return layer_norm(input, self.dim, self.weight, self.bias, self.eps)
 
 
-class BatchNorm1d(Layer):
+class RMSNorm(Normalization):
+    """`rms_norm` with its own weight."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.normalized_shape, self.eps = as_shape(normalized_shape), eps
+        self._add_parameters(normalized_shape, elementwise_affine, False, device, dtype)
+
+    def forward(self, x: Operand) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(Normalization):
+    """`group_norm` with its own weight and bias for each channel."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        *,
+        bias: bool = True,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ValueError(f"GroupNorm: {num_channels} channels do not form {num_groups} groups")
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self._add_parameters(num_channels, affine, bias, device, dtype)
+
+    def forward(self, input: Operand) -> Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class BatchNorm1d(Normalization):
     """Standardises each channel of (n, channels) or (n, channels, length) over the batch.
 
     Training moves `running_mean` and the unbiased `running_var` by `momentum`; `eval()` uses them.
-    Setting `track_running_stats` to False holds them still.
+    A layer made with `track_running_stats=False` has neither, and always uses the batch's own.
+    Setting it to False later holds them still.
     """
 
     _ndims: tuple[int, ...] = (2, 3)
     _absent_from_needle = ("num_batches_tracked",)
-    track_running_stats = True
-    running_mean: Tensor
-    running_var: Tensor
+    running_mean: Any
+    running_var: Any
 
     def __init__(
         self,
         num_features: int,
         eps: float = 1e-5,
         momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
         *,
+        bias: bool = True,
         device: DeviceLike = None,
         dtype: DTypeLike | None = None,
     ) -> None:
         if momentum is None:
             raise TypeError(f"{type(self).__name__} has no cumulative average; give a momentum")
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
-        self.weight = Parameter(ones(num_features, device=device, dtype=dtype))
-        self.bias = Parameter(zeros(num_features, device=device, dtype=dtype))
-        self.register_buffer("running_mean", zeros(num_features, device=device, dtype=dtype))
-        self.register_buffer("running_var", ones(num_features, device=device, dtype=dtype))
+        self.track_running_stats = track_running_stats
+        self._add_parameters(num_features, affine, bias, device, dtype)
+        for name, start in ("running_mean", zeros), ("running_var", ones):
+            values = start(num_features, device=device, dtype=dtype)
+            self.register_buffer(name, values if track_running_stats else None)
 
     def forward(self, input: Operand) -> Tensor:
-        x, name = as_tensor(input, beside=self.weight), type(self).__name__
+        x = _input(input, self.weight)
         if x.ndim not in self._ndims or x.shape[1] != self.num_features:
             raise ValueError(
-                f"{name}: expected {' or '.join(map(str, self._ndims))} axes, the second of "
-                f"length {self.num_features}, not the shape {x.shape}"
+                f"{type(self).__name__}: expected {' or '.join(map(str, self._ndims))} axes, the "
+                f"second of length {self.num_features}, not the shape {x.shape}"
             )
-        channels = (-1,) + (1,) * (x.ndim - 2)
-        if self.training:
-            if (count := x.numel() // self.num_features) < 2:
-                raise ValueError(
-                    f"{name}: a batch size of {len(x)} has no variance to train on, in the shape "
-                    f"{x.shape}; use drop_last=True, or eval()"
-                )
-            x, mean, variance = standardise(x, (0, *range(2, x.ndim)), self.eps)
-            if self.track_running_stats:
-                with no_grad():
-                    self.running_mean.add_((mean.flatten() - self.running_mean) * self.momentum)
-                    unbiased = variance.flatten() * (count / (count - 1))
-                    self.running_var.add_((unbiased - self.running_var) * self.momentum)
-        else:
-            scale = 1 / ops.sqrt(self.running_var + self.eps)
-            x = (x + (-self.running_mean).reshape(channels)) * scale.reshape(channels)
-        return x * self.weight.reshape(channels) + self.bias.reshape(channels)
+        mean, var = self.running_mean, self.running_var
+        if self.training and not self.track_running_stats:
+            mean = var = None
+        from_batch = self.training or mean is None
+        return batch_norm(x, mean, var, self.weight, self.bias, from_batch, self.momentum, self.eps)
 
 
 class BatchNorm2d(BatchNorm1d):

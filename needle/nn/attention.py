@@ -1,0 +1,275 @@
+"""Attention: each query takes an average of the values, weighted by its likeness to their keys."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from needle import ops
+from needle.autograd import Operand, Tensor, as_tensor, as_tensors
+from needle.backend import Shape
+from needle.backend.devices import DeviceLike
+from needle.backend.dtypes import floating
+from needle.backend.shapes import broadcast_shapes
+from needle.nn.dropout import check_probability
+from needle.nn.layer import Layer
+from needle.nn.layers import Linear
+from needle.nn.module import Parameter
+from needle.nn.weights import project, uniform
+from needle.ops.factories import zeros
+from needle.ops.random import dropout_mask, randn
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Return weights @ v and the weights, which are softmax(q @ k.T * scale + bias) * keep."""
+    scores = q @ k.transpose() * scale
+    weights = ops.softmax(scores if bias is None else scores + bias)
+    if keep is not None:
+        weights = weights * keep
+    return weights @ v, weights
+
+
+def _as_bias(name: str, mask: Operand, q: Tensor, hides: bool) -> Tensor:
+    """What to add to the scores: a float mask itself, or -inf where a bool mask equals `hides`."""
+    mask, dtype = as_tensor(mask, beside=q), floating(q.dtype)
+    if mask.dtype.kind == "f":
+        return mask.to(dtype)
+    if mask.dtype.kind != "b":
+        raise TypeError(f"attention: {name} must hold bools or floats, not {mask.dtype}")
+    return ops.where(mask == hides, -math.inf, zeros((), dtype=dtype, device=q.device))
+
+
+def _causal_bias(q: Tensor, k: Tensor) -> Tensor:
+    is_later = np.arange(k.shape[-2]) > np.arange(q.shape[-2])[:, None]
+    return as_tensor(np.where(is_later, -np.inf, 0).astype(floating(q.dtype)), beside=q)
+
+
+def _scores_shape(q: Tensor, k: Tensor, v: Tensor) -> Shape:
+    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise ValueError(
+            "attention: expected queries (..., L, E), keys (..., S, E) and values (..., S, V), "
+            f"not {q.shape}, {k.shape} and {v.shape}"
+        )
+    batch = broadcast_shapes("attention", q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    return (*batch, q.shape[-2], k.shape[-2])
+
+
+def _masked_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    shape, keep = _scores_shape(q, k, v), None
+    if bias is not None:
+        if not bias.ndim or broadcast_shapes("attention's mask", bias.shape, shape) != shape:
+            raise ValueError(f"attention: the mask {bias.shape} does not fit the scores {shape}")
+        if is_causal:
+            bias = bias + _causal_bias(q, k)
+        # The softmax of a row that is all -inf is NaN. Unmask it, and zero its weights instead.
+        keep = (bias != -math.inf).sum(-1, keepdims=True) > 0
+        bias, keep = ops.where(keep, bias, 0), keep.to(bias.dtype)
+    elif is_causal:
+        bias = _causal_bias(q, k)
+    if check_probability(dropout_p) > 0:
+        like_scores = zeros((), dtype=q.dtype, device=q.device).broadcast_to(shape)
+        survivors = dropout_mask(like_scores, dropout_p)
+        keep = survivors if keep is None else keep * survivors
+    return attend(q, k, v, bias, keep, 1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+
+
+def scaled_dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """softmax(query @ key.T * scale) @ value: (..., L, E), (..., S, E), (..., S, V) -> (..., L, V).
+
+    `scale` is 1 / sqrt(E) by default. A bool mask is True where a query may see a key, and a float
+    mask is added to the scores. With `is_causal`, query i sees no key after key i. A query that
+    sees no key gives zeros.
+
+    >>> same = [[0.0], [0.0]]
+    >>> scaled_dot_product_attention(same, same, [[2.0], [4.0]], is_causal=True).tolist()
+    [[2.0], [3.0]]
+    """
+    q, k, v = as_tensors(query, key, value)
+    bias = None if attn_mask is None else _as_bias("attn_mask", attn_mask, q, hides=False)
+    return _masked_attention(q, k, v, bias, dropout_p, is_causal, scale)[0]
+
+
+class MultiheadAttention(Layer):
+    """Projects queries, keys and values, attends in `num_heads` parts, and projects the result.
+
+    `in_proj_weight` stacks the three (out, in) projections. If `kdim` or `vdim` differs from
+    `embed_dim`, they are `q_proj_weight`, `k_proj_weight` and `v_proj_weight` instead.
+    """
+
+    _optional_parameters = ("in_proj_weight", "in_proj_bias", "bias_k", "bias_v")
+    in_proj_weight: Any
+    in_proj_bias: Any
+    bias_k: Any
+    bias_v: Any
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if embed_dim < 1 or num_heads < 1 or embed_dim % num_heads:
+            raise ValueError(
+                f"MultiheadAttention: embed_dim={embed_dim} does not split into {num_heads} heads"
+            )
+        self.embed_dim, self.num_heads = embed_dim, num_heads
+        self.head_dim = embed_dim // num_heads
+        self.kdim, self.vdim = kdim or embed_dim, vdim or embed_dim
+        self.dropout, self.add_zero_attn = check_probability(dropout), add_zero_attn
+        self.batch_first = batch_first
+
+        def xavier(rows: int, columns: int) -> Parameter:
+            return uniform((rows, columns), math.sqrt(6 / (rows + columns)), device, dtype)
+
+        if self.kdim == self.vdim == embed_dim:
+            self.in_proj_weight = xavier(3 * embed_dim, embed_dim)
+        else:
+            self.in_proj_weight = None
+            self.q_proj_weight = xavier(embed_dim, embed_dim)
+            self.k_proj_weight = xavier(embed_dim, self.kdim)
+            self.v_proj_weight = xavier(embed_dim, self.vdim)
+        self.in_proj_bias = self.bias_k = self.bias_v = None
+        if bias:
+            self.in_proj_bias = Parameter(zeros(3 * embed_dim, device=device, dtype=dtype))
+        if add_bias_kv:
+            pair = randn(2, 1, 1, embed_dim, device=device, dtype=dtype) / math.sqrt(embed_dim)
+            self.bias_k, self.bias_v = Parameter(pair[0]), Parameter(pair[1])
+        self.out_proj = Linear(embed_dim, embed_dim, bias, device=device, dtype=dtype)
+        self.out_proj.weight = uniform((embed_dim, embed_dim), embed_dim**-0.5, device, dtype)
+
+    def forward(
+        self,
+        query: Operand,
+        key: Operand,
+        value: Operand,
+        key_padding_mask: Operand | None = None,
+        need_weights: bool = True,
+        attn_mask: Operand | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the result, shaped like `query`, and the weights, (n, L, S) or (n, heads, L, S).
+
+        Inputs are (length, n, width), (n, length, width) with `batch_first`, or (length, width).
+        Here a bool mask is True where a key is hidden. `key_padding_mask` is (n, S), and
+        `attn_mask` is (L, S) or (n * heads, L, S).
+        """
+        inputs = [as_tensor(x, beside=self.out_proj.weight) for x in (query, key, value)]
+        self._check(*inputs)
+        q, k, v = (self._split_heads(x) for x in self._project(*inputs))
+        bias = self._bias(q, k, key_padding_mask, attn_mask)
+        if self.bias_k is not None or self.add_zero_attn:
+            if is_causal:  # which must not hide the added keys
+                bias = _causal_bias(q, k) if bias is None else bias + _causal_bias(q, k)
+            k, v, bias = self._add_keys(k, v, bias)
+            is_causal = False
+        y, weights = _masked_attention(q, k, v, bias, self.dropout * self.training, is_causal)
+        y = self.out_proj(self._join_heads(y))
+        if not need_weights:
+            return y, None
+        return y, weights.mean(-3) if average_attn_weights else weights
+
+    def _check(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        widths, batch = (self.embed_dim, self.kdim, self.vdim), 0 if self.batch_first else 1
+        if not (
+            q.ndim == k.ndim == v.ndim in (2, 3)
+            and (q.shape[-1], k.shape[-1], v.shape[-1]) == widths
+            and k.shape[:-1] == v.shape[:-1]
+            and (q.ndim == 2 or q.shape[batch] == k.shape[batch])
+        ):
+            queries, keys = ("n, L", "n, S") if self.batch_first else ("L, n", "S, n")
+            raise ValueError(
+                f"MultiheadAttention: expected queries ({queries}, {widths[0]}), keys ({keys}, "
+                f"{widths[1]}) and values ({keys}, {widths[2]}), or all without n, "
+                f"not {q.shape}, {k.shape} and {v.shape}"
+            )
+
+    def _project(self, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+        stacked, bias, width = self.in_proj_weight, self.in_proj_bias, self.embed_dim
+        if stacked is None:
+            weights = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+        elif q is k is v:
+            return project(q, stacked, bias).split(width, -1)
+        else:
+            weights = stacked.split(width)
+        biases = (None, None, None) if bias is None else bias.split(width)
+        return [project(*parts) for parts in zip((q, k, v), weights, biases, strict=True)]
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        """To (n, heads, length, head_dim), or the same without n."""
+        x = x.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
+        return x.transpose(-3, -2) if self.batch_first or x.ndim == 3 else x.permute(1, 2, 0, 3)
+
+    def _join_heads(self, y: Tensor) -> Tensor:
+        y = y.transpose(-3, -2) if self.batch_first or y.ndim == 3 else y.permute(2, 0, 1, 3)
+        return y.flatten(-2)
+
+    def _bias(
+        self, q: Tensor, k: Tensor, key_padding_mask: Operand | None, attn_mask: Operand | None
+    ) -> Tensor | None:
+        """The sum of the masks, shaped to broadcast against the scores."""
+        batch, pairs, bias = q.shape[:-3], (q.shape[-2], k.shape[-2]), None
+        if attn_mask is not None:
+            bias = _as_bias("attn_mask", attn_mask, q, hides=True)
+            for_each_head = (math.prod(q.shape[:-2]), *pairs)
+            if bias.shape == for_each_head:
+                bias = bias.reshape(*q.shape[:-2], *pairs)
+            elif bias.shape != pairs:
+                raise ValueError(
+                    f"MultiheadAttention: attn_mask must be {pairs} or {for_each_head}, "
+                    f"not {bias.shape}"
+                )
+        if key_padding_mask is not None:
+            padding = _as_bias("key_padding_mask", key_padding_mask, q, hides=True)
+            if padding.shape != (expected := (*batch, k.shape[-2])):
+                raise ValueError(
+                    f"MultiheadAttention: key_padding_mask must be {expected}, not {padding.shape}"
+                )
+            padding = padding[..., None, None, :]
+            bias = padding if bias is None else bias + padding
+        return bias
+
+    def _add_keys(
+        self, k: Tensor, v: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Append the learnt key and value, and a pair of zeros. No mask hides these."""
+        keys, values, shape = [k], [v], (*k.shape[:-2], 1, self.head_dim)
+        if self.bias_k is not None:
+            keys.append(self.bias_k.reshape(shape[-3:]).broadcast_to(shape))
+            values.append(self.bias_v.reshape(shape[-3:]).broadcast_to(shape))
+        if self.add_zero_attn:
+            keys.append(zeros(shape, dtype=k.dtype, device=k.device))
+            values.append(keys[-1])
+        if bias is not None:
+            bias = ops.pad(bias, [(0, 0)] * (bias.ndim - 1) + [(0, len(keys) - 1)])
+        return ops.cat(keys, -2), ops.cat(values, -2), bias

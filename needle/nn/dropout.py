@@ -1,0 +1,30 @@
+"""Dropout."""
+
+from needle.autograd import Operand, Tensor, as_tensor
+from needle.nn.layer import Layer
+from needle.ops.random import dropout_mask
+from needle.utils.arguments import Fixed
+
+
+def check_probability(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout: p must be from 0 to 1, not {p}")
+    return float(p)
+
+
+def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zero each value with probability p, and scale the rest by 1 / (1 - p)."""
+    a, p = as_tensor(x), check_probability(p)
+    return a * dropout_mask(a, p) if training and p > 0 else a
+
+
+class Dropout(Layer):
+    """In training, zeros each value with probability p and scales the rest by 1 / (1 - p)."""
+
+    inplace = Fixed(False)
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = check_probability(p)
+
+    def forward(self, x: Operand) -> Tensor:
+        return dropout(x, self.p, self.training)

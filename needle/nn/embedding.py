@@ -1,0 +1,60 @@
+"""Looking up a vector for each index."""
+
+from numpy.typing import DTypeLike
+
+from needle import ops
+from needle.autograd import Operand, Tensor, as_tensors
+from needle.autograd.modes import no_grad
+from needle.backend.devices import DeviceLike
+from needle.nn.layer import Layer
+from needle.nn.module import Parameter
+from needle.ops.factories import ClassIndices
+from needle.ops.random import randn
+from needle.utils.arguments import Fixed
+
+
+def _padding_row(padding_idx: int, rows: int) -> int:
+    if padding_idx not in range(-rows, rows):
+        raise ValueError(f"Embedding: padding_idx={padding_idx} is not one of the {rows} rows")
+    return padding_idx % rows
+
+
+def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -> Tensor:
+    """weight[input], for indices from 0 up. The row `padding_idx` gets no gradient."""
+    indices, table = as_tensors(input, weight)
+    if table.ndim != 2:
+        raise ValueError(f"Embedding: the weight must be a matrix, not of shape {table.shape}")
+    rows = table[ClassIndices("Embedding", len(table))(indices)]
+    if padding_idx is None:
+        return rows
+    is_padding = indices.long()[..., None] == _padding_row(padding_idx, len(table))
+    return ops.where(is_padding, rows.detach(), rows)
+
+
+class Embedding(Layer):
+    """Looks up rows of a (num_embeddings, embedding_dim) weight, which starts standard normal.
+
+    The row `padding_idx` starts as zeros, and gets no gradient.
+    """
+
+    max_norm, scale_grad_by_freq, sparse = Fixed(None), Fixed(False), Fixed(False)
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.weight = Parameter(randn(num_embeddings, embedding_dim, device=device, dtype=dtype))
+        self.padding_idx = padding_idx
+        if padding_idx is not None:
+            self.padding_idx = _padding_row(padding_idx, len(self.weight))
+            with no_grad():
+                self.weight[self.padding_idx] = 0
+
+    def forward(self, indices: Operand) -> Tensor:
+        return embedding(indices, self.weight, self.padding_idx)

@@ -1,0 +1,302 @@
+"""Recurrent layers, which run over a sequence, and their cells, which take one step.
+
+In the step functions, `x` is the input already projected, since one large product can do that for
+all times at once. `weight` is `weight_hh` transposed. Each returns the new state, h first.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numpy.typing import DTypeLike
+
+from needle import ops
+from needle.autograd import Operand, Tensor, as_tensor
+from needle.backend import Shape
+from needle.backend.devices import DeviceLike
+from needle.nn.dropout import check_probability, dropout
+from needle.nn.layer import Layer
+from needle.nn.weights import project, uniform
+from needle.ops import relu, sigmoid, tanh
+from needle.ops.factories import zeros
+
+State = tuple[Tensor, ...]  # (h,), or an LSTM's (h, c)
+
+
+def tanh_step(x: Tensor, h: Tensor, weight: Tensor) -> State:
+    return (tanh(x + h @ weight),)
+
+
+def relu_step(x: Tensor, h: Tensor, weight: Tensor) -> State:
+    return (relu(x + h @ weight),)
+
+
+def gru_step(x: Tensor, h: Tensor, weight: Tensor, bias: Tensor | None = None) -> State:
+    recalled = h @ weight if bias is None else h @ weight + bias
+    x_reset, x_update, x_new = x.split(h.shape[-1], -1)
+    h_reset, h_update, h_new = recalled.split(h.shape[-1], -1)
+    reset, update = sigmoid(x_reset + h_reset), sigmoid(x_update + h_update)
+    new = tanh(x_new + reset * h_new)
+    return (new + update * (h - new),)
+
+
+def lstm_step(
+    x: Tensor, h: Tensor, c: Tensor, weight: Tensor, projection: Tensor | None = None
+) -> State:
+    admit, forget, new, emit = (x + h @ weight).split(c.shape[-1], -1)
+    c = sigmoid(forget) * c + sigmoid(admit) * tanh(new)
+    h = sigmoid(emit) * tanh(c)
+    return h if projection is None else h @ projection, c
+
+
+class Kind(NamedTuple):
+    step: Callable[..., State]
+    gates: int
+
+
+KINDS = {
+    "RNN_TANH": Kind(tanh_step, 1),
+    "RNN_RELU": Kind(relu_step, 1),
+    "GRU": Kind(gru_step, 3),
+    "LSTM": Kind(lstm_step, 4),
+}
+
+
+def _plain_mode(nonlinearity: str) -> str:
+    if nonlinearity not in ("tanh", "relu"):
+        raise ValueError(f"RNN: nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+    return f"RNN_{nonlinearity.upper()}"
+
+
+class Recurrent(Layer):
+    """What layers and cells share. Each set of weights has a suffix to its names, such as "_l0"."""
+
+    mode: str
+    input_size: int
+    hidden_size: int
+    bias: bool
+    proj_size = 0
+
+    def _add_weights(
+        self, suffix: str, inputs: int, device: DeviceLike, dtype: DTypeLike | None
+    ) -> None:
+        if inputs < 1 or self.hidden_size < 1:
+            raise ValueError(
+                f"{type(self).__name__}: input_size and hidden_size must be at least 1, "
+                f"not {inputs} and {self.hidden_size}"
+            )
+        rows = KINDS[self.mode].gates * self.hidden_size
+        shapes: dict[str, Shape] = {
+            "weight_ih": (rows, inputs),
+            "weight_hh": (rows, self.proj_size or self.hidden_size),
+        }
+        if self.bias:
+            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
+        if self.proj_size:
+            shapes["weight_hr"] = self.proj_size, self.hidden_size
+        for name, shape in shapes.items():
+            setattr(self, name + suffix, uniform(shape, self.hidden_size**-0.5, device, dtype))
+
+    def _prepare(self, x: Tensor, suffix: str) -> tuple[Tensor, list[Tensor]]:
+        """The projected input, and the weights that the step function takes."""
+        own = vars(self)
+        bias, weights = None, [own["weight_hh" + suffix].T]
+        if self.bias:
+            bias, bias_hh = own["bias_ih" + suffix], own["bias_hh" + suffix]
+            if self.mode == "GRU":  # whose reset gate scales a part of bias_hh
+                weights.append(bias_hh)
+            else:
+                bias = bias + bias_hh
+        if self.proj_size:
+            weights.append(own["weight_hr" + suffix].T)
+        return project(x, own["weight_ih" + suffix], bias), weights
+
+    def _first_state(self, given: Any, leading: Shape, x: Tensor) -> State:
+        """The given state, checked, or else zeros."""
+        name, shapes = type(self).__name__, [(*leading, self.proj_size or self.hidden_size)]
+        if self.mode == "LSTM":
+            shapes.append((*leading, self.hidden_size))
+        if given is None:
+            return tuple(zeros(shape, dtype=x.dtype, device=x.device) for shape in shapes)
+        if self.mode != "LSTM":
+            if isinstance(given, tuple):
+                raise TypeError(f"{name}: the state is one tensor, not a tuple")
+            given = (given,)
+        elif not isinstance(given, tuple | list) or len(given) != 2:
+            raise TypeError(f"{name}: the state is a pair of tensors, (h, c)")
+        state = tuple(as_tensor(part, beside=x) for part in given)
+        for part, shape in zip(state, shapes, strict=True):
+            if part.shape != shape:
+                raise ValueError(
+                    f"{name}: for the input {x.shape}, the state must be {shape}, not {part.shape}"
+                )
+        return state
+
+
+class RNNCellBase(Recurrent):
+    weight_ih: Tensor
+    weight_hh: Tensor
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.input_size, self.hidden_size, self.bias = input_size, hidden_size, bias
+        self._add_weights("", input_size, device, dtype)
+
+    def forward(self, input: Operand, hx: Any = None) -> Any:
+        """The next state, from an (n, input_size) or (input_size,) input and the last state."""
+        x = as_tensor(input, beside=self.weight_ih)
+        if x.ndim not in (1, 2) or x.shape[-1] != self.input_size:
+            raise ValueError(
+                f"{type(self).__name__}: expected (n, {self.input_size}) or ({self.input_size},), "
+                f"not the shape {x.shape}"
+            )
+        state = self._first_state(hx, x.shape[:-1], x)
+        x, weights = self._prepare(x, "")
+        state = KINDS[self.mode].step(x, *state, *weights)
+        return state if self.mode == "LSTM" else state[0]
+
+
+class RNNCell(RNNCellBase):
+    """One step of an RNN."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.mode, self.nonlinearity = _plain_mode(nonlinearity), nonlinearity
+        super().__init__(input_size, hidden_size, bias, device=device, dtype=dtype)
+
+
+class GRUCell(RNNCellBase):
+    """One step of a GRU."""
+
+    mode = "GRU"
+
+
+class LSTMCell(RNNCellBase):
+    """One step of an LSTM. Its state is the pair (h, c)."""
+
+    mode = "LSTM"
+
+
+class RNNBase(Recurrent):
+    weight_ih_l0: Tensor
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        name = type(self).__name__
+        if num_layers < 1:
+            raise ValueError(f"{name}: num_layers must be at least 1, not {num_layers}")
+        if proj_size and not (self.mode == "LSTM" and 0 < proj_size < hidden_size):
+            raise ValueError(f"{name}: only an LSTM has a proj_size, which is below hidden_size")
+        self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers
+        self.bias, self.batch_first, self.dropout = bias, batch_first, check_probability(dropout)
+        self.bidirectional, self.proj_size = bidirectional, proj_size
+        outputs = (proj_size or hidden_size) * len(self._directions())
+        for layer in range(num_layers):
+            for direction in self._directions():
+                self._add_weights(
+                    f"_l{layer}{direction}", outputs if layer else input_size, device, dtype
+                )
+
+    def _directions(self) -> tuple[str, ...]:
+        return ("", "_reverse") if self.bidirectional else ("",)
+
+    def forward(self, input: Operand, hx: Any = None) -> tuple[Tensor, Any]:
+        """Return the last layer's h at every time, and the final state of every layer.
+
+        The input is (length, n, input_size), (n, length, input_size) with `batch_first`, or
+        (length, input_size). A state is (layers * directions, n, hidden_size), or that without n.
+        """
+        x = as_tensor(input, beside=self.weight_ih_l0)
+        time = 1 if self.batch_first and x.ndim == 3 else 0
+        if x.ndim not in (2, 3) or x.shape[-1] != self.input_size or x.shape[time] == 0:
+            leading = "n, length" if self.batch_first else "length, n"
+            raise ValueError(
+                f"{type(self).__name__}: expected ({leading}, {self.input_size}) or that without "
+                f"n, with a length above 0, not the shape {x.shape}"
+            )
+        batch = (x.shape[1 - time],) if x.ndim == 3 else ()
+        first = self._first_state(hx, (self.num_layers * len(self._directions()), *batch), x)
+        x = x.transpose(0, 1) if time else x
+        finals: list[State] = []
+        for layer in range(self.num_layers):
+            if layer > 0:
+                x = dropout(x, self.dropout, self.training)
+            outputs = []
+            for direction in self._directions():
+                state = tuple(part[len(finals)] for part in first)
+                output, state = self._unroll(x, state, f"_l{layer}{direction}")
+                outputs.append(output)
+                finals.append(state)
+            x = ops.cat(outputs, -1) if self.bidirectional else outputs[0]
+        last = tuple(ops.stack(parts) for parts in zip(*finals, strict=True))
+        return x.transpose(0, 1) if time else x, last if self.mode == "LSTM" else last[0]
+
+    def _unroll(self, x: Tensor, state: State, suffix: str) -> tuple[Tensor, State]:
+        """Run one layer in one direction."""
+        x, weights = self._prepare(x, suffix)
+        step, order = KINDS[self.mode].step, -1 if suffix.endswith("_reverse") else 1
+        outputs = []
+        for t in range(len(x))[::order]:
+            state = step(x[t], *state, *weights)
+            outputs.append(state[0])
+        return ops.stack(outputs[::order]), state
+
+
+class RNN(RNNBase):
+    """h = tanh(W_ih x + b_ih + W_hh h + b_hh) at each time, or the same with relu."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.mode, self.nonlinearity = _plain_mode(nonlinearity), nonlinearity
+        settings = num_layers, bias, batch_first, dropout, bidirectional
+        super().__init__(input_size, hidden_size, *settings, device=device, dtype=dtype)
+
+
+class GRU(RNNBase):
+    """`gru_step` at each time. Its weights stack three parts: reset, update and new."""
+
+    mode = "GRU"
+
+
+class LSTM(RNNBase):
+    """`lstm_step` at each time. Its state is the pair (h, c); `proj_size` narrows h."""
+
+    mode = "LSTM"

@@ -1,0 +1,132 @@
+"""The transformer's encoder."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from needle import ops
+from needle.autograd import Operand, Tensor, as_tensor
+from needle.backend.devices import DeviceLike
+from needle.nn.activations import gelu
+from needle.nn.attention import MultiheadAttention
+from needle.nn.containers import ModuleList
+from needle.nn.dropout import Dropout
+from needle.nn.layer import Layer
+from needle.nn.layers import Linear
+from needle.nn.module import Module
+from needle.nn.normalization import LayerNorm1d
+from needle.nn.weights import uniform
+
+
+def _linear(
+    fan_in: int, fan_out: int, bias: bool, device: DeviceLike, dtype: DTypeLike | None
+) -> Linear:
+    """A Linear that starts as PyTorch's does."""
+    layer = Linear(fan_in, fan_out, bias, device=device, dtype=dtype)
+    layer.weight = uniform((fan_in, fan_out), fan_in**-0.5, device, dtype)
+    layer.bias = uniform((fan_out,), fan_in**-0.5, device, dtype) if bias else None
+    return layer
+
+
+class TransformerEncoderLayer(Layer):
+    """Adds self-attention to its input, and then a two-layer network at each position.
+
+    A LayerNorm follows each sum, or with `norm_first` starts each of the two branches.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: str | Callable[[Tensor], Tensor] = ops.relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if isinstance(activation, str):
+            if activation not in ("relu", "gelu"):
+                raise ValueError(
+                    "TransformerEncoderLayer: activation must be 'relu', 'gelu' or a function, "
+                    f"not {activation!r}"
+                )
+            activation = ops.relu if activation == "relu" else gelu
+        self.self_attn = MultiheadAttention(
+            d_model, nhead, dropout, bias, batch_first=batch_first, device=device, dtype=dtype
+        )
+        self.linear1 = _linear(d_model, dim_feedforward, bias, device, dtype)
+        self.dropout = Dropout(dropout)
+        self.linear2 = _linear(dim_feedforward, d_model, bias, device, dtype)
+        self.norm1 = LayerNorm1d(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
+        self.norm2 = LayerNorm1d(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
+        self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
+        self.activation, self.norm_first = activation, norm_first
+
+    def forward(
+        self,
+        src: Operand,
+        src_mask: Operand | None = None,
+        src_key_padding_mask: Operand | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        """Shapes and masks are as for MultiheadAttention."""
+
+        def attention(x: Tensor) -> Tensor:
+            y, _ = self.self_attn(
+                x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal
+            )
+            return self.dropout1(y)
+
+        def feed_forward(x: Tensor) -> Tensor:
+            return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
+
+        x = as_tensor(src, beside=self.linear1.weight)
+        if self.norm_first:
+            x = x + attention(self.norm1(x))
+            return x + feed_forward(self.norm2(x))
+        x = self.norm1(x + attention(x))
+        return self.norm2(x + feed_forward(x))
+
+
+class TransformerEncoder(Layer):
+    """`num_layers` copies of a layer, which all start with its weights, and then `norm`.
+
+    `enable_nested_tensor` and `mask_check` steer a shortcut of PyTorch's, and change nothing here.
+    """
+
+    def __init__(
+        self,
+        encoder_layer: Module,
+        num_layers: int,
+        norm: Module | None = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+    ) -> None:
+        if num_layers < 1:
+            raise ValueError(f"TransformerEncoder: num_layers must be at least 1, not {num_layers}")
+        self.layers = ModuleList(copy.deepcopy(encoder_layer) for _ in range(num_layers))
+        self.num_layers, self.norm = num_layers, norm
+
+    def forward(
+        self,
+        src: Operand,
+        mask: Operand | None = None,
+        src_key_padding_mask: Operand | None = None,
+        is_causal: bool | None = None,
+    ) -> Tensor:
+        x: Any = src
+        for layer in self.layers:
+            x = layer(
+                x,
+                src_mask=mask,
+                src_key_padding_mask=src_key_padding_mask,
+                is_causal=bool(is_causal),
+            )
+        return x if self.norm is None else self.norm(x)
