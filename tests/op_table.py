@@ -1,6 +1,7 @@
 """One row for each op. It drives the checks of values, derivatives, layouts and backends."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,10 @@ def reduction(name, reference, shapes=CUBE):
 
 def index(key, shapes=CUBE):
     return Case("index", lambda a: a[key], lambda a: a[key], shapes)
+
+
+def einsum(equation, *shapes):
+    return Case("einsum", partial(ndl.einsum, equation), partial(np.einsum, equation), [shapes])
 
 
 def conv2d(x, w, b):
@@ -148,6 +153,17 @@ CASES = [
         )
         for p in (1, 2, 3, np.inf)
     ),
+    plain("log1p", domain=(-0.5, 2.0)),
+    plain("expm1"),
+    *(plain(name, domain=(-2.1, 1.8)) for name in ("sign", "floor", "round")),
+    *(plain(name, shapes=PAIRS[:5:2], domain=(0.3, 2.0)) for name in ("floor_divide", "remainder")),
+    Case("remainder", lambda a: a % -0.77, lambda a: a % -0.77, ANY[:3]),
+    Case("isnan", lambda a: a + a.log().isnan(), lambda a: a + (a < 0)),
+    Case("isfinite", lambda a: a + a.log().isfinite(), lambda a: a + (a > 0)),
+    Case("cumsum", lambda a: a.cumsum(1), lambda a: a.cumsum(1), EMPTY_CUBE),
+    *(case._replace(domain=(0.8, 1.2)) for case in reduction("prod", np.prod, EMPTY_CUBE)),
+    einsum("bij,bkj->ikb", (2, 3, 4), (2, 5, 4)),
+    einsum("...ii,i,...j", (2, 3, 3), (3,), (4, 1, 2)),
     plain("rsqrt", lambda a: a**-0.5, domain=POSITIVE),
     Case(
         "gather",

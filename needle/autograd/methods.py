@@ -42,25 +42,34 @@ class OpMethods(Operators):
     abs = ops.abs
     add = ops.add
     all = ops.all
+    allclose = ops.allclose
     any = ops.any
     argmax = ops.argmax
     argmin = ops.argmin
     argsort = ops.argsort
     bernoulli = ops.bernoulli
     chunk = ops.chunk
-    clamp = ops.clamp
+    clamp = ops.clip
     clip = ops.clip
     cos = ops.cos
+    cumsum = ops.cumsum
     diag = ops.diag
     divide = ops.divide
     eq = ops.eq
+    equal = ops.equal
     erf = ops.erf
     exp = ops.exp
+    expm1 = ops.expm1
     flatten = ops.flatten
     flip = ops.flip
+    floor = ops.floor
+    floor_divide = ops.floor_divide
     gather = ops.gather
+    isfinite = ops.isfinite
+    isnan = ops.isnan
     log = ops.log
-    log_softmax = ops.log_softmax
+    log1p = ops.log1p
+    log_softmax = ops.logsoftmax
     logsoftmax = ops.logsoftmax
     logsumexp = ops.logsumexp
     masked_fill = ops.masked_fill
@@ -75,15 +84,19 @@ class OpMethods(Operators):
     negate = ops.negate
     norm = ops.norm
     pad = ops.pad
-    pow = ops.pow
+    pow = ops.power
     power = ops.power
+    prod = ops.prod
     relu = ops.relu
+    remainder = ops.remainder
     repeat = ops.repeat
     roll = ops.roll
+    round = ops.round
     rsqrt = ops.rsqrt
     scatter = ops.scatter
     scatter_add = ops.scatter_add
     sigmoid = ops.sigmoid
+    sign = ops.sign
     sin = ops.sin
     softmax = ops.softmax
     sort = ops.sort
@@ -92,7 +105,7 @@ class OpMethods(Operators):
     squeeze = ops.squeeze
     std = ops.std
     subtract = ops.subtract
-    sum = ops.sum
+    sum = ops.summation
     summation = ops.summation
     tanh = ops.tanh
     topk = ops.topk
@@ -147,6 +160,20 @@ class Methods(OpMethods):
         return ndl.ops.mutation.assign(self._tensor, ..., value)
 
     fill_ = copy_
+
+    def masked_fill_(self, mask: Operand, value: Operand) -> Tensor:
+        """`masked_fill`, in place."""
+        return self.copy_(self._tensor.masked_fill(mask, value))
+
+    def scatter_(
+        self, dim: int, index: Operand, src: Operand | None = None, *, value: Operand | None = None
+    ) -> Tensor:
+        """`scatter`, in place."""
+        return self.copy_(self._tensor.scatter(dim, index, src, value=value))
+
+    def scatter_add_(self, dim: int, index: Operand, src: Operand) -> Tensor:
+        """`scatter_add`, in place."""
+        return self.copy_(self._tensor.scatter_add(dim, index, src))
 
     def zero_(self) -> Tensor:
         """Fill with zeros, in place."""

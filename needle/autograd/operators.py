@@ -47,6 +47,18 @@ class Operators(LeafMethods):
     def __rtruediv__(self, b: Operand) -> Tensor:
         return ndl.ops.divide(b, self) if isinstance(b, _OPERANDS) else NotImplemented
 
+    def __floordiv__(self, b: Operand) -> Tensor:
+        return ndl.ops.floor_divide(self, b) if isinstance(b, _OPERANDS) else NotImplemented
+
+    def __rfloordiv__(self, b: Operand) -> Tensor:
+        return ndl.ops.floor_divide(b, self) if isinstance(b, _OPERANDS) else NotImplemented
+
+    def __mod__(self, b: Operand) -> Tensor:
+        return ndl.ops.remainder(self, b) if isinstance(b, _OPERANDS) else NotImplemented
+
+    def __rmod__(self, b: Operand) -> Tensor:
+        return ndl.ops.remainder(b, self) if isinstance(b, _OPERANDS) else NotImplemented
+
     def __pow__(self, b: Operand) -> Tensor:
         """self ** b, elementwise and with broadcasting."""
         return ndl.ops.power(self, b) if isinstance(b, _OPERANDS) else NotImplemented
@@ -111,6 +123,14 @@ class Operators(LeafMethods):
 
     def __itruediv__(self, b: Operand) -> Tensor:
         return ndl.ops.mutation.update(ndl.ops.divide, self._tensor, b)
+
+    def __ifloordiv__(self, b: Operand) -> Tensor:
+        divisor = ndl.ops.rounding.checked_divisor(self, b)
+        return ndl.ops.mutation.update(ndl.ops.floor_divide, self._tensor, divisor)
+
+    def __imod__(self, b: Operand) -> Tensor:
+        divisor = ndl.ops.rounding.checked_divisor(self, b)
+        return ndl.ops.mutation.update(ndl.ops.remainder, self._tensor, divisor)
 
     def __ipow__(self, b: Operand) -> Tensor:
         return ndl.ops.mutation.update(ndl.ops.power, self._tensor, b)

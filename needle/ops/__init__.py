@@ -5,8 +5,10 @@ from needle.ops import conversion as conversion
 from needle.ops import indexing as indexing
 from needle.ops import mutation as mutation
 from needle.ops import numpy_calls as numpy_calls
+from needle.ops import rounding as rounding
 from needle.ops import shapes as shapes
 from needle.ops.choices import abs, clip, maximum, minimum, relu, where
+from needle.ops.comparisons import allclose, equal, isfinite, isnan
 from needle.ops.comparisons import eq as eq
 from needle.ops.comparisons import less as less
 from needle.ops.comparisons import less_equal as less_equal
@@ -14,6 +16,7 @@ from needle.ops.comparisons import logical_and as logical_and
 from needle.ops.comparisons import logical_not as logical_not
 from needle.ops.comparisons import logical_or as logical_or
 from needle.ops.comparisons import not_equal as not_equal
+from needle.ops.contraction import einsum
 from needle.ops.convolution import conv2d
 from needle.ops.elementwise import (
     add,
@@ -37,8 +40,10 @@ from needle.ops.norms import norm
 from needle.ops.pieces import chunk, roll, unbind
 from needle.ops.pieces import repeat as repeat
 from needle.ops.pooling import avg_pool2d, max_pool2d
-from needle.ops.powers import rsqrt
+from needle.ops.powers import expm1, log1p, rsqrt
 from needle.ops.reductions import all, any, mean, std, summation, var
+from needle.ops.rounding import floor, floor_divide, remainder, round, sign
+from needle.ops.running import cumsum, prod
 from needle.ops.sampling import bernoulli as bernoulli
 from needle.ops.sampling import multinomial as multinomial
 from needle.ops.shapes import (
@@ -63,12 +68,14 @@ log_softmax = logsoftmax
 methods.bind(globals())
 
 __all__ = [
-    "abs", "add", "add_scalar", "all", "any", "argmax", "argmin", "argsort", "avg_pool2d",
-    "broadcast_to", "cat", "chunk", "clamp", "clip", "conv2d", "cos", "diag", "divide",
-    "divide_scalar", "erf", "exp", "flatten", "flip", "gather", "log", "log_softmax", "logsoftmax",
-    "logsumexp", "masked_fill", "matmul", "max", "max_pool2d", "maximum", "mean", "min", "minimum",
-    "mul_scalar", "multiply", "negate", "norm", "pad", "permute", "pow", "power", "power_scalar",
-    "relu", "reshape", "roll", "rsqrt", "scatter", "scatter_add", "sigmoid", "sin", "softmax",
-    "softplus", "sort", "split", "sqrt", "squeeze", "stack", "std", "subtract", "sum", "summation",
-    "tanh", "topk", "transpose", "tril", "triu", "unbind", "unsqueeze", "var", "where",
+    "abs", "add", "add_scalar", "all", "allclose", "any", "argmax", "argmin", "argsort",
+    "avg_pool2d", "broadcast_to", "cat", "chunk", "clamp", "clip", "conv2d", "cos", "cumsum",
+    "diag", "divide", "divide_scalar", "einsum", "equal", "erf", "exp", "expm1", "flatten", "flip",
+    "floor", "floor_divide", "gather", "isfinite", "isnan", "log", "log1p", "log_softmax",
+    "logsoftmax", "logsumexp", "masked_fill", "matmul", "max", "max_pool2d", "maximum", "mean",
+    "min", "minimum", "mul_scalar", "multiply", "negate", "norm", "pad", "permute", "pow", "power",
+    "power_scalar", "prod", "relu", "remainder", "reshape", "roll", "round", "rsqrt", "scatter",
+    "scatter_add", "sigmoid", "sign", "sin", "softmax", "softplus", "sort", "split", "sqrt",
+    "squeeze", "stack", "std", "subtract", "sum", "summation", "tanh", "topk", "transpose", "tril",
+    "triu", "unbind", "unsqueeze", "var", "where",
 ]  # fmt: skip

@@ -1,5 +1,7 @@
 """Comparisons and logic. Their results are bools, outside the graph."""
 
+import math
+
 from needle.autograd import KernelOp, Operand, Tensor, as_tensors
 from needle.backend import Array, Arrays, Device
 from needle.backend.dtypes import bool_
@@ -51,3 +53,28 @@ def logical_or(a: Operand, b: Operand) -> Tensor:
 
 def logical_not(a: Operand) -> Tensor:
     return eq(_flags("~", a)[0], False)
+
+
+def isnan(a: Operand) -> Tensor:
+    """Whether each value is NaN."""
+    return not_equal(a, a)
+
+
+def isfinite(a: Operand) -> Tensor:
+    """Whether each value is neither infinite nor NaN."""
+    return less(-math.inf, a) & less(a, math.inf)
+
+
+def equal(a: Operand, b: Operand) -> bool:
+    """Whether two tensors have the same shape and values. To compare each pair, use `==`."""
+    a, b = as_tensors(a, b)
+    return a.shape == b.shape and bool((a == b).all())
+
+
+def allclose(
+    a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
+    """Whether |a - b| <= atol + rtol |b| everywhere. An infinity is close only to itself."""
+    a, b = (x.detach().double() for x in as_tensors(a, b))
+    close = (a == b) | (isfinite(a - b) & (abs(a - b) <= atol + rtol * abs(b)))
+    return bool((close | (isnan(a) & isnan(b)) if equal_nan else close).all())

@@ -73,7 +73,7 @@ def _extreme(
         if keepdims or axes is not None or axis is not None:
             raise TypeError(f"{op.kernel}: two tensors are compared elementwise, with no options")
         return minimum(a, dim) if op is Min else maximum(a, dim)
-    if not isinstance(dim, int | np.integer | None):
+    if not (dim is None or np.issubdtype(type(dim), np.integer)):
         raise TypeError(
             f"{op.kernel}: {dim!r} is not one axis or a tensor; for several axes write axes=, "
             f"and to compare with a number use {op.kernel}imum"

@@ -17,7 +17,7 @@ from needle.ops.on_host import OnHost
 def _flat_positions(op: str, shape: Shape, axis: int, index: HostArray) -> HostArray:
     if (bad := index[(index < 0) | (index >= shape[axis])]).size:
         raise IndexError(f"{op}: index {bad[0]} is out of range for an axis of size {shape[axis]}")
-    coordinates = list(np.indices(index.shape, sparse=True))
+    coordinates: list[HostArray] = list(np.indices(index.shape, sparse=True))
     coordinates[axis] = index.astype(int64, copy=False)
     return np.ravel_multi_index(coordinates, shape).ravel()
 
@@ -81,7 +81,12 @@ def _values_and_positions(
 
 
 def scatter(
-    a: Operand, dim: int, index: Operand, src: Operand | None = None, *, value: float | None = None
+    a: Operand,
+    dim: int,
+    index: Operand,
+    src: Operand | None = None,
+    *,
+    value: Operand | None = None,
 ) -> Tensor:
     """A copy of `a` in which, for dim=1, out[i, index[i, j]] = src[i, j], or one `value` for all.
 

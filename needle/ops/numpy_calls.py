@@ -8,7 +8,7 @@ import numpy as np
 from needle.autograd import Tensor
 from needle.autograd.leaks import check_array, has_gradient_to_lose
 from needle.autograd.readers import values_for
-from needle.ops import choices, comparisons, elementwise, functions, linalg
+from needle.ops import choices, comparisons, elementwise, functions, linalg, rounding
 from needle.utils import trees
 
 _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
@@ -17,6 +17,8 @@ _UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.multiply: elementwise.multiply,
     np.divide: elementwise.divide,
     np.power: elementwise.power,
+    np.floor_divide: rounding.floor_divide,
+    np.remainder: rounding.remainder,
     np.exp: functions.exp,
     np.log: functions.log,
     np.sqrt: functions.sqrt,

@@ -1,0 +1,130 @@
+"""einsum, as a series of matrix products."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from needle.autograd import Operand, Tensor, as_tensors
+
+_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+
+class Labelled(NamedTuple):
+    tensor: Tensor
+    labels: list[str]  # one for each axis
+
+
+def _labels(term: str, spare: int) -> list[str]:
+    """An ellipsis stands for `spare` axes, numbered from the last so that they broadcast."""
+    if not (match := _TERM.fullmatch(term)):
+        raise ValueError(f"einsum: {term!r} is not a list of letters with at most one '...'")
+    before, ellipsis, after = match.groups()
+    return [*before, *(f"...{-i}" for i in range(spare if ellipsis else 0, 0, -1)), *after]
+
+
+def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[Labelled], list[str]]:
+    """The operands with their labels, and the result's labels."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    if len(terms := inputs.split(",")) != len(tensors):
+        raise ValueError(f"einsum: {equation!r} has {len(terms)} operands, not {len(tensors)}")
+    operands = []
+    for term, x in zip(terms, tensors, strict=True):
+        labels = _labels(term, x.ndim - len(term.replace("...", "")))
+        if len(labels) != x.ndim:
+            raise ValueError(f"einsum: {term!r} does not name each axis of the shape {x.shape}")
+        operands.append(Labelled(x, labels))
+    uses = Counter(label for x in operands for label in x.labels)
+    if not arrow:
+        output = "..." + "".join(sorted(x for x in uses if x.isalpha() and uses[x] == 1))
+    result = _labels(output, sum(not label.isalpha() for label in uses))
+    if len(set(result)) < len(result) or not all(label in uses for label in result):
+        raise ValueError(f"einsum: {output!r} must name axes of the operands, each at most once")
+    return operands, result
+
+
+def _diagonal(x: Labelled) -> Labelled:
+    """Where a label is repeated, keep the elements whose indices along those axes are equal."""
+    sizes = dict(zip(x.labels, x.tensor.shape, strict=True))
+    if len(sizes) == len(x.labels):
+        return x
+    if x.tensor.shape != tuple(sizes[label] for label in x.labels):
+        raise ValueError(f"einsum: axes with one label differ in size, in {x.tensor.shape}")
+    indices = dict(zip(sizes, np.indices(tuple(sizes.values()), sparse=True), strict=True))
+    return Labelled(x.tensor[tuple(indices[label] for label in x.labels)], list(sizes))
+
+
+def _sizes(operands: list[Labelled]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for x in operands:
+        for label, n in zip(x.labels, x.tensor.shape, strict=True):
+            if sizes.get(label, 1) == 1:
+                sizes[label] = n
+            elif n not in (1, sizes[label]):
+                raise ValueError(f"einsum: {label!r} has the sizes {sizes[label]} and {n}")
+    return sizes
+
+
+def _without_broadcasts(x: Labelled, sizes: dict[str, int]) -> Labelled:
+    """An axis of length 1 that meets a longer one is as good as absent."""
+    kept = [label for label, n in zip(x.labels, x.tensor.shape, strict=True) if n == sizes[label]]
+    return x if kept == x.labels else Labelled(x.tensor.reshape([sizes[k] for k in kept]), kept)
+
+
+def _arranged(x: Labelled, labels: Sequence[str]) -> Tensor:
+    """Put these axes in this order, and sum over the others."""
+    others = [i for i, label in enumerate(x.labels) if label not in labels]
+    ordered = x.tensor.permute(*others, *map(x.labels.index, labels))
+    return ordered.sum(tuple(range(len(others)))) if others else ordered
+
+
+def _product(a: Labelled, b: Labelled, wanted: Collection[str], sizes: dict[str, int]) -> Labelled:
+    """(batch, rows, inner) @ (batch, inner, columns), where each stands for a group of labels."""
+    batch = [x for x in a.labels if x in b.labels and x in wanted]
+    inner = [x for x in a.labels if x in b.labels and x not in wanted]
+    rows = [x for x in a.labels if x not in b.labels and x in wanted]
+    columns = [x for x in b.labels if x not in a.labels and x in wanted]
+    m, k, n = (math.prod(sizes[x] for x in group) for group in (rows, inner, columns))
+    leading = [sizes[x] for x in batch]
+    left = _arranged(a, batch + rows + inner).reshape(*leading, m, k)
+    right = _arranged(b, batch + inner + columns).reshape(*leading, k, n)
+    product, labels = left @ right if inner else left * right, batch + rows + columns
+    return Labelled(product.reshape([sizes[x] for x in labels]), labels)
+
+
+def _multiply_a_pair(
+    operands: list[Labelled], result: list[str], sizes: dict[str, int]
+) -> list[Labelled]:
+    """Replace two operands by their product: the two for which that is smallest."""
+    choices = []
+    for i, j in combinations(range(len(operands)), 2):
+        others = [x for k, x in enumerate(operands) if k not in (i, j)]
+        wanted = set(result).union(*(x.labels for x in others))
+        size = math.prod(sizes[x] for x in wanted & {*operands[i].labels, *operands[j].labels})
+        choices.append((size, i, j, wanted, others))
+    _, i, j, wanted, others = min(choices)
+    return [_product(operands[i], operands[j], wanted, sizes), *others]
+
+
+def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Tensor:
+    """Multiply the operands, and sum over the axes whose letters are not in the result.
+
+    "ij,jk->ik" is a matrix product, and "ii->i" a diagonal. "..." stands for any other axes, which
+    broadcast. Without "->", the result has those, and then the letters used once, sorted.
+
+    >>> einsum("ij,j->i", np.array([[1, 2], [3, 4]]), np.array([1, 10])).tolist()
+    [21, 43]
+    """
+    given: Sequence[Any] = operands
+    if len(given) == 1 and isinstance(given[0], list | tuple):
+        given = given[0]
+    labelled, result = _parse(equation, as_tensors(*given))
+    sizes = _sizes(labelled := [_diagonal(x) for x in labelled])
+    labelled = [_without_broadcasts(x, sizes) for x in labelled]
+    while len(labelled) > 1:
+        labelled = _multiply_a_pair(labelled, result, sizes)
+    return _arranged(labelled[0], result)
