@@ -1,11 +1,23 @@
 """Optimizers and learning-rate schedules."""
 
 from needle.optim import lr_scheduler
-from needle.optim.lr_scheduler import CosineAnnealingLR, StepLR
+from needle.optim.adaptive import Adadelta, RMSprop
+from needle.optim.lbfgs import LBFGS
+from needle.optim.lr_scheduler import (
+    CosineAnnealingLR,
+    ExponentialLR,
+    LambdaLR,
+    LRScheduler,
+    MultiStepLR,
+    OneCycleLR,
+    ReduceLROnPlateau,
+    StepLR,
+)
 from needle.optim.optimizer import Optimizer, clip_grad_norm
 from needle.optim.rules import SGD, Adam, AdamW
 
 __all__ = [
-    "SGD", "Adam", "AdamW", "CosineAnnealingLR", "Optimizer", "StepLR", "clip_grad_norm",
-    "lr_scheduler",
+    "LBFGS", "SGD", "Adadelta", "Adam", "AdamW", "CosineAnnealingLR", "ExponentialLR",
+    "LRScheduler", "LambdaLR", "MultiStepLR", "OneCycleLR", "Optimizer", "RMSprop",
+    "ReduceLROnPlateau", "StepLR", "clip_grad_norm", "lr_scheduler",
 ]  # fmt: skip

@@ -11,6 +11,8 @@ from needle.ops.factories import full
 from needle.ops.mutation import Write
 
 _ONLY_IN_TORCH = ("amsgrad", "dampening", "decoupled_weight_decay", "maximize")
+_SCHEDULED = ("lr", "momentum", "betas")
+SCHEDULES_NOTES = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 
 
 def listed(params: Iterable[Any]) -> list[Any]:
@@ -43,41 +45,62 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
+class Dial:
+    """A number that kernels read from a tensor, so that changing it changes no kernel call."""
+
+    def __init__(self) -> None:
+        self._value, self.is_zero = 0.0, True
+        self._tensors: dict[Device, Tensor] = {}
+
+    def on(self, device: Device) -> Tensor:
+        """The number, as a tensor on this device."""
+        if device not in self._tensors:
+            self._tensors[device] = full((), self._value, dtype=float64, device=device)
+        return self._tensors[device]
+
+    def turn_to(self, value: float) -> None:
+        self._value, self.is_zero = value, value == 0
+        for x in self._tensors.values():
+            Write("copy", value)(x)
+
+
 class Group(MutableMapping[str, Any]):
     """A dict of "params" and their settings.
 
-    Kernels read the learning rate from a tensor, so that changing it changes no kernel call.
+    Schedules change the rate, the momentum and beta1 at every step, so rules read those from dials.
     """
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self.entries: dict[str, Any] = dict.fromkeys(entries)
-        self._rates: dict[Device, Tensor] = {}
+        self._scheduled: dict[str, Any] = {}  # kept apart, so that `entries` stays as it is
+        self.rate, self.momentum = Dial(), Dial()
+        self.beta1, self.one_minus_beta1, self.beta2 = Dial(), Dial(), 0.0
         self.update(entries)
-        if "lr" in self.entries:
-            for p in self["params"]:
-                self.rate(p.device)
-
-    def rate(self, device: Device) -> Tensor:
-        """The learning rate, as a tensor on this device."""
-        if device not in self._rates:
-            self._rates[device] = full((), self._lr, dtype=float64, device=device)
-        return self._rates[device]
+        for device in {p.device for p in self["params"]}:
+            for dial in self.rate, self.momentum, self.beta1, self.one_minus_beta1:
+                dial.on(device)
 
     def __getitem__(self, name: str) -> Any:
-        if name != "lr" or name not in self.entries:
-            return self.entries[name]
-        return self._lr
+        if name in _SCHEDULED and name in self.entries:
+            return self._scheduled[name]
+        return self.entries[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name in _ONLY_IN_TORCH and name not in self.entries:
             raise ValueError(f"this optimizer has no setting {name!r}, and would ignore it")
         value = _checked(name, value)
-        if name == "lr":
-            self._lr, self.entries[name] = value, None
-            for rate in self._rates.values():
-                Write("copy", self["lr"])(rate)
+        if name in _SCHEDULED:
+            self._scheduled[name], self.entries[name] = value, None
         else:
             self.entries[name] = value
+        if name == "lr":
+            self.rate.turn_to(value)
+        elif name == "momentum":
+            self.momentum.turn_to(value)
+        elif name == "betas":
+            beta1, self.beta2 = value
+            self.beta1.turn_to(beta1)
+            self.one_minus_beta1.turn_to(1 - beta1)
 
     def __delitem__(self, name: str) -> None:
         del self.entries[name]

@@ -1,58 +1,29 @@
-"""Learning-rate schedules. Call `step()` once an epoch."""
+"""Learning-rate schedules. Call `step()` once an epoch, or for OneCycleLR once a batch."""
 
+import copy
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from needle.optim.optimizer import Optimizer
+from needle.optim.groups import Group
+from needle.optim.optimizer import Optimizer, as_number
 from needle.utils.arguments import explains_arguments
 from needle.utils.reprs import with_settings
 
 
-class LRScheduler:
-    def __init__(self, optimizer: Optimizer) -> None:
-        if not hasattr(optimizer, "param_groups"):
-            raise TypeError(f"a schedule takes an optimizer, not {type(optimizer).__name__}")
-        self.optimizer, self.last_epoch = optimizer, 0
-        self.base_lrs = self.last_lrs = self.get_last_lr()
+def _groups(optimizer: Optimizer) -> list[Group]:
+    if not hasattr(optimizer, "param_groups"):
+        raise TypeError(f"a schedule takes an optimizer, not {type(optimizer).__name__}")
+    return optimizer.param_groups
 
-    def __repr__(self) -> str:
-        return with_settings(self, self.state_dict())
 
-    def next_lr(self, lr: float, base_lr: float) -> float:
-        """A group's rate for `last_epoch`, from its rate so far and its first rate."""
-        raise NotImplementedError
-
-    def step(self) -> None:
-        """Move on one epoch."""
-        self.last_epoch += 1
-        self._apply(
-            [self.next_lr(*lrs) for lrs in zip(self.get_last_lr(), self.base_lrs, strict=True)]
-        )
-
-    def _apply(self, lrs: list[float]) -> None:
-        for group, lr in zip(self.optimizer.param_groups, lrs, strict=True):
-            group["lr"] = lr
-        self.last_lrs = lrs
-
-    def get_last_lr(self) -> list[float]:
-        """Each group's current rate."""
-        return [group["lr"] for group in self.optimizer.param_groups]
-
-    def state_dict(self) -> dict[str, Any]:
-        """The settings and the position in the schedule."""
-        return {name: value for name, value in vars(self).items() if name != "optimizer"}
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Return to a `state_dict`, and set the optimizer's rates to match."""
-        if odd := saved.keys() ^ self.state_dict().keys():
-            raise ValueError(f"the state does not fit a {type(self).__name__}: see {sorted(odd)}")
-        if len(saved["last_lrs"]) != len(self.base_lrs):
-            raise ValueError(
-                f"the state has {len(saved['last_lrs'])} groups, not {len(self.base_lrs)}"
-            )
-        vars(self).update(saved)
-        self._apply(self.last_lrs)
+def _for_each_group(optimizer: Optimizer, name: str, value: Any) -> list[Any]:
+    count = len(_groups(optimizer))
+    values = list(value) if isinstance(value, list | tuple) else [value] * count
+    if len(values) != count:
+        raise ValueError(f"{name} has {len(values)} values, and the optimizer {count} groups")
+    return values
 
 
 def _positive(name: str, epochs: int) -> int:
@@ -61,26 +32,315 @@ def _positive(name: str, epochs: int) -> int:
     return epochs
 
 
+def _one_of(name: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+class LRScheduler:
+    """A subclass defines `get_lr`, and sets its own attributes before it calls `__init__`.
+
+    The schedule starts at the epoch after `last_epoch`. The first schedule of an optimizer notes
+    each group's rate as its "initial_lr", and `base_lrs` lists those.
+    """
+
+    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        if last_epoch != -1 and any("initial_lr" not in group for group in _groups(optimizer)):
+            raise ValueError(
+                f"to resume at last_epoch={last_epoch}, each group needs its 'initial_lr'; "
+                "load the optimizer's state first"
+            )
+        self.optimizer, self.last_epoch = optimizer, last_epoch
+        self.base_lrs = [g.setdefault("initial_lr", g["lr"]) for g in _groups(optimizer)]
+        self._start()
+
+    def _start(self) -> None:
+        self.step()
+
+    def __repr__(self) -> str:
+        return with_settings(self, self.state_dict())
+
+    def get_lr(self) -> list[float]:
+        """Each group's rate for `last_epoch`."""
+        raise NotImplementedError(f"{type(self).__name__} does not define get_lr")
+
+    def step(self) -> None:
+        """Move on one epoch."""
+        self.last_epoch += 1
+        try:
+            self._apply(self.get_lr())
+        except Exception:
+            self.last_epoch -= 1
+            raise
+
+    def _apply(self, lrs: list[float]) -> None:
+        groups = self.optimizer.param_groups
+        if len(lrs) != len(groups):
+            raise ValueError(
+                f"{type(self).__name__} has rates for {len(lrs)} groups, and the optimizer has "
+                f"{len(groups)}. Make the schedule after the last add_param_group, or make it anew"
+            )
+        for group, lr in zip(groups, lrs, strict=True):
+            group["lr"] = lr
+        self.last_lrs = self.get_last_lr()
+
+    def get_last_lr(self) -> list[float]:
+        """Each group's current rate."""
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The settings and the position in the schedule."""
+        return {name: copy.copy(x) for name, x in vars(self).items() if name != "optimizer"}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Return to a `state_dict`, and set the optimizer's rates to match."""
+        if odd := saved.keys() ^ self.state_dict().keys():
+            raise ValueError(f"the state does not fit a {type(self).__name__}: see {sorted(odd)}")
+        if len(saved["last_lrs"]) != (count := len(self.optimizer.param_groups)):
+            raise ValueError(f"the state has {len(saved['last_lrs'])} groups, not {count}")
+        vars(self).update(saved)
+        self._apply(self.last_lrs)
+
+
 @explains_arguments
 class StepLR(LRScheduler):
     """Multiplies the rate by `gamma` every `step_size` epochs."""
 
-    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
-        super().__init__(optimizer)
+    def __init__(
+        self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
+    ) -> None:
         self.step_size, self.gamma = _positive("step_size", step_size), gamma
+        super().__init__(optimizer, last_epoch)
 
-    def next_lr(self, lr: float, base_lr: float) -> float:
-        return lr if self.last_epoch % self.step_size else lr * self.gamma
+    def get_lr(self) -> list[float]:
+        is_due = self.last_epoch > 0 and self.last_epoch % self.step_size == 0
+        return [lr * self.gamma if is_due else lr for lr in self.get_last_lr()]
+
+
+@explains_arguments
+class MultiStepLR(LRScheduler):
+    """Multiplies the rate by `gamma` at each of the epochs in `milestones`."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        milestones: Iterable[int],
+        gamma: float = 0.1,
+        last_epoch: int = -1,
+    ) -> None:
+        self.milestones, self.gamma = list(milestones), gamma
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        factor = self.gamma ** self.milestones.count(self.last_epoch)
+        return [lr * factor for lr in self.get_last_lr()]
+
+
+@explains_arguments
+class ExponentialLR(LRScheduler):
+    """Multiplies the rate by `gamma` every epoch."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
+        self.gamma = gamma
+        super().__init__(optimizer, last_epoch)
+
+    def _start(self) -> None:
+        self.last_epoch += 1
+        self.last_lrs = self.get_last_lr()
+
+    def get_lr(self) -> list[float]:
+        return [lr * self.gamma for lr in self.get_last_lr()]
+
+
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * ((1 + math.cos(math.pi * progress)) / 2)
+
+
+def _line(start: float, end: float, progress: float) -> float:
+    return start + (end - start) * progress if progress < 1 else end
 
 
 @explains_arguments
 class CosineAnnealingLR(LRScheduler):
     """Follows half a cosine from the first rate down to `eta_min`, over `T_max` epochs."""
 
-    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
-        super().__init__(optimizer)
+    def __init__(
+        self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
+    ) -> None:
         self.T_max, self.eta_min = _positive("T_max", T_max), eta_min
+        super().__init__(optimizer, last_epoch)
 
-    def next_lr(self, lr: float, base_lr: float) -> float:
-        height = (1 + math.cos(math.pi * self.last_epoch / self.T_max)) / 2
-        return self.eta_min + (base_lr - self.eta_min) * height
+    def _start(self) -> None:
+        self.last_epoch += 1
+        self.last_lrs = self.get_last_lr()
+        if self.last_epoch == 0:  # it goes on from where an earlier schedule left the rate
+            self.base_lrs = self.get_last_lr()
+
+    def get_lr(self) -> list[float]:
+        return [_cosine(lr, self.eta_min, self.last_epoch / self.T_max) for lr in self.base_lrs]
+
+
+@explains_arguments
+class LambdaLR(LRScheduler):
+    """The rate is the first rate times `lr_lambda(epoch)`. A list has a function for each group.
+
+    The functions are not saved, but the attributes of a callable object are.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        lr_lambda: Callable[[int], float] | Sequence[Callable[[int], float]],
+        last_epoch: int = -1,
+    ) -> None:
+        self.lr_lambdas = _for_each_group(optimizer, "lr_lambda", lr_lambda)
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float]:
+        pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
+        return [lr * factor(self.last_epoch) for lr, factor in pairs]
+
+    def state_dict(self) -> dict[str, Any]:
+        held = [None if inspect.isroutine(f) else dict(vars(f)) for f in self.lr_lambdas]
+        return super().state_dict() | {"lr_lambdas": held}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        functions = self.lr_lambdas
+        super().load_state_dict(saved)
+        self.lr_lambdas = functions
+        for function, attributes in zip(functions, saved["lr_lambdas"], strict=True):
+            if attributes:
+                vars(function).update(attributes)
+
+
+@explains_arguments
+class OneCycleLR(LRScheduler):
+    """Rises from max_lr / div_factor to `max_lr`, then falls to the start / final_div_factor.
+
+    The rise takes the share `pct_start` of the steps. With `three_phase`, a fall as long leads back
+    to the start first. The momentum, or Adam's beta1, falls while the rate rises, and then returns.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        base_momentum: float | Sequence[float] = 0.85,
+        max_momentum: float | Sequence[float] = 0.95,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
+    ) -> None:
+        if total_steps is None:
+            if epochs is None or steps_per_epoch is None:
+                raise ValueError("OneCycleLR needs total_steps, or epochs and steps_per_epoch")
+            total_steps = epochs * _positive("steps_per_epoch", steps_per_epoch)
+        if not 0 <= pct_start <= 1:
+            raise ValueError(f"pct_start must be from 0 to 1, not {pct_start}")
+        self.total_steps, self.pct_start = _positive("total_steps", total_steps), pct_start
+        self.anneal_strategy = _one_of("anneal_strategy", anneal_strategy, "cos", "linear")
+        self.cycle_momentum, self.three_phase = cycle_momentum, three_phase
+        peaks = _for_each_group(optimizer, "max_lr", max_lr)
+        lows = _for_each_group(optimizer, "base_momentum", base_momentum)
+        highs = _for_each_group(optimizer, "max_momentum", max_momentum)
+        if cycle_momentum and not {"momentum", "betas"} & optimizer.defaults.keys():
+            raise ValueError("this optimizer has no momentum to cycle; pass cycle_momentum=False")
+        if last_epoch == -1:
+            for group, peak, low, high in zip(_groups(optimizer), peaks, lows, highs, strict=True):
+                start = peak / div_factor
+                group.update(initial_lr=start, max_lr=peak, min_lr=start / final_div_factor)
+                group.update(base_momentum=low, max_momentum=high)
+        super().__init__(optimizer, last_epoch)
+
+    def _along(self, start: float, peak: float, end: float) -> float:
+        """The value at `last_epoch` of a curve that passes through these three."""
+        top = self.pct_start * self.total_steps - 1
+        back = [(2 * top, start)] if self.three_phase else []
+        corners = [(0, start), (top, peak), *back, (self.total_steps - 1, end)]
+        while len(corners) > 2 and self.last_epoch > corners[1][0]:
+            del corners[0]
+        (first, a), (last, b) = corners[:2]
+        progress = (self.last_epoch - first) / (last - first) if last != first else 1
+        return (_cosine if self.anneal_strategy == "cos" else _line)(a, b, progress)
+
+    def get_lr(self) -> list[float]:
+        if self.last_epoch > self.total_steps:
+            raise ValueError(f"OneCycleLR has taken all its {self.total_steps} steps")
+        groups = self.optimizer.param_groups[: len(self.base_lrs)]
+        return [self._along(g["initial_lr"], g["max_lr"], g["min_lr"]) for g in groups]
+
+    def _apply(self, lrs: list[float]) -> None:
+        super()._apply(lrs)
+        for group in self.optimizer.param_groups if self.cycle_momentum else ():
+            high = group["max_momentum"]
+            momentum = self._along(high, group["base_momentum"], high)
+            if "betas" in group:
+                group["betas"] = momentum, group["betas"][1]
+            else:
+                group["momentum"] = momentum
+
+
+@explains_arguments
+class ReduceLROnPlateau(LRScheduler):
+    """Multiplies the rate by `factor` when a metric has not improved for over `patience` epochs.
+
+    To improve is to beat the best by `threshold`. The `cooldown` epochs after a cut do not count.
+    No cut goes below `min_lr`, and one of `eps` or less is skipped.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float | Sequence[float] = 0,
+        eps: float = 1e-8,
+    ) -> None:
+        if not 0 <= factor < 1:
+            raise ValueError(f"factor must be from 0 to below 1, not {factor}")
+        _for_each_group(optimizer, "min_lr", min_lr)
+        self.mode = _one_of("mode", mode, "min", "max")
+        self.threshold_mode = _one_of("threshold_mode", threshold_mode, "rel", "abs")
+        self.factor, self.patience, self.threshold = factor, patience, threshold
+        self.cooldown, self.min_lr, self.eps = cooldown, min_lr, eps
+        self.best = math.inf if mode == "min" else -math.inf
+        self.num_bad_epochs = self.cooldown_counter = 0
+        self.optimizer, self.last_epoch = optimizer, 0
+        self.last_lrs = self.get_last_lr()
+
+    def _improves(self, value: float) -> bool:
+        best, margin, is_relative = self.best, self.threshold, self.threshold_mode == "rel"
+        if self.mode == "min":
+            return value < (best * (1 - margin) if is_relative else best - margin)
+        return value > (best * (1 + margin) if is_relative else best + margin)
+
+    def _cut(self, lr: float, floor: float) -> float:
+        lower = max(lr * self.factor, floor)
+        return lower if lr - lower > self.eps else lr
+
+    def step(self, metrics: Any) -> None:  # type: ignore[override]
+        """Move on one epoch, whose metric was this number or tensor."""
+        value, lrs = as_number(metrics), self.get_last_lr()
+        floors = _for_each_group(self.optimizer, "min_lr", self.min_lr)
+        self.last_epoch += 1
+        self.num_bad_epochs += 1
+        if self._improves(value):
+            self.best, self.num_bad_epochs = value, 0
+        if self.cooldown_counter > 0:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
+        if self.num_bad_epochs > self.patience:
+            self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+            lrs = list(map(self._cut, lrs, floors))
+        self._apply(lrs)

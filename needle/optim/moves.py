@@ -8,46 +8,44 @@ from functools import lru_cache
 
 import numpy as np
 
-from needle.autograd import KernelOp, Tensor
+from needle.autograd import KernelOp, Tensor, as_tensor
 from needle.backend import Array, Arrays, Device, DType
 from needle.ops.mutation import Write
 
 _COUNT, _DESCEND, _ADAM = Write("add", 1), Write("descend"), Write("adam")
+_DECAY = Write("decay")
 _write = lru_cache(maxsize=64)(Write)  # ops have no state, so one serves every step
 
 
-class Plus(KernelOp):
+class Minus(KernelOp):
     differentiable = False
 
-    def __init__(self, factor: float) -> None:
-        self.factor = factor
-
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
+        a, b, factor = arrays
         out = device.empty(b.shape, b.dtype)
-        device.map("descend", out, a, b, -self.factor)
+        device.map("descend", out, a, b, factor)
         return out
 
 
-def plus(a: Tensor, factor: float, b: Tensor) -> Tensor:
+def plus(a: Tensor, factor: Tensor | float, b: Tensor) -> Tensor:
     """a + factor * b"""
-    return Plus(factor)(a, b)
+    return Minus()(a, b, as_tensor(-factor, beside=b))
 
 
 class Unbias(KernelOp):
     differentiable = False
 
-    def __init__(self, beta1: float, beta2: float) -> None:
-        self.beta1, self.beta2 = beta1, beta2
+    def __init__(self, beta2: float) -> None:
+        self.beta2 = beta2
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        x, t = arrays
-        return device.apply("unbias", x, t, self.beta1, self.beta2)
+        x, t, beta1 = arrays
+        return device.apply("unbias", x, t, beta1, self.beta2)
 
 
-def unbias(x: Tensor, t: Tensor, beta1: float, beta2: float) -> Tensor:
+def unbias(x: Tensor, t: Tensor, beta1: Tensor, beta2: float) -> Tensor:
     """x * sqrt(1 - beta2^t) / (1 - beta1^t)"""
-    return Unbias(beta1, beta2)(x, t)
+    return Unbias(beta2)(x, t, beta1)
 
 
 def count_(t: Tensor) -> None:
@@ -60,14 +58,14 @@ def descend_(p: Tensor, rate: Tensor, slope: Tensor) -> None:
     _DESCEND(p, p, slope, rate)
 
 
-def scale_and_add_(v: Tensor, momentum: float, g: Tensor) -> None:
+def scale_and_add_(v: Tensor, momentum: Tensor, g: Tensor) -> None:
     """v = momentum * v + g"""
-    _write("decay", momentum, 1.0)(v, v, g)
+    _write("decay", 1.0)(v, v, g, momentum)
 
 
-def average_(m: Tensor, beta: float, g: Tensor) -> None:
-    """m = beta * m + (1 - beta) * g"""
-    _write("decay", beta, 1 - beta)(m, m, g)
+def blend_(m: Tensor, keep: Tensor, take: Tensor, g: Tensor) -> None:
+    """m = keep * m + take * g"""
+    _DECAY(m, m, g, keep, take)
 
 
 def average_square_(v: Tensor, beta: float, g: Tensor) -> None:

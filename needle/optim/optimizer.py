@@ -1,20 +1,29 @@
 """What all optimizers share: their parameters, their state and the step."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from needle import ops
 from needle.autograd import Tensor, spent
 from needle.autograd.leaves import tensor
-from needle.autograd.modes import no_grad
-from needle.ops.factories import zeros
-from needle.optim.groups import Group, Setting, listed
+from needle.autograd.modes import enable_grad, no_grad
+from needle.ops.factories import zeros, zeros_like
+from needle.optim.groups import SCHEDULES_NOTES, Group, Setting, listed
 from needle.serialization import check_shapes
 from needle.utils.reprs import with_settings
+
+Work = list[tuple[Tensor, Tensor, Group]]  # parameters, each with its gradient and its group
+
+_NOT_SETTINGS = ("params", "name", *SCHEDULES_NOTES)
 
 
 def _once_each(params: Iterable[Tensor] | Tensor) -> list[Tensor]:
     return list(dict.fromkeys([params] if isinstance(params, Tensor) else listed(params)))
+
+
+def as_number(loss: Any) -> float:
+    """A loss's value. Nothing will be differentiated through it."""
+    return float(loss.detach() if isinstance(loss, Tensor) else loss)
 
 
 class Optimizer:
@@ -24,6 +33,7 @@ class Optimizer:
     """
 
     lr = Setting()
+    _made_when_needed: tuple[str, ...] = ()  # the state of settings that can be switched on later
 
     def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any] | None = None) -> None:
         self._mark = object()  # left on the gradients that it has used
@@ -43,7 +53,7 @@ class Optimizer:
 
     def add_param_group(self, entries: Mapping[str, Any]) -> None:
         """Add a dict of "params" and the settings that differ from the defaults."""
-        if unknown := entries.keys() - {"params", "name", *self.defaults}:
+        if unknown := entries.keys() - {*_NOT_SETTINGS, *self.defaults}:
             raise ValueError(f"{type(self).__name__} has no setting {sorted(unknown)[0]!r}")
         params = _once_each(entries["params"])
         for p in params:
@@ -87,9 +97,7 @@ class Optimizer:
             )
         return grad
 
-    @no_grad()
-    def step(self) -> None:
-        """Update each parameter that has a gradient which this optimizer has not yet used."""
+    def _work(self) -> Work:
         # With nothing new, a program that calls zero_grad() steps again, as it would in PyTorch.
         for again in False, True:
             work = [
@@ -99,17 +107,29 @@ class Optimizer:
                 if (grad := self._gradient_to_use(p, again)) is not None
             ]
             if work:
-                break
-        else:
-            raise RuntimeError(
-                "step: no parameter has a gradient. Call backward() before each step(), with no "
-                "zero_grad() between them, and give the optimizer this model's parameters"
-            )
-        for p, grad, group in work:
-            self.update(p, grad, group)
+                return work
+        raise RuntimeError(
+            "step: no parameter has a gradient. Call backward() before each step(), with no "
+            "zero_grad() between them, and give the optimizer this model's parameters"
+        )
+
+    def _spend(self, work: Work) -> None:
         use = spent.new_step(self._mark)
         for p, grad, _ in work:
             spent.spend_grad(p, grad, use)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient which this optimizer has not yet used.
+
+        A `closure` is called first, to compute the gradients, and its result is returned.
+        """
+        loss = None if closure is None else enable_grad()(closure)()
+        with no_grad():
+            work = self._work()
+            for p, grad, group in work:
+                self.update(p, grad, group)
+            self._spend(work)
+        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, or set them to zeros. It is not needed after `step`."""
@@ -122,7 +142,7 @@ class Optimizer:
         lines = []
         for i, group in enumerate(self.param_groups):
             where = f" in group {i}" if len(self.param_groups) > 1 else ""
-            settings = {name: value for name, value in group.items() if name != "params"}
+            settings = {k: v for k, v in group.items() if k not in ("params", *SCHEDULES_NOTES)}
             count = sum(p.numel() for p in group["params"])
             lines.append(f"{with_settings(self, settings)}  # {count:,} parameters{where}")
         return "\n".join(lines)
@@ -146,7 +166,7 @@ class Optimizer:
         """Copy a `state_dict` in. If it does not fit, raise and change nothing."""
 
         def outline(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
-            return [(len(g["params"]), sorted(g.keys() - {"params", "name"})) for g in groups]
+            return [(len(g["params"]), sorted(g.keys() - _NOT_SETTINGS)) for g in groups]
 
         theirs, ours = outline(saved.get("param_groups", ())), outline(self.param_groups)
         if theirs != ours:
@@ -157,8 +177,13 @@ class Optimizer:
         pairs = zip(saved["param_groups"], self.param_groups, strict=True)
         groups = [Group({**entries, "params": group["params"]}) for entries, group in pairs]
         state = {p: self.new_state(p, group) for group in groups for p in group["params"]}
-        for i, fresh in enumerate(state.values()):
-            given = {name: x for name, x in saved["state"].get(i, {}).items() if name in fresh}
+        for i, (p, fresh) in enumerate(state.items()):
+            held = saved["state"].get(i, {})
+            for name in self._made_when_needed:
+                fresh[name] = zeros_like(p)
+                if name not in held:
+                    del fresh[name]
+            given = {name: x for name, x in held.items() if name in fresh}
             check_shapes(f"optimizer's parameter {i}", fresh, given)
             for name, x in fresh.items():
                 x.copy_(tensor(given[name], device=x.device))

@@ -9,9 +9,9 @@ from needle.ops.factories import zeros, zeros_like
 from needle.optim.groups import Group, Setting
 from needle.optim.moves import (
     adam_step_,
-    average_,
     average_square_,
     average_tiny_square_,
+    blend_,
     count_,
     descend_,
     hides_subnormals,
@@ -31,6 +31,7 @@ class SGD(Optimizer):
     """
 
     momentum, weight_decay, nesterov = Setting(), Setting(), Setting()
+    _made_when_needed = ("momentum_buffer",)
 
     def __init__(
         self,
@@ -51,13 +52,13 @@ class SGD(Optimizer):
         settings = group.entries
         if weight_decay := settings["weight_decay"]:
             grad = plus(grad, weight_decay, p)
-        if momentum := settings["momentum"]:
+        if not group.momentum.is_zero:
             if not self.state[p]:  # momentum was switched on later
                 self.state[p] = self.new_state(p, group)
-            v = self.state_beside(p)["momentum_buffer"]
+            v, momentum = self.state_beside(p)["momentum_buffer"], group.momentum.on(p.device)
             scale_and_add_(v, momentum, grad)
             grad = plus(grad, momentum, v) if settings["nesterov"] else v
-        descend_(p, group.rate(p.device), grad)
+        descend_(p, group.rate.on(p.device), grad)
 
 
 @explains_arguments
@@ -91,16 +92,16 @@ class Adam(Optimizer):
         return plus(grad, group["weight_decay"], p)
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        state, (beta1, beta2) = self.state_beside(p), group["betas"]
+        state, beta1, beta2 = self.state_beside(p), group.beta1.on(p.device), group.beta2
         t, m, v = state["step"], state["exp_avg"], state["exp_avg_sq"]
         count_(t)
         # m and v start at zero, and so are too small at first. Correcting lr and eps for that
         # gives the same step as correcting m and v, and takes no pass over them.
-        lr = unbias(group.rate(p.device), t, beta1, beta2)
-        eps = unbias(as_tensor(group["eps"], beside=t), t, 0, beta2)
+        lr = unbias(group.rate.on(p.device), t, beta1, beta2)
+        eps = unbias(as_tensor(group["eps"], beside=t), t, as_tensor(0, beside=t), beta2)
 
         g = self.decay(p, grad, group) if group["weight_decay"] else grad
-        average_(m, beta1, g)
+        blend_(m, beta1, group.one_minus_beta1.on(p.device), g)
         if hides_subnormals(group["eps"] * (1 - beta2) ** 0.5, v.dtype):
             average_square_(v, beta2, g)
         else:
@@ -123,5 +124,5 @@ class AdamW(Adam):
         super().__init__(params, lr, betas, eps, weight_decay)
 
     def decay(self, p: Tensor, grad: Tensor, group: Group) -> Tensor:
-        descend_(p, group.rate(p.device) * group["weight_decay"], p)
+        descend_(p, group.rate.on(p.device) * group["weight_decay"], p)
         return grad
