@@ -38,7 +38,7 @@ _READABLE = {
 
 
 class ForeignTensor(Tensor):
-    """A tensor from a file that needle did not write, whose layout is therefore unknown."""
+    """A tensor that may not have needle's layout, as one from a file that needle did not write."""
 
 
 def _encode(value: Any, name: str, arrays: dict[str, HostArray]) -> Any:

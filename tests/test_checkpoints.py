@@ -117,6 +117,45 @@ def test_a_foreign_square_weight_needs_a_layout(tmp_path):
         identical(model.weight, expected)
 
 
+def three_layers(nn, outputs=2):
+    return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, outputs))
+
+
+def test_a_partial_state_loads_as_in_pytorch(backend, torch):
+    ours, theirs = three_layers(nn), three_layers(torch.nn)
+    assert ours.load_state_dict(theirs.state_dict(), layout="torch") == ([], [])
+    state = dict(three_layers(torch.nn).state_dict(), head=torch.ones(1))
+    del state["0.bias"], state["2.weight"]
+    result = ours.load_state_dict(state, layout="torch", strict=False)
+    expected = theirs.load_state_dict(state, strict=False)
+    assert result._asdict() == expected._asdict() and all(result)
+    with pytest.raises(ValueError, match=r"2\.bias has shape"):
+        ours.load_state_dict(three_layers(nn, 3).state_dict(), strict=False)
+    for key, value in ours.state_dict(layout="torch").items():
+        identical(value, theirs.state_dict()[key])
+
+
+def test_weights_go_back_to_pytorch(backend, torch, tmp_path):
+    from safetensors.torch import load_file
+
+    x, ours, theirs = np.random.randn(8, 4).astype("f"), three_layers(nn), three_layers(torch.nn)
+    ours(x)
+    ndl.save(ours.state_dict(layout="torch"), tmp_path / "weights")
+    theirs.load_state_dict(load_file(tmp_path / "weights"))
+    close(ours.eval()(x), theirs.eval()(torch.tensor(x)), 1e-5)
+    for state in ours.state_dict(layout="torch"), ndl.load(tmp_path / "weights"):
+        assert state["0.weight"].device is ours[0].weight.device
+        with pytest.raises(ValueError, match=r"0\.weight .*layout='torch'"):
+            ours.load_state_dict(state)
+        (again := three_layers(nn)).load_state_dict(state, layout="torch")
+        identical(again.eval()(x), ours(x))
+
+
+def test_a_state_for_pytorch_stays_on_the_models_device():
+    state = nn.Linear(2, 3, device="sealed").double().state_dict(layout="torch")
+    assert {(x.device, x.dtype.name) for x in state.values()} == {(ndl.device("sealed"), "float64")}
+
+
 def training_run():
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Dropout(0.5), nn.Linear(3, 1))
     optimizer = optim.AdamW(model.parameters(), lr=0.1)

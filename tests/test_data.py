@@ -1,4 +1,5 @@
 import gzip
+import itertools
 
 import numpy as np
 import pytest
@@ -115,5 +116,50 @@ def test_bad_arguments():
         data.NDArrayDataset(np.ones(2), np.ones(3))
     with pytest.raises(ValueError, match="batch_size"):
         data.DataLoader([], 0)
+    with pytest.raises(ValueError, match="leave shuffle out"):
+        data.DataLoader([1], shuffle=True, sampler=[0])
+    with pytest.raises(ValueError, match="leave batch_size"):
+        data.DataLoader([1], 2, batch_sampler=[[0]])
     with pytest.raises(ValueError, match="3 items"):
         data.random_split([1, 2, 3], [1, 1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sampler": [4, 0, 0, -1, 2], "batch_size": 2},
+        {"sampler": np.int32([4, 0, 3, 1, 2]), "batch_size": 2, "drop_last": True},
+        {"sampler": range(0)},
+        {"batch_sampler": [[3], (0, 4, 1), np.array([2, 2]), np.uint8([1])]},
+        {"batch_size": 3, "collate_fn": lambda items: items[-1]},
+        {"sampler": [1, 3, 2], "batch_size": 2, "collate_fn": lambda items: items[0]},
+    ],
+)
+def test_samplers_and_collate_fn_give_pytorchs_batches(options, backend, torch):
+    x, y = np.random.randn(5, 2), np.arange(5)
+    theirs = torch.utils.data.DataLoader(list(zip(x, y, strict=True)), **options)
+    for dataset in data.TensorDataset(x, ndl.tensor(y)), theirs.dataset:
+        ours = data.DataLoader(dataset, **options)
+        assert len(ours) == len(theirs)
+        for a, b in zip([*ours, *ours], [*theirs, *theirs], strict=True):
+            identical(a[0], b[0])
+            identical(a[1], b[1])
+
+
+def test_a_sampler_may_be_endless_or_give_any_keys(backend):
+    endless = data.DataLoader(np.arange(3), 2, sampler=itertools.cycle([2, 1, 0]))
+    assert [x.tolist() for x in itertools.islice(endless, 3)] == [[2, 1], [0, 2], [1, 0]]
+    (by_name,) = data.DataLoader({"a": 1, "b": 2}, 2, sampler="ba")
+    (by_tensor,) = data.DataLoader([1, 2], 2, sampler=ndl.tensor([1, 0]))
+    assert by_name.tolist() == by_tensor.tolist() == [2, 1]
+    with pytest.raises(IndexError):
+        list(data.DataLoader(np.arange(3), sampler=[3]))
+
+
+def test_collate_fn_can_pad_items_of_different_lengths():
+    def padded(rows):
+        longest = max(map(len, rows))
+        return data.default_collate([np.pad(row, (0, longest - len(row))) for row in rows])
+
+    (batch,) = data.DataLoader([[1], [2, 3]], 2, collate_fn=padded)
+    assert batch.tolist() == [[1, 0], [2, 3]]

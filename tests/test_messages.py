@@ -121,7 +121,7 @@ def test_an_optimizer_asks_for_the_parameters(optimizer, given):
         (lambda p: optim.Adam(p, lr="1e-3"), "lr must be a finite number from 0 up, not '1e-3'"),
         (lambda p: optim.StepLR(p, 1), "takes an optimizer, not list"),
         (lambda p: optim.StepLR(optim.SGD(p), 1, verbose=1), r"call it as StepLR\(optimizer"),
-        (lambda p: data.DataLoader(p, sampler=[0]), r"call it as DataLoader\(dataset"),
+        (lambda p: data.DataLoader(p, timeout=1), r"call it as DataLoader\(dataset"),
     ],
 )
 def test_a_constructor_says_what_it_takes(call, words):

@@ -19,6 +19,7 @@ SYNONYMS = {
     "fn": {"function"},
     "tensor": {"value"},
     "state_dict": {"state", "saved"},
+    "batch": {"items"},
     "param_group": {"entries"},
     "sequential": {"modules"},
     "strict": {"layout"},  # neither takes the other's values, as is tested below
@@ -79,7 +80,7 @@ def test_arguments_have_pytorchs_places_and_defaults(torch):
     "call",
     [
         lambda: optim.SGD([leaf(1)], 0.1, 0.9, 0.5),
-        lambda: data.DataLoader([1, 2], 1, False, [1, 0]),
+        lambda: data.DataLoader([1, 2], 1, False, True),
         lambda: nn.MSELoss("sum"),
         lambda: nn.L1Loss("sum"),
         lambda: nn.CrossEntropyLoss(ndl.ones(3)),
@@ -109,7 +110,6 @@ def test_an_argument_that_would_lose_pytorchs_meaning_is_refused(call):
         (nn.CrossEntropyLoss(), "label_smoothing", 0, 0.1),
         (nn.CrossEntropyLoss(), "weight", None, np.ones(3)),
         (nn.BCEWithLogitsLoss(), "pos_weight", None, ndl.ones(3)),
-        (data.DataLoader([1]), "collate_fn", None, list),
     ],
 )
 def test_a_setting_that_would_be_ignored_is_refused(thing, name, default, other):

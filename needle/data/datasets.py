@@ -55,6 +55,7 @@ def batch(dataset: Any, indices: HostArray) -> Any:
 
 
 def collate(items: Sequence[Any]) -> Any:
+    """Stack items into a batch, field by field if they are tuples or dicts."""
     first = items[0]
     if isinstance(first, Tensor):
         return ops.stack([x.detach() if getattr(x, "requires_grad", False) else x for x in items])

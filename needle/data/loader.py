@@ -1,12 +1,13 @@
 """The DataLoader."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from needle.data.datasets import batch
-from needle.utils.arguments import Fixed, explains_arguments
+from needle.data.datasets import batch, collate
+from needle.utils.arguments import explains_arguments
 from needle.utils.reprs import with_settings
 
 
@@ -14,38 +15,73 @@ from needle.utils.reprs import with_settings
 class DataLoader:
     """Yields batches of tensors. With `shuffle`, each epoch draws one `np.random.permutation`.
 
-    PyTorch's `pin_memory` and `num_workers` are accepted, and change nothing.
+    `sampler` yields the items' indices instead, or `batch_sampler` a list of them for each batch.
+    `collate_fn` makes a batch from a list of items. PyTorch's `num_workers` and `pin_memory` are
+    accepted, and change nothing.
     """
-
-    sampler, batch_sampler = Fixed(None, "__iter__"), Fixed(None, "__iter__")
-    collate_fn = Fixed(None, "__iter__")
 
     def __init__(
         self,
         dataset: Any,
         batch_size: int = 1,
         shuffle: bool = False,
-        *,
-        drop_last: bool = False,
-        pin_memory: bool = False,
+        sampler: Any = None,
+        batch_sampler: Any = None,
         num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
     ) -> None:
         if not isinstance(batch_size, int | np.integer) or batch_size < 1:
             raise ValueError(
                 f"DataLoader: batch_size must be an integer from 1 up, not {batch_size}"
             )
+        if isinstance(sampler, int):
+            raise TypeError(f"DataLoader: a sampler yields indices, and {sampler} does not")
+        if sampler is not None and shuffle:
+            raise ValueError("DataLoader: a sampler sets the order, so leave shuffle out")
+        if batch_sampler is not None and (
+            batch_size != 1 or shuffle or drop_last or sampler is not None
+        ):
+            raise ValueError(
+                "DataLoader: a batch_sampler chooses the batches, so leave batch_size, shuffle, "
+                "sampler and drop_last out"
+            )
         self.dataset, self.batch_size = dataset, batch_size
         self.shuffle, self.drop_last = shuffle, drop_last
+        self.sampler, self.batch_sampler, self.collate_fn = sampler, batch_sampler, collate_fn
 
     def __repr__(self) -> str:
-        settings = {name: value for name, value in vars(self).items() if name != "dataset"}
-        return with_settings(self, settings)
+        shown = ("batch_size", "shuffle", "drop_last")
+        return with_settings(self, {name: getattr(self, name) for name in shown})
 
     def __len__(self) -> int:
-        whole, rest = divmod(len(self.dataset), self.batch_size)
+        if self.batch_sampler is not None:
+            return len(self.batch_sampler)
+        count = len(self.dataset if self.sampler is None else self.sampler)
+        whole, rest = divmod(count, self.batch_size)
         return whole + (rest > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
+        if self.batch_sampler is not None:
+            return (self._load(keys) for keys in self.batch_sampler)
+        if self.sampler is not None:
+            return (self._load(keys) for keys in self._in_batches(iter(self.sampler)))
         n, size = len(self.dataset), self.batch_size
         order = np.random.permutation(n) if self.shuffle else np.arange(n)
-        return (batch(self.dataset, order[i * size : (i + 1) * size]) for i in range(len(self)))
+        return (self._load(order[i * size : (i + 1) * size]) for i in range(len(self)))
+
+    def _in_batches(self, keys: Iterator[Any]) -> Iterator[list[Any]]:
+        while some := list(islice(keys, self.batch_size)):
+            if len(some) == self.batch_size or not self.drop_last:
+                yield some
+
+    def _load(self, keys: Iterable[Any]) -> Any:
+        if isinstance(keys, np.ndarray):
+            if self.collate_fn is None and keys.dtype == np.int64 and keys.ndim == 1:
+                return batch(self.dataset, keys)
+            keys = keys.tolist()
+        keys = list(keys)
+        if self.collate_fn is None and all(isinstance(key, int | np.integer) for key in keys):
+            return batch(self.dataset, np.array(keys, np.int64))
+        return (self.collate_fn or collate)([self.dataset[key] for key in keys])

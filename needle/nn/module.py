@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from textwrap import indent
-from typing import Any, ParamSpec, Protocol, Self, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, Protocol, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -41,6 +41,13 @@ class Parameter(Tensor):
     ) -> None:
         self._adopt(tensor(data, dtype, device))
         self.requires_grad = requires_grad
+
+
+class UnmatchedKeys(NamedTuple):
+    """The keys that only the model has, and those that only the loaded state has."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 class HasForward(Protocol[P, R]):
@@ -227,34 +234,57 @@ class Module:
         """Bring the module to the host's memory. On either CPU backend, it is there."""
         return self if all(x.device.on_host for x in self._state().values()) else self.to("cpu")
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Copies of the parameters and buffers, under PyTorch's keys."""
-        return {key: tensor(value) for key, value in self._state().items()}
+    def _transposed_keys(self) -> set[str]:
+        return {
+            prefix + name for prefix, module in self._walk() for name in module._transposed_in_torch
+        }
+
+    def state_dict(self, *, layout: str | None = None) -> dict[str, Tensor]:
+        """Copies of the parameters and buffers, under PyTorch's keys.
+
+        `layout="torch"` gives a state for PyTorch, whose Linear weights are (out, in).
+        """
+        _check_layout(layout)
+        state = {key: tensor(value) for key, value in self._state().items()}
+        for key in self._transposed_keys() & state.keys() if layout == "torch" else ():
+            # Marked, so that a square one is not taken for needle's if it is loaded again.
+            state[key] = ForeignTensor(state[key].T, requires_grad=False)
+        return state
 
     @no_grad()
-    def load_state_dict(self, state: Mapping[str, Any], layout: str | None = None) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], layout: str | None = None, *, strict: bool = True
+    ) -> UnmatchedKeys:
         """Copy values in. If any does not fit, raise and change nothing.
 
-        `layout="torch"` takes a state from PyTorch, whose Linear weights are (out, in).
+        `layout="torch"` takes a state from PyTorch, whose Linear weights are (out, in). With
+        `strict=False`, keys that only one side has are skipped, and the result lists them.
         """
-        if layout not in (None, "needle", "torch"):
-            raise ValueError(f"layout must be 'needle' or 'torch', not {layout!r}")
+        _check_layout(layout)
         targets, state = self._state(), dict(state)
-        for prefix, module in self._walk():
-            for name in module._absent_from_needle if layout == "torch" else ():
+        for prefix, module in self._walk() if layout == "torch" else ():
+            for name in module._absent_from_needle:
                 state.pop(prefix + name, None)
-            for key in {prefix + name for name in module._transposed_in_torch} & state.keys():
-                if layout == "torch":
-                    state[key] = np.asarray(state[key]).T
-                elif layout is None and _may_be_transposed(state[key], targets[key]):
-                    raise ValueError(
-                        f"{key} does not come from needle, and its shape {tuple(state[key].shape)} "
-                        "fits PyTorch's (out, in) layout; pass layout='torch' or layout='needle'"
-                    )
+        for key in sorted(self._transposed_keys() & state.keys() & targets.keys()):
+            if layout == "torch":
+                state[key] = np.asarray(state[key]).T
+            elif layout is None and _may_be_transposed(state[key], targets[key]):
+                raise ValueError(
+                    f"{key} does not come from needle, and its shape {tuple(state[key].shape)} "
+                    "fits PyTorch's (out, in) layout; pass layout='torch' or layout='needle'"
+                )
+        unmatched = UnmatchedKeys(
+            [key for key in targets if key not in state],
+            [key for key in state if key not in targets],
+        )
+        if not strict:
+            targets = {key: x for key, x in targets.items() if key in state}
+            state = {key: state[key] for key in targets}
         check_shapes("model", targets, state)
         values = [tensor(state[key], x.dtype, x.device) for key, x in targets.items()]
         for x, value in zip(targets.values(), values, strict=True):
             x.copy_(value)
+        return unmatched
 
     def extra_repr(self) -> str:
         """The settings to print between the brackets."""
@@ -275,6 +305,12 @@ class Module:
 
     def __repr__(self) -> str:
         return self._describe(())
+
+
+def _check_layout(layout: str | None) -> None:
+    if layout not in (None, "needle", "torch"):
+        hint = f"; write strict={layout}" if isinstance(layout, bool) else ""
+        raise ValueError(f"layout must be 'needle' or 'torch', not {layout!r}{hint}")
 
 
 def _may_be_transposed(value: Any, target: Tensor) -> bool:
