@@ -18,6 +18,7 @@ from needle.backend import HostArray, devices
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import as_host_array
 from needle.ops.factories import from_numpy
+from needle.utils.files import replace_file
 
 FORMAT = "1"
 _READABLE = {
@@ -96,19 +97,10 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {path}: it is not a regular file")
-    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with open(draft, "xb") as file:
-            if target.exists():
-                draft.chmod(target.stat().st_mode)
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
+        replace_file(target, contents)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _arrays(file: Any, path: Path) -> Iterator[tuple[str, HostArray]]:

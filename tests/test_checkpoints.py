@@ -1,5 +1,6 @@
 import json
 import os
+import pkgutil
 
 import numpy as np
 import pytest
@@ -51,6 +52,32 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     killed = "import os, sys, needle; os.fsync = lambda _: os.kill(os.getpid(), 9); "
     assert python("-c", killed + "needle.save([3], sys.argv[1])", path).returncode == -9
     assert ndl.load(path) == [1]
+
+
+def test_killed_saves_do_not_pile_up(tmp_path):
+    path, others = tmp_path / "run[1]", [".run[1].backup.tmp", ".run1.01234567.tmp"]
+    for name in others:
+        (tmp_path / name).write_text("another's")
+    killed = "import os, sys, needle; os.fsync = lambda _: os.kill(os.getpid(), 9); "
+    for _ in range(2):
+        assert python("-c", killed + "needle.save([3], sys.argv[1])", path).returncode == -9
+        assert len(list(tmp_path.iterdir())) == 3
+    ndl.save([1], path)
+    assert {file.name for file in tmp_path.iterdir()} == {path.name, *others}
+
+
+@pytest.mark.parametrize("moment", ["fcntl.flock", "os.fsync", "os.replace"])
+def test_a_save_leaves_a_concurrent_one_alone(tmp_path, moment):
+    def interrupt(*args):
+        patch.undo()
+        ndl.save(["between"], tmp_path / "f")
+        original(*args)
+
+    original = pkgutil.resolve_name(moment)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(moment, interrupt)
+        ndl.save(["last"], tmp_path / "f")
+    assert ndl.load(tmp_path / "f") == ["last"] and len(list(tmp_path.iterdir())) == 1
 
 
 def test_saving_keeps_links_and_permissions(tmp_path):

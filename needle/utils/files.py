@@ -1,0 +1,46 @@
+"""Replaces a file in one step, by writing a hidden draft beside it and renaming that."""
+
+import glob
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+
+def _lock(file: BinaryIO) -> None:
+    """Raises OSError if another holds the lock. Closing the file frees it, and so does a kill."""
+    if sys.platform != "win32":  # where an open file cannot be removed in any case
+        import fcntl
+
+        fcntl.flock(file, (fcntl.LOCK_EX if file.writable() else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+
+
+def _remove_abandoned_drafts(target: Path) -> None:
+    """A writer locks its draft before the first byte, so one with bytes and no lock is dead."""
+    for draft in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp"):
+        with suppress(OSError):
+            if draft.stat().st_size:
+                with open(draft, "rb") as file:
+                    _lock(file)
+                draft.unlink()
+
+
+def replace_file(target: Path, contents: bytes) -> None:
+    """If this fails or is killed, the old file is still there."""
+    _remove_abandoned_drafts(target)
+    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            with suppress(OSError):  # a file system without locks keeps its drafts
+                _lock(file)
+            if target.exists():
+                draft.chmod(target.stat().st_mode)
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":  # which cannot rename an open file
+                file.close()
+            os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
