@@ -65,6 +65,62 @@ def test_idx_files_are_found_under_any_name_and_packing(tmp_path, mnist, name, p
     identical(data.load_mnist(tmp_path)[0], mnist[0][:5])
 
 
+def write_set(root, pattern, label=1, test="t10k"):
+    """`pattern` is a path with {0} for "train-images" and the like, and {1} for "idx3-ubyte"."""
+    for part, count in ("train", 3), (test, 2):
+        for kind, array in ("images", IMAGES[:count]), ("labels", np.full(count, label)):
+            path = root / pattern.format(f"{part}-{kind}", f"idx{array.ndim}-ubyte")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(idx_bytes(array))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("patterns", "test"),
+    [
+        (["raw/{0}-{1}", "raw/{0}-{1}.gz"], "t10k"),  # torchvision's MNIST/
+        (["FashionMNIST/raw/{0}-{1}"], "t10k"),
+        (["{0}-{1}/{0}-{1}", "{0}.{1}"], "t10k"),  # Kaggle's
+        (["archive/{0}-{1}/{0}.{1}"], "t10k"),
+        (["gzip/emnist-letters-{0}-{1}.gz"], "test"),
+        (["my [set]/{0}-{1}", "my [set]/._{0}-{1}", "__MACOSX/my [set]/._{0}-{1}"], "t10k"),
+    ],
+)
+def test_a_set_is_found_in_the_folders_that_downloads_have(tmp_path, patterns, test):
+    file, *_ = [write_set(tmp_path, pattern, test=test) for pattern in patterns]
+    for path in tmp_path, file:
+        X, y, X_test, y_test = data.load_mnist(path)
+        close(X, IMAGES.reshape(3, -1) / 255)
+        assert (y.tolist(), len(X_test), y_test.tolist()) == ([1, 1, 1], 2, [1, 1])
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ("emnist-digits-{0}-{1}", "emnist-letters-{0}-{1}"),
+        ("MNIST/raw/{0}-{1}", "fashion/{0}-{1}"),
+    ],
+)
+def test_of_several_sets_one_must_be_chosen(tmp_path, patterns):
+    files = [write_set(tmp_path, pattern, label) for label, pattern in enumerate(patterns)]
+    with pytest.raises(ValueError, match="holds 2 sets") as refusal:
+        data.load_mnist(tmp_path)
+    offered = str(refusal.value).partition("file: ")[2].split(", ")
+    assert [data.load_mnist(file)[3][0] for file in offered] == [0, 1]
+    files[0].unlink()
+    with pytest.raises(FileNotFoundError, match="t10k-labels"):  # and the other set's is not taken
+        data.load_mnist(offered[0])
+    write_set(tmp_path, "{0}-{1}", 7)
+    assert data.load_mnist(tmp_path)[1][0] == 7
+
+
+def test_a_folder_without_a_set_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=f"{tmp_path}.*unpack"):
+        data.load_mnist(tmp_path)
+    with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
+        data.load_mnist(tmp_path / "absent")
+
+
 def test_the_shipped_mnist(mnist):
     assert [(a.shape, a.dtype) for a in mnist] == [
         ((60000, 784), "f"), ((60000,), "B"), ((10000, 784), "f"), ((10000,), "B"),

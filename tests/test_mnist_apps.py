@@ -131,7 +131,7 @@ def test_a_checkpoint_with_other_settings_is_refused(small, tmp_path, mnist):
         (["--batch", "0"], "--batch"),
         (["--hidden", 10**12], "allocate"),
         (["--device", "cuda"], "GPU"),
-        (["--data", "nowhere"], "nowhere/train-images"),
+        (["--data", "nowhere"], "no folder nowhere"),
         (["--checkpoint", "nowhere/run"], "no folder"),
         (["--plot", "picture.doc"], ".png"),
     ],

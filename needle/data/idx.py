@@ -12,6 +12,7 @@ import numpy as np
 
 from needle.backend import HostArray
 from needle.data.datasets import Dataset, batch
+from needle.data.folders import find_idx_files
 
 File = str | os.PathLike[str]
 
@@ -67,24 +68,13 @@ def parse_mnist(image_filename: File, label_filename: File) -> tuple[HostArray, 
     return _flattened(images), labels
 
 
-def _find(folder: Path, stem: str, suffix: str) -> Path:
-    tried = [folder / f"{stem}{joint}{suffix}{end}" for joint in "-." for end in (".gz", "")]
-    for path in tried:
-        if path.is_file():
-            return path
-    raise FileNotFoundError(f"no IDX file found; tried {', '.join(map(str, tried))}")
-
-
 def load_mnist(folder: File | None = None) -> tuple[HostArray, HostArray, HostArray, HostArray]:
     """Return training images and labels, then test images and labels, as `parse_mnist` does.
 
-    By default they are the MNIST that ships with needle. `folder` holds a set with its file names.
+    By default they are the MNIST that ships with needle. `folder` holds another set, at most two
+    folders down. If it holds several, give the path of one of the chosen set's files instead.
     """
-    root = Path(__file__).parent / "mnist" if folder is None else Path(folder)
-    files = [
-        (_find(root, f"{part}-images", "idx3-ubyte"), _find(root, f"{part}-labels", "idx1-ubyte"))
-        for part in ("train", "t10k")
-    ]
+    files = find_idx_files(Path(__file__).parent / "mnist" if folder is None else Path(folder))
     train, test = (parse_mnist(*pair) for pair in files)
     if train[0].shape[1] != test[0].shape[1]:
         raise ValueError(
