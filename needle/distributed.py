@@ -16,14 +16,14 @@ import numpy as np
 
 from needle import backend_cpu
 from needle.autograd import KernelOp, Tensor
-from needle.autograd.modes import no_grad
+from needle.autograd.modes import enable_grad, no_grad
 from needle.autograd.spent import store_grad, unspent_grad
 from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import float64, promote
 from needle.ops.factories import from_numpy, ones, zeros
 from needle.ops.mutation import Write
 from needle.ops.random import get_rng_state, set_rng_state
-from needle.optim import Optimizer, clip_grad_norm
+from needle.optim import LBFGS, Optimizer, clip_grad_norm
 from needle.utils.extras import require
 
 MPI = require("mpi4py.MPI", "mpi")
@@ -31,6 +31,20 @@ MPI = require("mpi4py.MPI", "mpi")
 _world = MPI.COMM_WORLD.Dup()
 rank: int = _world.rank
 world_size: int = _world.size
+
+# Where Open MPI, MPICH and srun say how many tasks they started. The first that is set counts,
+# since an mpiexec under Slurm starts its helpers, one to a host, with srun.
+_TASK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+
+
+def _check_launcher() -> None:
+    """Under a launcher that MPI does not recognise, each task would be rank 0 of its own job."""
+    name = next((name for name in _TASK_COUNTS if os.environ.get(name)), None)
+    if name and (tasks := int(os.environ[name])) != world_size:
+        raise RuntimeError(
+            f"the launcher started {tasks} tasks ({name}), but MPI's job has {world_size}. Use the "
+            "mpiexec of the MPI that mpi4py loads, or give srun its --mpi= (see srun --mpi=list)"
+        )
 
 
 def abort(status: int = 1) -> None:
@@ -87,6 +101,7 @@ def _divide_cores() -> None:
         backend_cpu.set_num_threads(max(1, backend_cpu.get_num_threads() // rivals))
 
 
+_check_launcher()
 _watch = _Watch()
 _divide_cores()
 if world_size > 1:
@@ -124,6 +139,8 @@ class DataParallel:
     _flat: Tensor
 
     def __init__(self, optimizer: Optimizer, max_norm: float | None = None) -> None:
+        if isinstance(optimizer, LBFGS):
+            raise ValueError("DataParallel cannot wrap LBFGS, which would see one rank's loss")
         params = optimizer.params
         size = sum(p.numel() for p in params) + len(params) + 1
         vars(self).update(
@@ -165,8 +182,9 @@ class DataParallel:
         parts = tuple(x[first:last] for x in batch)
         return parts[0] if len(parts) == 1 else parts
 
-    def step(self) -> None:
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Average the gradients of a mean loss over the ranks, and step. All must call it."""
+        loss = None if closure is None else enable_grad()(closure)()
         grads = {
             i: grad
             for i, p in enumerate(self.optimizer.params)
@@ -174,6 +192,7 @@ class DataParallel:
         }
         # Which parameters move depends on the other ranks, so Python must decide it each time.
         _InPython(partial(self._step, tuple(grads)))(self._weight, *grads.values())
+        return loss
 
     def _step(self, present: tuple[int, ...], weight: HostArray, *grads: HostArray) -> bool:
         """One all-reduce sums the weighted gradients, then who has one, and last the weights."""

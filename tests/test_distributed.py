@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -89,6 +90,39 @@ def test_a_run_resumes_on_another_number_of_ranks(tmp_path, mnist):
     )
     assert result.returncode != 0 and "--lr" in result.stderr and "Traceback" not in result.stderr
     assert path.read_bytes() == before
+
+
+@needs_mpi
+def test_tasks_that_mpi_has_not_joined_are_refused(tmp_path):
+    path = tmp_path / "run"
+    result = app("mnist_softmax", "--mpi", "--checkpoint", path, SLURM_STEP_NUM_TASKS="4")
+    fails_in_one_line(result, "started 4 tasks", "--mpi=")
+    assert not path.exists()
+    result = python("-c", "import needle.distributed", OMPI_COMM_WORLD_SIZE="2")
+    assert "started 2 tasks" in result.stderr
+
+
+@needs_mpi
+def test_a_slurm_allocation_or_an_mpiexec_inside_one_is_no_mismatch():
+    for options in {"SLURM_NTASKS": "4"}, {"SLURM_STEP_NUM_TASKS": "3", **on(2)}:
+        result = python("-c", "import needle.distributed", **options)
+        assert result.returncode == 0, result.stderr
+
+
+@needs_mpi
+@pytest.mark.slow
+def test_two_hosts_train_over_tcp():
+    probe = "PATH=$PATH:/usr/sbin unshare --map-root-user --net --mount ip link add type veth"
+    if subprocess.run(probe, shell=True, capture_output=True).returncode:
+        pytest.skip("needs network namespaces")
+    launcher, path = [ROOT / "scripts/two-hosts"], f"{Path(MPIEXEC).parent}:{os.environ['PATH']}"
+    result = python(PROGRAM, launcher=launcher, PATH=path, NEEDLE_NUM_THREADS="")
+    assert result.returncode == 0, result.stderr
+    # Each rank takes itself to be alone on its host, and so keeps all the cores.
+    assert result.stdout.split() == [str(ndl.backend_cpu.usable_cores())] * 2
+    send = "from needle import distributed as d; d.MPI.COMM_WORLD.bcast(bytes(10**6), root=1)"
+    result = python("-c", send, launcher=launcher, PATH=path)
+    assert int(result.stderr.split()[-2]) > 10**6
 
 
 def test_without_mpi_the_error_names_the_extra():

@@ -18,6 +18,7 @@ OPTIMIZERS = [
     lambda p: optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.1),
     lambda p: optim.Adam(p, 0.01),
     lambda p: optim.AdamW(p, 0.01),
+    lambda p: optim.RMSprop(p, momentum=0.5),
 ]
 
 
@@ -30,13 +31,15 @@ def train(make_optimizer, parallel, wrap):
     if parallel:
         optimizer = distributed.DataParallel(optimizer, max_norm=1.0)
 
-    @wrap
-    def step(x, y, marked, any_marked):
+    def closure(x, y, marked, any_marked):
         prediction = model(x) + marked * model.rare if any_marked else model(x)
         nn.MSELoss()(prediction, y).backward()
         if not parallel:
             optim.clip_grad_norm(model.parameters(), 1.0)
-        optimizer.step()
+
+    @wrap
+    def step(*batch):
+        optimizer.step(lambda: closure(*batch))
 
     for i, (x, y) in enumerate(batches):
         # Only some steps' first rows use `rare`, so most ranks have no gradient for it.
@@ -59,4 +62,6 @@ for make in OPTIMIZERS:
     for wrap in (lambda f: f), ndl.jit:
         for key, value in train(make, True, wrap).items():
             np.testing.assert_allclose(value.numpy(), alone[key].numpy(), 1e-11, 1e-13, err_msg=key)
+with np.testing.assert_raises_regex(ValueError, "cannot wrap LBFGS"):
+    distributed.DataParallel(optim.LBFGS([nn.Parameter(1.0)]))
 sys.stdout.write(f"{ndl.get_num_threads()}\n")
