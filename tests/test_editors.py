@@ -31,6 +31,10 @@ model = nn.Sequential(nn.Linear(3, 1)).to("cpu").eval()
 Pair()(x, twice=True)[0].backward()
 Pair().half(step(x, 2.0)).backward()
 ndl.distributed.DataParallel(ndl.optim.SGD(model.parameters()))
+x.max(1).values.topk(1).indices.clamp(0).sum().max(x).backward()
+x.max(1).backward()  # wrong
+x.gather(1)  # wrong
+x.tril().bakward()  # wrong
 x.sum(axs=1)  # wrong
 x.max(axs=1)  # wrong
 model(x).bakward()  # wrong

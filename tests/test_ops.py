@@ -1,3 +1,6 @@
+import itertools
+import operator
+
 import numdifftools
 import numpy as np
 import pytest
@@ -8,6 +11,8 @@ from hypothesis.extra import numpy as hnp
 from op_table import CASES
 
 import needle as ndl
+from needle.autograd.listener import Listener
+from needle.autograd.modes import listening
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 
@@ -208,6 +213,38 @@ def test_dtypes(compute, dtype, expected, backend):
         (lambda a: ndl.arange(0, 1, 0), "step that is not 0"),
         (lambda a: a.max((0, 1)), "several axes write axes="),
         (lambda a: a.transpose(axes=(0, 1, 2)), "permute"),
+        (lambda a: a.max(0.5), "use maximum"),
+        (lambda a: a.max(True), "not one axis"),
+        (lambda a: a.min(a, keepdim=True), "no options"),
+        (lambda a: a[:2, :3] - a.max(1), "pair .* take its .values"),
+        (lambda a: a.numpy() - a.sort(), "pair"),
+        (lambda a: ndl.exp(a.requires_grad_().topk(1)), "pair"),
+        (lambda a: a.topk(5), "topk: cannot take 5 .* size 4"),
+        (lambda a: a.sort(2), "sort: axis 2"),
+        (lambda a: a.gather(1, [[-1]]), "gather: index -1 .* size 4"),
+        (lambda a: a.scatter(0, [[3]], 1), "scatter: index 3 .* size 3"),
+        (lambda a: a.gather(1, [0]), r"gather: .*\(1,\) does not fit the shape \(3, 4\)"),
+        (lambda a: a.gather(1, [[0]] * 4), "only axis 1 may be longer"),
+        (lambda a: a.gather(1, a), "integers, not float32"),
+        (lambda a: a.scatter(1, [[0, 1]], a[:, :1]), "do not cover"),
+        (lambda a: a.scatter(1, [[0]], 1, value=1), "either src or value"),
+        (lambda a: a.long().scatter_add(1, [[0]], a), "int64 cannot hold values of float32"),
+        (lambda a: a.masked_fill(a, 0), "bools, not float32"),
+        (lambda a: a.long().masked_fill(a > 0, -np.inf), "int64 cannot hold -inf"),
+        (lambda a: a[0].tril(), r"tril: .*\(4,\)"),
+        (lambda a: a[None].diag(), r"diag: .*\(1, 3, 4\)"),
+        (lambda a: a.chunk(0), "0 chunks"),
+        (lambda a: a.repeat(2), r"repeat: \(2,\)"),
+        (lambda a: a.roll((1, 1), 0), "one shift for each axis"),
+        (lambda a: a.norm("nuc"), "'nuc'"),
+        (lambda a: a.long().round(decimals=-1), "needs floats"),
+        (lambda a: ndl.einsum("ij,jk", a), "2 operands, not 1"),
+        (lambda a: ndl.einsum("ij,jk", a, a), "'j' has the sizes 4 and 3"),
+        (lambda a: ndl.einsum("ijk...", a), r"each axis of the shape \(3, 4\)"),
+        (lambda a: ndl.einsum("ii", a), "differ in size"),
+        (lambda a: ndl.einsum("ij->ii", a), "at most once"),
+        (lambda a: ndl.einsum("ij->k", a), "must name axes"),
+        (lambda a: ndl.einsum("i..", a), "not a list of letters"),
         (lambda a: a.split([1, 1]), r"split: .*3 into \[1, 1\]"),
         (lambda a: a.pad([(1, 1)] * 3), "pad"),
         (lambda a: ndl.cat([a, a.T]), r"cat: .*\(3, 4\) and \(4, 3\)"),
@@ -252,3 +289,83 @@ def test_arange_takes_pytorchs_names(backend):
     identical(ndl.arange(0, 6, step=2), np.array([0, 2, 4]))
     identical(ndl.arange(end=3), np.array([0, 1, 2]))
     identical(ndl.arange(start=1, end=0, step=-0.5), np.float32([1, 0.5]))
+
+
+@every_case
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_jit_replays_values_and_gradients_exactly(case, replaying):
+    def step(*inputs):
+        return ndl.value_and_grad(lambda xs: case.function(*xs).sin().sum())(inputs)
+
+    jitted = ndl.jit(step)
+    for _ in range(4):
+        inputs = [ndl.tensor(a) for a in samples(case, case.shapes[-1])]
+        (value, grads), (eager_value, eager_grads) = jitted(*inputs), step(*inputs)
+        for ours, eager in zip((value, *grads), (eager_value, *eager_grads), strict=True):
+            identical(ours, eager)
+    reads_an_array = case.op == "mul_scalar"  # as its number, which makes the call run eagerly
+    assert jitted.counts["replayed"] == (0 if reads_an_array else 2)
+
+
+@pytest.mark.parametrize(
+    "divide", [operator.floordiv, operator.mod, operator.ifloordiv, operator.imod]
+)
+def test_integers_divide_exactly_and_never_by_zero(divide, backend):
+    big = 2**62 + 1
+    identical(divide(ndl.tensor([big, -big]), 7), np.array([divide(big, 7), divide(-big, 7)]))
+    x = ndl.tensor([5, 6])
+    for zero in 0, ndl.tensor([2, 0]):
+        with pytest.raises(ZeroDivisionError):
+            divide(x, zero)
+    assert x.tolist() == [5, 6]
+
+
+def test_a_replay_checks_divisors_and_indices(replaying):
+    step = ndl.jit(lambda x, i: x.gather(0, i) // i)
+    for _ in range(3):
+        assert step(ndl.tensor([4, 5, 6]), ndl.tensor([2])).tolist() == [3]
+    assert step.counts["replayed"] == 1
+    for index, error in (0, ZeroDivisionError), (-1, IndexError):
+        with pytest.raises(error):
+            step(ndl.tensor([4, 5, 6]), ndl.tensor([index]))
+
+
+def test_log1p_and_expm1_keep_what_is_small(backend):
+    x = ndl.tensor([1e-20, -1e-20])
+    close(x.log1p() / x, [1, 1])
+    close(x.expm1() / x, [1, 1])
+
+
+def test_a_long_running_sum_does_not_drift(backend):
+    close(ndl.full((10**6,), 0.1).cumsum(0)[-1], 1e5)
+
+
+def test_einsum_avoids_a_needlessly_large_product(backend):
+    ones = ndl.ones(1).broadcast_to(10**6)
+    assert ndl.einsum("i,j,i,j", ones, ones, ones, ones).item() == pytest.approx(1e12)
+
+
+def test_many_gathers_share_one_buffer_in_the_backward_pass(backend):
+    class Buffers(Listener):
+        def computed(self, op, inputs, node):
+            whole.extend([op] * (node.shape == x.shape))
+
+    x, whole = ndl.zeros(100, 3, requires_grad=True), []
+    loss = sum(x[t].sum() + 2 * x[[t, 0]].sum() for t in range(40))
+    with listening(Buffers()):
+        loss.backward()
+    close(x.grad[:, 0], [83] + [3] * 39 + [0] * 60)
+    assert len(whole) <= 4
+
+
+def test_gradients_of_gathers_slices_and_wholes_add_in_any_order(backend):
+    uses = [[1, 1], [2, 0, 1], ([0], [1]), 1, slice(2), None]
+    values = np.random.rand(3, 2)
+    for keys in itertools.permutations(uses, 4):
+        x, expected = ndl.tensor(values, requires_grad=True), np.zeros_like(values)
+        sum(((x if key is None else x[key]) ** 2).sum() for key in keys).backward()
+        for key in keys:
+            np.add.at(
+                expected, ... if key is None else key, 2 * values[... if key is None else key]
+            )
+        close(x.grad, expected)

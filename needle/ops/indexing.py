@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.leaves import copy_of
 from needle.autograd.readers import values_for
-from needle.autograd.slices import Key, Slice, Unslice
+from needle.autograd.slices import Key, Pieces, Slice, Unslice
 from needle.backend import Array, Arrays, Device, HostArray, Shape
 from needle.backend.dtypes import as_host_array, int64
 from needle.backend.shapes import Axes, as_axes, as_axis, broadcast_shapes, one_axis
-from needle.ops.shapes import BroadcastTo, Permute, Reshape, consecutive
+from needle.ops.shapes import BroadcastTo, Cat, Permute, Reshape, consecutive
 
 
 class Gather(KernelOp):
@@ -30,6 +30,10 @@ class Gather(KernelOp):
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         a, *indices = node.inputs
         return ScatterAdd(a.shape)(grad, *indices), *(None for _ in indices)
+
+    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Pieces | None]:
+        a, *indices = node.inputs
+        return Rows(a.shape, tuple(indices), grad), *(None for _ in indices)
 
 
 class ScatterAdd(KernelOp):
@@ -47,6 +51,28 @@ class ScatterAdd(KernelOp):
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         _, *indices = node.inputs
         return Gather()(grad, *indices), *(None for _ in indices)
+
+
+class Rows(Pieces):
+    """Pieces whose keys are index vectors. However many gathers there were, one scatter serves."""
+
+    rest: Any  # the sum of all other gradients, which may be the pieces of slices
+
+    def __add__(self, part: Tensor | Pieces) -> Tensor | Pieces:
+        if isinstance(part, Rows) and len(part.keys[0]) == len(self.keys[0]):
+            return super().__add__(part)
+        part = part.assemble() if isinstance(part, Rows) else part
+        self.rest = part if self.rest is None else self.rest + part
+        return self
+
+    __radd__ = __add__
+
+    def assemble(self) -> Tensor:
+        columns = self.grads, *zip(*self.keys, strict=True)
+        total = ScatterAdd(self.shape)(*(Cat(0)(*x) if len(x) > 1 else x[0] for x in columns))
+        if self.rest is None:
+            return total
+        return total + (self.rest.assemble() if isinstance(self.rest, Pieces) else self.rest)
 
 
 class Selection(NamedTuple):

@@ -1,13 +1,14 @@
 """Running sums, and products."""
 
+from functools import partial
+
 import numpy as np
 
-from needle.autograd import Operand, Tensor, as_tensor
-from needle.backend import HostArray
+from needle.autograd import KernelOp, Operand, Tensor, as_tensor
+from needle.backend import Array, Arrays, Device, HostArray
 from needle.backend.dtypes import float64, int64
 from needle.backend.shapes import Axes, as_axis
 from needle.ops.factories import ones
-from needle.ops.on_host import OnHost
 from needle.ops.reductions import reduced_sizes, with_axes
 from needle.ops.shapes import cat
 
@@ -19,15 +20,16 @@ def _running_sums(axis: int, a: HostArray) -> HostArray:
         return np.cumsum(a, axis, float64).astype(a.dtype, copy=False)
 
 
-class Cumsum(OnHost):
-    differentiable = True
-
+class Cumsum(KernelOp):
     def __init__(self, axis: int) -> None:
-        super().__init__(_running_sums, axis)
+        self.axis = axis
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.call(partial(_running_sums, self.axis), *arrays)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        (axis,) = self.settings
-        return self(grad.flip(axis)).flip(axis)  # a value counts in every sum from its own on
+        # A value counts in every sum from its own to the last.
+        return self(grad.flip(self.axis)).flip(self.axis)
 
 
 def cumsum(a: Operand, dim: int) -> Tensor:

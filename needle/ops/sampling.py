@@ -1,5 +1,7 @@
 """Random choices: of an order, of categories, and of yes or no. They come from np.random."""
 
+import operator
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -27,7 +29,7 @@ def randperm(
     if n < 0:
         raise ValueError(f"randperm: n cannot be negative, and is {n}")
     check_holds("randperm", dtype := as_dtype(dtype or int64), 0, n)
-    op = Sample(_permutation, (int(n),), dtype, devices.device(device))
+    op = Sample(_permutation, (operator.index(n),), dtype, devices.device(device))
     return op().requires_grad_(requires_grad)
 
 
@@ -57,7 +59,7 @@ def multinomial(a: Operand, num_samples: int, replacement: bool = False) -> Tens
         raise ValueError(f"multinomial: needs a vector or a matrix, not the shape {a.shape}")
     if num_samples < 1:
         raise ValueError(f"multinomial: cannot draw {num_samples} samples")
-    return OnHost(_categories, int(num_samples), replacement)(a)
+    return OnHost(_categories, operator.index(num_samples), replacement)(a)
 
 
 def _coin_flips(chances: HostArray) -> HostArray:

@@ -1,5 +1,7 @@
 """Sorting along one axis. NaN counts as the largest value."""
 
+import operator
+
 import numpy as np
 
 from needle.autograd import Operand, Tensor, as_tensor
@@ -27,7 +29,8 @@ def sort(
     a: Operand, dim: int = -1, descending: bool = False, *, stable: bool = True
 ) -> ValuesAndIndices:
     """The sorted values, and their `argsort`."""
-    indices = argsort(a, dim, descending)
+    a = as_tensor(a)
+    indices = OnHost(_order, as_axis("sort", dim, a.ndim), descending)(a)
     return ValuesAndIndices(gather(a, dim, indices), indices)
 
 
@@ -56,5 +59,5 @@ def topk(
     axis = as_axis("topk", dim, a.ndim)
     if not 0 <= k <= a.shape[axis]:
         raise ValueError(f"topk: cannot take {k} values from an axis of size {a.shape[axis]}")
-    indices = OnHost(top_indices, int(k), axis, largest)(a)
+    indices = OnHost(top_indices, operator.index(k), axis, largest)(a)
     return ValuesAndIndices(gather(a, axis, indices), indices)
