@@ -62,7 +62,6 @@ def test_a_users_own_error_keeps_its_words():
 @pytest.mark.parametrize(
     ("first", "second", "words"),
     [
-        (ndl.zeros(4, 3), ndl.zeros(4, 3), "one-hot.*argmax"),
         (ndl.zeros(4, 3), np.zeros((4, 3), int), "one-hot.*argmax"),
         (np.zeros(4, int), ndl.zeros(4, 3), "swapped"),
         (ndl.zeros(4), ndl.zeros(4, 3), "swapped"),

@@ -73,7 +73,14 @@ def test_arguments_have_pytorchs_places_and_defaults(torch):
                 other_defaults.add(f"{name}: {p.name}")
     assert {"SGD", "DataLoader", "MSELoss", "StepLR", "dropout", "Linear.train"} <= compared
     assert misplaced == {"CrossEntropyLoss: reduction"}  # where PyTorch refuses a string
-    assert other_defaults == {"TransformerEncoderLayer: activation"}  # each library's own relu
+    assert other_defaults == {
+        "TransformerEncoderLayer: activation",  # each library's own relu
+        # A label of -100 raises, so that a plain loss need not look for one.
+        *(
+            f"{x}: ignore_index"
+            for x in ("CrossEntropyLoss", "cross_entropy", "NLLLoss", "nll_loss")
+        ),
+    }
 
 
 @pytest.mark.parametrize(
@@ -89,7 +96,8 @@ def test_arguments_have_pytorchs_places_and_defaults(torch):
         lambda: nn.ReLU().load_state_dict({}, False),
         lambda: nn.ReLU().train("eval"),
         lambda: nn.functional.avg_pool2d(ndl.ones(1, 1, 3, 3), 2, 2, 0, True),
-        lambda: nn.functional.softplus(ndl.ones(2), 2),
+        lambda: ndl.softplus(ndl.ones(2), 2),
+        lambda: nn.functional.max_pool1d(ndl.ones(1, 3), 2, 2, 0, 1, True),
         lambda: ndl.init.xavier_uniform(ndl.ones(1, 1), 2),
         lambda: ndl.init.kaiming_normal(ndl.ones(1, 1), 2),
     ],
@@ -107,9 +115,6 @@ def test_an_argument_that_would_lose_pytorchs_meaning_is_refused(call):
         (nn.MaxPool2d(2), "ceil_mode", False, True),
         (nn.AvgPool2d(2), "count_include_pad", True, False),
         (nn.Embedding(2, 2), "max_norm", None, 1.0),
-        (nn.CrossEntropyLoss(), "label_smoothing", 0, 0.1),
-        (nn.CrossEntropyLoss(), "weight", None, np.ones(3)),
-        (nn.BCEWithLogitsLoss(), "pos_weight", None, ndl.ones(3)),
     ],
 )
 def test_a_setting_that_would_be_ignored_is_refused(thing, name, default, other):
@@ -121,15 +126,16 @@ def test_a_setting_that_would_be_ignored_is_refused(thing, name, default, other)
 
 
 def test_a_subclass_may_bring_a_setting_that_needle_lacks():
-    class Weighted(nn.CrossEntropyLoss):
-        def __init__(self, weight):
-            super().__init__("none")
-            self.weight = weight
+    class Overwriting(nn.Dropout):
+        def __init__(self):
+            super().__init__(1.0)
+            self.inplace = True
 
-        def forward(self, logits, labels):
-            return super().forward(logits, labels) * self.weight[labels]
+        def forward(self, x):
+            return x.copy_(super().forward(x)) if self.inplace else super().forward(x)
 
-    close(Weighted(ndl.tensor([1.0, 3.0]))(ndl.zeros(1, 2), [1]), [3 * np.log(2)])
+    Overwriting()(x := ndl.ones(2))
+    close(x, [0, 0])
 
 
 def test_a_group_refuses_a_setting_that_would_be_ignored():

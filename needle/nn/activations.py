@@ -1,9 +1,11 @@
 """Activations."""
 
 import math
+from collections.abc import Callable
 
 from needle import ops
 from needle.autograd import Operand, Tensor, as_tensor
+from needle.backend.shapes import Axes
 from needle.nn.layer import Layer
 
 
@@ -17,6 +19,45 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
     raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
 
 
+def _activate(function: Callable[[Tensor], Tensor], x: Operand, inplace: bool) -> Tensor:
+    if inplace and isinstance(x, Tensor):
+        return x.copy_(function(x.clone()))
+    return function(as_tensor(x))
+
+
+def leaky_relu(input: Operand, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """x above 0, and else x * negative_slope."""
+    return _activate(lambda x: ops.where(x > 0, x, x * negative_slope), input, inplace)
+
+
+def elu(input: Operand, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """x above 0, and else alpha * (exp(x) - 1)."""
+
+    def function(x: Tensor) -> Tensor:
+        # Unclipped, exp could overflow where it is not chosen, and send NaN to the gradient.
+        return ops.where(x > 0, x, ops.expm1(ops.clip(x, max=0)) * alpha)
+
+    return _activate(function, input, inplace)
+
+
+def silu(input: Operand, inplace: bool = False) -> Tensor:
+    """x * sigmoid(x)"""
+    return _activate(lambda x: x * ops.sigmoid(x), input, inplace)
+
+
+def softplus(input: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """log(1 + exp(beta * x)) / beta, or x itself where beta * x is above `threshold`."""
+    x = as_tensor(input)
+    scaled = x * beta
+    return ops.where(scaled > threshold, x, ops.softplus(scaled) / beta)
+
+
+def normalize(input: Operand, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Tensor:
+    """x / max(norm(x), eps), which gives the vectors along `dim` a length of 1."""
+    x = as_tensor(input)
+    return x / ops.clip(ops.norm(x, p, dim, keepdim=True), min=eps)
+
+
 class ReLU(Layer):
     """max(x, 0). With `inplace` it also overwrites x, as in PyTorch, which here saves nothing."""
 
@@ -24,9 +65,47 @@ class ReLU(Layer):
         self.inplace = inplace
 
     def forward(self, x: Operand) -> Tensor:
-        if self.inplace and isinstance(x, Tensor):
-            return x.copy_(ops.relu(x.clone()))
-        return ops.relu(x)
+        return _activate(ops.relu, x, inplace=True) if self.inplace else ops.relu(x)
+
+
+class LeakyReLU(Layer):
+    """`leaky_relu` as a layer."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope, self.inplace = negative_slope, inplace
+
+    def forward(self, x: Operand) -> Tensor:
+        return leaky_relu(x, self.negative_slope, self.inplace)
+
+
+class ELU(Layer):
+    """`elu` as a layer."""
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        self.alpha, self.inplace = alpha, inplace
+
+    def forward(self, x: Operand) -> Tensor:
+        return elu(x, self.alpha, self.inplace)
+
+
+class SiLU(Layer):
+    """`silu` as a layer."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, x: Operand) -> Tensor:
+        return silu(x, self.inplace)
+
+
+class Softplus(Layer):
+    """`softplus` as a layer."""
+
+    def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
+        self.beta, self.threshold = beta, threshold
+
+    def forward(self, x: Operand) -> Tensor:
+        return softplus(x, self.beta, self.threshold)
 
 
 class Sigmoid(Layer):
@@ -51,3 +130,30 @@ class GELU(Layer):
 
     def forward(self, x: Operand) -> Tensor:
         return gelu(x, self.approximate)
+
+
+def _softmax_axis(dim: int | None, x: Operand) -> int:
+    """With no `dim`, PyTorch takes the last axis only of a vector or a matrix."""
+    if dim is None and len(shape := as_tensor(x).shape) > 2:
+        raise ValueError(f"softmax: give a dim, to say which axis of {shape} holds the classes")
+    return -1 if dim is None else dim
+
+
+class Softmax(Layer):
+    """`softmax` as a layer."""
+
+    def __init__(self, dim: int | None = None) -> None:
+        self.dim = dim
+
+    def forward(self, x: Operand) -> Tensor:
+        return ops.softmax(x, _softmax_axis(self.dim, x))
+
+
+class LogSoftmax(Layer):
+    """`log_softmax` as a layer."""
+
+    def __init__(self, dim: int | None = None) -> None:
+        self.dim = dim
+
+    def forward(self, x: Operand) -> Tensor:
+        return ops.log_softmax(x, _softmax_axis(self.dim, x))

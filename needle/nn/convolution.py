@@ -1,15 +1,151 @@
 """Convolution layers."""
 
+import math
+
 from numpy.typing import DTypeLike
 
 from needle import init, ops
-from needle.autograd import Operand, Tensor
+from needle.autograd import Operand, Tensor, as_tensor, as_tensors
 from needle.backend.devices import DeviceLike
 from needle.nn.layer import Layer
 from needle.nn.module import Parameter
+from needle.nn.rows import along_row, as_row
+from needle.nn.weights import uniform
+from needle.ops.convolution import Convolution
 from needle.ops.factories import zeros
-from needle.ops.windows import Pair, as_pair
+from needle.ops.windows import Axis, Pair, as_pair, channels_first, channels_last
 from needle.utils.arguments import Fixed
+
+
+def conv1d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    """Cross-correlate (n, in, length) sequences with (out, in / groups, k) weights."""
+    x, w = as_tensors(input, weight)
+    if w.ndim != 3:
+        raise ValueError(f"conv1d: expected (out, in, k) weights, not the shape {w.shape}")
+    row = as_row("conv1d", x)
+    if x.shape[-2] != w.shape[1] * groups:
+        raise ValueError(
+            f"conv1d: the input {x.shape} has {x.shape[-2]} channels, which do not fit the "
+            f"weights {w.shape} with groups={groups}"
+        )
+    if not isinstance(padding, str):
+        padding = along_row("conv1d", "padding", padding, down=0)
+    stride = along_row("conv1d", "stride", stride)
+    dilation = along_row("conv1d", "dilation", dilation)
+    return ops.conv2d(row, w.unsqueeze(-2), bias, stride, padding, dilation, groups).squeeze(-2)
+
+
+def conv_transpose2d(
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+) -> Tensor:
+    """The gradient of `conv2d` by its images, for (in, out / groups, kh, kw) weights.
+
+    A stride maps several sizes of image to one; `output_padding` picks among them.
+
+    >>> from needle import ones
+    >>> conv_transpose2d(ones(8, 16, 7, 7), ones(16, 3, 4, 4), stride=2, padding=1).shape
+    (8, 3, 14, 14)
+    """
+    x, w = as_tensors(input, weight)
+    op = "conv_transpose2d"
+    if (
+        x.ndim not in (3, 4)
+        or w.ndim != 4
+        or x.shape[-3] != len(w)
+        or groups < 1
+        or len(w) % groups
+    ):
+        raise ValueError(
+            f"{op}: expected (batch, in, height, width) images and (in, out / groups, kh, kw) "
+            f"weights, not {x.shape} and {w.shape} with groups={groups}"
+        )
+    settings = (
+        as_pair(op, "stride", stride, 1),
+        as_pair(op, "padding", padding, 0),
+        as_pair(op, "output_padding", output_padding, 0),
+        as_pair(op, "dilation", dilation, 1),
+    )
+    axes = [
+        _transposed_axis(*each) for each in zip(x.shape[-2:], w.shape[2:], *settings, strict=True)
+    ]
+    y = Convolution("x", axes, groups)(w, channels_last(x))
+    if bias is not None:
+        if (bias := as_tensor(bias, beside=w)).shape != y.shape[3:]:
+            raise ValueError(f"{op}: the bias must be {y.shape[3:]}, not {bias.shape}")
+        y = y + bias
+    return channels_first(y, x.ndim)
+
+
+def _transposed_axis(
+    steps: int, kernel: int, stride: int, padding: int, extra: int, dilation: int
+) -> Axis:
+    """An axis of the image over which a convolution would take this many steps."""
+    if extra >= max(stride, dilation):
+        raise ValueError(
+            f"conv_transpose2d: output_padding {extra} must be below the stride or the dilation"
+        )
+    size = (steps - 1) * stride + (kernel - 1) * dilation + 1 - 2 * padding + extra
+    if min(steps, size) < 1:
+        raise ValueError(f"conv_transpose2d: padding {padding} leaves nothing of a side of {steps}")
+    return Axis(size, kernel, stride, dilation, padding, padding - extra)
+
+
+def _check_channels(layer: str, inputs: int, outputs: int, groups: int) -> None:
+    if min(inputs, outputs) < 1:
+        raise ValueError(f"{layer}: needs at least one channel, not {inputs} in and {outputs} out")
+    if groups < 1 or inputs % groups or outputs % groups:
+        raise ValueError(
+            f"{layer}: groups={groups} does not divide {inputs} and {outputs} channels"
+        )
+
+
+class Conv1d(Layer):
+    """`conv1d` with its own weight and bias, which start uniform within 1 / sqrt(fan-in)."""
+
+    _optional_parameters = ("bias",)
+    padding_mode = Fixed("zeros")
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair | str = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        _check_channels("Conv1d", in_channels, out_channels, groups)
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size = along_row("Conv1d", "kernel_size", kernel_size)[1:]
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+        shape = out_channels, in_channels // groups, *self.kernel_size
+        bound = math.prod(shape[1:]) ** -0.5
+        self.weight = uniform(shape, bound, device, dtype)
+        self.bias = uniform((out_channels,), bound, device, dtype) if bias else None
+
+    def forward(self, x: Operand) -> Tensor:
+        settings = self.stride, self.padding, self.dilation, self.groups
+        return conv1d(x, self.weight, self.bias, *settings)
 
 
 class Conv2d(Layer):
@@ -32,10 +168,7 @@ class Conv2d(Layer):
         device: DeviceLike = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ValueError(
-                f"Conv2d: groups={groups} does not divide {in_channels} and {out_channels} channels"
-            )
+        _check_channels("Conv2d", in_channels, out_channels, groups)
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = kh, kw = as_pair("Conv2d", "kernel_size", kernel_size, 1)
         self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
@@ -49,3 +182,39 @@ class Conv2d(Layer):
     def forward(self, x: Operand) -> Tensor:
         settings = self.stride, self.padding, self.dilation, self.groups
         return ops.conv2d(x, self.weight, self.bias, *settings)
+
+
+class ConvTranspose2d(Layer):
+    """`conv_transpose2d` with its own weight and bias, which start as PyTorch's do."""
+
+    _optional_parameters = ("bias",)
+    padding_mode = Fixed("zeros")
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        output_padding: Pair = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Pair = 1,
+        *,
+        device: DeviceLike = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        _check_channels("ConvTranspose2d", in_channels, out_channels, groups)
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size = as_pair("ConvTranspose2d", "kernel_size", kernel_size, 1)
+        self.stride, self.padding, self.output_padding = stride, padding, output_padding
+        self.groups, self.dilation = groups, dilation
+        shape = in_channels, out_channels // groups, *self.kernel_size
+        bound = math.prod(shape[1:]) ** -0.5
+        self.weight = uniform(shape, bound, device, dtype)
+        self.bias = uniform((out_channels,), bound, device, dtype) if bias else None
+
+    def forward(self, x: Operand) -> Tensor:
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return conv_transpose2d(x, self.weight, self.bias, *settings)

@@ -18,6 +18,14 @@ def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
     return a * dropout_mask(a, p) if training and p > 0 else a
 
 
+def dropout2d(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:
+    """`dropout` of whole channels, in each of the (n, channels, height, width) images."""
+    x, p = as_tensor(input), check_probability(p)
+    if x.ndim != 4:
+        raise ValueError(f"dropout2d: expected (n, channels, height, width), not {x.shape}")
+    return x * dropout_mask(x[:, :, :1, :1], p) if training and p > 0 else x
+
+
 class Dropout(Layer):
     """In training, zeros each value with probability p and scales the rest by 1 / (1 - p)."""
 
@@ -28,3 +36,15 @@ class Dropout(Layer):
 
     def forward(self, x: Operand) -> Tensor:
         return dropout(x, self.p, self.training)
+
+
+class Dropout2d(Layer):
+    """`dropout2d` as a layer."""
+
+    inplace = Fixed(False)
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = check_probability(p)
+
+    def forward(self, x: Operand) -> Tensor:
+        return dropout2d(x, self.p, self.training)

@@ -1,6 +1,7 @@
 """The base of needle's own layers and losses."""
 
 import functools
+import inspect
 from typing import Any
 
 import numpy as np
@@ -25,13 +26,14 @@ class Layer(Module):
 def _refuse_data(cls: type[Layer]) -> None:
     """Catches `ReLU(x)` for `ReLU()(x)`."""
     init = cls.__init__
+    hint = ". Pass weights as weight=" if "weight" in inspect.signature(init).parameters else ""
 
     @functools.wraps(init)
     def refusing(self: Layer, /, *args: Any, **kwargs: Any) -> None:
         if args and _is_data(args[0]):
             raise TypeError(
                 f"{cls.__name__} is made from settings, not from a tensor; make it first, "
-                f"as in layer = {cls.__name__}(...), and then call layer on the data"
+                f"as in layer = {cls.__name__}(...), and then call layer on the data{hint}"
             )
         init(self, *args, **kwargs)
 

@@ -1,10 +1,74 @@
 """Pooling layers."""
 
+import math
+from collections.abc import Sequence
+
 from needle import ops
-from needle.autograd import Operand, Tensor
+from needle.autograd import Operand, Tensor, as_tensor
 from needle.nn.layer import Layer
+from needle.nn.rows import along_row, as_row
 from needle.ops.windows import Pair
 from needle.utils.arguments import Fixed
+
+OutputSize = int | Sequence[int | None]
+
+
+def max_pool1d(
+    input: Operand,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+) -> Tensor:
+    """The largest value of each window along (n, channels, length)."""
+    return ops.max_pool2d(
+        as_row("max_pool1d", input),
+        along_row("max_pool1d", "kernel_size", kernel_size),
+        None if stride is None else along_row("max_pool1d", "stride", stride),
+        along_row("max_pool1d", "padding", padding, down=0),
+        along_row("max_pool1d", "dilation", dilation),
+    ).squeeze(-2)
+
+
+def adaptive_avg_pool2d(input: Operand, output_size: OutputSize) -> Tensor:
+    """Average over windows that are chosen to give this height and width. None keeps a size."""
+    x = as_tensor(input)
+    if x.ndim not in (3, 4) or 0 in x.shape[-2:]:
+        raise ValueError(
+            f"adaptive_avg_pool2d: expected (batch, channels, height, width), not {x.shape}"
+        )
+    sizes = output_size if isinstance(output_size, Sequence) else (output_size, output_size)
+    if len(sizes) != 2 or any(n is not None and n < 1 for n in sizes):
+        raise ValueError(
+            f"adaptive_avg_pool2d: output_size must be one or two sizes, not {output_size}"
+        )
+    height, width = x.shape[-2:]
+    rows, columns = sizes[0] or height, sizes[1] or width
+    if height % rows == 0 and width % columns == 0:
+        return ops.avg_pool2d(x, (height // rows, width // columns))
+    return _window_means(_window_means(x, columns).transpose(), rows).transpose()
+
+
+def _window_means(x: Tensor, count: int) -> Tensor:
+    """Cut the last axis into equal parts, each widened to whole positions."""
+    n = x.shape[-1]
+    windows = [x[..., i * n // count : math.ceil((i + 1) * n / count)] for i in range(count)]
+    return ops.stack([window.mean(-1) for window in windows], -1)
+
+
+class MaxPool1d(Layer):
+    """`max_pool1d` as a layer."""
+
+    ceil_mode, return_indices = Fixed(False), Fixed(False)
+
+    def __init__(
+        self, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0, dilation: Pair = 1
+    ) -> None:
+        self.kernel_size, self.stride = kernel_size, stride
+        self.padding, self.dilation = padding, dilation
+
+    def forward(self, x: Operand) -> Tensor:
+        return max_pool1d(x, self.kernel_size, self.stride, self.padding, self.dilation)
 
 
 class MaxPool2d(Layer):
@@ -32,3 +96,13 @@ class AvgPool2d(Layer):
 
     def forward(self, x: Operand) -> Tensor:
         return ops.avg_pool2d(x, self.kernel_size, self.stride, self.padding)
+
+
+class AdaptiveAvgPool2d(Layer):
+    """`adaptive_avg_pool2d` as a layer."""
+
+    def __init__(self, output_size: OutputSize) -> None:
+        self.output_size = output_size
+
+    def forward(self, x: Operand) -> Tensor:
+        return adaptive_avg_pool2d(x, self.output_size)
