@@ -45,6 +45,12 @@ def rate(text: str) -> float:
     return float(text)
 
 
+def not_negative(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a finite number from 0 up, not {text}")
+    return abs(float(text))  # numpy takes -0.0 for negative
+
+
 def output_file(text: str) -> Path:
     """Checked at the start, so that a long run does not fail at its end."""
     path = Path(text)

@@ -37,6 +37,15 @@ def regression(path: Path, target: str, history: np.ndarray, baseline: float) ->
     figure.savefig(path)
 
 
+def language_model(path: Path, losses: np.ndarray, validation: float) -> None:
+    figure = _figure(figsize=(6, 4))
+    axes = figure.subplots()
+    axes.axhline(validation, color="gray", linestyle="--", label="validation, at the end")
+    _curves(axes, "Loss, in nats a character", {"training": losses})
+    axes.set(xlabel="step")
+    figure.savefig(path)
+
+
 def _confusions(axes: Any, labels: np.ndarray, guesses: np.ndarray, classes: int) -> None:
     counts = np.zeros((classes, classes), int)
     np.add.at(counts, (labels, guesses), 1)

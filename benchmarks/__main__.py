@@ -11,8 +11,8 @@ SECTIONS = {
     for section in (
         races.training, model_races.models, model_races.inference, model_races.long_lstm,
         model_races.large_model, races.one_thread, races.avx2, races.limits, ablation.passes,
-        races.matmul, races.overheads, races.convolution, programs.whole_run, programs.footprint,
-        programs.mpi,
+        races.matmul, races.overheads, races.convolution, programs.whole_run,
+        programs.language_model, programs.footprint, programs.mpi,
     )
 }  # fmt: skip
 
@@ -34,6 +34,10 @@ if __name__ == "__main__":
         default=list(model_races.CONTESTANTS),
         help="for `models`",
     )
+    parser.add_argument("--text", type=Path, help="for `language_model`; else Python's manual")
+    parser.add_argument(
+        "--flags", default="", help="for both programs of `language_model`: --flags='--model lstm'"
+    )
     options = parser.parse_args()
     sections = options.sections or list(SECTIONS)
     if unknown := set(sections) - SECTIONS.keys():
@@ -44,7 +48,10 @@ if __name__ == "__main__":
         chosen = {text: models.named(text) for text in options.models}
     except ValueError as error:
         parser.error(str(error))
-    arguments = {"models": (chosen, options.contestants)}
+    arguments = {
+        "models": (chosen, options.contestants),
+        "language_model": (options.text, options.flags),
+    }
     for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":  # they hold numpy below its real speed
         os.environ.pop(name, None)
     results = {name: SECTIONS[name](options.rounds, *arguments.get(name, ())) for name in sections}

@@ -1,6 +1,7 @@
 """The benchmarks of whole programs, start to finish."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -56,6 +57,33 @@ def whole_run(rounds: int) -> None:
         [name, f"{s:.1f}", f"{best[-1] / s:.2f}x"] for name, s in zip(programs, best, strict=True)
     ]
     table("apps/mnist_mlp.py, start to finish", ["program", "seconds", "ratio"], rows)
+
+
+def language_model(rounds: int, text: Path | None = None, flags: str = "") -> None:
+    programs = {
+        "needle": "needle.apps.language_model",
+        "PyTorch": "benchmarks.language_model_in_pytorch",
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        if text is None:
+            from needle.apps.texts import python_manual
+
+            text = Path(folder, "manual.txt")
+            text.write_text(python_manual(), encoding="utf-8")
+        runs = [
+            [_timed("-m", x, text, "--seed", seed, *shlex.split(flags)) for x in programs.values()]
+            for seed in range(min(rounds, 3))
+        ]
+    losses = np.median([[float(output.split()[2]) for _, output in run] for run in runs], axis=0)
+    if not np.ptp(losses) <= 0.03 * losses.max():  # they draw different weights and windows
+        raise RuntimeError(f"the programs' validation losses differ: {losses}")
+    best = np.min([[seconds for seconds, _ in run] for run in runs], axis=0)
+    rows = [
+        [name, f"{loss:.3f}", f"{s:.1f}", f"{best[-1] / s:.2f}x"]
+        for name, loss, s in zip(programs, losses, best, strict=True)
+    ]
+    header = ["program", f"validation loss, median of {len(runs)}", "seconds", "ratio"]
+    table(f"apps/language_model.py on {text.name}, start to finish", header, rows)
 
 
 def footprint(rounds: int) -> None:

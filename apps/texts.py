@@ -1,0 +1,49 @@
+"""Reading a text, and numbering its characters."""
+
+import unicodedata
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+
+def composed(text: str) -> str:
+    """An accented letter is one character, however it was typed."""
+    return unicodedata.normalize("NFC", text)
+
+
+def read(path: Path) -> str:
+    advice = f"{path} is not UTF-8 text; save it as plain text, with the encoding UTF-8"
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(advice) from error
+    if "\0" in text:  # UTF-16 and binary files can be valid UTF-8
+        raise ValueError(advice)
+    return composed(text)
+
+
+def python_manual() -> str:
+    """Each paragraph once: the topics overlap, which would put training text in the validation."""
+    paragraphs = "\n\n".join(topics.values()).split("\n\n")
+    return "\n\n".join(dict.fromkeys(paragraphs))
+
+
+class Alphabet:
+    """The characters of a text, in order. A token is a character's number among them."""
+
+    def __init__(self, text: str) -> None:
+        self.characters = sorted(set(text))
+
+    def __len__(self) -> int:
+        return len(self.characters)
+
+    def encode(self, text: str) -> np.ndarray:
+        numbers = {character: i for i, character in enumerate(self.characters)}
+        try:
+            return np.fromiter(map(numbers.__getitem__, text), np.int64)
+        except KeyError as error:
+            raise ValueError(f"the prompt has {error}, which is nowhere in the text") from None
+
+    def decode(self, tokens: list[int]) -> str:
+        return "".join(self.characters[token] for token in tokens)
