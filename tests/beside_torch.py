@@ -56,7 +56,7 @@ def second_derivatives(lib, layer, call, arrays):
     return lib.autograd.grad(sum((g * g).sum() for g in first), floats) if floats else []
 
 
-def follows_torch(make, draw, call=call_plainly, twice=True):
+def follows_torch(make, draw, call=call_plainly):
     """Compare 20 steps of training, evaluation and second derivatives; and jit with eager.
 
     `make(nn)` builds the layer, `draw()` gives its inputs, and `call(layer, *tensors)` runs it.
@@ -77,10 +77,9 @@ def follows_torch(make, draw, call=call_plainly, twice=True):
     learnt = copy.deepcopy(ours)
     learnt.load_state_dict(theirs.state_dict(), layout="torch")
     all_close(ours.state_dict().values(), learnt.state_dict().values())
-    if twice:
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            expected = second_derivatives(torch, theirs, call, arrays)
-        all_close(second_derivatives(ndl, ours, call, arrays), expected)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = second_derivatives(torch, theirs, call, arrays)
+    all_close(second_derivatives(ndl, ours, call, arrays), expected)
     all_close(
         tensors_in(call(ours.eval(), *converted(ndl, arrays))),
         tensors_in(call(theirs.eval(), *converted(torch, arrays))),

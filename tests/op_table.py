@@ -260,6 +260,13 @@ CASES = [
         [((4, 3),), ((1, 1),), ((2, 19),), ((18, 2),)],
     ),
     Case(
+        "binary_cross_entropy",
+        lambda p, y: F.binary_cross_entropy(p, y, reduction="none"),
+        lambda p, y: -y * np.log(p) - (1 - y) * np.log1p(-p),
+        PAIRS[:2],
+        domain=(0.1, 0.9),
+    ),
+    Case(
         "binary_cross_entropy_with_logits",
         lambda z, y: F.binary_cross_entropy_with_logits(z, y, reduction="none"),
         lambda z, y: np.logaddexp(z, 0) - y * z,

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from beside_torch import follows_torch, normal, replays_exactly, starts_like_torch, torch
+from beside_torch import follows_torch, normal, replays_exactly, starts_like_torch, torch, twins
 from helpers import close, identical, leaf
 
 import needle as ndl
@@ -150,9 +150,25 @@ def test_an_encoder_follows_pytorch(is_causal):
     follows_torch(encoder, draw, lambda layer, *inputs: layer(*inputs, is_causal))
 
 
-def test_an_encoder_has_dropout_where_pytorch_does():
-    follows_torch(lambda nn: encoder(nn, 1.0), normal((3, 4, 6)), twice=False)
+@pytest.mark.parametrize("place", ["self_attn", "dropout", "dropout1", "dropout2"])
+def test_an_encoder_layer_has_dropout_where_pytorch_does(place):
+    x, results = np.random.randn(3, 4, 6), []
+    layers = twins(lambda nn: nn.TransformerEncoderLayer(6, 2, 8, 0.0))
+    for lib, layer in zip((ndl, torch), layers, strict=True):
+        setattr(getattr(layer, place), "dropout" if place == "self_attn" else "p", 1.0)
+        results.append(layer(lib.tensor(x)))
+    close(*results, 1e-10)
+
+
+def test_an_encoder_with_dropout_replays():
     replays_exactly(lambda nn: encoder(nn, 0.3), normal((3, 4, 6)))
+
+
+def test_weights_go_back_to_pytorch():
+    ours, theirs, x = encoder(nn), encoder(torch.nn), np.random.randn(3, 4, 6).astype("f")
+    state = ours.state_dict(layout="torch")
+    theirs.load_state_dict({key: torch.tensor(value.numpy()) for key, value in state.items()})
+    close(ours(x), theirs(torch.tensor(x)), 1e-5)
 
 
 def test_a_square_weight_from_pytorch_needs_its_layout_named():
