@@ -202,7 +202,10 @@ class LambdaLR(LRScheduler):
         return [lr * factor(self.last_epoch) for lr, factor in pairs]
 
     def state_dict(self) -> dict[str, Any]:
-        held = [None if inspect.isroutine(f) else dict(vars(f)) for f in self.lr_lambdas]
+        held = [
+            None if inspect.isroutine(f) else dict(getattr(f, "__dict__", {}))
+            for f in self.lr_lambdas
+        ]
         return super().state_dict() | {"lr_lambdas": held}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

@@ -180,9 +180,10 @@ class Optimizer:
         for i, (p, fresh) in enumerate(state.items()):
             held = saved["state"].get(i, {})
             for name in self._made_when_needed:
-                fresh[name] = zeros_like(p)
-                if name not in held:
-                    del fresh[name]
+                if name in held:
+                    fresh[name] = zeros_like(p)
+                else:
+                    fresh.pop(name, None)
             given = {name: x for name, x in held.items() if name in fresh}
             check_shapes(f"optimizer's parameter {i}", fresh, given)
             for name, x in fresh.items():
