@@ -13,13 +13,13 @@ def composed(text: str) -> str:
 
 
 def read(path: Path) -> str:
-    advice = f"{path} is not UTF-8 text; save it as plain text, with the encoding UTF-8"
+    advice = "save it as plain text, with the encoding UTF-8"
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(advice) from error
-    if "\0" in text:  # UTF-16 and binary files can be valid UTF-8
-        raise ValueError(advice)
+        raise ValueError(f"{path} is not UTF-8 text; {advice}") from error
+    if "\0" in text:
+        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do; {advice}")
     return composed(text)
 
 

@@ -212,7 +212,7 @@ def test_text_is_the_same_however_it_was_saved(path, saved):
     ("content", "words"),
     [
         (TEXT.encode("utf-16"), "not UTF-8"),
-        (("plain " * 50).encode("utf-16-le"), "not UTF-8"),
+        (("plain " * 50).encode("utf-16-le"), "NUL bytes"),
         (("café " * 50).encode("cp1252"), "not UTF-8"),
         (b"", "too short: it has 0"),
         (b"ab" * 36, "has 72 characters, and needs 73"),
