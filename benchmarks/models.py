@@ -22,6 +22,12 @@ def _integers(high: int, *shape: int, seed: int) -> Array:
     return np.random.default_rng(seed).integers(high, size=shape)
 
 
+def _text(vocabulary: int, batch: int, length: int, seed: int) -> Array:
+    """Each token is near the last. On pure noise, a wrong model too would score log(vocabulary)."""
+    strides = _integers(3, batch, length + 1, seed=seed)
+    return (_integers(vocabulary, batch, 1, seed=seed) + strides.cumsum(1)) % vocabulary
+
+
 def _affine(name: str, *shape: int) -> Shapes:
     return {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
 
@@ -35,7 +41,7 @@ class GPT(NamedTuple):
     vocabulary: int = 65
 
     def data(self, seed: int) -> tuple[Array, ...]:
-        tokens = _integers(self.vocabulary, self.batch, self.length + 1, seed=seed)
+        tokens = _text(self.vocabulary, self.batch, self.length, seed)
         return tokens[:, :-1].copy(), tokens[:, 1:].flatten()
 
     def shapes(self) -> Shapes:
@@ -59,7 +65,7 @@ class LSTM(NamedTuple):
     vocabulary: int = 65
 
     def data(self, seed: int) -> tuple[Array, ...]:
-        tokens = _integers(self.vocabulary, self.length + 1, self.batch, seed=seed)
+        tokens = _text(self.vocabulary, self.batch, self.length, seed).T.copy()
         return tokens[:-1], tokens[1:].flatten()
 
     def shapes(self) -> Shapes:
