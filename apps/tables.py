@@ -1,138 +1,205 @@
-"""Reads numbers from a CSV file. Whatever is not plainly a number is an error that says where."""
+"""Reads a CSV file as text cells under column names, and finds columns in it."""
 
+import csv
 import io
-from collections.abc import Iterable
+import re
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any, NoReturn
 
 import numpy as np
+import pandas as pd
 
-MAX_CELLS = 50_000_000
-_THOUSANDS = r"[-+]?[1-9]\d{0,2}%s\d{3}"
+from needle.apps import table_cells
 
-
-def _key(name: str) -> str:
-    return " ".join(name.casefold().split())
-
-
-def _is_number(text: str) -> bool:
-    return text.lstrip("+-.")[:1].isdigit() and not text.lower().strip("+-.,e0123456789")
+MAX_CELLS = 100_000_000
+SAMPLE = 200  # rows that show how a file is laid out
+# A tie goes to the first, since the others' files may have commas and spaces in every row.
+SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 
 
 class Table:
-    """Text cells under their column names. Without a header, the names are "1", "2" and so on."""
+    """`cells` has a row for each row of data, indexed by its line in the file.
 
-    def __init__(self, path: Path) -> None:
-        import pandas
+    Without a header, `names` are "1", "2" and so on. What is not given is read from the file.
+    """
 
-        self.path, self.pandas = path, pandas
-        cells = self._read_cells()
-        filled = (cells != "").to_numpy()
-        cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
-        # A title is text in the first cell of a line of its own, above a table of several columns.
-        is_wide = (cells.iloc[:, 1:] != "").to_numpy().any(axis=1)
-        start = int(is_wide.argmax()) if len(cells) else 0
-        while start and _is_number("".join(cells.iloc[start - 1])):
-            start -= 1
-        cells = cells.iloc[start:]
-        self.has_header = len(cells) > 0 and not self._is_data(cells)
-        if self.has_header:
-            self.names = list(cells.iloc[0])
-            self.header_line, cells = cells.index[0] + 1, cells.iloc[1:]
-        else:
-            self.names = [str(i + 1) for i in range(cells.shape[1])]
-        if len(cells) == 0:
+    def __init__(
+        self,
+        path: Path,
+        separator: str | None = None,
+        encoding: str = "utf-8",
+        header: bool | None = None,
+    ) -> None:
+        self.path = path
+        lines = self._read_lines(encoding)
+        self.separator = separator or max(SEPARATORS, key=lambda s: _evenness(lines[:SAMPLE], s))
+        cells, widths = self._split(lines)
+        width = int(widths[widths > 0].mode().max())
+        text = (cells != "").to_numpy()
+        used = np.flatnonzero(text[widths == width].any(axis=0)).max(initial=0) + 1
+
+        # Titles and footnotes are words that are alone on their line, or comments.
+        wordy = ~cells[0].str.fullmatch(table_cells.FIGURE)
+        alone = (text.sum(axis=1) <= 1) & ~text[:, used - 1]
+        comment = cells[0].str.startswith("#") & (widths != width)
+        remark = (wordy & alone & (widths < width)) | comment | (widths == 0)
+        body = remark.index[~remark]
+        if len(body) == 0:
             raise ValueError(f"{path} has no rows of data")
-        if len(self.names) == 1:  # a blank line among the rows is then an empty cell
-            cells = cells.reindex(range(cells.index[0], cells.index[-1] + 1), fill_value="")
-        self.cells = cells
+        # Above a header, they may also be padded to the full width, or have a few cells.
+        top = (remark | (wordy & (alone | (widths < used - 1)))).idxmin()
+        self.has_header = self._is_header(cells.loc[top:]) if header is None else header
+        keep = (cells.index >= (top if self.has_header else body[0])) & (cells.index <= body[-1])
+        self.remarks = list(cells.index[~keep & text.any(axis=1)])
 
-    def _read_cells(self) -> Any:
+        if width > 1:  # with one column, a blank line is an empty cell
+            keep &= widths > 0
+            uneven = keep & ((widths < used) | text[:, width:].any(axis=1))
+            self._check_even(widths[uneven], width)
+        self.cells = cells.loc[keep, : width - 1]
+        self.names = [str(i + 1) for i in range(width)]
+        if self.has_header:
+            self.names, self.cells = list(self.cells.iloc[0]), self.cells.iloc[1:]
+        if len(self.cells) == 0:
+            raise ValueError(f"{path} has no rows of data")
+        self.exact: dict[str, list[int]] = defaultdict(list)
+        self.loose: dict[str, list[int]] = defaultdict(list)
+        for i, name in enumerate(self.names):
+            self.exact[name].append(i)
+            self.loose[_loosely(name)].append(i)
+
+    def _read_lines(self, encoding: str) -> list[str]:
+        advice = "name its --encoding, such as cp1252 or utf-16, or save it as CSV UTF-8"
         try:
-            text = self.path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{self.path} is not UTF-8 text; save it as CSV UTF-8") from error
+            text = self.path.read_text(encoding).removeprefix("\ufeff")
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(f"{self.path} is not {encoding} text; {advice}") from error
         if "\0" in text:
-            raise ValueError(f"{self.path} is not UTF-8 text; save it as CSV UTF-8")
-        lines = text.split("\n")
-        # Commas come last, since the others' files may have one in every number.
-        self.separator = max("\t;|,", key=lambda s: sum(s in line for line in lines[:1000]))
-        width = max(line.count(self.separator) for line in lines) + 1
-        if width * len(lines) > MAX_CELLS:
-            raise ValueError(f"{self.path} is past the limit of {MAX_CELLS:,} cells")
+            raise ValueError(f"{self.path} is not {encoding} text; {advice}")
+        if not text.strip():
+            raise ValueError(f"{self.path} has no rows of data")
+        return [line if line.strip(" ") else "" for line in text.rstrip("\n").split("\n")]
+
+    def _split(self, lines: list[str]) -> tuple[pd.DataFrame, pd.Series]:
+        """The cells, and how many each row has: pandas pads a short row without a sign."""
+        lines = _tidy(lines, self.separator)
+        rows = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        starts, widths = [1], []
         try:
-            cells = self.pandas.read_csv(
-                io.StringIO(text),
+            for row in rows:
+                widths.append(len(row))
+                starts.append(rows.line_num + 1)
+            if max(widths) * len(widths) > MAX_CELLS:
+                raise ValueError(f"it is past the limit of {MAX_CELLS:,} cells")
+            cells = pd.read_csv(
+                io.BytesIO("\n".join([*lines, ""]).encode()),
                 sep=self.separator,
-                names=range(width),
-                index_col=False,
+                names=range(max(widths)),
                 dtype=object,
                 na_filter=False,
                 skip_blank_lines=False,
                 skipinitialspace=True,
-            )
+                low_memory=False,
+            ).set_axis(starts[:-1])
+        except csv.Error as error:
+            problem = f"{error}; check its quotes, and --separator"
+            raise ValueError(f"{self.path}, line {starts[-1]}: {problem}") from error
         except ValueError as error:
-            raise ValueError(f"{self.path} is not a CSV file: {error}") from error
-        return cells.map(str.strip)
+            raise ValueError(f"cannot read {self.path}: {error}") from error
+        stripped = np.frompyfunc(str.strip, 1, 1)(cells.to_numpy())
+        return pd.DataFrame(stripped, cells.index, dtype=object), pd.Series(widths, cells.index)
 
-    def _is_data(self, cells: Any) -> bool:
-        """A first row with numbers is still a header if it has a word above a number."""
-        numbers = [_is_number(cell) for cell in cells.iloc[0]]
-        if len(numbers) > 2 and list(cells.iloc[0]) == [str(i) for i in range(len(numbers))]:
+    def _check_even(self, uneven: pd.Series, width: int) -> None:
+        if len(uneven):
+            found = listed([f"line {line} has {count}" for line, count in uneven.items()])
             raise ValueError(
-                f"{self.path}, line {cells.index[0] + 1}: 0, 1, 2 and so on could be a header or "
-                "data; give the columns names that are not numbers"
+                f"{self.path}: most lines have {width} cells {self.layout()}, but {found}; "
+                "mend them, or name the --separator"
             )
-        if any(numbers) and not all(numbers) and len(cells) > 1:
-            below = [_is_number(cell) for cell in cells.iloc[1]]
-            named = [
-                c for c, a, b in zip(cells.iloc[0], numbers, below, strict=True) if b and not a
-            ]
-            return not any(
-                c[:1].isalpha() and _key(c) not in ("nan", "na", "n/a", "null", "inf")
-                for c in named
-            )
-        return all(numbers)
 
-    def find(self, name: str) -> int:
-        """The position of a column. Letter case and spacing count only to break a tie."""
-        matches = [i for i, own in enumerate(self.names) if _key(own) == _key(name)]
-        if len(matches) > 1:
-            matches = [i for i in matches if self.names[i] == name] or matches
-        if len(matches) > 1:
-            raise ValueError(f"{self.path} has {len(matches)} columns named {name!r}")
-        if not matches:
-            listed = ", ".join(map(repr, self.names[:12])) + ", ..." * (len(self.names) > 12)
-            raise ValueError(f"{self.path} has no column {name!r}; it has {listed}")
-        return matches[0]
-
-    def numbers(self, columns: Iterable[int]) -> np.ndarray:
-        """These columns as a (rows, columns) array of finite float64."""
-        columns = list(columns)
-        for column in (column for column in columns if not self.names[column]):
-            line = (self.cells.iloc[:, column] != "").idxmax() + 1
+    def _is_header(self, cells: pd.DataFrame) -> bool:
+        """A header has words above columns of figures."""
+        sample = cells.iloc[:SAMPLE]
+        figures = sample.map(lambda cell: bool(table_cells.FIGURE.fullmatch(cell)))
+        words = ~figures & ~sample.isin(table_cells.GAPS)
+        numeric = figures.iloc[1:].sum() > words.iloc[1:].sum()
+        named = (words.iloc[0] & numeric).sum()
+        numbers = pd.to_numeric(sample.iloc[0][figures.iloc[0]], errors="coerce").to_numpy(float)
+        steps = np.diff(numbers)
+        if named >= len(numbers) or (named and (steps > 0).all()):
+            return True
+        counting = len(numbers) > (2 if 0 in numbers else 4) and (steps == 1).all()
+        is_year = sample.iloc[:2].map(lambda cell: bool(re.fullmatch(r"(19|20)\d\d", cell)))
+        years = (is_year.iloc[0] & ~is_year.iloc[-1]).sum() > 1
+        if named or counting or years:
             raise ValueError(
-                f"{self.path}, line {line}: column {column + 1} has a value, but no name in the "
-                f"header on line {self.header_line}; if it numbers the rows, use --drop ''"
+                f"{self.path}, line {cells.index[0]}: this could be a header or data; "
+                "say which with --header or --no-header"
             )
-        text = self.pandas.Series(self.cells.iloc[:, columns].to_numpy().ravel(), dtype=object)
+        return False
 
-        def fail(bad: np.ndarray, problem: str) -> NoReturn:
-            row, column = divmod(first := int(bad.argmax()), len(columns))
-            where = f"line {self.cells.index[row] + 1}, column {self.names[columns[column]]!r}"
-            what = f"{text[first][:40]!r} {problem}" if text[first] else "the cell is empty"
-            raise ValueError(f"{self.path}, {where}: {what}")
+    def layout(self) -> str:
+        return f"between {SEPARATORS.get(self.separator, repr(self.separator))}"
 
-        commas, points = (text.str.contains(mark, regex=False).to_numpy(bool) for mark in ",.")
-        values = self.pandas.to_numeric(text.str.replace(",", "."), errors="coerce").to_numpy(float)
-        if not np.isfinite(values).all():
-            fail(~np.isfinite(values), "is not a number; mend it, or --drop the column")
-        advice = "save the numbers with decimal points and no thousands separators"
-        if commas.any() and points.any():
-            rare, usual = sorted((commas, points), key=np.sum)
-            fail(rare, f"and {text[usual.argmax()]!r} differ in their decimal mark; {advice}")
-        # Semicolons go with decimal commas, and the other separators with decimal points.
-        marked, mark = (points, r"\.") if self.separator == ";" else (commas, ",")
-        if marked.any() and text[marked].str.fullmatch(_THOUSANDS % mark).all():
-            fail(marked, f"could be a decimal or thousands; {advice}, between commas")
-        return values.reshape(-1, len(columns))
+    def label(self, column: int) -> str:
+        """How to speak of a column: by its name if that is its own, and else by its number."""
+        name = self.names[column]
+        if not (self.has_header and name):
+            return f"column {column + 1}"
+        return repr(name) + f" (column {column + 1})" * (len(self.exact[name]) > 1)
+
+    def find(self, name: str) -> list[int]:
+        """The columns of this name; or else of this name in another case; or else this number."""
+        if found := self.exact[name] or self.loose[_loosely(name)]:
+            return found
+        if name.isdecimal() and 1 <= int(name) <= len(self.names):
+            return [int(name) - 1]
+        hint = "" if self.has_header else ", and no header, unless you give --header"
+        raise ValueError(
+            f"{self.path} has no column {name!r}: {self.layout()} (--separator), "
+            f"it has {listed([repr(own[:40]) for own in self.names], 12)}{hint}"
+        )
+
+    def counterpart(self, train: "Table", column: int, target: int) -> int:
+        """Where this test table has a column of `train`. It may have the target or lack it."""
+        if not self.has_header:
+            groups = [(list(range(len(train.names))), list(range(len(self.names))))]
+        else:
+            name = train.names[column]
+            groups = [(train.exact[name], self.exact[name])]
+            groups += [(train.loose[_loosely(name)], self.loose[_loosely(name)])]
+        for theirs, ours in groups:
+            for expected in theirs, [i for i in theirs if i != target]:
+                if len(expected) == len(ours):
+                    return ours[expected.index(column)]
+        if self.has_header and not ours:
+            raise ValueError(f"it has no column {name!r}")
+        what = f"columns named {name!r}" if self.has_header else "columns and no header"
+        raise ValueError(
+            f"it has {len(ours)} {what}, and {train.path} has {len(theirs)}: "
+            "they can be matched in order only if none but the target is missing"
+        )
+
+
+def listed(items: list[str], most: int = 5) -> str:
+    return ", ".join(items[:most]) + f" and {len(items) - most} more" * (len(items) > most)
+
+
+def _loosely(name: str) -> str:
+    return " ".join(name.casefold().split())
+
+
+def _tidy(lines: list[str], separator: str) -> list[str]:
+    """Columns that are aligned by blanks may be indented, and have tabs among the spaces."""
+    return [re.sub(r"\s+", " ", line.strip()) for line in lines] if separator == " " else lines
+
+
+def _evenness(lines: list[str], separator: str) -> int:
+    """How many of the lines a separator splits into the same number of cells, if that is not 1."""
+    rows = csv.reader(_tidy(lines, separator), delimiter=separator, skipinitialspace=True)
+    try:
+        widths = Counter(len(row) for row in rows if row)
+    except csv.Error:
+        return 0
+    width = max(widths, key=lambda width: (widths[width], width), default=1)
+    return widths[width] if width > 1 else 0

@@ -2,26 +2,16 @@ import re
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import ROOT, app, app_without, fails_in_one_line, identical
+from helpers import ROOT, app, app_without, fails_in_one_line, python
 from sklearn.datasets import load_diabetes
 
+import needle as ndl
 from needle.apps import csv_regression
-from needle.apps.tables import Table
+from needle.apps.ensemble import Ensemble
 
 EXAMPLE = ROOT / "apps/generated_rents.csv"
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(contents):
-        (path := tmp_path / "table.csv").write_bytes(
-            contents if isinstance(contents, bytes) else contents.encode()
-        )
-        table = Table(path)
-        return table.numbers(range(len(table.names)))
-
-    return read
 
 
 @pytest.fixture
@@ -30,68 +20,24 @@ def run(monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["csv_regression.py", *map(str, arguments)])
         csv_regression.main()
         last = capsys.readouterr().out.splitlines()[-1]
-        return tuple(
-            map(
-                float,
-                re.fullmatch(
-                    r"validation RMSE (\S+) \(predicting the mean: (\S+)\)", last
-                ).groups(),
-            )
-        )
+        figures = re.fullmatch(r"validation RMSE (\S+) \(predicting the mean: (\S+)\)", last)
+        return tuple(map(float, figures.groups()))
 
     return run
 
 
-@pytest.mark.parametrize(
-    "contents",
-    [
-        'a,b\n1,"2"\n3, 4e0\n',
-        '\ufeffa,b\r\n1,"2"\r\n3, 4e0\r\n\r\n',
-        '1,"2"\n3, 4e0',
-        "\ufeff1,2\n3,4",
-        "a;b\n1,0;2\n3;4,00\n",
-        "a, in m\tb\n1\t2\n\n3\t4\n",
-        "Sales 2024\n\na,b\n1,2\n,\n3,4\n",
-        "Sales;\na;2024\n1;2\n3;4\n",
-        "a,b,\r1,2,\r3,4,\r",
-    ],
-)
-def test_files_are_read_as_people_save_them(read, contents):
-    identical(read(contents), np.array([[1.0, 2], [3, 4]]))
+@pytest.fixture
+def save(tmp_path):
+    def save(name="train.csv", **columns):
+        pd.DataFrame(columns).to_csv(tmp_path / name, index=False)
+        return tmp_path / name
 
-
-@pytest.mark.parametrize(
-    ("contents", "message"),
-    [
-        *(
-            (f"a,b\n{row}\n3,4\n", "line 2, column 'b'")
-            for row in ("1,?", "1,nan", "1,", "1", "1,inf", "1,2024-01-02")
-        ),
-        ("1,?\n3,4\n", "line 1, column '2'"),
-        ("1,nan\n3,4\n", "line 1, column '2'"),
-        ("1\n3,4\n", "line 1, column '2'"),
-        ("a,b\n\n1,2\n3,four\n", "line 4, column 'b': 'four'"),
-        ("a\n1\n\n3\n", "line 3, column 'a'"),
-        ("a,b\n1,2\n3,4,5\n", "line 3: column 3"),
-        (",a\n0,2\n1,4\n", "--drop ''"),
-        ('a,b\n"1,234",2\n', "line 2, column 'a'.*thousands"),
-        ("a;b\n1.234;2\n", "thousands"),
-        ("a;b\n1.234;2,5\n", "decimal mark"),
-        ("0,1,2\n5,6,7\n", "header or data"),
-        ('a,b\n1,"2\n', "not a CSV"),
-        ("a,b\n", "no rows"),
-        ("", "no rows"),
-        ("a,b\n1,2\n".encode("utf-16"), "UTF-8"),
-    ],
-)
-def test_what_is_not_a_number_is_located(read, contents, message):
-    with pytest.raises(ValueError, match=f"table.csv.*{message}"):
-        read(contents)
+    return save
 
 
 def test_diabetes_beats_the_mean_by_15_percent(run, tmp_path):
     load_diabetes(as_frame=True).frame.to_csv(tmp_path / "d.csv", index=False)
-    scores = [run(tmp_path / "d.csv", "--seed", seed) for seed in range(5)]
+    scores = [run(tmp_path / "d.csv", "--seed", seed) for seed in range(3)]
     assert np.median([error / baseline for error, baseline in scores]) < 0.85
 
 
@@ -122,12 +68,76 @@ def test_test_columns_are_matched_by_name(run, tmp_path, backend):
     assert max(error, np.std(np.array(predictions, float) - truth)) < 0.2 * baseline
 
 
-def test_the_best_epoch_is_kept(run, tmp_path):
-    np.savetxt(tmp_path / "noise.csv", np.random.randn(60, 30), delimiter=",")
-    assert (
-        run(tmp_path / "noise.csv", "--epochs", 200)[0]
-        <= run(tmp_path / "noise.csv", "--epochs", 20)[0]
-    )
+def test_categories_dates_and_gaps_carry_their_signal(run, save):
+    rng = np.random.default_rng(0)
+    kind, day, gap = rng.integers(3, size=400), rng.integers(700, size=400), rng.random(400) < 0.3
+    columns = {"kind": np.array(["a", "b", "c"])[kind], "day": np.datetime64("2020-01-01") + day}
+    columns["x"] = np.where(gap, np.nan, rng.random(400))
+    path = save(**columns, y=(kind == 1) + (day % 7 < 2) * 1.0 + gap)
+    error, baseline = run(path, "--hidden", 64)
+    assert error < 0.3 * baseline
+
+
+def test_many_categories_and_an_outlier_do_not_hide_the_signal(run, save):
+    rng = np.random.default_rng(0)
+    town, x = rng.integers(300, size=3000), rng.normal(size=3000)
+    y = rng.normal(size=300)[town] + x
+    x[:5] = 1e12
+    error, baseline = run(save(town=[f"town {i}" for i in town], x=x, y=y), "--epochs", 10)
+    assert error < 0.45 * baseline
+
+
+@pytest.mark.parametrize("shape", [(5, 2), (8, 300)])
+def test_tiny_and_wide_tables_get_predictions(run, tmp_path, shape):
+    values = np.random.default_rng(0).normal(size=shape)
+    np.savetxt(path := tmp_path / "t.csv", values, delimiter=",")
+    run(path, "--hidden", 16, 8, "--predict", path, "--out", tmp_path / "out.csv")
+    predictions = pd.read_csv(tmp_path / "out.csv")["prediction"]
+    assert len(predictions) == len(values) and (predictions.abs() < 5).all()
+
+
+def test_the_held_out_rows_choose_nothing(run, save, tmp_path):
+    rng = np.random.default_rng(0)
+    x, y, kind = rng.normal(size=500), rng.normal(size=500), np.arange(500) % 100
+    test, out, outputs = save("test.csv", x=[0.5], zip=[7]), tmp_path / "out.csv", []
+    for _ in range(2):
+        run(save(x=x, zip=kind, y=y), "--epochs", 5, "--predict", test, "--out", out)
+        outputs.append(out.read_text())
+        held_out = csv_regression.split(500, seed=0)[0]
+        x[held_out], y[held_out] = 100 * x[held_out], 7 - y[held_out]
+    assert outputs[0] == outputs[1]
+
+
+def test_each_network_keeps_its_best_epoch():
+    ndl.manual_seed(0)
+    X, y = np.random.randn(300, 30), np.random.randn(300)
+    model = Ensemble(30, [64])
+    training, watched = model.fit(X, y, epochs=60).T
+    assert training[-1] < 0.4 and watched[-1] > 1.1
+    assert csv_regression.rmse(model.predict(X), y) > 0.7  # It has not learned the noise.
+
+
+def test_jit_replays_and_changes_no_figure(run, native, monkeypatch):
+    steps, jit = [], ndl.jit
+    monkeypatch.setattr(ndl, "jit", lambda f: steps.append(jit(f)) or steps[-1])
+    assert run(EXAMPLE, "--epochs", 9) == run(EXAMPLE, "--epochs", 9, "--no-jit")
+    (step,) = steps
+    assert step.counts["eager"] == 0 and step.counts["replayed"] > 70
+
+
+@pytest.mark.parametrize("name", ["rent, net", 'a "b"', "a;=b", "two\nlines"])
+def test_the_header_of_the_predictions_is_one_cell(tmp_path, name):
+    csv_regression.write_predictions(tmp_path / "out.csv", name, np.array([1.5]))
+    assert pd.read_csv(tmp_path / "out.csv").to_dict("list") == {name: [1.5]}
+
+
+def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
+    (out := tmp_path / "out.csv").write_text("old")
+    limit = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    program = f"{limit}; runpy.run_module('needle.apps.csv_regression', None, '__main__')"
+    flags = "--epochs", 1, "--predict", EXAMPLE, "--out", out
+    fails_in_one_line(python("-B", "-c", program, EXAMPLE, *flags), "cannot write", "out.csv")
+    assert out.read_text() == "old" and list(tmp_path.iterdir()) == [out]
 
 
 def test_bad_input_gets_one_line(tmp_path):

@@ -1,6 +1,6 @@
 """Feeds damaged files to a reader, under a memory cap: only clear errors may come out.
 
-Usage: fuzz_readers.py idx|checkpoint FILES [SECONDS]
+Usage: fuzz_readers.py idx|checkpoint|csv FILES [SECONDS]
 """
 
 import collections
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import needle as ndl
-from needle.apps import checkpoints
+from needle.apps import checkpoints, csv_regression, table_dataset, table_features
 
 rng = random.Random(0)
 EDGES = [0, 1, 2, 255, 2049, 2051, 2**15, 2**24, 2**30, 2**31, 2**32 - 1]
@@ -115,8 +115,34 @@ def checkpoint(path):
     return attempt
 
 
+def csv(path):
+    test = path.with_name("test")
+    options = csv_regression.parse([str(path), "--predict", str(test), "--out", str(test)])
+    rows = [f'{i}.5,{"ab"[i % 2]},{10 + i}/1/2024,"${i},000",1:0{i},{i % 4}' for i in range(1, 9)]
+    pieces = [*'",;\t \n\r#%$(-.:/e0', "", "NA", "1e999", "9" * 30, "1,5", "May", "\ufeff", "\x1c"]
+
+    def damage_text(data):
+        text = data.decode()
+        for _ in range(rng.randrange(1, 4)):
+            at = rng.randrange(len(text) + 1)
+            text = text[:at] + rng.choice(pieces) + text[at + rng.choice([0, 0, 1, 5]) :]
+        return text.encode()
+
+    def attempt():
+        good = "\n".join(["x,kind,day,cost,time,y"] * rng.randrange(2) + rows).encode()
+        victim = rng.choice([path, test])
+        for file in path, test:
+            damage = rng.choice([damage_bytes, damage_text, damage_text])
+            file.write_bytes(damage(good) if file == victim else good)
+        data = table_dataset.load(options)
+        inputs = table_features.encode(data.columns, np.arange(len(data.target)), data.target)
+        assert np.isfinite(inputs).all() and np.isfinite(data.target).all()
+
+    return attempt
+
+
 with tempfile.TemporaryDirectory() as folder:
-    attempt = {"idx": idx, "checkpoint": checkpoint}[sys.argv[1]](Path(folder) / "file")
+    attempt = {"idx": idx, "checkpoint": checkpoint, "csv": csv}[sys.argv[1]](Path(folder) / "file")
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + (256 << 20),) * 2)
     outcomes = collections.Counter()

@@ -1,0 +1,116 @@
+"""Decides what each column of a table holds, reads it, and keeps an account of what it did."""
+
+import re
+from argparse import Namespace
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from needle.apps import table_cells
+from needle.apps.table_cells import Reading
+from needle.apps.tables import Table, listed
+
+# Whole numbers under such a name are labels, not amounts.
+LABEL_NAME = re.compile(
+    r"(?i:^(|index|unnamed: 0|row ?names)$|(^|[\W_])(id|zip|(zip|post|postal).?code)$)|[a-z]I[dD]$"
+)
+
+
+@dataclass
+class Column:
+    kind: str  # numbers, dates, times or categories
+    values: np.ndarray  # floats with NaN for a gap, or for categories, text with "" for a gap
+    signs: set[str]
+    order: str | None
+
+
+class Reader:
+    """Reads one table's columns. Faults are gathered, so that one run can name them all."""
+
+    def __init__(self, table: Table, options: Namespace) -> None:
+        self.table, self.cells, self.order = table, table.cells, options.dates
+        self.gaps = table_cells.GAPS | set(options.missing)
+        sample = pd.Series(pd.unique(table.cells.to_numpy().flat[:5000]), dtype=object)
+        self.decimal = options.decimal or table_cells.decimal_mark(sample)
+        self.faults: list[str] = []
+        self.notes: dict[str, list[str]] = defaultdict(list)
+        self.skip(table.remarks, "titles or footnotes")
+
+    def skip(self, lines: list[int], reason: str) -> None:
+        if lines:
+            self.cells = self.cells.drop(lines, errors="ignore")
+            self.notes[f"lines skipped, as {reason}"] += map(str, lines)
+
+    def note(self, what: str, column: int, count: int | None = None) -> None:
+        if count != 0:
+            self.notes[what].append((f"{count} in " if count else "") + self.table.label(column))
+
+    def fault(self, column: int, problem: str) -> None:
+        self.faults.append(f"{self.table.label(column)} {problem}")
+
+    def read(self, column: int, kind: str | None = None, order: str | None = None) -> Column:
+        """Read a column as `kind`, or as what it seems to hold."""
+        codes, texts = pd.factorize(self.cells[column].to_numpy())
+        _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
+        # Each text is read once, and known by the first line that has it.
+        distinct = pd.Series(texts, self.cells.index[firsts], dtype=object)
+        filled = ~distinct.isin(self.gaps).to_numpy()
+        cells, order = distinct[filled], order or self.order
+        if kind is None and self._holds_labels(column, cells):
+            kind = "categories"
+        for tried in [kind] if kind else ["numbers", "dates", "times", "categories"]:
+            reading = self._parse(cells, tried, order)
+            if _mostly_read(reading.values.notna().to_numpy(), counts[filled]):
+                break
+
+        strays = cells[reading.values.isna()]
+        if len(strays):
+            found = listed([f"{cell[:40]!r} on line {line}" for line, cell in strays.items()])
+            self.fault(column, f"should hold {tried}, but has {found}")
+        if reading.doubt:
+            self.fault(column, reading.doubt)
+        signs = self._signs(column, cells) if tried == "numbers" else set()
+        values = reading.values.reindex(distinct.index)
+        values = values.fillna("") if tried == "categories" else values.astype(float)
+        return Column(tried, values.to_numpy()[codes], signs, reading.order)
+
+    def _holds_labels(self, column: int, cells: pd.Series) -> bool:
+        named = LABEL_NAME.search(self.table.names[column])
+        return bool(named and cells.str.fullmatch(r"[-\d]+(\.0)?").all())
+
+    def _parse(self, cells: pd.Series, kind: str, order: str | None) -> Reading:
+        if kind == "categories":
+            return Reading(table_cells.categories(cells))
+        if kind == "dates":
+            return table_cells.dates(cells, order)
+        if kind == "times":
+            return Reading(table_cells.times(cells))
+        return table_cells.numbers(cells, self.decimal, self.table.separator)
+
+    def _signs(self, column: int, cells: pd.Series) -> set[str]:
+        signs = table_cells.signs(cells)
+        if len(signs) > 1:
+            self.fault(column, f"mixes {' and '.join(sorted(signs))}")
+        elif signs == {"%"} and len(bare := cells[~cells.str.contains("%") & (cells != "0")]):
+            self.fault(column, f"has percentages, but {bare.iloc[0]!r} on line {bare.index[0]}")
+        return signs
+
+    def summary(self) -> list[str]:
+        table = self.table
+        shape = f"{len(table.cells)} rows of {len(table.names)} columns {table.layout()}"
+        lines = [f"{table.path}: {shape}, with {'a' if table.has_header else 'no'} header"]
+        for what, items in self.notes.items():
+            lines.append(f"  {what}: {listed(items, 50 if 'left out' in what else 6)}")
+        return lines
+
+
+def _mostly_read(read: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether the texts that were not read are strays, rather than a sign of another kind."""
+    if read.all():
+        return True
+    share, words = np.average(read, weights=counts), counts[~read]
+    is_scale = len(counts) <= 12 and words.min() >= 5  # such as 0, 1, 2 and 3+
+    is_code = len(words) > 5 and share < 0.8  # such as 113803 and PC 17599
+    return (share >= 0.5 or read.mean() > 0.5) and not (is_scale or is_code)
