@@ -1,7 +1,9 @@
 """Learns to predict one column of a CSV file from the others."""
 
+import io
 import math
 import os
+import sys
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -103,6 +105,8 @@ def main() -> None:
     data = table_dataset.load(options)
     y = data.target
     held_out, used = split(len(y), options.seed)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that it cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(*data.summary, sep="\n")
     print(
         f"predicting {data.target_label} from {len(data.columns)} columns: "

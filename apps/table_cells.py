@@ -19,7 +19,7 @@ _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _GROUPED = r"[1-9]\d{0,2}((,\d\d)*,\d{3}|([,\s'\u2019]\d{3})+)(\.\d*)?"
 _MONTH = r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b"
 _CLOCK = r"(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?(?:([ap])\.?m\.?)?"
-_YEAR_FIRST = r"\d{4}([-/.]\d\d?){2}([ t].*)?|\d{4}[-/]\d\d|\d{8}t\d{4}.*"
+_YEAR_FIRST = r"\d{4}[-/.](0?\d|1[0-2])[-/.]\d\d?([ t].*)?|\d{4}[-/]\d\d|\d{8}t\d{4}.*"
 _SPELLED = rf"(?=.*{_MONTH})(?=.*(\d{{4}}|\d\D+\d\d)).{{6,40}}"
 _YEAR_LAST = r"^(\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d))(?:,? (.*))?$"
 
@@ -83,7 +83,7 @@ def signs(cells: pd.Series) -> set[str]:
 
 def categories(cells: pd.Series) -> pd.Series:
     """Case and spacing do not make another category, nor does writing 1 as 001, 1.0 or True."""
-    words = cells.str.casefold().str.replace(r"\s+", " ", regex=True)
+    words = cells.str.normalize("NFKC").str.casefold().str.replace(r"\s+", " ", regex=True)
     return words.str.replace(r"^0*(\d+)(\.0+)?$", r"\1", regex=True).replace(_TRUTHS)
 
 

@@ -76,6 +76,9 @@ def _read_target(train: Reader, target: int) -> np.ndarray:
     elif len(y) > MIN_ROWS and y[-1] > 2 * np.abs(y[:-1]).max() and np.isclose(y[-1], y[:-1].sum()):
         train.skip([train.cells.index[-1]], "a total of the others")
         return y[:-1]
+    elif len(y) > 20 and (squares := (y - y.mean()) ** 2).max() > squares.sum() / 2:
+        line = train.cells.index[squares.argmax()]
+        train.notes["kept, though its target outweighs all the others"].append(f"line {line}")
     return y
 
 

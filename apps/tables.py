@@ -15,6 +15,7 @@ MAX_CELLS = 100_000_000
 SAMPLE = 200  # rows that show how a file is laid out
 # A tie goes to the first, since the others' files may have commas and spaces in every row.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+_DECIMAL_COMMAS = re.compile(r" *-?\d+(,\d+)?( +-?\d+(,\d+)?)+ *")  # such as 1,5 2,25
 
 
 class Table:
@@ -196,6 +197,8 @@ def _tidy(lines: list[str], separator: str) -> list[str]:
 
 def _evenness(lines: list[str], separator: str) -> int:
     """How many of the lines a separator splits into the same number of cells, if that is not 1."""
+    if separator == "," and all(map(_DECIMAL_COMMAS.fullmatch, filter(None, lines))):
+        return 0
     rows = csv.reader(_tidy(lines, separator), delimiter=separator, skipinitialspace=True)
     try:
         widths = Counter(len(row) for row in rows if row)

@@ -50,6 +50,7 @@ def last_rows(data, count):
         PLAIN.replace(",", ";").replace("7", "7,0"),
         PLAIN.replace("b", "2024"),
         PLAIN.removeprefix("a,b,y\n"),
+        PLAIN.removeprefix("a,b,y\n").replace(",", ",0 "),
         "Sales in 2024\n\n" + PLAIN + "\nSource: a survey\n",
         "Sales,,\n,,\n" + PLAIN + ",,\nSource: a survey,,\n",
         "sep=;\n" + PLAIN.replace(",", ";"),
@@ -107,6 +108,7 @@ def test_an_error_names_the_flag_that_settles_it(load, text, message, flags):
         (table_of(["1/2/2024", "3/4/2024", "5/5/2024"]), "line 2.*--dates dmy or --dates mdy"),
         (table_of(["13/1/2024", "14/1/2024", "1/15/2024"]), "dates, but has '1/15/2024'"),
         (table_of(["2024-02-28", "2024-02-29", "2024-02-30"]), "dates, but has '2024-02-30'"),
+        (table_of(["2024-02-28", "2024-02-29", "2024-13-01"]), "dates, but has '2024-13-01'"),
         (table_of(["1:02:03", "59:30", "1:10:00"]), "times, but has '59:30'"),
     ],
 )
@@ -186,6 +188,11 @@ def test_the_summary_accounts_for_every_column_and_row(load):
     ]
 
 
+def test_a_target_that_dwarfs_the_rest_is_pointed_out(load):
+    summary = load(PLAIN + "1,1,99999\n" + PLAIN[6:] * 4).summary
+    assert "  kept, though its target outweighs all the others: line 7" in summary
+
+
 def test_repeated_names_are_matched_in_order(load):
     train = PLAIN.replace("a,b,y", "v,v,v")
     same(last_rows(load(train, test="v,v\n5,6\n"), 1), [[5, 6]])
@@ -221,6 +228,11 @@ def test_every_test_row_is_kept(load):
         data = load(train, test=test)
         same(np.array([column.values[5:] for column in data.columns]).T, expected)
     same(load(PLAIN, "--drop", "b", test='a\n1\n\n2\n""\n').columns[0].values[5:], [1, NAN, 2, NAN])
+
+
+@pytest.mark.parametrize("cells", [["1.5", "2"], ["2024-01-01", "2024-01-02"], ["1:00", "2:00"]])
+def test_a_test_column_may_be_empty(load, cells):
+    same(last_rows(load(table_of(cells * 2), test="x,z\n,1\n"), 1), [[NAN, 1]])
 
 
 def test_a_test_file_keeps_to_the_training_units(load):
