@@ -26,6 +26,7 @@ LAYERS = [
     ("nn", "optim", "data"),
     ("debug", "distributed"),
     ("apps",),
+    ("torch",),
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 SOURCES = sorted(set((ROOT / "needle").rglob("*.py")) - {ROOT / "needle/__init__.py"})
@@ -51,12 +52,13 @@ def test_imports_point_down():
         if name.startswith("needle.") and HEIGHT[name.split(".")[1]] > HEIGHT[layer_of(path)]
     ]
     assert upward == [("methods.py", "needle.ops")]  # for type checkers alone
-    looking_up_late = {path.name for path in SOURCES if "needle" in imported(path)}
+    library = [path for path in SOURCES if layer_of(path) != "torch"]
+    looking_up_late = {path.name for path in library if "needle" in imported(path)}
     assert looking_up_late == {"methods.py", "operators.py", "leaf_methods.py", "readers.py"}
 
 
 def test_nothing_below_jit_knows_of_it():
-    below = [x for x in SOURCES if layer_of(x) not in ("tracing", "debug", "distributed")]
+    below = [x for x in SOURCES if layer_of(x) not in ("tracing", "debug", "distributed", "torch")]
     words = re.compile(r"\b(jit|jitted|recording|replay)\b", re.I)
     assert [path.name for path in below if words.search(path.read_text())] == []
 

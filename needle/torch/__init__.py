@@ -1,0 +1,79 @@
+"""PyTorch's exact spelling, on needle: `import needle.torch as torch`. See docs/pytorch.md.
+
+A call has PyTorch's meaning or raises. Nothing else in needle imports this package, and importing
+it changes nothing there.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from needle.backend_cpu import get_num_threads, set_num_threads
+from needle.ops import (
+    abs, all, allclose, any, argmax, argmin, argsort, broadcast_to, cat, chunk, clamp, clip, cos,
+    diag, einsum, equal, erf, exp, expm1, flatten, flip, floor, floor_divide, gather, isfinite,
+    isnan, log, log1p, logsumexp, masked_fill, matmul, maximum, minimum, norm, permute, relu,
+    remainder, reshape, roll, round, rsqrt, scatter, scatter_add, sigmoid, sign, sin, sort, split,
+    sqrt, squeeze, stack, tanh, topk, transpose, tril, triu, unbind, unsqueeze,
+)  # fmt: skip
+from needle.torch import autograd, distributions, nn, optim, utils
+from needle.torch.absent import explaining_absence, lacks
+from needle.torch.autograd import (
+    enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled,
+)  # fmt: skip
+from needle.torch.compiler import compile
+from needle.torch.factories import *
+from needle.torch.functions import *
+from needle.torch.hardware import (
+    accelerator, amp, autocast, backends, cuda, device, distributed, mps, onnx, xpu,
+)  # fmt: skip
+from needle.torch.serialization import load, save
+from needle.torch.tensors import (
+    BoolTensor, ByteTensor, DoubleTensor, FloatTensor, IntTensor, LongTensor, Size, Tensor,
+    as_tensor, tensor,
+)  # fmt: skip
+
+__version__ = "2.13.0+needle"  # the PyTorch whose meanings these are
+
+dtype, finfo, iinfo = np.dtype, np.finfo, np.iinfo
+float32, float64, bool = map(dtype, ("float32", "float64", "bool"))
+uint8, int8, int16, int32, int64 = map(dtype, ("uint8", "int8", "int16", "int32", "int64"))
+float, double, short, int, long = float32, float64, int16, int32, int64
+# These are only names: no tensor holds them.
+float16, bfloat16 = dtype("float16"), dtype([("bfloat16", "V2")])
+half, complex64, complex128 = float16, dtype("complex64"), dtype("complex128")
+
+e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
+concat = concatenate = cat
+multiply, divide, subtract = mul, div, sub
+clone, numel, is_floating_point = Tensor.clone, Tensor.numel, Tensor.is_floating_point
+
+
+def is_tensor(obj: Any) -> Any:
+    return isinstance(obj, Tensor)
+
+
+def get_default_dtype() -> Any:
+    return float32
+
+
+def set_default_dtype(d: Any) -> None:
+    if d != float32:
+        raise NotImplementedError(lacks(f"{d} as the default") + "; pass dtype=, or use .double()")
+
+
+def set_float32_matmul_precision(precision: str) -> None:
+    """This allows less precision, and needle always gives the most."""
+
+
+def use_deterministic_algorithms(mode: Any, *, warn_only: Any = False) -> None:
+    """needle has no others."""
+
+
+_NOT_PYTORCHS = {
+    "Any", "absent", "compiler", "explaining_absence", "factories", "functions", "hardware",
+    "indexing", "lacks", "math", "np", "serialization", "tensors",
+}  # fmt: skip
+__all__ = [name for name in dir() if name[0] != "_" and name not in _NOT_PYTORCHS]
+__getattr__ = explaining_absence(__name__)

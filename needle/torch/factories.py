@@ -1,0 +1,133 @@
+"""Ways to make a tensor, random ones among them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+import needle as ndl
+from needle.torch import functions, hardware
+from needle.torch.absent import meaningful
+from needle.torch.functions import Function
+from needle.torch.tensors import Tensor, adopt, as_tensor
+
+__all__ = [
+    "Generator", "arange", "bernoulli", "cartesian_prod", "empty", "empty_like", "eye",
+    "from_numpy", "full", "full_like", "linspace", "manual_seed", "meshgrid", "multinomial",
+    "normal", "ones", "ones_like", "rand", "rand_like", "randint", "randn", "randn_like",
+    "randperm", "where", "zeros", "zeros_like",
+]  # fmt: skip
+
+
+class Generator:
+    """A stream of random numbers apart from np.random's, which is the default."""
+
+    def __init__(self, device: Any = "cpu") -> None:
+        hardware.usable(device)
+        self.manual_seed(0)
+
+    def manual_seed(self, seed: int) -> Self:
+        self.state = np.random.RandomState(int(seed) % 2**32).get_state()
+        return self
+
+
+def manual_seed(seed: int) -> None:
+    ndl.manual_seed(int(seed) % 2**32)
+
+
+def with_generator(draw: Function) -> Function:
+    """`draw` uses np.random. Let it take `generator=`, whose state then stands in."""
+
+    @functools.wraps(draw)
+    def drawing(*args: Any, generator: Generator | None = None, **kwargs: Any) -> Any:
+        if generator is None:
+            return draw(*args, **kwargs)
+        default = np.random.get_state()
+        try:
+            np.random.set_state(generator.state)
+            return draw(*args, **kwargs)
+        finally:
+            generator.state = np.random.get_state()
+            np.random.set_state(default)
+
+    return drawing
+
+
+def _factory(make: Any) -> Function:
+    @functools.wraps(make)
+    def making(*args: Any, device: Any = None, **options: Any) -> Tensor:
+        if "size" in options and not args and "high" not in options:
+            args = (options.pop("size"),)
+        return adopt(make(*args, device=hardware.usable(device), **meaningful(options)))
+
+    return making
+
+
+def _full(size: Any, fill_value: Any, **options: Any) -> Any:
+    return ndl.full(size, fill_value, **options)
+
+
+def _full_like(input: Tensor, fill_value: Any, *, dtype: Any = None, **options: Any) -> Any:
+    return ndl.full(input.shape, fill_value, dtype=dtype or input.dtype, **options)
+
+
+def _randint(*args: Any, **options: Any) -> Any:
+    return ndl.randint(*args or [options.pop("low", 0)], **options)
+
+
+arange, eye, linspace = map(_factory, (ndl.arange, ndl.eye, ndl.linspace))
+zeros, ones, full = map(_factory, (ndl.zeros, ndl.ones, _full))
+zeros_like, ones_like, full_like = map(_factory, (ndl.zeros_like, ndl.ones_like, _full_like))
+empty, empty_like = zeros, zeros_like
+rand, randn, randint, randperm, rand_like, randn_like = (
+    with_generator(_factory(draw))
+    for draw in (ndl.rand, ndl.randn, _randint, ndl.randperm, ndl.rand_like, ndl.randn_like)
+)
+bernoulli, multinomial = with_generator(ndl.bernoulli), with_generator(ndl.multinomial)
+
+
+def from_numpy(ndarray: Any) -> Tensor:
+    if not isinstance(ndarray, np.ndarray):
+        raise TypeError(f"from_numpy takes an ndarray, not {type(ndarray).__name__}")
+    return as_tensor(ndarray)
+
+
+def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+    """As in PyTorch, no gradient passes through the draw."""
+    with ndl.no_grad():
+        noise = randn(size, **options) if size is not None else randn_like(mean + std, **options)
+        return (noise * std + mean).requires_grad_(noise.requires_grad)
+
+
+def meshgrid(*tensors: Any, indexing: Any = "ij") -> tuple[Tensor, ...]:
+    vectors = tensors[0] if isinstance(tensors[0], Sequence) else tensors
+    places = np.meshgrid(*(np.arange(x.numel()) for x in vectors), indexing=indexing)
+    return tuple(x.flatten()[place] for x, place in zip(vectors, places, strict=True))
+
+
+def cartesian_prod(*tensors: Tensor) -> Any:
+    columns = [x.flatten() for x in meshgrid(*tensors)]
+    return ndl.stack(columns, 1) if len(columns) > 1 else columns[0]
+
+
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    if input is None and other is None:
+        return functions.nonzero(condition, as_tuple=True)
+    return ndl.where(condition, input, other)
+
+
+def _uniform_(self: Tensor, low: float = 0, high: float = 1, /, **source: Any) -> Tensor:
+    return self.copy_(rand_like(self, **source) * (high - low) + low)
+
+
+def _normal_(self: Tensor, mean: float = 0, std: float = 1, **source: Any) -> Tensor:
+    return self.copy_(randn_like(self, **source) * std + mean)
+
+
+def _bernoulli_(self: Tensor, p: Any = 0.5, **source: Any) -> Tensor:
+    return self.copy_(rand(self.shape, **source) < p)
+
+
+for _method in _uniform_, _normal_, _bernoulli_, bernoulli, multinomial:
+    setattr(Tensor, _method.__name__.lstrip("_"), _method)

@@ -1,0 +1,123 @@
+"""PyTorch's questions about devices, and their true answers: there is a CPU, and nothing else."""
+
+from __future__ import annotations
+
+from abc import ABC
+from contextlib import ContextDecorator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from needle.backend import Device, devices
+from needle.torch.absent import lacks, namespace
+
+
+@dataclass(frozen=True, init=False)
+class device(ABC):
+    """`device("cpu")` is needle's default backend. Any other is only a name, and cannot be used."""
+
+    type: str
+    index: int | None
+
+    def __new__(cls, type: Any, index: int | None = None) -> Any:
+        if not isinstance(type, int | str):
+            return type
+        name, _, number = (f"cuda:{type}" if isinstance(type, int) else type).partition(":")
+        if name == "cpu":
+            return devices.device()
+        self = super().__new__(cls)
+        vars(self).update(type=name, index=int(number) if number else index)
+        return self
+
+    def __repr__(self) -> str:
+        return self.type if self.index is None else f"{self.type}:{self.index}"
+
+
+device.register(Device)
+
+
+def usable(name: Any) -> Device | None:
+    """The backend that a `device=` argument stands for."""
+    if name is None or type(name) is Device:
+        return name
+    if isinstance(found := device(name), Device):
+        return found
+    raise RuntimeError(f"cannot use the device {found}: needle has no GPU backend; use 'cpu'")
+
+
+class autocast(ContextDecorator):
+    """Does nothing, as in PyTorch when it is not enabled or its device is absent."""
+
+    def __init__(
+        self, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+    ) -> None:
+        if enabled and device_type == "cpu":
+            raise NotImplementedError(lacks("torch.autocast to bfloat16 or float16"))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+class GradScaler:
+    """Scales by 1, as in PyTorch when it is not enabled or its device is absent."""
+
+    def __init__(self, device: str = "cuda", *, enabled: bool = True, **scaling: Any) -> None:
+        if enabled and device == "cpu":
+            raise NotImplementedError(lacks("a GradScaler for float16"))
+
+    def scale(self, outputs: Any) -> Any:
+        return outputs
+
+    def step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        return optimizer.step(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    is_enabled = staticmethod(lambda: False)
+    unscale_ = update = load_state_dict = staticmethod(lambda *args, **kwargs: None)
+
+
+def _no(*args: Any, **kwargs: Any) -> bool:
+    return False
+
+
+def _for_each_gpu(*args: Any) -> None:
+    """There are none."""
+
+
+_no_devices = {"is_available": _no, "device_count": lambda: 0}
+_seeds = {"manual_seed": _for_each_gpu, "manual_seed_all": _for_each_gpu}
+
+amp = namespace("amp", autocast=autocast, GradScaler=GradScaler)
+accelerator = namespace(
+    "accelerator", current_accelerator=lambda check_available=False: None, **_no_devices
+)
+cuda = namespace(
+    "cuda", "FloatTensor", "LongTensor", "current_device", "set_device", "synchronize",
+    amp=namespace(
+        "cuda.amp",
+        autocast=lambda enabled=True, **options: autocast("cuda", enabled=enabled, **options),
+        GradScaler=partial(GradScaler, "cuda"),
+    ),
+    is_bf16_supported=_no, empty_cache=_for_each_gpu, **_no_devices, **_seeds,
+)  # fmt: skip
+mps = namespace("mps", **_no_devices)
+xpu = namespace("xpu", **_no_devices)
+# Programs assign settings here. They are for a GPU, and so change nothing, as in PyTorch on a CPU.
+backends = namespace(
+    "backends",
+    cuda=namespace("backends.cuda", is_built=_no, matmul=namespace("backends.cuda.matmul")),
+    cudnn=namespace(
+        "backends.cudnn", is_available=_no, enabled=False, benchmark=False, deterministic=False
+    ),
+    mps=namespace("backends.mps", is_available=_no, is_built=_no),
+)
+distributed = namespace(
+    "distributed", "all_reduce", "barrier", "destroy_process_group", "get_rank", "get_world_size",
+    "init_process_group", is_available=_no, is_initialized=_no,
+)  # fmt: skip
+onnx = namespace("onnx", "export")

@@ -1,0 +1,114 @@
+"""Starting weights, written in place. A weight's axes are (out, in, ...)."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import needle as ndl
+from needle.torch.absent import explaining_absence
+from needle.torch.factories import eye, randn
+
+__all__ = [
+    "calculate_gain", "constant_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_",
+    "ones_", "orthogonal_", "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_",
+    "zeros_",
+]  # fmt: skip
+__getattr__ = explaining_absence(__name__)
+
+_GAINS = {"linear": 1, "sigmoid": 1, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    if nonlinearity == "leaky_relu":
+        return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
+    if nonlinearity not in _GAINS and not nonlinearity.startswith("conv"):
+        raise ValueError(f"unknown nonlinearity {nonlinearity!r}")
+    return _GAINS.get(nonlinearity, 1)
+
+
+def _calculate_fan_in_and_fan_out(tensor: Any) -> tuple[int, int]:
+    """Private in PyTorch too, but programs call it."""
+    if tensor.ndim < 2:
+        raise ValueError(f"a weight of shape {tensor.shape} has no fan-in and fan-out")
+    window = math.prod(tensor.shape[2:])
+    return tensor.shape[1] * window, tensor.shape[0] * window
+
+
+@ndl.no_grad()
+def constant_(tensor: Any, val: Any) -> Any:
+    return tensor.copy_(val)
+
+
+def zeros_(tensor: Any) -> Any:
+    return constant_(tensor, 0)
+
+
+def ones_(tensor: Any) -> Any:
+    return constant_(tensor, 1)
+
+
+def eye_(tensor: Any) -> Any:
+    return constant_(tensor, eye(*tensor.shape))
+
+
+@ndl.no_grad()
+def uniform_(tensor: Any, a: float = 0.0, b: float = 1.0, generator: Any = None) -> Any:
+    return tensor.uniform_(a, b, generator=generator)
+
+
+@ndl.no_grad()
+def normal_(tensor: Any, mean: float = 0.0, std: float = 1.0, generator: Any = None) -> Any:
+    return tensor.normal_(mean, std, generator=generator)
+
+
+def trunc_normal_(
+    tensor: Any, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+) -> Any:
+    """Normal, cut off at the values a and b: draws outside them are made again."""
+    if math.erf((b - mean) / std / math.sqrt(2)) - math.erf((a - mean) / std / math.sqrt(2)) < 0.01:
+        raise ValueError(f"trunc_normal_: almost none of the distribution lies from {a} to {b}")
+    x = normal_(tensor, mean, std).detach()
+    while (outside := (x < a) | (x > b)).any():
+        x[outside] = x[outside].normal_(mean, std)
+    return tensor
+
+
+def _xavier_std(tensor: Any, gain: float) -> float:
+    return gain * math.sqrt(2 / sum(_calculate_fan_in_and_fan_out(tensor)))
+
+
+def xavier_uniform_(tensor: Any, gain: float = 1.0, generator: Any = None) -> Any:
+    bound = math.sqrt(3) * _xavier_std(tensor, gain)
+    return uniform_(tensor, -bound, bound, generator)
+
+
+def xavier_normal_(tensor: Any, gain: float = 1.0, generator: Any = None) -> Any:
+    return normal_(tensor, 0, _xavier_std(tensor, gain), generator)
+
+
+def _kaiming_std(tensor: Any, a: float, mode: str, nonlinearity: str) -> float:
+    if mode not in ("fan_in", "fan_out"):
+        raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    fan_in, fan_out = _calculate_fan_in_and_fan_out(tensor)
+    return calculate_gain(nonlinearity, a) / math.sqrt(fan_in if mode == "fan_in" else fan_out)
+
+
+def kaiming_uniform_(
+    tensor: Any, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> Any:
+    bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
+    return uniform_(tensor, -bound, bound)
+
+
+def kaiming_normal_(
+    tensor: Any, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> Any:
+    return normal_(tensor, 0, _kaiming_std(tensor, a, mode, nonlinearity))
+
+
+def orthogonal_(tensor: Any, gain: float = 1, generator: Any = None) -> Any:
+    sizes = len(tensor), math.prod(tensor.shape[1:])
+    q, r = np.linalg.qr(randn(max(sizes), min(sizes), generator=generator).double().numpy())
+    q *= np.sign(np.diag(r)) * gain  # without these signs, some matrices would be likelier
+    return constant_(tensor, (q if q.shape == sizes else q.T).reshape(tensor.shape))

@@ -1,0 +1,232 @@
+"""needle's layers, with PyTorch's Module, starting weights and weight layouts."""
+
+from typing import Any
+
+import needle as ndl
+from needle import nn
+from needle.backend.shapes import as_shape
+from needle.torch import hardware
+from needle.torch.absent import meaningful
+from needle.torch.factories import empty, zeros
+from needle.torch.functions import in_place
+from needle.torch.nn import functional as F
+from needle.torch.nn import init
+from needle.torch.nn.containers import ModuleList
+from needle.torch.nn.module import Module, Parameter
+from needle.torch.tensors import adopt
+
+_COUNTERPARTS: dict[type, type] = {}
+
+
+def _converted(member: Any) -> Any:
+    """PyTorch's form of something that one of needle's constructors has made."""
+    kind = type(member)
+    if kind is nn.Parameter:
+        member.__class__ = Parameter
+    elif kind is nn.ModuleList:
+        return ModuleList(member)
+    elif kind is nn.Linear:
+        layer = Linear(member.in_features, member.out_features)
+        layer.weight, layer.bias = Parameter(member.weight.T.clone()), _converted(member.bias)
+        return layer
+    elif kind in _COUNTERPARTS:
+        member.__class__ = _COUNTERPARTS[kind]
+        _convert_members(member)
+    return adopt(member)
+
+
+def _convert_members(module: Module) -> None:
+    vars(module).update({name: _converted(member) for name, member in vars(module).items()})
+
+
+class _Ported(Module):
+    """Goes before one of needle's layers among a class's bases."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__ and issubclass(cls, nn.layer.Layer):
+            _COUNTERPARTS[cls.__bases__[-1]] = cls
+
+    def __init__(self, *args: Any, device: Any = None, **options: Any) -> None:
+        hardware.usable(device)
+        super().__init__(*args, **F.with_reduction(meaningful(options)))
+        _convert_members(self)
+        if hasattr(self, "reset_parameters"):  # which a subclass may have replaced
+            self.reset_parameters()
+
+
+def _ported(base: type, mixin: type = _Ported, name: str = "") -> Any:
+    return type(name or base.__name__, (mixin, base), {"__module__": __name__})
+
+
+def _reset_parameters(self: Any) -> None:
+    """The weight and the bias start uniform within 1 / sqrt(fan-in)."""
+    bound = (init._calculate_fan_in_and_fan_out(self.weight)[0] or 1) ** -0.5
+    for x in self.weight, self.bias:
+        if x is not None:
+            init.uniform_(x, -bound, bound)
+
+
+class Linear(Module):
+    """x @ weight.T + bias. The weight is (out, in)."""
+
+    _optional_parameters = ("bias",)
+    reset_parameters = _reset_parameters
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self.in_features, self.out_features = in_features, out_features
+        self.weight = Parameter(empty(out_features, in_features, device=device, dtype=dtype))
+        self.bias = Parameter(empty(out_features, device=device, dtype=dtype)) if bias else None
+        self.reset_parameters()
+
+    def forward(self, input: Any) -> Any:
+        return F.linear(input, self.weight, self.bias)
+
+
+class _Convolution(_Ported):
+    kernel_size: tuple[int, ...]
+    reset_parameters = _reset_parameters
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        for name in {"stride", "padding", "dilation", "output_padding"} & vars(self).keys():
+            if isinstance(setting := getattr(self, name), int):
+                setattr(self, name, (setting,) * len(self.kernel_size))
+
+
+class _Normalization(_Ported):
+    def reset_parameters(self) -> None:
+        for name, x in [*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)]:
+            if name in ("weight", "running_var"):
+                init.ones_(x)
+            elif name in ("bias", "running_mean", "num_batches_tracked"):
+                init.zeros_(x)
+
+
+class _BatchNorm(_Normalization):
+    track_running_stats: bool
+    num_batches_tracked: Any
+    affine = property(lambda self: self.weight is not None)
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        count = zeros((), dtype=ndl.int64) if self.track_running_stats else None
+        self.register_buffer("num_batches_tracked", count)
+
+    def forward(self, input: Any) -> Any:
+        if self.training and self.track_running_stats:
+            self.num_batches_tracked.add_(1)
+        return super().forward(input)
+
+
+class LayerNorm(_Normalization, nn.LayerNorm1d):
+    normalized_shape = property(lambda self: as_shape(self.dim))
+
+    def __init__(self, normalized_shape: Any, *args: Any, **options: Any) -> None:
+        super().__init__(normalized_shape, *args, **options)
+
+
+class Embedding(_Ported, nn.Embedding):
+    def reset_parameters(self) -> None:
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            init.zeros_(self.weight.detach()[self.padding_idx])
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Any, freeze: bool = True, padding_idx: Any = None) -> Any:
+        layer = cls(*embeddings.shape, padding_idx)
+        layer.weight = Parameter(embeddings, requires_grad=not freeze)
+        return layer
+
+
+class Identity(_Ported, nn.Identity):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Takes any arguments, so that it can stand in for any layer."""
+
+
+class _Dropout(_Ported):
+    inplace = False
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__(p)
+        self.inplace = inplace
+
+    def forward(self, input: Any) -> Any:
+        drop = super().forward
+        return in_place(drop)(input) if self.inplace and self.training else drop(input)
+
+
+class _Recurrent(_Ported):
+    hidden_size: int
+
+    def reset_parameters(self) -> None:
+        for x in self.parameters():
+            init.uniform_(x, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+
+    def flatten_parameters(self) -> None:
+        """This arranges a GPU's memory."""
+
+
+class Upsample(Module):
+    def __init__(self, size: Any = None, scale_factor: Any = None, mode: str = "nearest") -> None:
+        self.size, self.scale_factor, self.mode = size, scale_factor, mode
+
+    def forward(self, input: Any) -> Any:
+        return F.interpolate(input, self.size, self.scale_factor, self.mode)
+
+
+class _Broadcasting(_Ported):
+    def forward(self, input: Any, target: Any) -> Any:
+        return super().forward(*F.broadcast_pair(input, target))
+
+
+class _Weighted(_Ported):
+    def __init__(self, weight: Any = None, **options: Any) -> None:
+        super().__init__(weight=weight, **options)
+
+    def forward(self, input: Any, target: Any) -> Any:  # for these names of the arguments
+        return super().forward(input, target)
+
+
+class _OfClasses(_Weighted):
+    def __init__(self, weight: Any = None, *, ignore_index: int = -100, **options: Any) -> None:
+        super().__init__(weight, ignore_index=ignore_index, **options)
+
+
+Conv1d, Conv2d, ConvTranspose2d = (
+    _ported(base, _Convolution) for base in (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)
+)
+BatchNorm1d, BatchNorm2d = _ported(nn.BatchNorm1d, _BatchNorm), _ported(nn.BatchNorm2d, _BatchNorm)
+GroupNorm, RMSNorm = _ported(nn.GroupNorm, _Normalization), _ported(nn.RMSNorm, _Normalization)
+Dropout, Dropout2d = _ported(nn.Dropout, _Dropout), _ported(nn.Dropout2d, _Dropout)
+RNN, GRU, LSTM = (_ported(base, _Recurrent) for base in (nn.RNN, nn.GRU, nn.LSTM))
+RNNCell, GRUCell, LSTMCell = (
+    _ported(base, _Recurrent) for base in (nn.RNNCell, nn.GRUCell, nn.LSTMCell)
+)
+MultiheadAttention, TransformerEncoderLayer, TransformerEncoder = map(
+    _ported, (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+)
+MaxPool1d, MaxPool2d, AvgPool2d, AdaptiveAvgPool2d, Flatten = map(
+    _ported, (nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Flatten)
+)
+ReLU, LeakyReLU, ELU, GELU, SiLU = map(_ported, (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU))
+Sigmoid, Tanh, Softplus, Softmax, LogSoftmax = map(
+    _ported, (nn.Sigmoid, nn.Tanh, nn.Softplus, nn.Softmax, nn.LogSoftmax)
+)
+MSELoss, L1Loss, SmoothL1Loss, HuberLoss = (
+    _ported(base, _Broadcasting) for base in (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+)
+BCELoss, BCEWithLogitsLoss = (
+    _ported(nn.BCELoss, _Weighted),
+    _ported(nn.BCEWithLogitsLoss, _Weighted),
+)
+CrossEntropyLoss = _ported(nn.CrossEntropyLoss, _OfClasses, "CrossEntropyLoss")
+NLLLoss, KLDivLoss = _ported(nn.NLLLoss, _OfClasses), _ported(nn.KLDivLoss)
+
+__all__ = ["Linear", "Upsample", *(kind.__name__ for kind in _COUNTERPARTS.values())]

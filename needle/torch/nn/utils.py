@@ -1,0 +1,34 @@
+"""Clipping gradients, and parameters as one vector."""
+
+from typing import Any
+
+import needle as ndl
+from needle.torch.absent import explaining_absence
+from needle.torch.tensors import Tensor, adopt, tensor
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+__getattr__ = explaining_absence(__name__)
+
+
+def _with_gradients(parameters: Any) -> list[Any]:
+    given = [parameters] if isinstance(parameters, Tensor) else parameters
+    return [p for p in given if p.grad is not None]
+
+
+def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """Scale the gradients to a joint norm of at most `max_norm`. Return the old norm."""
+    if not (chosen := _with_gradients(parameters)):
+        return tensor(0.0)
+    if norm_type == 2:
+        return adopt(ndl.optim.clip_grad_norm(chosen, max_norm))
+    norm = ndl.stack([p.grad.detach().norm(float(norm_type)) for p in chosen]).norm(
+        float(norm_type)
+    )
+    for p in chosen:
+        p.grad.mul_((max_norm / (norm + 1e-6)).clip(max=1))
+    return adopt(norm)
+
+
+def clip_grad_value_(parameters: Any, clip_value: float) -> None:
+    for p in _with_gradients(parameters):
+        p.grad.clamp_(-clip_value, clip_value)

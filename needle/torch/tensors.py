@@ -1,0 +1,296 @@
+"""Tensor, with PyTorch's methods. Whatever an op computes from one is one too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+import needle as ndl
+from needle.autograd import leaves, spent, writes
+from needle.backend import devices
+from needle.backend.shapes import Sizes, as_shape
+from needle.ops import indexing, mutation
+from needle.torch import functions, hardware
+from needle.torch.absent import lacks, meaningful, unusable
+from needle.torch.functions import Function, in_place
+from needle.torch.indexing import as_numpy_would
+from needle.utils import trees
+
+_BASIC_KEYS = {int, slice, type(None), type(...)}
+
+
+class Size(tuple[int, ...]):
+    """A shape. `Tensor(x.shape[1:])` tells it from a tuple of values by this class."""
+
+    def __getitem__(self, key: Any) -> Any:
+        item = tuple.__getitem__(self, key)
+        return Size(item) if type(key) is slice else item
+
+    def __add__(self, other: Any) -> Size:
+        return Size(tuple.__add__(self, other))
+
+    def __radd__(self, other: Any) -> Size:
+        return Size(tuple.__add__(other, self))
+
+    def numel(self) -> int:
+        return int(np.prod(self))
+
+    def __repr__(self) -> str:
+        return f"torch.Size({list(self)})"
+
+
+class Tensor(ndl.Tensor):
+    """`Tensor(2, 3)` has that shape, and `Tensor([2, 3])` those values. Both are float32."""
+
+    is_cuda = is_mps = is_xpu = is_sparse = False
+    is_cpu = True
+
+    def __init__(self, *args: Any, device: Any = None) -> None:
+        hardware.usable(device)
+        given = args[0] if len(args) == 1 and isinstance(args[0], Tensor) else None
+        if given is not None and given.requires_grad:
+            raise TypeError("Tensor(x) of a tensor that requires a gradient: use x, or x.detach()")
+        self._adopt(FloatTensor(*args) if given is None else given.detach())
+        self.requires_grad = False
+
+    def __getitem__(self, key: Any) -> Any:
+        if type(key) in _BASIC_KEYS or (
+            type(key) is tuple and _BASIC_KEYS.issuperset(map(type, key))
+        ):
+            return indexing.index(self, key)
+        return indexing.index(*as_numpy_would(self, key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        mutation.assign(*as_numpy_would(self, key), value)
+
+    def __index__(self) -> int:
+        return super().__index__() if self.numel() != 1 else ndl.Tensor.__index__(self.reshape(()))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec or not self.ndim else str(self)
+
+    def __repr__(self) -> str:
+        parts = [np.array2string(self.numpy(), precision=4, separator=", ", prefix="tensor(")]
+        if self.dtype not in (ndl.float32, ndl.int64, ndl.bool):
+            parts.append(f"dtype=torch.{self.dtype}")
+        if self.requires_grad:
+            parts.append(f"grad_fn=<{type(self.op).__name__}>" if self.op else "requires_grad=True")
+        return f"tensor({', '.join(parts)})"
+
+    def backward(
+        self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
+        """The graph stays until its result is dropped, whatever `retain_graph` says."""
+        if create_graph:
+            raise NotImplementedError(lacks("backward(create_graph=True)") + "; use autograd.grad")
+        if gradient is None and self.numel() != 1:
+            raise RuntimeError(f"backward: the shape {self.shape} is no scalar; pass its gradient")
+        leaves.backward(self, gradient)
+
+    @property
+    def grad(self) -> Any:
+        return adopt(spent.readable_grad(self))
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        if value is not None and value.shape != self.shape:
+            raise ValueError(f"grad: a tensor of shape {self.shape} was given {value.shape}")
+        spent.store_grad(self, None if value is None else value.to(self.device, self.dtype))
+
+    @property
+    def data(self) -> Any:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        writes.check_current("data", [self])
+        if writes.place(value) != writes.place(self):  # as it is after `x.data -= y`
+            leaves.replace_values(self, value.detach())
+
+    shape = property(lambda self: Size(self._array.shape))
+    grad_fn = property(lambda self: self.op)
+    is_leaf = property(lambda self: self.op is None)
+    mT = property(lambda self: self.transpose(-2, -1))
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self._array.shape[dim]
+
+    def to(self, *targets: Any, copy: bool = False, **options: Any) -> Any:
+        if len(targets) == 1 and targets[0] is self.device and not (copy or options):
+            return self
+        moved = ndl.Tensor.to(self, **destination(targets, options))
+        return moved.clone() if copy and moved is self else moved
+
+    def type(self, dtype: Any = None) -> Any:
+        if dtype is None:
+            return next(f"torch.{x.__name__}" for x in TENSOR_TYPES if isinstance(self, x))
+        kind = FloatTensor if dtype is Tensor else dtype
+        return self.to(kind.dtype if isinstance(kind, TensorType) else kind)
+
+    def is_contiguous(self) -> bool:
+        return bool(self._array.flags.c_contiguous)
+
+    def contiguous(self) -> Any:
+        return self if self.is_contiguous() else self.clone()
+
+    def flip(self, *dims: Sizes, **options: Any) -> Any:
+        return ndl.flip(self, as_shape(*dims) if dims else None, **options)
+
+    def add_(self, other: Any, *, alpha: Any = 1) -> Any:
+        return self.__iadd__(other if alpha == 1 else other * alpha)
+
+    def sub_(self, other: Any, *, alpha: Any = 1) -> Any:
+        return self.__isub__(other if alpha == 1 else other * alpha)
+
+    def copy_(self, src: Any, non_blocking: bool = False) -> Any:
+        return mutation.assign(self, ..., src)
+
+    def new_tensor(self, data: Any, *, dtype: Any = None, **options: Any) -> Any:
+        return tensor(data, dtype=dtype or self.dtype, **options)
+
+    def new_full(self, size: Sizes, fill_value: Any, *, dtype: Any = None, **options: Any) -> Any:
+        return self.new_tensor(np.full(as_shape(size), fill_value), dtype=dtype, **options)
+
+    def new_zeros(self, *size: Sizes, **options: Any) -> Any:
+        return self.new_full(as_shape(*size), 0, **options)
+
+    def new_ones(self, *size: Sizes, **options: Any) -> Any:
+        return self.new_full(as_shape(*size), 1, **options)
+
+    new_empty, nelement, ndimension = new_zeros, ndl.Tensor.numel, ndl.Tensor.dim
+    expand = functions.expand
+    expand_as: Function = lambda self, other: self.expand(other.shape)
+    view_as: Function = lambda self, other: self.reshape(other.shape)
+    reshape_as = view_as
+    type_as: Function = lambda self, other: self.to(other.dtype)
+    is_floating_point: Function = lambda self: self.dtype.kind == "f"
+    element_size: Function = lambda self: self.dtype.itemsize
+    cuda: Function = lambda self, *args, **kwargs: self.to("cuda")
+    byte: Function = lambda self: self.to(np.uint8)
+    int: Function = lambda self: self.to(np.int32)
+    bool: Function = lambda self: self != 0
+
+
+Tensor.result_class = Tensor
+
+
+def adopt(x: Any) -> Any:
+    """Give PyTorch's methods to a tensor that needle has just made from none of ours."""
+    if type(x) is ndl.Tensor:
+        x.__class__ = Tensor
+    return x
+
+
+def destination(targets: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """Read the arguments of `to`: a device, a dtype, or a tensor that has both."""
+    options = meaningful(options) if options else {}
+    for target in targets:
+        if isinstance(target, ndl.Tensor):
+            options |= {"device": target.device, "dtype": target.dtype}
+        elif target is not None:
+            options["dtype" if isinstance(target, np.dtype | type) else "device"] = target
+    return options | {"device": hardware.usable(options.get("device"))}
+
+
+def tensor(
+    data: Any, *, dtype: Any = None, device: Any = None, requires_grad: bool = False
+) -> Tensor:
+    """Copy `data`, without its graph. In a list, a tensor of one element counts as a number."""
+    if isinstance(data, list | tuple):
+        if any(issubclass(kind, ndl.Tensor) for kind in _kinds_in(data)):
+            data = trees.map_leaves(_as_number, data)
+        if dtype is None and np.float64 in _kinds_in(data):
+            dtype = np.float64
+    return adopt(ndl.tensor(data, dtype, hardware.usable(device), requires_grad))
+
+
+def _kinds_in(items: Any) -> set[type]:
+    """The types of the innermost items."""
+    while (kinds := set(map(type, items))) and kinds <= {list, tuple}:
+        items = list(chain.from_iterable(items))
+    return kinds
+
+
+def _as_number(x: Any) -> Any:
+    return x.dtype.type(x.item()) if isinstance(x, ndl.Tensor) else x
+
+
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
+    """Share the memory of a tensor or an array, if it has this dtype."""
+    if isinstance(data, np.ndarray):
+        data = ndl.from_numpy(data, devices.device())
+    if isinstance(data, ndl.Tensor):
+        return adopt(data).to(device=device, dtype=dtype)
+    return tensor(data, dtype=dtype, device=device)
+
+
+class TensorType(type):
+    """`LongTensor` and its kin: each makes tensors of one dtype, and tells them by isinstance."""
+
+    dtype: np.dtype[Any]
+
+    def __call__(cls, *args: Any) -> Tensor:
+        if len(args) == 1 and not isinstance(args[0], Size | int | np.integer):
+            return as_tensor(args[0], cls.dtype)
+        return adopt(ndl.zeros(*args or [0], dtype=cls.dtype))
+
+    def __instancecheck__(cls, x: Any) -> bool:
+        return isinstance(x, Tensor) and x.dtype == cls.dtype
+
+
+TENSOR_TYPES = FloatTensor, DoubleTensor, LongTensor, IntTensor, ByteTensor, BoolTensor = [
+    TensorType(f"{name}Tensor", (), {"dtype": np.dtype(dtype)})
+    for name, dtype in dict(
+        Float="f4", Double="f8", Long="i8", Int="i4", Byte="u1", Bool="?"
+    ).items()
+]
+
+_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2}
+
+
+def _without_widening(operator: Function) -> Function:
+    """A tensor with no axes acts as a number does: it leaves the other's dtype as wide as it is."""
+
+    def method(a: Tensor, b: Any) -> Any:
+        if isinstance(b, Tensor) and a._array.dtype is not b._array.dtype:
+            rank_a, rank_b = _RANKS[a.dtype.kind], _RANKS[b.dtype.kind]
+            if rank_a == rank_b and (a.ndim == 0) != (b.ndim == 0):
+                a, b = (a, b.to(a.dtype)) if a.ndim else (a.to(b.dtype), b)
+        return operator(a, b)
+
+    return method
+
+
+def _reshaping_in_place(name: str) -> Function:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.op is not None:
+            raise NotImplementedError(lacks(f"{name}_ within a graph") + f"; assign x.{name}(...)")
+        self.data = getattr(self, name)(*args, **kwargs)
+        return self
+
+    return method
+
+
+def _add_methods(names: str, spelling: str, make: Callable[[str], Any]) -> None:
+    for name in names.split():
+        setattr(Tensor, spelling.format(name), make(name))
+
+
+_add_methods(" ".join(functions.__all__), "{}", lambda name: getattr(functions, name))
+_add_methods(
+    "add sub mul truediv floordiv mod pow eq ne lt le gt ge",
+    "__{}__",
+    lambda name: _without_widening(getattr(ndl.Tensor, f"__{name}__")),
+)
+_add_methods("and or", "__i{}__", lambda name: in_place(getattr(Tensor, f"__{name}__")))
+_add_methods(
+    "abs addcdiv addcmul ceil clamp clamp_max clamp_min clip cos exp floor lerp log neg pow "
+    "reciprocal relu round sigmoid sign sin sqrt square tanh tril triu",
+    "{}_",
+    lambda name: in_place(getattr(Tensor, name)),
+)
+_add_methods("squeeze t transpose unsqueeze", "{}_", _reshaping_in_place)
+_add_methods("bfloat16 half to_sparse", "{}", lambda name: unusable(f"Tensor.{name}"))

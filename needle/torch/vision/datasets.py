@@ -1,0 +1,117 @@
+"""MNIST, which ships with needle, and sets that are read from a folder. Nothing is downloaded."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from needle.data import idx
+from needle.torch.absent import explaining_absence
+from needle.torch.tensors import as_tensor, tensor
+from needle.torch.utils.data import Dataset
+from needle.torch.vision.transforms import Compose, Normalize, ToTensor
+
+__all__ = ["CIFAR10", "MNIST", "FashionMNIST"]
+__getattr__ = explaining_absence(__name__)
+
+_DIGITS = "zero one two three four five six seven eight nine"
+_CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+_THINGS = "airplane automobile bird cat deer dog frog horse ship truck"
+
+
+class _Images(Dataset):
+    """An item is an image, as a uint8 array, and its label. Each goes through its transform."""
+
+    data: Any
+    targets: Any
+
+    def __init__(
+        self,
+        root: Any,
+        train: bool = True,
+        transform: Any = None,
+        target_transform: Any = None,
+        download: bool = False,
+    ) -> None:
+        self.root, self.train = Path(root).expanduser(), train
+        self.transform, self.target_transform = transform, target_transform
+        self._read()
+
+    def _read(self) -> None:
+        raise NotImplementedError
+
+    def _file(self, folder: Path, *names: str) -> Path:
+        for name in names:
+            if (folder / name).is_file():
+                return folder / name
+        raise FileNotFoundError(
+            f"{type(self).__name__}: needle downloads nothing; put {names[-1]} and the set's other "
+            f"files in {folder}"
+        )
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        image, label = np.array(self.data[index]), int(self.targets[index])
+        return (
+            image if self.transform is None else self.transform(image),
+            label if self.target_transform is None else self.target_transform(label),
+        )
+
+    def _batch(self, keys: list[Any]) -> Any:
+        """ToTensor and Normalize can take a whole batch at once."""
+        steps: Any = (
+            self.transform.transforms if type(self.transform) is Compose else [self.transform]
+        )
+        kinds = [type(step) for step in steps]
+        if self.target_transform or kinds != [ToTensor] + [Normalize] * (len(steps) - 1):
+            return None
+        rows = np.array(keys, np.int64)
+        images = Compose(steps[1:])(steps[0].batch(np.asarray(self.data[rows])))
+        return [images, tensor([int(self.targets[key]) for key in keys])]
+
+
+class MNIST(_Images):
+    """The files in root/MNIST/raw if there are any, and else the copy that ships with needle."""
+
+    classes = tuple(f"{digit} - {name}" for digit, name in enumerate(_DIGITS.split()))
+
+    def _folder(self) -> Path:
+        own = self.root / "MNIST/raw"
+        return own if any(own.glob("*-ubyte*")) else Path(idx.__file__).parent / "mnist"
+
+    def _read(self) -> None:
+        part, folder = "train" if self.train else "t10k", self._folder()
+        images, labels = (
+            idx._read(self._file(folder, name, f"{name}.gz"), kind)
+            for kind, name in [
+                ("images", f"{part}-images-idx3-ubyte"),
+                ("labels", f"{part}-labels-idx1-ubyte"),
+            ]
+        )
+        self.data, self.targets = as_tensor(images), as_tensor(labels, np.int64)
+
+
+class FashionMNIST(MNIST):
+    """From root/FashionMNIST/raw."""
+
+    classes = tuple(_CLOTHES.split(","))
+
+    def _folder(self) -> Path:
+        return self.root / "FashionMNIST/raw"
+
+
+class CIFAR10(_Images):
+    """From root/cifar-10-batches-bin, the binary version. The Python version is a pickle."""
+
+    classes = tuple(_THINGS.split())
+
+    def _read(self) -> None:
+        names = [f"data_batch_{i}" for i in range(1, 6)] if self.train else ["test_batch"]
+        files = [self._file(self.root / "cifar-10-batches-bin", f"{name}.bin") for name in names]
+        rows = np.concatenate(
+            [np.fromfile(x, np.uint8).reshape(-1, 1 + 3 * 32 * 32) for x in files]
+        )
+        self.data = rows[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        self.targets = rows[:, 0].tolist()

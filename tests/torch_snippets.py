@@ -1,0 +1,169 @@
+"""Short programs that must give the same on PyTorch and on needle.torch.
+
+Each line is one. Its value is that of its last statement. It may use `torch`, `nn`, `F`, `np`,
+`copy`, `data` for torch.utils.data, and these, which are new for each line:
+
+    x (3, 4), y (3, 4), v (4,), z (2, 3, 4), images (2, 4, 6, 6)    floats that require gradients
+    a (3, 4)                                                        floats that do not
+    i = [2, 0, 1], mask (3, 4)
+    fixed(module)                 sets a module's parameters to the same values on both sides
+    trained(make_optimizer)       the parameters after three steps
+"""
+
+TENSORS = """
+torch.Tensor(2, 3).shape, torch.Tensor(3).shape, torch.Tensor().shape, torch.Tensor(a.size()).shape
+torch.Tensor([1, 2]), torch.Tensor(np.arange(3)), torch.Tensor(a), torch.Tensor((1, 2))
+torch.LongTensor([[1, 2]]), torch.LongTensor(range(3)), torch.DoubleTensor([0.1]), torch.ByteTensor([1])
+torch.FloatTensor(z.shape[1:] + (2,)).shape, torch.Tensor((1,) + v.shape).shape, torch.LongTensor(tuple(v.shape)), str(x.shape)
+torch.arange(i[0]), torch.zeros(i[0], i[2]), torch.full((i[0],), a[0, 0]), x.view(i[0], -1), x[: i[0]]
+torch.FloatTensor(2, 3).shape, torch.FloatTensor([np.ones(2), np.ones(2)]), torch.BoolTensor([1, 0])
+isinstance(a, torch.FloatTensor), isinstance(i, torch.FloatTensor), isinstance(x.exp(), torch.Tensor)
+a.type(), i.type(), a.type(torch.LongTensor), i.type(torch.float64), i.type(torch.Tensor), i.type_as(a)
+torch.tensor([x[0, 0], x[1, 1]]), torch.tensor([v[:1], v[1:2]]), torch.tensor([i[0], i[1]])
+torch.tensor(1.5), torch.tensor([1, 2.5]), torch.tensor(np.ones(2)), torch.tensor([np.float64(1)])
+torch.tensor([1.0, np.float64(0.1)]), torch.tensor([np.float32(1), 0.1]), torch.tensor([1, v[0]])
+torch.as_tensor([1, 2]), torch.as_tensor(x) is x, torch.as_tensor(np.ones(2), dtype=torch.float)
+torch.zeros(size=(2, 3)), torch.ones(2, 3, dtype=torch.long), torch.zeros(a.size(), device=a.device)
+torch.full((2,), 3), torch.full(size=(2,), fill_value=0.5), torch.full_like(i, 2), torch.ones_like(x)
+torch.arange(5), torch.arange(1, 2, 0.25), torch.arange(end=3), torch.linspace(0, 1, steps=3), torch.eye(2)
+torch.randint(3, 4, (2,)), torch.randint(1, (2,)), torch.randint(high=1, size=(2,)), torch.randint(3, 4, size=(2,))
+torch.randint(low=3, high=4, size=(2,)), torch.randint(1, size=(2,)), torch.randperm(1), torch.rand(size=(0, 2))
+torch.normal(x, 0.0).detach(), torch.normal(2.0, 0.0, size=(2,)), torch.normal(mean=a, std=a * 0)
+a.clone().uniform_(2, 2), a.clone().normal_(3, 0), a.clone().bernoulli_(1), torch.bernoulli(mask.float())
+torch.multinomial(torch.eye(3), 1, generator=torch.Generator().manual_seed(2**40))
+x.new_zeros(2), i.new_ones(2, 1), x.new_full((2,), 7), i.new_tensor([1.5]), x.new_empty(2, 3).shape
+a.size(), a.size(-1), a.size().numel(), a.shape == torch.Size([3, 4]), repr(a.size()), a.nelement()
+x.is_leaf, (x * 2).is_leaf, x.grad_fn is None, (x * 2).grad_fn is None, a.is_cuda, a.is_floating_point()
+f"{x.sum().round()}", f"{v[0]:.2f}", [5, 6, 7][i[:1]], repr(i), repr(torch.ones(2, requires_grad=True))
+a.device == torch.device("cpu"), isinstance(a.device, torch.device), str(torch.device("cuda", 1))
+x.to("cpu", non_blocking=True) is x, x.to(torch.device("cpu:0"), torch.double), i.to(a), x.to(torch.float, copy=True) is x
+a.int(), a.bool(), mask.byte(), i.float(), a.to(dtype=torch.int16), a.dtype == torch.bfloat16
+x * torch.tensor(np.float64(2)), torch.tensor(np.float64(2)) - x, i.int() + i[0], i * v[0].double()
+torch.tensor([0.1]) == torch.tensor(0.1, dtype=torch.double), i / 2, i * 0.5, mask + 1, x + i[:, None]
+x.mm(y.t()), z.bmm(z.mT), x.mv(v), v.dot(v), torch.outer(v, v), torch.addmm(v[:3], x, y.T)
+torch.add(x, y, alpha=2), x.sub(1, alpha=3), x.mul(y), torch.div(x, 2), torch.pow(2, x), x.pow(2), x.neg()
+[torch.div(i - 7, 2, rounding_mode=mode) for mode in ("floor", "trunc", None)], a.div(0.3, rounding_mode="trunc")
+x.square(), x.reciprocal(), x.ceil(), x.tan(), x.abs().log2(), x.abs().log10(), x.clamp_min(0), x.clamp_max(0)
+x.lerp(y, 0.3), torch.addcmul(x, y, v, value=2), x.addcdiv(y, v), (a / mask).isinf()
+x.eq(x), x.ne(y), x.lt(0), torch.le(x, y), torch.gt(x, 0), x.ge(y), torch.logical_and(i, i), mask.logical_not()
+x.max(), x.max(1), x.max(axis=1), torch.min(x, dim=0, keepdim=True), torch.max(x, y), x.amax((0, 1)), x.amin(1)
+x.sum(1, True), x.sum(axis=0, keepdims=True), mask.sum(dtype=torch.float), i.mean(dtype=torch.double), x.prod(1)
+x.var(False), x.std(1, False, True), x.var(dim=0, correction=0), torch.std(x), x.std(axis=1), x.norm(1, 0)
+x.cumsum(axis=1), z.cumprod(2), torch.cumprod(x * mask, axis=0), mask.cumprod(1), x.softmax(0, dtype=torch.double)
+x.argmax(axis=1), x.any(axis=0), x.topk(2), x.sort(0, True), torch.logsumexp(x, 1), x.squeeze(axis=0)
+v.expand(2, -1), v[:, None].expand_as(x.T), x.view_as(y.T), x.T.contiguous(), x.T.is_contiguous(), x.contiguous() is x
+z.narrow(-1, -3, 2), z.index_select(1, i), x.masked_select(v > 0), z.unflatten(2, (2, -1)), z.flip(0, 1), z.flip(dims=[2])
+mask.nonzero(), torch.nonzero(i, as_tuple=True), torch.where(mask), torch.where(mask, x, 0.0), torch.where(mask, 1.0, 0.0)
+x.repeat_interleave(2), x.repeat_interleave(i, dim=0), torch.meshgrid(v, v[:2], indexing="xy"), torch.cartesian_prod(i, i)
+torch.concat([x, y], dim=1), torch.stack((x, y), -1), torch.split(x, 3, dim=1), torch.flatten(z, 1), torch.clone(x)
+torch.transpose(z, 0, 2), torch.permute(z, (2, 0, 1)), torch.einsum("ij,kj->ik", x, y), torch.reshape(x, (-1,))
+z[0, :, i], z[:, 1, i], z[i[1:], :, 1], z[0, ..., i], z[0, None, :, i], images[1, :, i, i], images[:, i, :, 0]
+images[0, :, mask[0].repeat(2)[:6]], z[1, :, [[0, 1], [2, 3]]], images[i[1:], 0, :, i[1:]], x[range(3), i], x[[]]
+x[mask.byte()], x[:, mask[0].byte().numpy()], z[[[0, 1], [1, 2]]], x[i[0]], x[i[0], i], x[[0, 2]], z[:, mask]
+t = z.detach().clone(); t[0, :, i] = a[:, :3]; t[1][mask] = 0; t[i[1]][0] = 5; t
+t = torch.zeros(3, 4); t[1] = v; t[:, 0] += x[:, 1]; t
+t = x * 1; t.clamp_(min=0); t.add_(y, alpha=2); t.pow_(2); t.sub_(v, alpha=0.5); t.sigmoid_(); t
+t = a.clone(); u = t[1]; t.addcmul_(a, a, value=2).abs_().sqrt_().lerp_(a, 0.5); u
+t = mask.clone(); u = t; t &= a > 0; t |= a < -1; u
+t = a.clone(); t.unsqueeze_(0).transpose_(1, 2); t
+t = v.detach().expand(1, -1); t.copy_(a[:1]); v
+"""
+
+SHARED_MEMORY = """
+n = np.zeros(2, "f4"); t, u = torch.from_numpy(n), torch.as_tensor(n); n += 1; t, u
+n = np.zeros(2, "f4"); t, u, w = torch.Tensor(n), torch.FloatTensor(n), torch.tensor(n); n += 1; t, u, w
+p = nn.Parameter(a); a.add_(1); p, isinstance(p, torch.Tensor), isinstance(p * 2, nn.Parameter)
+x.data = a; a.mul_(2); x
+x.data -= a; x.data.add_(1); x.data[0] = 7; x
+x.grad = a; a.mul_(2); x.grad
+m = fixed(nn.Linear(4, 2)); s = m.state_dict(); s["weight"].mul_(0.5); m.weight
+m = fixed(nn.Linear(4, 2)); s = copy.deepcopy(m.state_dict()); m.weight.data.zero_(); s
+m = fixed(nn.Linear(4, 2)); n = copy.deepcopy(m); m.bias.data.zero_(); n(x), isinstance(n.bias, nn.Parameter)
+t = torch.autograd.Variable(a, requires_grad=True); a.add_(1); t, isinstance(a, torch.autograd.Variable)
+"""
+
+GRADIENTS = """
+x.sum().backward(); x.sum().backward(retain_graph=True); x.grad, x.grad.mm(a.T)
+(x * y).backward(gradient=a); x.grad
+(g,) = torch.autograd.grad((x**3).sum(), x, create_graph=True); g.norm(2, dim=1)
+torch.autograd.grad(outputs=x + 1, inputs=[x, y], grad_outputs=a, allow_unused=True)
+t = torch.no_grad(lambda: x * 2)(), torch.inference_mode()(lambda: x * 2)(); [u.requires_grad for u in t]
+torch.set_grad_enabled(False); t = x * 2; torch.set_grad_enabled(True); t, x * 2, torch.is_grad_enabled()
+torch.set_grad_enabled(False)(lambda: x * 2)(), x * 2
+(x * y).sum().backward(); nn.utils.clip_grad_norm_([x, y, v], 0.5), x.grad, y.grad
+(x * y).sum().backward(); nn.utils.clip_grad_norm_(x, 0.5, norm_type="inf"), x.grad
+(x * y).sum().backward(); nn.utils.clip_grad_value_([x], 0.5); x.grad, nn.utils.clip_grad_norm_([v], 1)
+d = torch.distributions.Categorical(x.softmax(1)); d.log_prob(i), d.entropy(), d.sample((5,)).shape, d.logits
+d = torch.distributions.Categorical(logits=v); d.log_prob(i), d.entropy(), d.sample().shape, d.probs
+d = torch.distributions.Categorical(torch.eye(3)); d.sample(), d.sample((2,))
+d = torch.distributions.Normal(x, v.exp()); d.log_prob(y), d.entropy(), d.mean, d.variance, d.sample((2,)).shape
+d = torch.distributions.Normal(0, 1); d.log_prob(x), d.sample().dtype == torch.float
+d = torch.distributions.Normal(x, 1e-12); d.rsample(), d.sample()
+"""
+
+MODULES = """
+m = fixed(nn.Linear(4, 2)); m(z), m.weight, F.linear(x, m.weight)
+m = fixed(nn.Linear(4, 2)); m.double()(x.double()).detach(), m.float().bias
+e, m = fixed(nn.Embedding(3, 4)), nn.Linear(4, 3, bias=False); m.weight = e.weight; m(e(i)), m.bias
+m = nn.Embedding.from_pretrained(a); m(i), m.weight
+m = fixed(nn.Conv2d(4, 2, 3, 2, 1, padding_mode="zeros")); m(images), m.stride, m.padding, m.kernel_size
+fixed(nn.ConvTranspose2d(4, 2, 4, 2, 1, bias=False))(images), fixed(nn.Conv1d(3, 2, 2))(z)
+m = fixed(nn.BatchNorm2d(4, 0.8)); m(images), m(images), m.eval()(images), m.state_dict(), m.affine
+m = nn.BatchNorm1d(4, affine=False, track_running_stats=False); m(x), m.state_dict()
+m = nn.BatchNorm1d(4); m.load_state_dict({k: t * 2 for k, t in m.state_dict().items() if t.ndim}), m.weight
+m = fixed(nn.LayerNorm(normalized_shape=4)); m(z), m.normalized_shape, fixed(nn.GroupNorm(2, 4))(images)
+m = fixed(nn.LSTM(4, 2, 2, bidirectional=True)); m.flatten_parameters(); m(z), m.state_dict()
+fixed(nn.GRU(4, 2, batch_first=True))(z), fixed(nn.RNNCell(4, 2))(x), fixed(nn.LSTMCell(4, 2))(x)
+m = fixed(nn.MultiheadAttention(4, 2)); m(z, z, z), m.state_dict(), isinstance(m.out_proj, nn.Linear)
+m = fixed(nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, 0.0), 2)); m(z), m.state_dict()
+m = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2), 2); all(isinstance(k, nn.Module) for k in m.modules())
+nn.MaxPool2d(2, ceil_mode=False)(images), F.avg_pool2d(images, 2, count_include_pad=True), nn.AdaptiveAvgPool2d(1)(images)
+t = x * 1; nn.ReLU(True)(t); u = y * 1; F.relu(u, inplace=True); t, u, nn.LeakyReLU(0.2, inplace=True)(x * 1)
+t = x * 1; nn.Dropout(1.0, inplace=True)(t); u = y * 1; F.dropout(u, 1.0, True, True); t, u, nn.Dropout().eval()(x)
+F.softmax(z), F.log_softmax(images), F.softmax(x, dim=0), F.logsigmoid(x), nn.Identity(3, k=4)(x), nn.Flatten()(z)
+F.pad(z, (1, 2)), F.pad(z, (0, 1, 2, 0), value=3.0), F.pad(x, (-1, 2, 1, -2)), F.pad(i, (1, 0), value=4)
+[F.pad(images, (1, 2, 0, 1), mode) for mode in ("reflect", "replicate", "circular")]
+F.one_hot(i), F.one_hot(i, num_classes=5), F.interpolate(images, (4, 9)), nn.Upsample(scale_factor=1.5)(images)
+F.cross_entropy(x, torch.tensor([1, -100, 0])), nn.CrossEntropyLoss(v.detach().abs())(x, i), nn.NLLLoss()(x, i - 100 * (i == 0))
+F.cross_entropy(input=x, target=i, ignore_index=2), nn.CrossEntropyLoss(label_smoothing=0.1)(input=x, target=i)
+F.mse_loss(x, v), nn.L1Loss()(x[:, :1], v), nn.SmoothL1Loss()(x, y), nn.MSELoss(size_average=False)(x, y), F.nll_loss(x, i, reduce=False)
+nn.BCELoss(a.abs())(x.sigmoid(), mask.float()), F.binary_cross_entropy_with_logits(x, mask.float(), reduction="sum")
+m = nn.Sequential(nn.Linear(4, 2), nn.ReLU()); m.add_module("head", nn.Linear(2, 1)); m.last = nn.Tanh(); fixed(m)(x), len(m), m[1:].state_dict()
+m = nn.Sequential(OrderedDict(one=nn.Linear(4, 2), two=nn.ReLU())); m[1] = nn.Tanh(); fixed(m)(x), list(m._modules), m.one is m[0]
+r = nn.Tanh(); m = nn.Sequential(r, r); m(x), [k for k, _ in m.named_children()], len(list(m.modules()))
+m = nn.ModuleList([nn.Linear(1, 1)]); m += [nn.Linear(1, 2)]; list(m[-1:].state_dict()), m[-1].out_features, len(m)
+m = fixed(nn.ModuleDict(dict(b=nn.Linear(1, 1), a=nn.ParameterList([a])))); m.state_dict(), m.a[0].t(), next(m.parameters())
+m = nn.Module(); m.c = None; m.register_buffer("b", a); m.d = nn.Linear(1, 1); m.c = nn.Linear(1, 1); m.p = nn.Parameter(a); list(m.state_dict())
+m = nn.Module(); m.register_buffer("b", a, persistent=False); m.load_state_dict({}), m.state_dict(), list(m.double().named_buffers())
+m = nn.Module(); m.register_parameter("p", None); m.q = nn.Parameter(a); m.p = m.q; [k for k, _ in m.named_parameters(remove_duplicate=False)], len(list(m.parameters()))
+m = nn.Sequential(nn.Sequential(nn.Linear(1, 1))); [k for k, _ in m.named_modules(prefix="m")], list(m.parameters(recurse=False)), m.get_submodule("0.0") is m[0][0]
+m = nn.Linear(4, 3); m.load_state_dict({"weight": a, "other": a}, strict=False), m.weight
+m = nn.DataParallel(fixed(nn.Linear(4, 2))); m(x), list(m.state_dict())
+ms = fixed(nn.BatchNorm1d(4)), fixed(nn.LayerNorm(4)), fixed(nn.RMSNorm(4)); ms[0](x); [(m.reset_parameters(), m.state_dict()) for m in ms]
+nn.init.constant_(x, 2), nn.init.eye_(y), nn.init.zeros_(v), nn.init.calculate_gain("leaky_relu", 0.2)
+w = nn.init.orthogonal_(x, 2).detach(); (w @ w.T).round()
+"""
+
+TRAINING = """
+trained(lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, dampening=0, foreach=False))
+trained(lambda p: torch.optim.AdamW(params=p, lr=0.1, amsgrad=False))
+trained(lambda p: torch.optim.RMSprop([{"params": p, "lr": 0.1}])), trained(torch.optim.Adadelta)
+o = torch.optim.SGD([x], lr=0.1); o.step(); [(x.square().sum().backward(), o.step()) for _ in range(3)]; x, x.grad
+o = torch.optim.SGD([x], lr=0.1); o.lr = 5; x.sum().backward(); o.step(); o.step(); x
+o = torch.optim.Adam([x]); x.sum().backward(); o.step(); o.state[x]["exp_avg"].t(), o.state_dict()["state"][0]["exp_avg_sq"]
+o = torch.optim.SGD([x], lr=1); s = torch.optim.lr_scheduler.CosineAnnealingLR(o, 3, 0.1); o.param_groups[0]["lr"] = 0.5; [(o.step(), s.step(), s.get_last_lr()) for _ in range(8)]
+s = torch.amp.GradScaler(enabled=False); o = torch.optim.SGD([x], 1); s.scale(x.sum()).backward(); s.unscale_(o); s.step(o); s.update(); x
+list(data.DataLoader([(0.5, 1, "s", np.ones(2, "f4"), {"k": True})] * 3, 2))
+list(data.DataLoader(data.TensorDataset(x, i), 2, drop_last=True)), list(data.DataLoader(a, 2)), list(data.DataLoader(np.eye(3), 2))
+list(data.DataLoader(data.Subset(data.TensorDataset(a), i), 2, num_workers=0, persistent_workers=False))
+list(data.DataLoader(list(range(5)), 2, sampler=data.SequentialSampler(range(3)), collate_fn=sum))
+sorted(torch.cat(list(data.DataLoader(range(5), 2, True, generator=torch.Generator()))).tolist())
+sorted(data.SubsetRandomSampler([4, 2])), len(list(data.RandomSampler(range(3), True, 7))), list(map(len, data.random_split(a, [2, 1])))
+D = type("D", (data.IterableDataset,), {"__iter__": lambda self: iter(range(5))}); list(data.DataLoader(D(), 2))
+"""
+
+SNIPPETS = [
+    line
+    for table in (TENSORS, SHARED_MEMORY, GRADIENTS, MODULES, TRAINING)
+    for line in table.strip().splitlines()
+]
