@@ -84,6 +84,8 @@ def test_a_generator_is_a_stream_of_its_own():
         ("nn.Conv2d(1, 1, 1, padding_mode='reflect')", "padding_mode"),
         ("nn.functional.interpolate(x[None, None], 4, mode='linear')", "'nearest'"),
         ("torch.exp(x, out=x)", "out"),
+        ("torch.optim.SGD([x, x])", "listed twice"),
+        ("x.sum(())", "ambiguous"),
         ("x.backward()", "no scalar"),
         ("x.sum().backward(create_graph=True)", "autograd.grad"),
         ("x.mm(x)", "mm takes 2 and 2 axes"),

@@ -65,6 +65,8 @@ t = torch.zeros(3, 4); t[1] = v; t[:, 0] += x[:, 1]; t
 t = x * 1; t.clamp_(min=0); t.add_(y, alpha=2); t.pow_(2); t.sub_(v, alpha=0.5); t.sigmoid_(); t
 t = a.clone(); u = t[1]; t.addcmul_(a, a, value=2).abs_().sqrt_().lerp_(a, 0.5); u
 t = mask.clone(); u = t; t &= a > 0; t |= a < -1; u
+t = mask.clone(); t.bool()[0] = True; t, (a / 9).bool(), torch.tensor([np.ones(1, "f4"), np.ones(1)])
+t = a.clone(); t.view(-1)[0] = 5; t.t()[1, 0] = 6; t.narrow(0, 2, 1).zero_(); t.t().contiguous().zero_(); t
 t = a.clone(); t.unsqueeze_(0).transpose_(1, 2); t
 t = v.detach().expand(1, -1); t.copy_(a[:1]); v
 """
@@ -117,7 +119,7 @@ fixed(nn.GRU(4, 2, batch_first=True))(z), fixed(nn.RNNCell(4, 2))(x), fixed(nn.L
 m = fixed(nn.MultiheadAttention(4, 2)); m(z, z, z), m.state_dict(), isinstance(m.out_proj, nn.Linear)
 m = fixed(nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, 0.0), 2)); m(z), m.state_dict()
 m = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2), 2); all(isinstance(k, nn.Module) for k in m.modules())
-nn.MaxPool2d(2, ceil_mode=False)(images), F.avg_pool2d(images, 2, count_include_pad=True), nn.AdaptiveAvgPool2d(1)(images)
+nn.MaxPool2d(2, ceil_mode=False)(images), F.avg_pool2d(images, 2, count_include_pad=True), nn.AdaptiveAvgPool2d(1)(images), nn.AvgPool2d(3).stride
 t = x * 1; nn.ReLU(True)(t); u = y * 1; F.relu(u, inplace=True); t, u, nn.LeakyReLU(0.2, inplace=True)(x * 1)
 t = x * 1; nn.Dropout(1.0, inplace=True)(t); u = y * 1; F.dropout(u, 1.0, True, True); t, u, nn.Dropout().eval()(x)
 F.softmax(z), F.log_softmax(images), F.softmax(x, dim=0), F.logsigmoid(x), nn.Identity(3, k=4)(x), nn.Flatten()(z)

@@ -41,6 +41,8 @@ def in_place(function: Function) -> Function:
 def _with_dtype(reduce: Any) -> Function:
     def reducing(input: Tensor, dim: Axes = None, *args: Any, dtype: Any = None, **kw: Any) -> Any:
         dim = kw.pop("axis", None) if dim is None else dim
+        if isinstance(dim, tuple | list) and not dim:  # needle reads no axis, and PyTorch all
+            raise ValueError(f"dim={dim} is ambiguous; omit it for all axes")
         if dtype is None:
             return reduce(input, dim, *args, **kw)
         return reduce(input.to(dtype), dim, *args, **kw).to(dtype)

@@ -7,10 +7,10 @@ from typing import Any
 
 from needle import optim
 from needle.autograd import spent
-from needle.optim.groups import Group
+from needle.optim.groups import Group, listed
 from needle.optim.optimizer import Work
 from needle.torch.absent import explaining_absence, meaningful, namespace
-from needle.torch.tensors import adopt
+from needle.torch.tensors import Tensor, adopt
 from needle.utils import trees
 
 __all__ = ["LBFGS", "SGD", "Adadelta", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
@@ -25,6 +25,15 @@ class Optimizer(optim.Optimizer):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **meaningful(options))
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        given = param_group["params"]
+        params = [given] if isinstance(given, Tensor) else listed(given)
+        if len(set(map(id, params))) < len(params):
+            raise ValueError(
+                "a parameter is listed twice, and PyTorch would move it twice a step; list it once"
+            )
+        super().add_param_group({**param_group, "params": params})
 
     def new_state(self, p: Any, group: Group) -> dict[str, Any]:
         return trees.map_leaves(adopt, super().new_state(p, group))

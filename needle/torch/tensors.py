@@ -171,7 +171,7 @@ class Tensor(ndl.Tensor):
     cuda: Function = lambda self, *args, **kwargs: self.to("cuda")
     byte: Function = lambda self: self.to(np.uint8)
     int: Function = lambda self: self.to(np.int32)
-    bool: Function = lambda self: self != 0
+    bool: Function = lambda self: self.to(np.bool_)
 
 
 Tensor.result_class = Tensor
@@ -202,8 +202,8 @@ def tensor(
     if isinstance(data, list | tuple):
         if any(issubclass(kind, ndl.Tensor) for kind in _kinds_in(data)):
             data = trees.map_leaves(_as_number, data)
-        if dtype is None and np.float64 in _kinds_in(data):
-            dtype = np.float64
+        if dtype is None and _kinds_in(data) & {np.float64, np.ndarray}:
+            data = np.asarray(data)  # which keeps their precision
     return adopt(ndl.tensor(data, dtype, hardware.usable(device), requires_grad))
 
 

@@ -100,6 +100,15 @@ class _Convolution(_Ported):
                 setattr(self, name, (setting,) * len(self.kernel_size))
 
 
+class _Pooling(_Ported):
+    kernel_size: Any
+    stride: Any
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.stride = self.stride or self.kernel_size
+
+
 class _Normalization(_Ported):
     def reset_parameters(self) -> None:
         for name, x in [*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)]:
@@ -212,9 +221,10 @@ RNNCell, GRUCell, LSTMCell = (
 MultiheadAttention, TransformerEncoderLayer, TransformerEncoder = map(
     _ported, (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 )
-MaxPool1d, MaxPool2d, AvgPool2d, AdaptiveAvgPool2d, Flatten = map(
-    _ported, (nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.Flatten)
+MaxPool1d, MaxPool2d, AvgPool2d = (
+    _ported(base, _Pooling) for base in (nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool2d)
 )
+AdaptiveAvgPool2d, Flatten = _ported(nn.AdaptiveAvgPool2d), _ported(nn.Flatten)
 ReLU, LeakyReLU, ELU, GELU, SiLU = map(_ported, (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU))
 Sigmoid, Tanh, Softplus, Softmax, LogSoftmax = map(
     _ported, (nn.Sigmoid, nn.Tanh, nn.Softplus, nn.Softmax, nn.LogSoftmax)

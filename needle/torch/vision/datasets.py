@@ -76,6 +76,8 @@ class MNIST(_Images):
     """The files in root/MNIST/raw if there are any, and else the copy that ships with needle."""
 
     classes = tuple(f"{digit} - {name}" for digit, name in enumerate(_DIGITS.split()))
+    train_data = test_data = property(lambda self: self.data)  # the old names
+    train_labels = test_labels = property(lambda self: self.targets)
 
     def _folder(self) -> Path:
         own = self.root / "MNIST/raw"
