@@ -17,9 +17,11 @@ FIGURE = re.compile(r"[\W_]*\d[\d\W]*([eET][\d\W]+Z?)?")  # like a number or a d
 
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _GROUPED = r"[1-9]\d{0,2}((,\d\d)*,\d{3}|([,\s'\u2019]\d{3})+)(\.\d*)?"
-_MONTH = r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b"
+_MONTH = r"(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _CLOCK = r"(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))? ?(?:([ap])\.?m\.?)?"
 _YEAR_FIRST = r"\d{4}[-/.](0?\d|1[0-2])[-/.]\d\d?([ t].*)?|\d{4}[-/]\d\d|\d{8}t\d{4}.*"
+_PERIOD = r"\d\d?[-/.](19|20)\d\d|(19|20)\d\d-?q[1-4]"  # a month or a quarter
+_PACKED = r"(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d"
 _SPELLED = rf"(?=.*{_MONTH})(?=.*(\d{{4}}|\d\D+\d\d)).{{6,40}}"
 _YEAR_LAST = r"^(\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d))(?:,? (.*))?$"
 
@@ -68,7 +70,9 @@ def _numbers(cells: pd.Series, decimal: str) -> pd.Series:
 
 
 def _undress(cell: str) -> str:
-    """'($1,200.50)' becomes '-1200.50'."""
+    """'($1,200.50)' becomes '-1200.50', and an accountant's '$ -' becomes '0'."""
+    if re.fullmatch(rf"[{SIGNS}]\s*-|-\s*[{SIGNS}]", cell):
+        return "0"
     cell = cell.replace("\N{MINUS SIGN}", "-")
     cell = re.sub(rf"^([-+(]?)[{SIGNS}]\s*|\s*[{SIGNS}](\)?)$", r"\1\2", cell, count=1)
     cell = re.sub(r"^\((.*)\)$", r"-\1", cell)
@@ -97,15 +101,22 @@ def times(cells: pd.Series) -> pd.Series:
     return hours + minutes / 60 + seconds.fillna(0) / 3600
 
 
+def are_dates_in_digits(cells: pd.Series) -> bool:
+    """Whether these are like 20240131 or 01.2024, which would pass for numbers."""
+    if not all(re.fullmatch(rf"{_PACKED}|(0[1-9]|1[0-2])\.(19|20)\d\d", cell) for cell in cells):
+        return False
+    return not cells.str.match(r"1\d\.").all()  # 10.2024 alone may well be a number
+
+
 def dates(cells: pd.Series, order: str | None) -> Reading:
     """Days since 1970. The order of day and month is the one that reads the most, or `order`."""
-    clear = cells[cells.str.fullmatch(f"{_YEAR_FIRST}|{_SPELLED}", case=False)]
-    days = _days(clear, "ISO8601")
+    clear = cells[cells.str.fullmatch(f"{_YEAR_FIRST}|{_PERIOD}|{_PACKED}|{_SPELLED}", case=False)]
+    days = _days(clear, "ISO8601").fillna(_days(clear, "%m.%Y"))
     days = days.fillna(_days(clear[days.isna()], "mixed")).reindex(cells.index)
 
     parts = cells.str.extract(_YEAR_LAST).dropna(subset=0)
     if parts.empty:
-        return Reading(days)
+        return Reading(days, _doubt_of_century(cells, days))
     digits, clock = parts[0].str.replace("[/.]", "-", regex=True), parts[1].fillna("0:00")
     orders = {"dmy": "%d-%m-%y", "mdy": "%m-%d-%y"}
     if order == "ymd" or parts[0].str.contains("-").all():
@@ -121,8 +132,14 @@ def dates(cells: pd.Series, order: str | None) -> Reading:
     unclear = pd.DataFrame({name: readings[name] for name in best}).std(axis=1) > 0
     question = "an ambiguous date: give " + " or ".join(f"--dates {name}" for name in best)
     days = days.fillna(readings[best[0]] + times(clock) / 24)
-    doubt = _doubt(cells[parts.index][unclear], question)
+    doubt = _doubt(cells[parts.index][unclear], question) or _doubt_of_century(cells, days)
     return Reading(days, doubt, best[0] if len(best) == 1 else None)
+
+
+def _doubt_of_century(cells: pd.Series, days: pd.Series) -> str:
+    """Two-digit years wrap round, so births in 68 and 69 may come out 99 years apart."""
+    late = cells[days > days.min() + 90 * 365]
+    return _doubt(late[~late.str.contains(r"\d{4}")], "whose year needs four digits")
 
 
 def _days(cells: pd.Series, form: str) -> pd.Series:

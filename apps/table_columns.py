@@ -31,12 +31,21 @@ class Reader:
 
     def __init__(self, table: Table, options: Namespace) -> None:
         self.table, self.cells, self.order = table, table.cells, options.dates
-        self.gaps = table_cells.GAPS | set(options.missing)
+        self.missing = options.missing
         sample = pd.Series(pd.unique(table.cells.to_numpy().flat[:5000]), dtype=object)
         self.decimal = options.decimal or table_cells.decimal_mark(sample)
         self.faults: list[str] = []
         self.notes: dict[str, list[str]] = defaultdict(list)
         self.skip(table.remarks, "titles or footnotes")
+        if table.wrapped:  # Two stray quotes can make one row of many.
+            self.notes["lines where a quoted cell runs on to the next"] += map(str, table.wrapped)
+
+    def is_gap(self, cells: pd.Series) -> pd.Series:
+        gaps = cells.isin([*table_cells.GAPS, *self.missing])
+        codes = pd.to_numeric(pd.Series(self.missing), errors="coerce").dropna()
+        if len(codes):  # -999 may be written -999.0
+            gaps |= self._parse(cells, "numbers", None).values.isin(codes)
+        return gaps
 
     def skip(self, lines: list[int], reason: str) -> None:
         if lines:
@@ -56,13 +65,15 @@ class Reader:
         _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
         # Each text is read once, and known by the first line that has it.
         distinct = pd.Series(texts, self.cells.index[firsts], dtype=object)
-        filled = ~distinct.isin(self.gaps).to_numpy()
+        filled = ~self.is_gap(distinct).to_numpy()
         cells, order = distinct[filled], order or self.order
         if kind is None and self._holds_labels(column, cells):
             kind = "categories"
+        elif kind is None and table_cells.are_dates_in_digits(cells):
+            kind = "dates"
         for tried in [kind] if kind else ["numbers", "dates", "times", "categories"]:
             reading = self._parse(cells, tried, order)
-            if _mostly_read(reading.values.notna().to_numpy(), counts[filled]):
+            if _mostly_read(tried, reading.values.notna().to_numpy(), counts[filled]):
                 break
 
         strays = cells[reading.values.isna()]
@@ -106,11 +117,11 @@ class Reader:
         return lines
 
 
-def _mostly_read(read: np.ndarray, counts: np.ndarray) -> bool:
+def _mostly_read(kind: str, read: np.ndarray, counts: np.ndarray) -> bool:
     """Whether the texts that were not read are strays, rather than a sign of another kind."""
     if read.all():
         return True
     share, words = np.average(read, weights=counts), counts[~read]
     is_scale = len(counts) <= 12 and words.min() >= 5  # such as 0, 1, 2 and 3+
-    is_code = len(words) > 5 and share < 0.8  # such as 113803 and PC 17599
+    is_code = kind == "numbers" and len(words) > 5 and share < 0.8  # such as 113803 and PC 17599
     return (share >= 0.5 or read.mean() > 0.5) and not (is_scale or is_code)

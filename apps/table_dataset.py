@@ -10,6 +10,7 @@ from needle.apps.table_columns import Column, Reader
 from needle.apps.tables import Table
 
 MIN_ROWS = 5
+FEW_CATEGORIES = 10  # which are no identifiers, even in a column that is nearly all gaps
 
 
 @dataclass
@@ -41,10 +42,11 @@ def load(options: Namespace) -> Dataset:
         train.note("dropped", i)
     read = {i: _read_input(train, i, i in labels) for i in kept if i != target}
     columns = {i: column for i, column in read.items() if column}
+    _note_leaks(train, columns, y)
 
     readers = [train]
     if options.predict:
-        test = Table(options.predict, options.separator, options.encoding, table.has_header)
+        test = Table(options.predict, options.separator, options.encoding, table.has_header, table)
         readers.append(Reader(test, options))
         _add_test_rows(readers[1], train, columns, target)
     if faults := [f"{x.table.path}: {'; '.join(x.faults)}" for x in readers if x.faults]:
@@ -60,22 +62,23 @@ def load(options: Namespace) -> Dataset:
 def _read_target(train: Reader, target: int) -> np.ndarray:
     """Read the target, and skip the rows that have none to learn from."""
     cells, path = train.cells[target], train.table.path
-    train.skip(list(cells.index[cells.isin(train.gaps)]), "they have no target")
+    train.skip(list(cells.index[train.is_gap(cells)]), "they have no target")
     if len(train.cells) < MIN_ROWS:
         raise ValueError(
             f"{path} has {len(train.cells)} rows with a value in {train.table.label(target)}, "
             f"and training needs {MIN_ROWS}"
         )
     y = train.read(target, "numbers").values
+    top, others = y.argmax(), np.delete(y, y.argmax())
     if np.isnan(y).mean() > 0.5:
         train.faults = []
         example = train.cells[target][np.isnan(y)].iloc[0][:40]
         train.fault(target, f"is text, such as {example!r}; name a --target that holds numbers")
     elif (y == y[0]).all():
         train.fault(target, "is the target, but is the same in every row")
-    elif len(y) > MIN_ROWS and y[-1] > 2 * np.abs(y[:-1]).max() and np.isclose(y[-1], y[:-1].sum()):
-        train.skip([train.cells.index[-1]], "a total of the others")
-        return y[:-1]
+    elif len(y) > MIN_ROWS and y[top] > 2 * abs(others).max() and np.isclose(y[top], others.sum()):
+        train.skip([train.cells.index[top]], "a total of the others")
+        return others
     elif len(y) > 20 and (squares := (y - y.mean()) ** 2).max() > squares.sum() / 2:
         line = train.cells.index[squares.argmax()]
         train.notes["kept, though its target outweighs all the others"].append(f"line {line}")
@@ -89,12 +92,28 @@ def _read_input(train: Reader, i: int, is_label: bool) -> Column | None:
     if distinct + gaps.any() < 2:
         train.note("left out, as empty or constant", i)
         return None
-    if column.kind == "categories" and not is_label and distinct > max(2, (~gaps).sum() / 2):
+    few = max(2, min(len(gaps) / 2, FEW_CATEGORIES))
+    if column.kind == "categories" and not is_label and distinct > max(few, (~gaps).sum() / 2):
         train.note("left out, as identifiers or free text", i)
         return None
     train.note(column.kind, i)
     train.note("gaps", i, gaps.sum())
     return column
+
+
+def _note_leaks(train: Reader, columns: dict[int, Column], y: np.ndarray) -> None:
+    """Point out what may make the held-out rows easier to predict than new ones."""
+    rows = pd.DataFrame({"target": y} | {i: column.values for i, column in columns.items()})
+    if repeats := rows.duplicated().sum():
+        train.notes["kept, though they repeat an earlier row"].append(f"{repeats} rows")
+    for i, column in columns.items():
+        if column.kind != "numbers":
+            continue
+        if (np.diff(column.values) == 1).mean() > 0.9:  # Some rows may have been skipped.
+            train.note("kept, though it counts the rows", i)
+        with np.errstate(all="ignore"):
+            if abs(np.corrcoef(column.values, y)[0, 1]) > 0.9999:
+                train.note("kept, though it is nearly a copy of the target", i)
 
 
 def _gaps(column: Column) -> np.ndarray:

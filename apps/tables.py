@@ -17,11 +17,14 @@ SAMPLE = 200  # rows that show how a file is laid out
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 _DECIMAL_COMMAS = re.compile(r" *-?\d+(,\d+)?( +-?\d+(,\d+)?)+ *")  # such as 1,5 2,25
 
+csv.field_size_limit(2**31 - 1)  # One cell may hold a whole document.
+
 
 class Table:
     """`cells` has a row for each row of data, indexed by its line in the file.
 
     Without a header, `names` are "1", "2" and so on. What is not given is read from the file.
+    A test table is `like` its training table.
     """
 
     def __init__(
@@ -30,12 +33,23 @@ class Table:
         separator: str | None = None,
         encoding: str = "utf-8",
         header: bool | None = None,
+        like: "Table | None" = None,
     ) -> None:
         self.path = path
         lines = self._read_lines(encoding)
-        self.separator = separator or max(SEPARATORS, key=lambda s: _evenness(lines[:SAMPLE], s))
+        # A single column has no separator to find, only the one in 2,5 or New York.
+        if like and (lines[0].strip('"') in like.names if header else len(like.names) == 2):
+            separator = like.separator
+        self.separator: str = separator or max(
+            SEPARATORS, key=lambda s: _evenness(lines[:SAMPLE], s)
+        )
         cells, widths = self._split(lines)
+        self.wrapped = list(cells.index[np.diff([*cells.index, len(lines) + 1]) > 1])
         width = int(widths[widths > 0].mode().max())
+        # R's write.table starts each row with a quoted name, and has no header cell for it.
+        quoted = all(lines[start - 1].startswith('"') for start in cells.index)
+        if header is not False and widths[1] == width - 1 and quoted and cells[0].is_unique:
+            cells.loc[1], widths[1] = cells.loc[1].shift(fill_value=""), width
         text = (cells != "").to_numpy()
         used = np.flatnonzero(text[widths == width].any(axis=0)).max(initial=0) + 1
 
@@ -58,7 +72,7 @@ class Table:
             uneven = keep & ((widths < used) | text[:, width:].any(axis=1))
             self._check_even(widths[uneven], width)
         self.cells = cells.loc[keep, : width - 1]
-        self.names = [str(i + 1) for i in range(width)]
+        self.names: list[str] = [str(i + 1) for i in range(width)]
         if self.has_header:
             self.names, self.cells = list(self.cells.iloc[0]), self.cells.iloc[1:]
         if len(self.cells) == 0:

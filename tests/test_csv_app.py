@@ -8,7 +8,7 @@ from helpers import ROOT, app, app_without, fails_in_one_line, python
 from sklearn.datasets import load_diabetes
 
 import needle as ndl
-from needle.apps import csv_regression
+from needle.apps import csv_regression, table_dataset
 from needle.apps.ensemble import Ensemble
 
 EXAMPLE = ROOT / "apps/generated_rents.csv"
@@ -156,3 +156,47 @@ def test_bad_input_gets_one_line(tmp_path):
         app_without("matplotlib", "csv_regression", copy, "--plot", tmp_path / "p.png"),
         "extra 'plot'",
     )
+
+
+def summary_of(path, *flags):
+    return "\n".join(load(path, *flags).summary)
+
+
+def load(path, *flags):
+    return table_dataset.load(csv_regression.parse([str(x) for x in (path, *flags)]))
+
+
+def test_what_flatters_the_held_out_error_is_pointed_out(save):
+    x, y = np.random.default_rng(0).normal(size=(2, 30))
+    assert "kept" not in summary_of(save(x=x, y=y))
+    summary = summary_of(save(serial=np.delete(range(31), 9), x=x, cents=100 * y, y=y))
+    assert "counts the rows: 'serial'\n" in summary and "of the target: 'cents'" in summary
+    assert "earlier row: 30 rows" in summary_of(save(id=range(60), x=[*x, *x], y=[*y, *y]))
+
+
+def test_rows_that_stray_quotes_join_are_pointed_out(tmp_path):
+    (path := tmp_path / "t.csv").write_text("x,kind,y\n" + "1,a,2\n2,b,5\n" * 3 + '3,",4\n4,",1\n')
+    assert "runs on to the next: 8\n" in summary_of(path)
+
+
+def test_a_missing_number_is_a_gap_however_it_is_written(save):
+    path = save(x=[1, -999, 3, 4, 2, 7, 5.5], y=[3, 1, -999, 1, 5, 9, 2.5])
+    data = load(path, "--missing", "-999")
+    np.testing.assert_array_equal(data.columns[0].values, [1, np.nan, 4, 2, 7, 5.5])
+    assert data.target.min() == 1
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("cells", [["2,5", "3,5"], ["New York", "San Jose"]])
+def test_a_test_file_of_one_column_is_not_split(tmp_path, cells, header):
+    train, test = tmp_path / "train.csv", tmp_path / "test.csv"
+    train.write_text("x;y\n" * header + "".join(f"{cells[i % 2]};{i}\n" for i in range(6)))
+    test.write_text("x\n" * header + "\n".join(cells))
+    (column,) = load(train, "--predict", test, "--out", tmp_path / "out.csv").columns
+    assert list(column.values[6:]) == list(column.values[:2])
+
+
+def test_rare_categories_are_kept_and_a_long_text_is_left_out(save):
+    text = ["a" * 200_000, *(f"note {i}" for i in range(29))]
+    summary = summary_of(save(pool=["good", "fair", "poor", *[""] * 27], text=text, y=range(30)))
+    assert "categories: 'pool'" in summary and "free text: 'text'" in summary

@@ -57,6 +57,8 @@ def last_rows(data, count):
         "# made today, by hand\n" + PLAIN,
         "".join(f",{line}\n" for line in PLAIN.splitlines()),
         PLAIN + "18,35,14\n",
+        PLAIN.replace("y\n", "y\n18,35,14\n"),
+        '"a" "b" "y"\n"1" 1 7 3\n"2" 2 5 1\n"3" 4 9 4\n"4" 8 6 1\n"5" 3 8 5\n',
         PLAIN.replace("4,9,4\n", "4,9,4\n0,0,NA\n"),
     ],
 )
@@ -109,6 +111,14 @@ def test_an_error_names_the_flag_that_settles_it(load, text, message, flags):
         (table_of(["13/1/2024", "14/1/2024", "1/15/2024"]), "dates, but has '1/15/2024'"),
         (table_of(["2024-02-28", "2024-02-29", "2024-02-30"]), "dates, but has '2024-02-30'"),
         (table_of(["2024-02-28", "2024-02-29", "2024-13-01"]), "dates, but has '2024-13-01'"),
+        (
+            table_of(
+                [f"{d}/1/2024" for d in range(13, 21)] + [f"1/{d}/2024" for d in range(13, 20)]
+            ),
+            "dates, but has '1/13/2024'",
+        ),
+        (table_of(["13/1/68", "13/1/69", "13/1/70"]), "'13/1/68' on line 2.*four digits"),
+        (table_of([f"1-Jan-{year:02}" for year in range(100)]), "four digits"),
         (table_of(["1:02:03", "59:30", "1:10:00"]), "times, but has '59:30'"),
     ],
 )
@@ -139,6 +149,12 @@ def test_one_run_names_every_fault(load):
         (["13/1/1970", "1.2.1970", "02/01/70 6:00 PM"], "dates", [12, 31, 1.75]),
         (["1/13/1970", "2/1/1970", ""], "dates", [12, 31, NAN]),
         (["2 Jan 1970", "February 1, 1970", "1970-03"], "dates", [1, 31, 59]),
+        (["19700102", "19700201", ""], "dates", [1, 31, NAN]),
+        (["02.1970", "12.1970", "01.1971"], "dates", [31, 334, 365]),
+        (["2/1970", "1970Q2", "03Jan1970"], "dates", [31, 90, 2]),
+        (["10.1970", "10.2024", "10.2"], "numbers", [10.197, 10.2024, 10.2]),
+        (["10.1970", "10.2024", "11.2000"], "numbers", [10.197, 10.2024, 11.2]),
+        ([" $-   ", "$5.00", "$ -"], "numbers", [0, 5, 0]),
         (["6:30", "12:15 am", "2:00 PM"], "times", [6.5, 0.25, 14]),
         (["Red", " red", "NA", "Dark  red"], "categories", ["red", "red", "", "dark red"]),
         (["True", "FALSE", "yes"], "categories", ["1", "0", "1"]),
