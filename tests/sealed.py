@@ -10,7 +10,7 @@ import numpy as np
 
 from needle.backend import Device, host, reference
 from needle.backend.protocol import KERNELS
-from needle.backend.steps import Call, Callback, Product, Ref, Tile, ref_to
+from needle.backend.steps import Call, Callback, Loop, Product, Ref, Tile, ref_to
 
 __name__ = "needle.backend_sealed"  # where a real one would live, whose Python jit does not follow
 
@@ -89,7 +89,7 @@ def run_step(step, arrays):
 
     def operand(x):
         if isinstance(x, Tile):
-            return tiles.setdefault(x.number, kernels.empty(x.shape, x.dtype))
+            return tiles.setdefault(x, kernels.empty(x.shape, x.dtype))
         if not isinstance(x, Ref):
             return x
         root = arrays[x.buffer]
@@ -100,10 +100,17 @@ def run_step(step, arrays):
     if isinstance(step, Callback):
         step.function(*map(operand, (step.out, *step.inputs)))
         return
+    if isinstance(step, Loop):
+        parts = [operand(part.layout) for part in step.parts]
+        for turn in reversed(range(step.turns)):  # any order will do
+            own = kernels.empty((step.local_bytes // 8,), np.float64)
+            for inner in step.steps:
+                run_step(inner, (*(part[turn] for part in parts), own))
+        return
     calls = [step] if isinstance(step, Call) else step.maps
     if isinstance(step, Product):
-        tiles[0] = operand(step.out)
-        kernels.matmul(tiles[0], operand(step.a), operand(step.b))
+        product = tiles[Tile(0, step.out.shape, step.out.dtype)] = operand(step.out)
+        kernels.matmul(product, operand(step.a), operand(step.b))
         if step.descent:
             weights, rate = step.descent
             calls = [Call("map", ("descend", weights, weights, step.out, rate))]

@@ -146,9 +146,9 @@ def test_draw():
     model = nn.Sequential(nn.Linear(3, 2), nn.ReLU())
     batch = ndl.ones(4, 3)
     dot = ndl.draw(model(batch))
-    for label in "0.weight\\n(3, 2)", "batch\\n(4, 3)", "MatMul\\n(4, 2)", "Relu":
+    for label in "0.weight\\n(3, 2)", "batch\\n(4, 3)", "MatMulAdd\\n(4, 2)", "Relu":
         assert label in dot
-    assert dot.count("->") == 5 and "cut short" not in dot
+    assert dot.count("->") == 4 and "cut short" not in dot
     y = leaf(1)
     for _ in range(5000):
         y = y + y

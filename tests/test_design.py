@@ -20,6 +20,7 @@ LAYERS = [
     ("utils",),
     ("backend", "backend_cpu"),
     ("autograd",),
+    ("fusion",),
     ("ops",),
     ("transforms", "init", "serialization"),
     ("tracing",),

@@ -24,13 +24,13 @@ from operator import attrgetter
 from needle.autograd import versions, writes
 from needle.autograd.listener import Rule
 from needle.autograd.modes import mode
-from needle.autograd.slices import Pieces
+from needle.autograd.postponed import Postponed
 from needle.autograd.tensor import Tensor
 
 
 def backpropagate(nodes: list[Tensor], seed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each node with its gradient. `nodes` is youngest first, and the first's is `seed`."""
-    pending: dict[Tensor, Tensor | Pieces] = {nodes[0]: seed}
+    pending: dict[Tensor, Tensor | Postponed] = {nodes[0]: seed}
     for node in nodes:
         grad = pending.pop(node, None)
         if grad is None:  # nothing depends on it with any slope
@@ -42,9 +42,9 @@ def backpropagate(nodes: list[Tensor], seed: Tensor) -> Iterator[tuple[Tensor, T
             pending[x] = pending[x] + part if x in pending else part
 
 
-def youngest_first(*roots: Tensor) -> list[Tensor]:
-    """The roots, and all that they were computed from that required a gradient."""
-    found, unvisited = set(roots), list(roots)
+def youngest_first(*roots: Tensor, ends: Sequence[Tensor] = ()) -> list[Tensor]:
+    """The roots, and all that they were computed from that required a gradient, down to `ends`."""
+    found, unvisited = {*roots, *ends}, list(roots)
     while unvisited:
         node = unvisited.pop()
         if node.born < versions.latest_change.time:  # an input may have changed in place since
@@ -56,7 +56,7 @@ def youngest_first(*roots: Tensor) -> list[Tensor]:
     return sorted(found, key=attrgetter("born"), reverse=True)
 
 
-def chain_rule(node: Tensor, grad: Tensor) -> list[tuple[Tensor, Tensor | Pieces]]:
+def chain_rule(node: Tensor, grad: Tensor) -> list[tuple[Tensor, Tensor | Postponed]]:
     """The inputs of `node`, each with the part of its gradient that comes through `node`."""
     if node.op is None:
         return []

@@ -16,7 +16,7 @@ from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.utils.reprs import with_settings
 
 if TYPE_CHECKING:
-    from needle.autograd.slices import Pieces
+    from needle.autograd.postponed import Postponed
 
 Gradients: TypeAlias = Sequence[Tensor | None]
 
@@ -96,7 +96,7 @@ class TensorOp:
         """Return the result's array on `device`, or a pair of that and `node.saved`."""
         return custom.compute_on_host(self, device, arrays)
 
-    def gradient_parts(self, out_grad: Tensor, node: Tensor) -> Sequence[Tensor | Pieces | None]:
+    def gradient_parts(self, out_grad: Tensor, node: Tensor) -> Sequence[Tensor | Postponed | None]:
         """The gradients, as the backward pass takes them."""
         return custom.checked_gradient(self, out_grad, node)
 
@@ -108,7 +108,7 @@ class TensorOp:
 class KernelOp(TensorOp):
     """One of needle's own ops. It defines `compute_on` in kernels, and never changes itself."""
 
-    def gradient_parts(self, out_grad: Tensor, node: Tensor) -> Sequence[Tensor | Pieces | None]:
+    def gradient_parts(self, out_grad: Tensor, node: Tensor) -> Sequence[Tensor | Postponed | None]:
         grads = self.gradient(out_grad, node)
         return (grads,) if isinstance(grads, Tensor) else grads
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from needle.autograd.op import Gradients, KernelOp
+from needle.autograd.postponed import Postponed
 from needle.autograd.tensor import Tensor
 from needle.backend import Array, Arrays, Device, Shape
 
@@ -32,6 +33,21 @@ class Slice(KernelOp):
         return (Pieces(node.inputs[0].shape, self.key, grad),)
 
 
+def _are_a_split(keys: Sequence[Key], shape: Shape) -> bool:
+    """Whether the keys take each element once, by cutting one axis."""
+    parts = []
+    for key in keys:
+        *before, last = key[:-1] if len(key) > 1 and key[-1] is ... else key
+        if last is None or last is ... or before != [slice(None)] * len(before):
+            return False
+        taken: Any = range(shape[len(before)])[last]
+        taken = range(taken, taken + 1) if isinstance(taken, int) else taken
+        parts.append((taken.start, taken.stop, len(before), taken.step))
+    starts, stops, axes, steps = zip(*sorted(parts), strict=True)
+    is_one_axis = len(set(axes)) == 1 and set(steps) == {1}
+    return is_one_axis and (*starts, shape[axes[0]]) == (0, *stops)
+
+
 class Unslice(KernelOp):
     """Zeros of this shape, with each input added at its key."""
 
@@ -40,6 +56,11 @@ class Unslice(KernelOp):
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         first, *others = arrays
+        if _are_a_split(self.keys, self.shape):
+            out = device.empty(self.shape, first.dtype)
+            for key, piece in zip(self.keys, arrays, strict=True):
+                device.map("copy", out[key], piece)
+            return out
         out = device.full(self.shape, 0, first.dtype)
         device.map("copy", out[self.keys[0]], first)
         for key, piece in zip(self.keys[1:], others, strict=True):
@@ -50,29 +71,13 @@ class Unslice(KernelOp):
         return [Slice(key)(grad) for key in self.keys]
 
 
-class Pieces:
-    """A sum of gradients, in which those of slices have not yet been written out."""
+class Pieces(Postponed):
+    """The gradients of slices. Once they are larger than the tensor, they repay a buffer."""
 
     def __init__(self, shape: Shape, key: Key, grad: Tensor) -> None:
-        self.shape, self.keys, self.grads = shape, [key], [grad]
-        self.size = grad.numel()
-        self.rest: Tensor | None = None  # the sum of the gradients that came whole
+        super().__init__((key, grad), grad.dtype, grad.numel(), math.prod(shape))
+        self.shape = shape
 
-    def __add__(self, part: Tensor | Pieces) -> Tensor | Pieces:
-        """`part` is one rule's result, and so at most one piece."""
-        if isinstance(part, Tensor):
-            self.rest = part if self.rest is None else self.rest + part
-            return self
-        if part.grads[0].dtype != self.grads[0].dtype:  # as an integer tensor's may
-            return self.assemble() + part
-        self.keys += part.keys
-        self.grads += part.grads
-        self.size += part.size
-        # Slices that overlap must not pile up. By now they have paid for a whole buffer.
-        return self.assemble() if self.size > math.prod(self.shape) else self
-
-    __radd__ = __add__
-
-    def assemble(self) -> Tensor:
-        total = Unslice(self.shape, self.keys)(*self.grads)
-        return total if self.rest is None else self.rest + total
+    def compute(self, *columns: Any) -> Tensor:
+        keys, grads = columns
+        return Unslice(self.shape, keys)(*grads)

@@ -47,7 +47,10 @@ class Kernels(Protocol):
         """
 
     def gather(self, out: Array, a: Array, /, *indices: Array) -> None:
-        """out = a[indices], for int64 vectors of one length. Raise IndexError if out of range."""
+        """out = a[indices], for vectors of one length. Raise IndexError if out of range.
+
+        Indices are int64, and may count from the end, or else uint64.
+        """
 
     def scatter(self, op: str, out: Array, values: Array, /, *indices: Array) -> None:
         """out[indices] = values if op is "copy", or += if it is "add", one row after another."""

@@ -60,6 +60,8 @@ MAPS: dict[str, Callable[..., Any]] = {
     "equal": np.equal,
     "not_equal": np.not_equal,
     "gate": lambda x, by: np.where(by <= 0, 0, x),
+    "through_tanh": lambda x, y: x * (1 - y * y),
+    "through_sigmoid": lambda x, y: x * (y * (1 - y)),
     "match": lambda x, a, b: np.where(a == b, x, 0),
     "where": np.where,
     "descend": lambda x, slope, rate: x - rate * slope,
@@ -107,7 +109,7 @@ def matmul(out: Array, a: Array, b: Array) -> None:
 
 def _check_indices(a: Array, indices: tuple[Array, ...]) -> None:
     for index, n in zip(indices, a.shape, strict=False):
-        if (bad := index[(index < -n) | (index >= n)]).size:
+        if (bad := index[(index < -n) | (index >= n)].astype(np.int64)).size:
             raise IndexError(f"index {bad[0]} is out of range for an axis of size {n}")
 
 

@@ -10,9 +10,11 @@ order. `relu(x @ w + bias)`, with x, w, bias and the result y as Refs, is the si
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from needle.backend.protocol import Array, DType, Shape
+
+MAX_TILES = 8
 
 
 class Ref(NamedTuple):
@@ -37,7 +39,7 @@ def ref_to(array: Array, buffer: int, offset: int = 0) -> Ref:
 class Tile(NamedTuple):
     """An intermediate that exists only inside one step, which makes and uses it piece by piece."""
 
-    number: int  # the position in that step of the call that first writes it
+    number: int  # below MAX_TILES; it may be given to another once this one has been read
     shape: Shape
     dtype: DType
 
@@ -47,8 +49,7 @@ class Buffer(NamedTuple):
 
     layout: Ref
     written: bool
-    # A run is given the same array each time, another one each time, a new one to fill, or none.
-    role: Literal["fixed", "input", "result", "scratch"] = "input"
+    is_scratch: bool = False  # if so, the program finds the memory itself
 
 
 # Where each kernel's outputs are among its arguments.
@@ -131,7 +132,24 @@ class Callback(NamedTuple):
         return "call"
 
 
-Step: TypeAlias = Call | Chain | Product | Callback
+class Loop(NamedTuple):
+    """Steps that each treat the rows of their operands apart, run on a block of rows at a time.
+
+    The turns may run at once. In turn i, the steps' buffer j is row i of `parts[j]`. Their last
+    buffer has `local_bytes`, and lasts for one turn. The bits are those of the steps run whole.
+    """
+
+    turns: int
+    parts: tuple[Buffer, ...]
+    local_bytes: int
+    steps: tuple["Step", ...]  # no Callback, and no Loop
+
+    @property
+    def name(self) -> str:
+        return f"loop({', '.join(step.name for step in self.steps)})"
+
+
+Step: TypeAlias = Call | Chain | Product | Callback | Loop
 
 # program(arrays, seconds) runs the steps, and appends the time of each to `seconds` if that is a
 # list. It returns False, having run nothing, if an array differs from its buffer's layout or if a

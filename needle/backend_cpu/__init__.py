@@ -22,7 +22,7 @@ MAX_THREADS = 256
 def plan(buffers: Sequence[Buffer], steps: Sequence[Step]) -> Program:
     """Check and plan the steps once, and return a function that runs them on given arrays."""
     program: Program = native.plan(buffers, steps)
-    if not buffers or buffers[-1].role != "scratch":
+    if not buffers or not buffers[-1].is_scratch:
         return program
     # Each run gets its own, so that runs can overlap and an idle program holds no memory.
     shape, dtype = buffers[-1].layout.shape, buffers[-1].layout.dtype

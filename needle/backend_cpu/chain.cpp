@@ -133,7 +133,7 @@ const MapOp& find_map_op(std::string_view name) {
 void Map::plan(std::string_view name) {
   const MapOp& op = find_map_op(name);
   require(count == op.inputs + 1, "map: wrong number of inputs");
-  lane = lane_type(views, count), loop = op.loops[lane], is_copy = name == "copy";
+  lane = lane_type(views, count), loop = op.loops[lane], cost = op.cost, is_copy = name == "copy";
   require(loop, "map: this op needs floating-point values");
   for (View& input : operands().subspan(1)) {
     broadcast(input, out());
@@ -190,7 +190,7 @@ void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Inde
         block = block_of(const_cast<Scalar&>(view.value));
       }
       const bool single = i > 0 && block.row == 0 && block.col == 0;
-      if (view.dtype == map.lane && (single || block.col == size)) continue;
+      if (view.dtype == map.lane && (block.col == size || (i > 0 && block.col == 0))) continue;
 
       if (single) {
         singles[i] = in_lane_type(map.lane, view.dtype, block);
@@ -206,22 +206,25 @@ void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Inde
         loops().to_lanes[map.lane][view.dtype](rows, cols, done ? blocks[0] : block, given);
       }
     }
-    auto gapless = [&](const Block& b) { return b.row == cols * b.col; };
-    const bool one_row = std::all_of(blocks, blocks + map.count, gapless);
-    if (!done) map.loop(one_row ? 1 : rows, one_row ? rows * cols : cols, blocks);
+    if (!done) map.loop(rows, cols, blocks);
     if (unstaged_out.data)
       loops().from_lanes[map.lane][map.out().dtype](rows, cols, unstaged_out, blocks[0]);
   }
 }
 
 void prefetch_tile(Chain chain, Bases bases, Index row, Index rows, Index col, Index cols) {
-  for (const Map& map : chain) {
-    const View& view = map.out();
-    if (view.kind != View::memory || view.strides[1] != size_of(view.dtype)) continue;
-    const char* start = view.data(bases) + row * view.strides[0] + col * view.strides[1];
-    for (Index r = 0; r < rows; ++r, start += view.strides[0])
-      for (Index at = 0; at < cols * view.strides[1]; at += 64) __builtin_prefetch(start + at, 1);
-  }
+  const char* asked[4 * kMaxTiles];
+  std::size_t count = 0;
+  for (const Map& map : chain)
+    for (const View& view : std::span(map.views, map.count)) {
+      if (view.kind != View::memory || !view.strides[0] || view.strides[1] != size_of(view.dtype))
+        continue;
+      const char* start = view.data(bases) + row * view.strides[0] + col * view.strides[1];
+      if (count == std::size(asked) || std::count(asked, asked + count, start)) continue;
+      asked[count++] = start;
+      for (Index r = 0; r < rows; ++r, start += view.strides[0])
+        for (Index at = 0; at < cols * view.strides[1]; at += 64) __builtin_prefetch(start + at, 1);
+    }
 }
 
 void run_chain(Chain chain, Tiling tiling, Bases bases) {

@@ -20,6 +20,7 @@ struct Map {
   int count = 0;
   MapLoop loop;
   Dtype lane;
+  int cost;
   bool is_copy;
 
   // Checks the operands, broadcasts them to the output's shape, and chooses the loop.
@@ -32,7 +33,11 @@ struct Map {
 // One or more maps whose outputs have the same shape.
 using Chain = std::span<const Map>;
 
-inline double work_of(Chain chain) { return double(chain[0].out().size()) * chain.size(); }
+inline double work_of(Chain chain) {
+  double cost = 0;
+  for (const Map& map : chain) cost += map.cost;
+  return chain[0].out().size() * cost;
+}
 
 struct Tiling {
   Index rows, cols;
@@ -46,7 +51,7 @@ void run_chain(Chain chain, Tiling tiling, Bases bases);
 // Runs part of the last two axes, at flat position `outer` of the others.
 void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Index col, Index cols);
 
-// Asks for the memory that run_tile will write, in a chain of two axes.
+// Asks for the rows of memory that run_tile will use, in a chain of two axes.
 void prefetch_tile(Chain chain, Bases bases, Index row, Index rows, Index col, Index cols);
 
 // The calling thread's scratch tile `slot`, as rows of `cols` elements.

@@ -22,8 +22,9 @@ struct Pairing {
                 std::equal(listed.shape + 1, listed.shape + listed.ndim, indexed.shape + axes),
             "index: the shapes do not fit");
     for (const View& index : indices)
-      require(index.dtype == i64 && index.ndim == 1 && index.shape[0] == listed.shape[0],
-              "index: indices must be int64 vectors, with one entry for each row");
+      require((index.dtype == i64 || index.dtype == u64) && index.ndim == 1 &&
+                  index.shape[0] == listed.shape[0],
+              "index: indices must be 64-bit vectors, with one entry for each row");
     indexed_row = row_of(indexed, axes, 0), listed_row = row_of(listed, 1, 1);
   }
 
@@ -38,11 +39,11 @@ struct Pairing {
   std::vector<Index> offsets(Bases bases) const {
     std::vector<Index> result(listed.shape[0]);
     for (std::size_t axis = 0; axis < indices.size(); ++axis) {
-      const Index n = indexed.shape[axis];
+      const Index n = indexed.shape[axis], least = indices[axis].dtype == u64 ? 0 : -n;
       const char* at = indices[axis].data(bases);
       for (Index& offset : result) {
         const Index i = *reinterpret_cast<const Index*>(at);
-        if (i < -n || i >= n)
+        if (i < least || i >= n)
           throw std::out_of_range("index " + std::to_string(i) +
                                   " is out of range for an axis of size " + std::to_string(n));
         offset += (i < 0 ? i + n : i) * indexed.strides[axis];

@@ -13,13 +13,13 @@ struct Block {
 
 constexpr int kMaxOperands = 7;
 
-// Operand 0 is the output. Each is contiguous along a row, or a single value (both strides 0).
+// Operand 0 is the output. Each is contiguous along a row, or an input repeats along it (stride 0).
 using MapLoop = void (*)(Index rows, Index cols, const Block* operands);
 using ConvertLoop = void (*)(Index rows, Index cols, Block to, Block from);
 
 struct MapOp {
   const char* name;
-  int inputs;
+  int inputs, cost;           // roughly, in additions
   MapLoop loops[kLaneTypes];  // null where the op has no meaning for integers
 };
 

@@ -15,8 +15,10 @@ using Range = Matmul::Range;
 
 constexpr Index kStrip = 24;  // rows: a whole number of tiles of 6 and of 8
 constexpr Index kTallestStrip = 5 * kStrip;
-constexpr Index kPackedRows = 4 * kStrip;    // of A, packed at a time
-constexpr Index kBlockBytes = 400 << 10;     // of B; the rest of an L2 cache is for A and C
+constexpr Index kPackedRows = 4 * kStrip;  // of A, packed at a time
+// Of B, for each byte of a vector: wider vectors come with larger L2 caches. The rest is for A and
+// C.
+constexpr Index kBlockBytes = 6400;
 constexpr Index kMaxPanels = 64;             // in a block, which lists them on the stack
 constexpr Index kMaxPanelBytes = 4 * kLine;  // across: four vectors, of the widest kind
 constexpr Index kDotColumns = 60;  // whole tiles of 5, and a strip of them fits a scratch tile
@@ -24,8 +26,9 @@ constexpr Index kSliceUnit = 16;   // terms: a whole number of vectors, of any k
 constexpr Index kCachedBytes = 16 << 10;  // a C this small can stay in L1, and is not prefetched
 
 // Packing B is repaid by the strips that read it. Loads that straddle cache lines cost less than
-// scattered rows do, so it takes more strips to repay.
+// scattered rows do, so it takes more strips to repay, and so do panels of one line a row.
 constexpr Index kRowsToPackScatteredB = kStrip, kRowsToPackMisalignedB = 2 * kStrip;
+constexpr Index kRowsToPackThinPanels = 4 * kStrip;
 
 // Part `part` of `parts` nearly equal shares of `whole`, cut at multiples of `unit`.
 Range share(Range whole, Index part, Index parts, Index unit) {
@@ -54,9 +57,9 @@ void tabulate(Index* table, const Axes& axes, Range range) {
 // over the sets of the cache.
 Index packed_a_stride(Index size) { return kPackedRows * size + kLine; }
 
-// One narrow panel takes taller strips, so that its tiles still repay the cost of a chain.
-Index strip_height(Index panels, Index cols) {
-  if (panels > 1) return kStrip;
+// A narrow block takes taller strips, so that its tiles still repay the cost of a chain.
+Index strip_height(Index cols, bool wide_or_packed) {
+  if (wide_or_packed) return kStrip;
   return std::min(kTallestStrip, kTileElements / (kStrip * cols) * kStrip);
 }
 
@@ -145,7 +148,8 @@ void Matmul::run_rectangle(const Operands& at, Range rows, Range cols) const {
 void Matmul::run_by_columns(const Operands& at, Range rows, Range cols) const {
   const Index layers = ceil_div(at.terms.size(), layer_depth());
   const Index panel_bytes = ceil_div(at.terms.size(), layers) * panel_width() * size;
-  const Index panels_per_block = std::min(kMaxPanels, kBlockBytes / panel_bytes);
+  const Index panels_per_block =
+      std::min(kMaxPanels, kBlockBytes * loop->lanes * size / panel_bytes);
   const Index blocks = ceil_div(ceil_div(cols.size(), panel_width()), panels_per_block);
   for (Index block = 0; block < blocks; ++block)
     for (Index layer = 0; layer < layers; ++layer)
@@ -164,12 +168,14 @@ void Matmul::run_block(const Operands& at, Range rows, Range cols, Range terms) 
   strip.packed = scattered_a() && panels.size() > 1;  // one panel would read the copy just once
   locate_terms(strip);
 
-  const Index height = strip_height(panels.size(), cols.size());
+  const std::size_t together = kMaxPanelBytes / (panel_width() * size);
+  const Index height = strip_height(cols.size(), strip.packed || panels.size() > together);
   for (Index row = rows.first; row < rows.last; row += height) {
     stop_if_cancelled();
     strip.rows = {row, std::min(rows.last, row + height)};
     locate_rows(at, rows, strip);
-    for (const Panel& panel : panels) multiply(at, strip, panel);
+    for (std::size_t first = 0; first < panels.size(); first += together)
+      multiply(at, strip, panels.subspan(first, std::min(together, panels.size() - first)));
   }
 }
 
@@ -177,7 +183,9 @@ bool Matmul::worth_packing_b(const Operands& at, Range rows) const {
   if (b_col != size) return true;  // the tiles cannot load vectors from it at all
   const Index vector = loop->lanes * size;
   const bool misaligned = (reinterpret_cast<std::intptr_t>(at.b) | b_row) % vector != 0;
+  const bool thin = panel_width() * size <= kLine && b_row > kMaxPanelBytes;
   return (rows.size() > kRowsToPackScatteredB && scatters(b_row)) ||
+         (rows.size() >= kRowsToPackThinPanels && thin) ||
          (rows.size() > kRowsToPackMisalignedB && misaligned);
 }
 
@@ -222,21 +230,22 @@ void Matmul::locate_rows(const Operands& at, Range block_rows, Strip& strip) con
   for (Index i = 0; i < kStrip; ++i) strip.row_offsets[i] = (within + i) * size;
 }
 
-// Hands a strip and a panel to the SIMD tiles, which compute to = addend + scale A B. C holds the
-// sums from one layer to the next, and the last layer sends them where they are wanted.
-void Matmul::multiply(const Operands& at, const Strip& strip, const Panel& panel) const {
-  const Range rows = strip.rows, cols = panel.cols;
+// Hands a strip and some panels to the SIMD tiles, which compute to = addend + scale A B. C holds
+// the sums from one layer to the next, and the last layer sends them where they are wanted. Narrow
+// panels come several at a time, so that the maps that follow have long rows to work on.
+void Matmul::multiply(const Operands& at, const Strip& strip, std::span<const Panel> panels) const {
+  const Range rows = strip.rows, cols{panels.front().cols.first, panels.back().cols.last};
   const bool first_layer = strip.terms.first == at.terms.first;
   const bool last_layer = strip.terms.last == at.terms.last;
   const bool far = m * n * size > kCachedBytes;
   const Block sums_so_far = c_block(at, rows.first, cols.first);
   PanelProduct product{.rows = rows.size(),
-                       .cols = cols.size(),
+                       .cols = 0,
                        .depth = strip.terms.size(),
                        .a = strip.data,
                        .a_rows = strip.row_offsets,
                        .a_cols = strip.term_offsets,
-                       .b = panel.b,
+                       .b = {},
                        .addend = first_layer ? Block{} : sums_so_far,
                        .to = sums_so_far,
                        .far = far};
@@ -250,7 +259,12 @@ void Matmul::multiply(const Operands& at, const Strip& strip, const Panel& panel
     product.far = far && stored;
     if (far) prefetch_tile(then, at.bases, rows.first, rows.size(), cols.first, cols.size());
   }
-  loop->multiply(product);
+  for (const Panel& panel : panels) {
+    product.cols = panel.cols.size(), product.b = panel.b;
+    loop->multiply(product);
+    product.to.data += product.cols * size;
+    if (product.addend.data) product.addend.data += product.cols * size;
+  }
   if (last_layer) finish(at, rows, cols);
 }
 

@@ -27,7 +27,8 @@ struct Descent {
 
 class Matmul {
  public:
-  Matmul(const View& out, const View& a, const View& b);
+  // If the rows are one of several `parts` of a taller product, the bits are those of that one.
+  Matmul(const View& out, const View& a, const View& b, Index parts = 1);
 
   // Runs `maps` on each part of C as it is finished. Unless `stored`, that part is in scratch tile
   // 0, and `out` holds no more than partial sums.
@@ -57,7 +58,7 @@ class Matmul {
 
   static constexpr Index kNarrow = 12;     // columns: the most that by_rows has room for
   static constexpr Index kMaxDepth = 800;  // terms that are summed in registers before C is touched
-  static constexpr Index kPackedDepth = 256;  // the same, when A has to be packed
+  static constexpr Index kPackedDepth = 256;  // the same, when each takes a line of A
 
   // Planning
   bool is_narrow() const;
@@ -70,8 +71,8 @@ class Matmul {
   static bool scatters(Index stride);
 
   bool plain_a() const { return a_rows.ndim == 1 && a_cols.ndim == 1; }
-  bool scattered_a() const { return plain_a() && scatters(a_cols.strides[0]); }
-  Index layer_depth() const { return scattered_a() ? kPackedDepth : kMaxDepth; }
+  bool scattered_a() const;
+  Index layer_depth() const;
   Index panel_width() const { return loop->panel_vectors * loop->lanes; }
 
   // Running, from the outside in
@@ -90,7 +91,7 @@ class Matmul {
                   std::span<Panel> panels) const;
   void locate_terms(Strip& strip) const;
   void locate_rows(const Operands& at, Range block_rows, Strip& strip) const;
-  void multiply(const Operands& at, const Strip& strip, const Panel& panel) const;
+  void multiply(const Operands& at, const Strip& strip, std::span<const Panel> panels) const;
   Block c_block(const Operands& at, Index row, Index col) const;
   Block destination(const Operands& at, Index row, Range cols) const;
   void finish(const Operands& at, Range rows, Range cols) const;
@@ -98,6 +99,7 @@ class Matmul {
   View out, a, b;
   int batch_axes;
   Index m, n, k;
+  Index all_rows;       // of the product that this one is a part of
   Index size;           // of an element
   Axes a_rows, a_cols;  // several axes each, if A is a convolution's windows
   Index b_row, b_col, c_row;

@@ -45,7 +45,7 @@ constexpr Index kCrowdingStride = 1024;  // its multiples reach only 4 of an L1 
 
 }  // namespace
 
-Matmul::Matmul(const View& out, const View& a, const View& b) : out(out), a(a), b(b) {
+Matmul::Matmul(const View& out, const View& a, const View& b, Index parts) : out(out), a(a), b(b) {
   require(out.dtype < kLaneTypes && a.dtype == out.dtype && b.dtype == out.dtype,
           "matmul: the operands must share a dtype: float32, float64 or int64");
   require(out.ndim >= 2 && b.ndim == out.ndim && a.ndim >= out.ndim,
@@ -55,7 +55,7 @@ Matmul::Matmul(const View& out, const View& a, const View& b) : out(out), a(a), 
   const int row = batch_axes, col = batch_axes + 1;
   m = out.shape[row], n = out.shape[col], k = b.shape[row];
   b_row = b.strides[row], b_col = n == 1 ? size : b.strides[col];
-  c_row = out.strides[row];
+  c_row = out.strides[row], all_rows = batch_axes ? m : m * parts;
 
   // A's rows are as many of its axes as it takes to count to m; the rest are its columns.
   int split = col;
@@ -106,6 +106,16 @@ bool Matmul::scatters(Index stride) {
   return std::abs(stride) >= kPage || (stride != 0 && stride % kCrowdingStride == 0);
 }
 
+bool Matmul::scattered_a() const {
+  const Index stride = std::abs(a_cols.strides[0]);
+  return plain_a() && (scatters(stride) || (stride >= kCrowdingStride && k > kPackedDepth));
+}
+
+// Where each term takes a cache line of its own in A, a deep layer would not stay in L1.
+Index Matmul::layer_depth() const {
+  return std::abs(a_cols.strides[a_cols.ndim - 1]) >= kLine ? kPackedDepth : kMaxDepth;
+}
+
 // Whether by_columns would leave at least a quarter of its lanes empty.
 bool Matmul::is_narrow() const {
   const Index padded = ceil_div(n, loop->lanes) * loop->lanes;
@@ -114,30 +124,30 @@ bool Matmul::is_narrow() const {
 
 bool Matmul::suits_terms() const {
   const bool long_contiguous_rows = a_cols.strides[0] == size && k >= kMinDotTerms;
-  const bool thin_with_b_transposed = b_row == size && std::min(m, n) <= kThin;
-  const bool worth_transposing_b = is_narrow() && m >= kMinRowsToTransposeB &&
+  const bool thin_with_b_transposed = b_row == size && std::min(all_rows, n) <= kThin;
+  const bool worth_transposing_b = is_narrow() && all_rows >= kMinRowsToTransposeB &&
                                    k >= kMinTermsPerColumn * n && k <= kMaxTransposedTerms;
   return long_contiguous_rows && (thin_with_b_transposed || worth_transposing_b);
 }
 
 bool Matmul::suits_rows() const {
   const bool a_transposed = a_rows.strides[0] == size, c_contiguous = c_row == n * size;
-  return is_narrow() && a_transposed && c_contiguous && m >= kMinRowsInLanes &&
+  return is_narrow() && a_transposed && c_contiguous && all_rows >= kMinRowsInLanes &&
          k >= kMinTermsToTransposeC;
 }
 
 Matmul::Method Matmul::choose_method() const {
   if (!loop->multiply || k == 0) return by_scalars;
-  if (!plain_a()) return by_columns;  // the only one that reads A through tables
+  if (a.ndim > out.ndim) return by_columns;  // the only one that reads A through tables
   if (suits_terms()) return by_terms;
   return suits_rows() ? by_rows : by_columns;
 }
 
 // A power of two, so that the usual numbers of threads get equal shares.
 Index Matmul::choose_slices() const {
-  const bool small_c =
-      batch_axes == 0 && c_row == n * size && m * n <= kMaxSlicedElements && n <= kMaxSlicedColumns;
-  const bool long_sums = k >= kSliceTerms && k >= kMinTermsPerSide * std::max(m, n);
+  const bool small_c = batch_axes == 0 && c_row == n * size && all_rows * n <= kMaxSlicedElements &&
+                       n <= kMaxSlicedColumns;
+  const bool long_sums = k >= kSliceTerms && k >= kMinTermsPerSide * std::max(all_rows, n);
   if (!small_c || !long_sums) return 1;
   return std::bit_floor<std::uint64_t>(std::clamp<Index>(k / kSliceTerms, 2, kMaxSlices));
 }
@@ -160,9 +170,12 @@ Index Matmul::threads_worth(Index batch) const {
 }
 
 // Threads split C's columns before its rows: the product that reads a weight and the one that
-// updates it then touch the same part of it from the same core.
+// updates it then touch the same part of it from the same core. But a tall A outweighs B: its rows
+// stay with the cores that the maps before and after give them to, or else are packed only once.
 Index Matmul::threads_across(Index threads) const {
-  if (method == by_rows) return 1;
+  const bool is_tall =
+      m >= n && (a_cols.strides[a_cols.ndim - 1] == size || (scattered_a() && k > kPackedDepth));
+  if (method == by_rows || is_tall) return 1;
   const Index most = std::min(n / (kMinPanelsPerThread * panel_width()), ceil_div(n * size, kLine));
   Index across = std::clamp<Index>(most, 1, threads);
   while (threads % across) --across;

@@ -10,7 +10,7 @@ void* allocate(std::size_t bytes);
 void release(void* data);
 
 // Memory that the calling thread may use until its next request for the same purpose.
-enum class Scratch { staging, tiles, packed_a, packed_b, partial_sums, labels, count };
+enum class Scratch { staging, tiles, packed_a, packed_b, partial_sums, labels, locals, count };
 char* scratch(Scratch purpose, std::size_t bytes);
 
 }  // namespace needle

@@ -23,6 +23,7 @@ Reduction find_reduction(std::string_view name) {
 struct Reduce {
   View out, a;
   Reduction kind;
+  bool in_loop;   // if so, these are a few rows of many, and must be added up as the many would be
   Axes reduced;   // of a
   Axes from, to;  // the kept axes of a and of out; at least two, since the loop takes a block
 
@@ -107,8 +108,11 @@ struct Reduce {
     if (results == 0) return;
     const ReduceOp op = loops().reductions[a.dtype][kind];
     const ConvertLoop write = loops().from_lanes[op.result][out.dtype];
-    const bool one_short_row = to.ndim == 2 && to.shape[0] == 1 && results <= kBatch;
-    if (kind != argmax && one_short_row && reduced.shape[0] >= 4 * kSlices && values >= 4 * kGrain)
+    const bool side_by_side = std::abs(from.strides[1]) <= std::abs(reduced.strides[0]);
+    const bool one_short_row =
+        to.ndim == 2 && to.shape[0] == 1 && results <= kBatch && side_by_side;
+    if (kind != argmax && !in_loop && one_short_row && reduced.shape[0] >= 4 * kSlices &&
+        values >= 4 * kGrain)
       return run_in_slices(bases, op, write, threads_for(values, kGrain));
     run_in_blocks(bases, op, write, threads_for(values, kGrain));
   }
@@ -116,10 +120,10 @@ struct Reduce {
 
 }  // namespace
 
-Step plan_reduce(std::string_view op, const View& out, const View& a) {
+Step plan_reduce(std::string_view op, const View& out, const View& a, bool in_loop) {
   require(out.ndim == a.ndim, "reduce: the output must keep every axis");
   Reduce plan;
-  plan.out = out, plan.a = a, plan.kind = find_reduction(op);
+  plan.out = out, plan.a = a, plan.kind = find_reduction(op), plan.in_loop = in_loop;
   plan.sort_axes();
   require(plan.kind != argmax || plan.reduced.size() <= INT32_MAX,
           "argmax: at most 2^31 - 1 values");

@@ -20,6 +20,8 @@ constexpr auto kWatchInterval = std::chrono::milliseconds(50);
 // The flag of the kernel that this thread works for, if that is being watched.
 thread_local const std::atomic<bool>* cancelled = nullptr;
 
+thread_local bool in_a_part = false;
+
 // Polls for a moment, then offers the core to anyone else who wants it.
 template <class Ready>
 bool poll(Ready ready) {
@@ -59,12 +61,13 @@ struct alignas(128) Worker {
   void run_if_unclaimed(Index part) {
     State expected = posted;
     if (!state.compare_exchange_strong(expected, claimed)) return;
-    cancelled = task_cancelled;
+    cancelled = task_cancelled, in_a_part = true;
     try {
       call(task, part);
     } catch (...) {
       failure = std::current_exception();
     }
+    in_a_part = false;
     state.store(idle, std::memory_order_release);
   }
 
@@ -107,6 +110,11 @@ std::atomic<int> threads{1};
 }  // namespace
 
 int thread_count() { return threads.load(std::memory_order_relaxed); }
+
+Index threads_for(double work, double grain) {
+  if (work < 2 * grain || in_a_part) return 1;
+  return Index(std::min<double>(work / grain, thread_count()));
+}
 
 void set_thread_count(int count) {
   require(count >= 1 && count <= kMaxThreads, "the number of threads must be from 1 to 256");

@@ -10,10 +10,9 @@ constexpr int kMaxThreads = 256;
 int thread_count();
 void set_thread_count(int count);
 
-// How many threads `work` is worth, if each should get at least `grain` of it.
-inline Index threads_for(double work, double grain) {
-  return Index(std::clamp<double>(work / grain, 1, thread_count()));
-}
+// How many threads `work` is worth, if each should get at least `grain` of it. Work that has been
+// shared out already is not shared again.
+Index threads_for(double work, double grain);
 
 // Runs `kernel` on another thread, while this one calls `watch` every so often. If that throws, the
 // kernel is cancelled, and the exception goes on once it has stopped.

@@ -6,17 +6,25 @@ from collections.abc import Callable
 from needle import ops
 from needle.autograd import Operand, Tensor, as_tensor
 from needle.backend.shapes import Axes
+from needle.fusion import Composite
 from needle.nn.layer import Layer
+
+
+class Gelu(Composite):
+    def formula(self, x: Tensor) -> Tensor:
+        return x * (ops.erf(x * math.sqrt(0.5)) + 1) * 0.5
+
+
+class TanhGelu(Composite):
+    def formula(self, x: Tensor) -> Tensor:
+        return x * ops.sigmoid((x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi))
 
 
 def gelu(x: Operand, approximate: str = "none") -> Tensor:
     """x * P(Z <= x) for a standard normal Z, exactly or by the "tanh" approximation."""
-    a = as_tensor(x)
-    if approximate == "none":
-        return a * (ops.erf(a * math.sqrt(0.5)) + 1) * 0.5
-    if approximate == "tanh":
-        return a * ops.sigmoid((a * a * 0.044715 + 1) * a * math.sqrt(8 / math.pi))
-    raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
+    return Gelu()(x) if approximate == "none" else TanhGelu()(x)
 
 
 def _activate(function: Callable[[Tensor], Tensor], x: Operand, inplace: bool) -> Tensor:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from needle import ops
@@ -13,24 +12,37 @@ from needle.backend import Shape
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import floating
 from needle.backend.shapes import broadcast_shapes
+from needle.fusion import Composite
 from needle.nn.dropout import check_probability
 from needle.nn.layer import Layer
 from needle.nn.layers import Linear
 from needle.nn.module import Parameter
 from needle.nn.weights import project, uniform
-from needle.ops.factories import zeros
+from needle.ops.factories import AboveDiagonal, zeros
 from needle.ops.random import dropout_mask, randn
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, keep: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
-    """Return weights @ v and the weights, which are softmax(q @ k.T * scale + bias) * keep."""
-    scores = q @ k.transpose() * scale
-    weights = ops.softmax(scores if bias is None else scores + bias)
-    if keep is not None:
-        weights = weights * keep
-    return weights @ v, weights
+class AttentionWeights(Composite):
+    """softmax(q @ k.T * scale + bias) * keep. Its inputs are q, k, and perhaps keep and bias."""
+
+    def __init__(self, scale: float, is_causal: bool) -> None:
+        self.scale, self.is_causal = scale, is_causal
+
+    def formula(
+        self, q: Tensor, k: Tensor, keep: Tensor | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        scores = q * self.scale @ k.transpose()
+        if self.is_causal:
+            bias = _causal_bias(q, k)
+        weights = ops.softmax(scores if bias is None else scores + bias)
+        return weights if keep is None else weights * keep
+
+
+class Attention(AttentionWeights):
+    """The weights @ v, whose first input is v. It stores no weights for the backward pass."""
+
+    def formula(self, v: Tensor, *others: Any) -> Tensor:
+        return super().formula(*others) @ v
 
 
 def _as_bias(name: str, mask: Operand, q: Tensor, hides: bool) -> Tensor:
@@ -44,8 +56,7 @@ def _as_bias(name: str, mask: Operand, q: Tensor, hides: bool) -> Tensor:
 
 
 def _causal_bias(q: Tensor, k: Tensor) -> Tensor:
-    is_later = np.arange(k.shape[-2]) > np.arange(q.shape[-2])[:, None]
-    return as_tensor(np.where(is_later, -np.inf, 0).astype(floating(q.dtype)), beside=q)
+    return AboveDiagonal((q.shape[-2], k.shape[-2]), -math.inf, floating(q.dtype), q.device)()
 
 
 def _scores_shape(q: Tensor, k: Tensor, v: Tensor) -> Shape:
@@ -66,23 +77,27 @@ def _masked_attention(
     dropout_p: float,
     is_causal: bool,
     scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
+    with_weights: bool = False,
+) -> tuple[Tensor, Tensor | None]:
     shape, keep = _scores_shape(q, k, v), None
     if bias is not None:
         if not bias.ndim or broadcast_shapes("attention's mask", bias.shape, shape) != shape:
             raise ValueError(f"attention: the mask {bias.shape} does not fit the scores {shape}")
         if is_causal:
-            bias = bias + _causal_bias(q, k)
+            bias, is_causal = bias + _causal_bias(q, k), False
         # The softmax of a row that is all -inf is NaN. Unmask it, and zero its weights instead.
         keep = (bias != -math.inf).sum(-1, keepdims=True) > 0
         bias, keep = ops.where(keep, bias, 0), keep.to(bias.dtype)
-    elif is_causal:
-        bias = _causal_bias(q, k)
     if check_probability(dropout_p) > 0:
         like_scores = zeros((), dtype=q.dtype, device=q.device).broadcast_to(shape)
         survivors = dropout_mask(like_scores, dropout_p)
         keep = survivors if keep is None else keep * survivors
-    return attend(q, k, v, bias, keep, 1 / math.sqrt(q.shape[-1]) if scale is None else scale)
+    settings = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale), bool(is_causal)
+    masks = [x for x in (keep, bias) if x is not None]
+    if not with_weights:
+        return Attention(*settings)(v, q, k, *masks), None
+    weights = AttentionWeights(*settings)(q, k, *masks)
+    return weights @ v, weights
 
 
 def scaled_dot_product_attention(
@@ -193,9 +208,10 @@ class MultiheadAttention(Layer):
                 bias = _causal_bias(q, k) if bias is None else bias + _causal_bias(q, k)
             k, v, bias = self._add_keys(k, v, bias)
             is_causal = False
-        y, weights = _masked_attention(q, k, v, bias, self.dropout * self.training, is_causal)
+        dropout = self.dropout * self.training
+        y, weights = _masked_attention(q, k, v, bias, dropout, is_causal, None, need_weights)
         y = self.out_proj(self._join_heads(y))
-        if not need_weights:
+        if weights is None:
             return y, None
         return y, weights.mean(-3) if average_attn_weights else weights
 

@@ -1,14 +1,16 @@
 """Looking up a vector for each index."""
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from needle import ops
 from needle.autograd import Operand, Tensor, as_tensors
+from needle.autograd.leaves import copy_of
 from needle.autograd.modes import no_grad
 from needle.backend.devices import DeviceLike
 from needle.nn.layer import Layer
 from needle.nn.module import Parameter
-from needle.ops.factories import ClassIndices
+from needle.ops.indexing import Gather
 from needle.ops.random import randn
 from needle.utils.arguments import Fixed
 
@@ -24,7 +26,13 @@ def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -
     indices, table = as_tensors(input, weight)
     if table.ndim != 2:
         raise ValueError(f"Embedding: the weight must be a matrix, not of shape {table.shape}")
-    rows = table[ClassIndices("Embedding", len(table))(indices)]
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"Embedding: indices must be integers, not {indices.dtype}")
+    try:  # Unsigned indices do not count from the end. They are a copy, so the caller's may change.
+        rows = Gather()(table, copy_of(indices, dtype=np.uint64).flatten())
+    except IndexError as error:
+        raise IndexError(f"Embedding: {error}") from None
+    rows = rows.reshape(*indices.shape, table.shape[1])
     if padding_idx is None:
         return rows
     is_padding = indices.long()[..., None] == _padding_row(padding_idx, len(table))

@@ -10,6 +10,7 @@ from needle.backend.devices import DeviceLike
 from needle.nn.layer import Layer
 from needle.nn.module import Parameter
 from needle.ops.factories import zeros
+from needle.ops.linalg import linear
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class Linear(Layer):
 
     def forward(self, x: Operand) -> Tensor:
         try:
-            y = ops.matmul(x, self.weight)
+            return linear(as_tensor(x, self.weight), self.weight, self.bias, transposed=False)
         except ValueError:
             shape, width = as_tensor(x).shape, len(self.weight)
             if shape[-1:] == (width,):
@@ -45,7 +46,6 @@ class Linear(Layer):
                 f"Linear: the input {shape} does not end in in_features={width}; "
                 "change in_features, or reshape the input, as with Flatten"
             ) from None
-        return y if self.bias is None else ops.add(y, self.bias)
 
 
 class Flatten(Layer):

@@ -7,40 +7,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from needle import ops
 from needle.autograd import Operand, Tensor, as_tensor
-from needle.autograd.modes import no_grad
+from needle.autograd.modes import mode, no_grad
 from needle.backend import Shape
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import floating
 from needle.backend.shapes import Sizes, as_shape
 from needle.nn.layer import Layer
 from needle.nn.module import Parameter
-from needle.ops.factories import ones, zeros
+from needle.ops import normalization as norms
+from needle.ops.factories import ones, ones_like, zeros
 
 
-def standardise(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    axes: Shape,
-    eps: float,
-    centre: bool = True,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """(x - mean) / sqrt(variance + eps) * weight + bias, then that mean and biased variance.
-
-    Without `centre`, the mean is not subtracted, and the variance is measured from 0.
-    """
-    mean = ops.mean(x, axes, keepdims=True)
-    centred = x - mean if centre else x
-    variance = ops.mean(centred**2, axes, keepdims=True)
-    y = _scale_and_shift(centred * (1 / ops.sqrt(variance + eps)), weight, bias)
-    return y, mean.detach(), variance.detach()
-
-
-def _scale_and_shift(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
+def _affine(weight: Tensor | None, bias: Tensor | None) -> list[Tensor]:
+    """Both, the weight alone, or neither."""
+    if bias is None:
+        return [] if weight is None else [weight]
+    return [ones_like(bias) if weight is None else weight, bias]
 
 
 def _input(input: Operand, weight: Operand | None) -> Tensor:
@@ -65,7 +48,7 @@ def _fitted(op: str, x: Tensor, shape: Shape, view: Shape, **given: Operand | No
 def _last_axes(op: str, x: Tensor, shape: Shape) -> Shape:
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(f"{op}: the input {x.shape} does not end in {shape}")
-    return tuple(range(-len(shape), 0))
+    return tuple(range(x.ndim - len(shape), x.ndim))
 
 
 def layer_norm(
@@ -79,7 +62,7 @@ def layer_norm(
     x, shape = _input(input, weight), as_shape(normalized_shape)
     axes = _last_axes("LayerNorm", x, shape)
     scale, shift = _fitted("LayerNorm", x, shape, shape, weight=weight, bias=bias)
-    return standardise(x, scale, shift, axes, eps)[0]
+    return norms.LayerNorm(axes, float(eps))(x, *_affine(scale, shift))
 
 
 def rms_norm(
@@ -95,7 +78,7 @@ def rms_norm(
     x = x.to(floating(x.dtype))
     if eps is None:
         eps = float(np.finfo(x.dtype).eps)
-    return standardise(x, scale, None, axes, eps, centre=False)[0]
+    return norms.RMSNorm(axes, float(eps))(x, *_affine(scale, None))
 
 
 def group_norm(
@@ -112,7 +95,8 @@ def group_norm(
     groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
     view = groups.shape[1:3] + (1,) * (x.ndim - 2)
     scale, shift = _fitted("GroupNorm", x, x.shape[1:2], view, weight=weight, bias=bias)
-    return standardise(groups, scale, shift, tuple(range(2, groups.ndim)), eps)[0].reshape(x.shape)
+    standardise = norms.LayerNorm(tuple(range(2, groups.ndim)), float(eps))
+    return standardise(groups, *_affine(scale, shift)).reshape(x.shape)
 
 
 def batch_norm(
@@ -142,20 +126,23 @@ def batch_norm(
     mean, var = _fitted(
         "batch_norm", x, *shapes, running_mean=running_mean, running_var=running_var
     )
+    axes = (0, *range(2, x.ndim))
     if not training:
-        return _scale_and_shift((x + -mean) * (1 / ops.sqrt(var + eps)), scale, shift)
+        if mode.grad:  # training may move them before the backward pass
+            mean, var = mean.clone(), var.clone()
+        return norms.Standardise(axes, float(eps))(x, mean, var, *_affine(scale, shift))
 
     if (count := len(x) * math.prod(x.shape[2:])) < 2:
         raise ValueError(
             f"batch_norm: a batch size of {len(x)} has no variance to train on, in the shape "
             f"{x.shape}; use drop_last=True, or eval()"
         )
-    y, mean, var = standardise(x, scale, shift, (0, *range(2, x.ndim)), eps)
+    mean, var = norms.Moments(axes)(x)
     if running_mean is not None and running_var is not None:
         with no_grad():
             running_mean.add_((mean.flatten() - running_mean) * momentum)
             running_var.add_((var.flatten() * (count / (count - 1)) - running_var) * momentum)
-    return y
+    return norms.StandardiseByOwn(axes, float(eps))(x, mean, var, *_affine(scale, shift))
 
 
 class Normalization(Layer):

@@ -1,7 +1,7 @@
 """Recurrent layers, which run over a sequence, and their cells, which take one step.
 
 In the step functions, `x` is the input already projected, since one large product can do that for
-all times at once. `weight` is `weight_hh` transposed. Each returns the new state, h first.
+all times at once. Each returns the new state, h first.
 """
 
 from collections.abc import Callable
@@ -13,39 +13,62 @@ from needle import ops
 from needle.autograd import Operand, Tensor, as_tensor
 from needle.backend import Shape
 from needle.backend.devices import DeviceLike
+from needle.fusion import Composite
 from needle.nn.dropout import check_probability, dropout
 from needle.nn.layer import Layer
 from needle.nn.weights import project, uniform
 from needle.ops import relu, sigmoid, tanh
 from needle.ops.factories import zeros
+from needle.ops.linalg import linear
 
 State = tuple[Tensor, ...]  # (h,), or an LSTM's (h, c)
 
-
-def tanh_step(x: Tensor, h: Tensor, weight: Tensor) -> State:
-    return (tanh(x + h @ weight),)
+MIN_BATCH_TO_PACK = 5  # a smaller batch is multiplied fastest by the weight as it lies
 
 
-def relu_step(x: Tensor, h: Tensor, weight: Tensor) -> State:
-    return (relu(x + h @ weight),)
+class Recall(NamedTuple):
+    """h @ weight.T + more. `packed` is a copy of weight.T, made once for a whole sequence."""
+
+    weight: Tensor
+    packed: Tensor | None = None
+
+    def __call__(self, h: Tensor, more: Tensor | None) -> Tensor:
+        return linear(h, self.weight, more, True, self.packed)
 
 
-def gru_step(x: Tensor, h: Tensor, weight: Tensor, bias: Tensor | None = None) -> State:
-    recalled = h @ weight if bias is None else h @ weight + bias
-    x_reset, x_update, x_new = x.split(h.shape[-1], -1)
-    h_reset, h_update, h_new = recalled.split(h.shape[-1], -1)
-    reset, update = sigmoid(x_reset + h_reset), sigmoid(x_update + h_update)
-    new = tanh(x_new + reset * h_new)
-    return (new + update * (h - new),)
+def tanh_step(x: Tensor, h: Tensor, recall: Recall) -> State:
+    return (tanh(recall(h, x)),)
+
+
+def relu_step(x: Tensor, h: Tensor, recall: Recall) -> State:
+    return (relu(recall(h, x)),)
+
+
+class GRUGates(Composite):
+    def formula(self, x: Tensor, recalled: Tensor, h: Tensor) -> Tensor:
+        x_reset, x_update, x_new = x.split(h.shape[-1], -1)
+        h_reset, h_update, h_new = recalled.split(h.shape[-1], -1)
+        reset, update = sigmoid(x_reset + h_reset), sigmoid(x_update + h_update)
+        new = tanh(x_new + reset * h_new)
+        return new + update * (h - new)
+
+
+def gru_step(x: Tensor, h: Tensor, recall: Recall, bias: Tensor | None = None) -> State:
+    return (GRUGates()(x, recall(h, bias), h),)
+
+
+class LSTMGates(Composite):
+    def formula(self, gates: Tensor, c: Tensor) -> Tensor:
+        admit, forget, new, emit = gates.split(c.shape[-1], -1)
+        c = sigmoid(forget) * c + sigmoid(admit) * tanh(new)
+        return ops.stack([sigmoid(emit) * tanh(c), c])
 
 
 def lstm_step(
-    x: Tensor, h: Tensor, c: Tensor, weight: Tensor, projection: Tensor | None = None
+    x: Tensor, h: Tensor, c: Tensor, recall: Recall, projection: Tensor | None = None
 ) -> State:
-    admit, forget, new, emit = (x + h @ weight).split(c.shape[-1], -1)
-    c = sigmoid(forget) * c + sigmoid(admit) * tanh(new)
-    h = sigmoid(emit) * tanh(c)
-    return h if projection is None else h @ projection, c
+    both = LSTMGates()(recall(h, x), c)
+    return both[0] if projection is None else project(both[0], projection, None), both[1]
 
 
 class Kind(NamedTuple):
@@ -96,10 +119,11 @@ class Recurrent(Layer):
         for name, shape in shapes.items():
             setattr(self, name + suffix, uniform(shape, self.hidden_size**-0.5, device, dtype))
 
-    def _prepare(self, x: Tensor, suffix: str) -> tuple[Tensor, list[Tensor]]:
+    def _prepare(self, x: Tensor, suffix: str, pack: bool = False) -> tuple[Tensor, list[Any]]:
         """The projected input, and the weights that the step function takes."""
         own = vars(self)
-        bias, weights = None, [own["weight_hh" + suffix].T]
+        weight, bias = own["weight_hh" + suffix], None
+        weights = [Recall(weight, weight.detach().T.clone() if pack else None)]
         if self.bias:
             bias, bias_hh = own["bias_ih" + suffix], own["bias_hh" + suffix]
             if self.mode == "GRU":  # whose reset gate scales a part of bias_hh
@@ -107,7 +131,7 @@ class Recurrent(Layer):
             else:
                 bias = bias + bias_hh
         if self.proj_size:
-            weights.append(own["weight_hr" + suffix].T)
+            weights.append(own["weight_hr" + suffix])
         return project(x, own["weight_ih" + suffix], bias), weights
 
     def _first_state(self, given: Any, leading: Shape, x: Tensor) -> State:
@@ -259,7 +283,8 @@ class RNNBase(Recurrent):
 
     def _unroll(self, x: Tensor, state: State, suffix: str) -> tuple[Tensor, State]:
         """Run one layer in one direction."""
-        x, weights = self._prepare(x, suffix)
+        pack = len(x) > 1 and x.ndim == 3 and x.shape[1] >= MIN_BATCH_TO_PACK
+        x, weights = self._prepare(x, suffix, pack)
         step, order = KINDS[self.mode].step, -1 if suffix.endswith("_reverse") else 1
         outputs = []
         for t in range(len(x))[::order]:

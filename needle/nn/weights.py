@@ -9,6 +9,7 @@ from needle.autograd import Tensor
 from needle.backend import Shape
 from needle.backend.devices import DeviceLike
 from needle.nn.module import Parameter
+from needle.ops.linalg import linear
 from needle.ops.random import sample
 
 
@@ -19,5 +20,4 @@ def uniform(shape: Shape, bound: float, device: DeviceLike, dtype: DTypeLike | N
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x @ weight.T + bias, for an (out, in) weight."""
-    y = x @ weight.T
-    return y if bias is None else y + bias
+    return linear(x, weight, bias, transposed=True)

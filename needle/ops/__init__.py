@@ -31,7 +31,20 @@ from needle.ops.elementwise import (
     subtract,
 )
 from needle.ops.extremes import argmax, argmin, max, min
-from needle.ops.functions import cos, erf, exp, log, sigmoid, sin, softplus, sqrt, tanh
+from needle.ops.functions import (
+    cos,
+    erf,
+    exp,
+    expm1,
+    log,
+    log1p,
+    rsqrt,
+    sigmoid,
+    sin,
+    softplus,
+    sqrt,
+    tanh,
+)
 from needle.ops.gathering import gather, scatter, scatter_add
 from needle.ops.indexing import flip, pad, split
 from needle.ops.linalg import matmul
@@ -40,7 +53,6 @@ from needle.ops.norms import norm
 from needle.ops.pieces import chunk, roll, unbind
 from needle.ops.pieces import repeat as repeat
 from needle.ops.pooling import avg_pool2d, max_pool2d
-from needle.ops.powers import expm1, log1p, rsqrt
 from needle.ops.reductions import all, any, mean, std, summation, var
 from needle.ops.rounding import floor, floor_divide, remainder, round, sign
 from needle.ops.running import cumsum, prod

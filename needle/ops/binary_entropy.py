@@ -4,8 +4,7 @@ from needle.autograd import Gradients, KernelOp, Tensor
 from needle.autograd.backward import needed
 from needle.backend import Array, Arrays, Device, HostArray
 from needle.ops.choices import clip
-from needle.ops.functions import log
-from needle.ops.powers import log1p
+from needle.ops.functions import log, log1p
 
 LEAST_LOG = -100
 # The true slope overflows for a tiny p, and the sigmoid that made p would turn that into NaN.

@@ -3,13 +3,15 @@
 The matmul kernel reads a strided view of an image's windows where they lie, so nothing is unrolled.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
-from needle.backend import Array, Arrays, Device, Shape
+from needle.backend import Array, Arrays, Device
 from needle.backend.dtypes import floating, promote
+from needle.fusion import planned
 from needle.ops.windows import (
     Axis,
     Pair,
@@ -22,7 +24,7 @@ from needle.ops.windows import (
 
 # A convolution takes as many images at a time as have this many values in all their windows.
 # That bounds its padded copy, and what the numpy backend unrolls.
-WINDOW_VALUES_AT_ONCE = 1 << 23
+WINDOW_VALUES_AT_ONCE = 1 << 25
 
 
 class Convolution(KernelOp):
@@ -33,8 +35,9 @@ class Convolution(KernelOp):
     """
 
     def __init__(self, wanted: str, axes: Sequence[Axis], groups: int) -> None:
-        self.wanted, self.axes, self.groups = wanted, axes, groups
+        self.wanted, self.axes, self.groups = wanted, tuple(axes), groups
 
+    @planned
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         a, b = arrays
         dtype = floating(promote(a.dtype, b.dtype))
@@ -53,14 +56,14 @@ class Convolution(KernelOp):
         return solve_for(first) if for_first else None, solve_for(second) if for_second else None
 
     def patches(
-        self, device: Device, images: Array, axes: Sequence[Axis], gaps: Shape = (1, 1)
+        self, device: Device, images: Array, axes: Sequence[Axis]
     ) -> Iterator[tuple[slice, Array]]:
         """Yield parts of the batch, each as (group, n, down, across, kh, kw, channel)."""
         per_image = images.shape[3] * math.prod(axis.steps * axis.kernel for axis in axes)
         count = max(1, WINDOW_VALUES_AT_ONCE // max(per_image, 1))
         for first in range(0, len(images), count):
             part = slice(first, first + count)
-            windows = windows_of(device, padded(device, images[part], axes, gaps), axes)
+            windows = windows_of(device, padded(device, images[part], axes), axes)
             grouped = windows.reshape(
                 *windows.shape[:5], self.groups, images.shape[3] // self.groups
             )
@@ -76,14 +79,12 @@ class Convolution(KernelOp):
             out, a, b = out[0], a[0], b[0]
         device.matmul(out, a, b)
 
-    def correlate(
-        self, device: Device, x: Array, taps: Array, axes: Sequence[Axis], gaps: Shape = (1, 1)
-    ) -> Array:
+    def correlate(self, device: Device, x: Array, taps: Array, axes: Sequence[Axis]) -> Array:
         """`taps` is (group, kh, kw, channel in, channel out)."""
         groups, *window, channels = taps.shape
         matrix = device.reshape(taps, (groups, math.prod(window), channels))
         out = device.empty((len(x), axes[0].steps, axes[1].steps, groups * channels), x.dtype)
-        for part, patches in self.patches(device, x, axes, gaps):
+        for part, patches in self.patches(device, x, axes):
             self.multiply(device, self.pixels(device, out[part]), patches, matrix)
         return out
 
@@ -94,14 +95,19 @@ class Convolution(KernelOp):
         return self.correlate(device, x, self.by_group(w).transpose(0, 3, 4, 2, 1), self.axes)
 
     def images(self, device: Device, w: Array, y: Array) -> Array:
-        """Slide the flipped kernel over y, spread out by the stride."""
-        axes = []
-        for axis in self.axes:
-            spread, before = (axis.steps - 1) * axis.stride + 1, axis.reach - 1 - axis.before
-            after = axis.size + axis.before - spread
-            axes.append(Axis(spread, axis.kernel, 1, axis.dilation, before, after))
-        taps = self.by_group(w)[..., ::-1, ::-1].transpose(0, 3, 4, 1, 2)
-        return self.correlate(device, y, taps, axes, tuple(axis.stride for axis in self.axes))
+        """Slide the flipped kernel over y. Pixels that lie a stride apart meet the same taps."""
+        taps, (down, across) = self.by_group(w).transpose(0, 3, 4, 1, 2), self.axes
+        if down.stride == across.stride == 1:
+            axes = [axis.backward(0)[1] for axis in self.axes]
+            return self.correlate(device, y, taps[:, ::-1, ::-1], axes)
+        out = device.empty((len(y), down.size, across.size, self.groups * w.shape[1]), y.dtype)
+        for i, j in itertools.product(*(range(min(x.stride, x.size)) for x in self.axes)):
+            (rows, rows_axis), (cols, cols_axis) = down.backward(i), across.backward(j)
+            values: Array | float = 0
+            if rows_axis.kernel and cols_axis.kernel:
+                values = self.correlate(device, y, taps[:, rows, cols], [rows_axis, cols_axis])
+            device.map("copy", out[:, i :: down.stride, j :: across.stride], values)
+        return out
 
     def weights(self, device: Device, x: Array, y: Array) -> Array:
         groups, kernel = self.groups, [axis.kernel for axis in self.axes]

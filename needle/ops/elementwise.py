@@ -204,8 +204,9 @@ def divide_scalar(a: Operand, scalar: Operand) -> Tensor:
 class PowerScalar(WithScalar):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (a,) = arrays
-        if self.scalar == 2 and a.dtype.kind == "f":  # the general power is twenty times slower
-            return device.apply("multiply", a, a)
+        if self.scalar in (2, 3) and a.dtype.kind == "f":  # the general power is much slower
+            square = device.apply("multiply", a, a)
+            return square if self.scalar == 2 else device.apply("multiply", square, a)
         # A negative power of an integer is a fraction.
         return device.apply("power", a, float(self.scalar) if self.scalar < 0 else self.scalar)
 

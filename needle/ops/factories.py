@@ -166,6 +166,16 @@ def one_hot(
     return (column == np.arange(n)).to(dtype=dtype or float32).requires_grad_(requires_grad)
 
 
+class AboveDiagonal(Full):
+    """A matrix of zeros, with `value` above the diagonal. Its rows are views of one vector."""
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (rows, cols), step = self.shape, self.dtype.itemsize
+        diagonals = device.full((rows + 1 + cols,), 0, self.dtype)
+        device.map("copy", diagonals[rows + 1 :], self.value)
+        return device.storage.view(diagonals, self.shape, (-step, step), rows * step)
+
+
 class ClassIndices(KernelOp):
     """Labels as int64, checked to lie in [0, classes). Indexing would wrap -1 round."""
 

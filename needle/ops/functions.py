@@ -2,7 +2,8 @@
 
 import math
 
-from needle.autograd import KernelOp, Operand, Tensor
+from needle.autograd import Gradients, KernelOp, Operand, Tensor
+from needle.autograd.backward import needed
 from needle.backend import Array, Arrays, Device
 
 
@@ -50,6 +51,35 @@ def sqrt(a: Operand) -> Tensor:
     return Sqrt()(a)
 
 
+def rsqrt(a: Operand) -> Tensor:
+    """1 / sqrt(a)"""
+    return 1 / sqrt(a)
+
+
+class Log1p(Function):
+    kernel = "log1p"
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad / (node.inputs[0] + 1)
+
+
+def log1p(a: Operand) -> Tensor:
+    """log(1 + a), also where `a` is too small to add to 1."""
+    return Log1p()(a)
+
+
+class Expm1(Function):
+    kernel = "expm1"
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad * exp(node.inputs[0])  # node + 1 would cancel where the input is far below 0
+
+
+def expm1(a: Operand) -> Tensor:
+    """exp(a) - 1, also where exp(a) would round to 1."""
+    return Expm1()(a)
+
+
 class Sin(Function):
     kernel = "sin"
 
@@ -74,11 +104,42 @@ def cos(a: Operand) -> Tensor:
     return Cos()(a)
 
 
+class Through(KernelOp):
+    """Given x and y, x times the slope of a function where its result is y. One pass does it."""
+
+    kernel: str
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.apply(self.kernel, *arrays)
+
+    def bend(self, y: Tensor) -> Tensor:
+        """The slope's derivative by y."""
+        raise NotImplementedError
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (x, y), (for_x, for_y) = node.inputs, needed(node)
+        return self(grad, y) if for_x else None, grad * x * self.bend(y) if for_y else None
+
+
+class ThroughTanh(Through):
+    kernel = "through_tanh"  # x * (1 - y * y)
+
+    def bend(self, y: Tensor) -> Tensor:
+        return y * -2
+
+
+class ThroughSigmoid(Through):
+    kernel = "through_sigmoid"  # x * y * (1 - y)
+
+    def bend(self, y: Tensor) -> Tensor:
+        return 1 - y * 2
+
+
 class Tanh(Function):
     kernel = "tanh"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return grad * (1 - node * node)
+        return ThroughTanh()(grad, node)
 
 
 def tanh(a: Operand) -> Tensor:
@@ -90,7 +151,7 @@ class Sigmoid(Function):
     kernel = "sigmoid"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return grad * (node * (1 - node))
+        return ThroughSigmoid()(grad, node)
 
 
 def sigmoid(a: Operand) -> Tensor:

@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.leaves import copy_of
+from needle.autograd.postponed import Postponed
 from needle.autograd.readers import values_for
-from needle.autograd.slices import Key, Pieces, Slice, Unslice
+from needle.autograd.slices import Key, Slice, Unslice
 from needle.backend import Array, Arrays, Device, HostArray, Shape
 from needle.backend.dtypes import as_host_array, int64
 from needle.backend.shapes import Axes, as_axes, as_axis, broadcast_shapes, one_axis
-from needle.ops.shapes import BroadcastTo, Cat, Permute, Reshape, consecutive
+from needle.ops.shapes import BroadcastTo, Permute, Reshape, consecutive, one_below_another
 
 
 class Gather(KernelOp):
@@ -31,9 +32,9 @@ class Gather(KernelOp):
         a, *indices = node.inputs
         return ScatterAdd(a.shape)(grad, *indices), *(None for _ in indices)
 
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Pieces | None]:
+    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Postponed | None]:
         a, *indices = node.inputs
-        return Rows(a.shape, tuple(indices), grad), *(None for _ in indices)
+        return Rows(a.shape, indices, grad), *(None for _ in indices)
 
 
 class ScatterAdd(KernelOp):
@@ -53,26 +54,16 @@ class ScatterAdd(KernelOp):
         return Gather()(grad, *indices), *(None for _ in indices)
 
 
-class Rows(Pieces):
-    """Pieces whose keys are index vectors. However many gathers there were, one scatter serves."""
+class Rows(Postponed):
+    """The gradients of gathers. However many there were, one scatter serves."""
 
-    rest: Any  # the sum of all other gradients, which may be the pieces of slices
+    def __init__(self, shape: Shape, indices: Sequence[Tensor], grad: Tensor) -> None:
+        kind = grad.dtype, *(x.dtype for x in indices)
+        super().__init__((grad, *indices), kind, grad.numel(), math.prod(shape))
+        self.shape = shape
 
-    def __add__(self, part: Tensor | Pieces) -> Tensor | Pieces:
-        if isinstance(part, Rows) and len(part.keys[0]) == len(self.keys[0]):
-            return super().__add__(part)
-        part = part.assemble() if isinstance(part, Rows) else part
-        self.rest = part if self.rest is None else self.rest + part
-        return self
-
-    __radd__ = __add__
-
-    def assemble(self) -> Tensor:
-        columns = self.grads, *zip(*self.keys, strict=True)
-        total = ScatterAdd(self.shape)(*(Cat(0)(*x) if len(x) > 1 else x[0] for x in columns))
-        if self.rest is None:
-            return total
-        return total + (self.rest.assemble() if isinstance(self.rest, Pieces) else self.rest)
+    def compute(self, *columns: Sequence[Tensor]) -> Tensor:
+        return ScatterAdd(self.shape)(*map(one_below_another, columns))
 
 
 class Selection(NamedTuple):

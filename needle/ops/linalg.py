@@ -1,14 +1,17 @@
-"""The matrix product."""
+"""The matrix product, and the linear layer's."""
 
 import math
 from collections.abc import Sequence
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor
 from needle.autograd.backward import needed
-from needle.backend import Array, Arrays, Device
+from needle.autograd.postponed import Postponed
+from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64, promote
 from needle.backend.shapes import broadcast_shapes
-from needle.ops.shapes import Reshape, Transpose, sum_to
+from needle.ops.shapes import Reshape, Transpose, one_below_another, sum_to
+
+MAX_ROWS = 2048  # of a postponed product: more would hold memory, and run no faster
 
 
 class MatMul(KernelOp):
@@ -28,32 +31,133 @@ class MatMul(KernelOp):
         return device.cast(product, dtype)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        return [
+            x.assemble() if isinstance(x, Postponed) else x for x in self.gradient_parts(grad, node)
+        ]
+
+    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Tensor | Postponed | None]:
         a, b = node.inputs
-        if a.ndim == 2 == b.ndim:
-            return _matrix_gradients(grad, a, b, needed(node))
-        # View vectors as matrices, and a batch against one matrix as one tall matrix.
-        left, right = a, b
-        if b.ndim <= 2:
-            rows, cols = math.prod(a.shape[:-1]), math.prod(b.shape[1:])
-            left, right = Reshape((rows, len(b)))(a), Reshape((len(b), cols))(b)
-            grad = Reshape((rows, cols))(grad)
+        for_a, for_b = needed(node)
+        if a.ndim >= 2 and _is_transposed(b):  # then so is its gradient, which saves a copy later
+            source = _TRANSPOSE(b)
+            return (
+                sum_to(grad @ source, a.shape) if for_a else None,
+                _TRANSPOSE(_summed_products(grad, a, source.shape)) if for_b else None,
+            )
+        if b.ndim == 2:
+            return (
+                _MATMUL(grad, _TRANSPOSE(b)) if for_a else None,
+                _outer_products(a, grad, b) if for_b else None,
+            )
+        left, right = a, b  # with vectors viewed as matrices
+        if b.ndim == 1:
+            left, right = _rows(a), b[:, None]
+            grad = Reshape((len(left), 1))(grad)
         elif a.ndim == 1:
             left, grad = a[None], grad[..., None, :]
-        da, db = _matrix_gradients(grad, left, right, needed(node))
         return (
-            None if da is None else Reshape(a.shape)(sum_to(da, left.shape)),
-            None if db is None else Reshape(b.shape)(sum_to(db, right.shape)),
+            Reshape(a.shape)(sum_to(grad @ _TRANSPOSE(right), left.shape)) if for_a else None,
+            Reshape(b.shape)(_summed_products(left, grad, right.shape)) if for_b else None,
         )
 
 
 _MATMUL, _TRANSPOSE = MatMul(), Transpose()  # ops have no state, so these serve every call
 
 
-def _matrix_gradients(grad: Tensor, a: Tensor, b: Tensor, wanted: Sequence[bool]) -> Gradients:
-    for_a, for_b = wanted
+def _rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else Reshape((math.prod(x.shape[:-1]), x.shape[-1]))(x)
+
+
+def _is_transposed(x: Tensor) -> bool:
+    strides = x._array.strides  # noqa: SLF001
+    return x.ndim >= 2 and min(x.shape[-2:]) > 1 and strides[-2] < strides[-1]
+
+
+def _summed_products(left: Tensor, right: Tensor, shape: Shape) -> Tensor:
+    """left.T @ right, summed over the leading axes that `shape` lacks."""
+    if len(shape) == 2:
+        left, right = _rows(left), _rows(right)
+    return sum_to(_TRANSPOSE(left) @ right, shape)
+
+
+class OuterProducts(Postponed):
+    """The sum of several left.T @ right, as one product of all their rows.
+
+    This is the gradient of a weight that a recurrent network uses at every time.
+    """
+
+    def __init__(self, left: Tensor, right: Tensor) -> None:
+        super().__init__((left, right), None, len(left), MAX_ROWS)
+
+    def compute(self, *columns: Sequence[Tensor]) -> Tensor:
+        left, right = map(one_below_another, columns)
+        return _MATMUL(_TRANSPOSE(left), right)
+
+
+def _outer_products(left: Tensor, right: Tensor, weight: Tensor) -> Tensor | Postponed:
+    """Postponed if it has so few rows that writing the result would cost more than reading them."""
+    left, right = _rows(left), _rows(right)
+    (rows, m), n = left.shape, right.shape[1]
+    if rows * (m + n) < m * n and left.dtype is right.dtype is weight.dtype:
+        return OuterProducts(left, right)
+    return _MATMUL(_TRANSPOSE(left), right)
+
+
+class MatMulAdd(MatMul):
+    """x @ weight + bias, or x @ weight.T + bias. The bias may be absent, and never widens it."""
+
+    def __init__(self, transposed: bool) -> None:
+        self.transposed = transposed
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        x, weight, *bias = arrays
+        out = MatMul.compute_on(
+            self, device, (x, weight.swapaxes(0, 1) if self.transposed else weight)
+        )
+        if bias:
+            device.map("add", out, out, bias[0])
+        return out
+
+    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Tensor | Postponed | None]:
+        (x, weight, *others), (for_x, for_weight, *for_others) = node.inputs, needed(node)
+        left, right = (grad, x) if self.transposed else (x, grad)
+        return (
+            _LINEAR[not self.transposed](grad, weight) if for_x else None,
+            _outer_products(left, right, weight) if for_weight else None,
+            *[
+                sum_to(grad, b.shape) if want else None
+                for b, want in zip(others, for_others, strict=True)
+            ],
+        )
+
+
+class PackedMatMulAdd(MatMulAdd):
+    """Its last input is a copy of weight.T, outside the graph, which is faster to multiply by."""
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        x, _, *bias, packed = arrays
+        return _LINEAR[False].compute_on(device, (x, packed, *bias))
+
+
+_LINEAR = {transposed: MatMulAdd(transposed) for transposed in (False, True)}
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, packed: Tensor | None = None
+) -> Tensor:
+    """x @ weight + bias for an (in, out) weight, or x @ weight.T + bias for an (out, in) one."""
+    if weight.ndim != 2:
+        product = x @ (weight.T if transposed else weight)
+        return product if bias is None else product + bias
+    inputs = [x, weight]
+    if bias is not None:
+        width = weight.shape[0 if transposed else 1]
+        fits = bias.shape == (width,) or bias.shape == (*x.shape[:-1], width)
+        if not (fits and bias.dtype is weight.dtype):
+            return linear(x, weight, None, transposed, packed) + bias
+        inputs.append(bias)
     return (
-        _MATMUL(grad, _TRANSPOSE(b)) if for_a else None,
-        _MATMUL(_TRANSPOSE(a), grad) if for_b else None,
+        _LINEAR[transposed](*inputs) if packed is None else PackedMatMulAdd(True)(*inputs, packed)
     )
 
 

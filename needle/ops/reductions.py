@@ -8,7 +8,7 @@ import numpy as np
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
 from needle.backend import Array, Arrays, Device, Shape
-from needle.backend.dtypes import float32, float64, floating
+from needle.backend.dtypes import float64, floating
 from needle.backend.shapes import Axes, as_axes, one_axis
 from needle.ops.choices import clip, where
 from needle.ops.functions import log, sqrt
@@ -92,7 +92,7 @@ class Mean(Summation):
         (a,) = arrays
         may_wrap_round = a.dtype.kind != "f" and a.dtype.itemsize == 8
         total = super().compute_on(device, [device.cast(a, float64)] if may_wrap_round else arrays)
-        out = total if a.dtype.kind == "f" else device.empty(total.shape, float32)
+        out = device.empty(total.shape, floating(a.dtype))
         device.map("divide", out, total, reduced_sizes(a.shape, self.axes).values)
         return out
 

@@ -8,7 +8,7 @@ from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_
 from needle.autograd.backward import needed
 from needle.autograd.slices import Slice
 from needle.backend import Array, Arrays, Device, Shape
-from needle.backend.dtypes import int64, promote
+from needle.backend.dtypes import float32, float64, int64, promote
 from needle.backend.shapes import (
     Axes,
     Sizes,
@@ -19,6 +19,9 @@ from needle.backend.shapes import (
     inverse,
     one_axis,
 )
+
+MIN_SUM_IN_BLOCKS, MAX_BLOCKS = 1 << 16, 1 << 10
+BLOCK_VALUES = 32  # that go into each sum of a block, at least
 
 
 class Reshape(KernelOp):
@@ -63,8 +66,21 @@ def broadcast_to(a: Operand, shape: Sizes) -> Tensor:
 def reduce_to(device: Device, op: str, a: Array, kept: Shape, shape: Shape) -> Array:
     """Reduce `a` over the axes where `kept` is 1, and give the result this shape."""
     out = device.empty(shape, a.dtype if a.dtype.kind == "f" and op != "argmax" else int64)
+    if op == "sum" and a.size >= MIN_SUM_IN_BLOCKS and a.dtype == float32 and kept[0] == 1:
+        a = _summed_in_blocks(device, a, kept)
     device.reduce(op, out.reshape(kept), a)
     return out
+
+
+def _summed_in_blocks(device: Device, a: Array, kept: Shape) -> Array:
+    """The sums of blocks of rows. Unlike the whole sum, they can join a loop over those rows."""
+    in_a_row = a.size // len(a) // math.prod(kept)  # values for each sum
+    rows = 1 if in_a_row >= BLOCK_VALUES else BLOCK_VALUES
+    if len(a) % rows or not 1 < len(a) // rows <= MAX_BLOCKS or a.strides[0] < max(a.strides):
+        return a
+    sums = device.empty((len(a) // rows, *kept), float64)
+    device.reduce("sum", sums, a.reshape(len(sums), rows, *a.shape[1:]))
+    return sums[:, 0]
 
 
 class SumTo(KernelOp):
@@ -184,6 +200,10 @@ class Cat(KernelOp):
         return [
             Slice(key)(grad) if want else None for key, want in zip(keys, needed(node), strict=True)
         ]
+
+
+def one_below_another(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else Cat(0)(*tensors)
 
 
 def _some_tensors(op: str, tensors: Sequence[Operand]) -> list[Tensor]:

@@ -10,6 +10,7 @@ from needle.autograd.modes import mode
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import floating
 from needle.backend.shapes import Axes, as_axes, one_axis
+from needle.fusion import Composite
 from needle.ops.choices import where
 from needle.ops.functions import exp, log, sigmoid
 from needle.ops.reductions import Max, Summation, summation, with_axes
@@ -40,20 +41,39 @@ def logsumexp(
     return where(nothing, -math.inf, log(total + nothing)) + reshape(top, total.shape)
 
 
+class Softmax(Composite):
+    def __init__(self, axes: Shape) -> None:
+        self.axes = axes
+
+    def formula(self, a: Tensor) -> Tensor:
+        weights = exp(a - _top(a, self.axes))
+        return weights / summation(weights, self.axes, True)
+
+    def pull_back(self, grad: Tensor, result: Tensor, *unused: object) -> Gradients:
+        return [result * (grad - summation(grad * result, self.axes, True))]
+
+
 def softmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
     """exp(a) / sum(exp(a)), by default along the last axis."""
     a = as_tensor(a)
     axes = as_axes("softmax", one_axis("softmax", -1, axes=axes, axis=axis, dim=dim), a.ndim)
-    weights = exp(a - _top(a, axes))
-    return weights / summation(weights, axes, True)
+    return Softmax(axes)(a)
+
+
+class LogSoftmax(Softmax):
+    def formula(self, a: Tensor) -> Tensor:
+        shifted = a - _top(a, self.axes)
+        return shifted - log(summation(exp(shifted), self.axes, True))
+
+    def pull_back(self, grad: Tensor, result: Tensor, *unused: object) -> Gradients:
+        return [grad - exp(result) * summation(grad, self.axes, True)]
 
 
 def logsoftmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
     """log(softmax(a)), without overflow or underflow."""
     a = as_tensor(a)
     axes = as_axes("logsoftmax", one_axis("logsoftmax", -1, axes=axes, axis=axis, dim=dim), a.ndim)
-    shifted = a - _top(a, axes)
-    return shifted - log(summation(exp(shifted), axes, True))
+    return LogSoftmax(axes)(a)
 
 
 class SoftmaxCrossEntropy(KernelOp):

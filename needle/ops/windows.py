@@ -4,6 +4,7 @@ Inside those ops images are (batch, height, width, channels). Their results are 
 order, which elementwise ops keep: the next layer then finds its channels contiguous.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,6 +39,18 @@ class Axis(NamedTuple):
     @property
     def steps(self) -> int:
         return (self.padded - self.reach) // self.stride + 1
+
+    def backward(self, first: int) -> "tuple[slice, Axis]":
+        """The taps that reach pixels first, first + stride and so on, last tap first, and how they
+        move over the results to gather those pixels' gradients.
+        """
+        gaps = {tap: first + self.before - tap * self.dilation for tap in range(self.kernel)}
+        taps = [tap for tap, gap in gaps.items() if gap % self.stride == 0]
+        last, common = max(taps, default=0), math.gcd(self.stride, self.dilation)
+        dilation, before = self.dilation // common, -gaps[last] // self.stride
+        padded = len(range(first, self.size, self.stride)) + (len(taps) - 1) * dilation
+        axis = Axis(self.steps, len(taps), 1, dilation, before, padded - before - self.steps)
+        return slice(last, None, -self.stride // common), axis
 
 
 def as_pair(op: str, name: str, value: Pair, least: int) -> Shape:
@@ -79,18 +92,16 @@ def windows_of(device: Device, images: Array, axes: Sequence[Axis]) -> Array:
     return device.storage.view(images, (*shape, images.shape[3]), (*strides, images.strides[3]))
 
 
-def padded(
-    device: Device, images: Array, axes: Sequence[Axis], gaps: Shape = (1, 1), fill: float = 0
-) -> Array:
-    """Pad, after spreading the pixels `gaps` apart. Padding below zero crops."""
-    if gaps == (1, 1) and all(axis.before == axis.after == 0 for axis in axes):
+def padded(device: Device, images: Array, axes: Sequence[Axis], fill: float = 0) -> Array:
+    """Padding below zero crops."""
+    if all(axis.before == axis.after == 0 for axis in axes):
         return images
     source, target = [slice(None)], [slice(None)]
-    for axis, gap, n in zip(axes, gaps, images.shape[1:3], strict=True):
-        first = max(0, -(axis.before // gap))
-        last = max(first, min(n, -((axis.before - axis.padded) // gap)))
+    for axis in axes:
+        first = max(0, -axis.before)
+        last = max(first, axis.size + min(0, axis.after))
         source.append(slice(first, last))
-        target.append(slice(axis.before + first * gap, axis.before + last * gap, gap))
+        target.append(slice(axis.before + first, axis.before + last))
     shape = len(images), axes[0].padded, axes[1].padded, images.shape[3]
     out = device.full(shape, fill, images.dtype)
     device.map("copy", out[tuple(target)], images[tuple(source)])

@@ -9,8 +9,8 @@ import numpy as np
 from needle.autograd import Tensor, TensorOp
 from needle.autograd.spent import Lost
 from needle.backend.steps import Call, Ref
+from needle.fusion.trace import written
 from needle.tracing.recording import Recording
-from needle.tracing.trace import written
 
 
 def difference(new: Recording, old: Recording) -> str | None:

@@ -15,7 +15,7 @@ import numpy as np
 # Code that is not followed line by line. It reads nothing but its arguments, or else tells the
 # recording. needle's layers, optimizers and data are followed, like any user's code.
 _TRUSTED = re.compile(
-    r"(needle\.(autograd|backend\w*|ops|tracing|transforms|utils|init|debug\.profiler)"
+    r"(needle\.(autograd|backend\w*|fusion|ops|tracing|transforms|utils|init|debug\.profiler)"
     r"|needle\.optim\.moves|numpy|abc|typing|namedtuple_\w+)(\.|$)"
 )
 _PURE_MODULES = {

@@ -1,6 +1,5 @@
 """Runs a function eagerly, and notes every kernel call and every change to a tensor."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor, TensorOp, spent, writes
-from needle.autograd.listener import Field, Listener, Rule
+from needle.autograd.listener import Field, Rule
 from needle.autograd.modes import Using, listening
 from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel, Storage
-from needle.backend.steps import Call, Ref, ref_to
+from needle.backend.steps import Call, Ref
+from needle.fusion.trace import Trace, written
 from needle.tracing import purity
 from needle.tracing.borrowed import Borrowed
 from needle.tracing.outcomes import Effect, Given, Input, Made, Owner, grad_status
-from needle.tracing.trace import written
 
 _UNSTORED = (
     ".grad was used up by step() inside a jitted function, which does not store it; "
@@ -40,23 +39,14 @@ def _call_again(device: Device, function: Kernel, out: Array, *arrays: Array) ->
     device.storage.upload(out, values)
 
 
-class Recording(Listener):
-    """Buffers are numbered as they are first met. Each is one of three kinds:
-
-    - allocated during the call;
-    - an input, such as an argument, which is a different array each time;
-    - fixed: any other array, such as a weight or a constant, which replays use as it is.
-    """
+class Recording(Trace):
+    """The trace of one call. Its inputs are the arguments, and gradients that it found there."""
 
     def __init__(self, device: Device, arguments: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.device = device
+        super().__init__(device)
         self.start = writes.tick()
         self.refusal: str | None = None  # why it cannot be replayed
         self.ran_backward = self.stepped = self.followed_writes = self.in_callback = False
-        self.calls: list[Call] = []
-        self.layouts: list[Ref] = []
-        self.fixed: dict[int, Array] = {}
         self.inputs: list[Input] = []
         self.borrowed = Borrowed()
         self.effects: list[Effect] = []
@@ -66,7 +56,6 @@ class Recording(Listener):
         self.spenders: dict[Owner, set[object]] = {}
 
         self._ran_kernels = False
-        self._roots: dict[int, tuple[weakref.ref[Array], int]] = {}  # and numbers, by arrays' ids
         self._before: dict[tuple[Tensor, Field], Any] = {}
         self._left_to_callback: set[Tensor] = set()  # whose gradients it touched last
         self._peeked: set[Tensor] = set()  # whose .grad was read, and was None
@@ -79,7 +68,7 @@ class Recording(Listener):
             if id(x._array) not in self._aliases:
                 alias = x.device.storage.view(x._array, x.shape, x._array.strides)
                 self._aliases[id(x._array)] = alias
-                self.inputs.append(Input(position, False, self.layouts[self._add_buffer(alias)]))
+                self.inputs.append(Input(position, False, self.layouts[self.add_buffer(alias)]))
 
     def refuse(self, reason: str) -> None:
         if self.refusal is None:
@@ -117,7 +106,7 @@ class Recording(Listener):
     def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
         if self.refusal is None and not self.in_callback:
             older = (x for x in inputs if self.is_from_outside(x))
-            self.borrowed.op_ended(self._find(x._array, x.device.storage)[0] for x in older)
+            self.borrowed.op_ended(self.find(x._array, x.device.storage)[0] for x in older)
         source = inputs[0].device if inputs else node.device
         if source is not node.device and not source.on_host and not self.in_callback:
             self.refuse(f"it copies a tensor from {source}; do that to what it returns")
@@ -175,11 +164,11 @@ class Recording(Listener):
             if self.refusal is not None:
                 return kernel(*args)
             if name == "empty":
-                self._add_buffer(array := kernel(*args))
+                self.add_buffer(array := kernel(*args))
                 return array
             if name == "call":
                 return self._hear_callback(kernel, *args)
-            self.calls.append(Call(name, tuple(map(self._operand, args))))
+            self.add_call(name, args)
             return kernel(*args)
 
         return heard
@@ -201,45 +190,20 @@ class Recording(Listener):
             out: Array = call(function, *arrays)
         finally:
             self.in_callback = False
-        self._add_buffer(out)
+        self.add_buffer(out)
         again = partial(_call_again, self.device, function)
-        self.calls.append(Call("call", (again, *map(self._operand, (out, *arrays)))))
+        self.calls.append(Call("call", (again, *map(self.operand, (out, *arrays)))))
         return out
 
     # Buffers
 
-    def _operand(self, value: Any) -> Any:
-        if isinstance(value, str | int | float):
-            return value
-        if (ref := self.ref(value)).buffer in self.fixed:
+    def operand(self, value: Any) -> Any:
+        if isinstance(ref := super().operand(value), Ref) and ref.buffer in self.fixed:
             self.borrowed.using_array(self.fixed[ref.buffer], value)
         return ref
 
-    def _add_buffer(self, root: Array) -> int:
-        self._roots[id(root)] = weakref.ref(root), len(self.layouts)
-        self.layouts.append(ref_to(root, len(self.layouts)))
-        return len(self.layouts) - 1
-
-    def _find(self, array: Array, storage: Storage) -> tuple[Array, int | None]:
-        """Climb to the first known array that this one is a view of, or else to its owner."""
-        array = self._aliases.get(id(array), array)
-        while True:
-            known = self._roots.get(id(array))
-            if known and known[0]() is array:
-                return array, known[1]
-            if (parent := storage.parent(array)) is None:
-                return array, None
-            array = parent
-
-    def ref(self, array: Array) -> Ref:
-        storage = self.device.storage_of(array)
-        root, buffer = self._find(array, storage)
-        if buffer is None:
-            self.fixed[buffer := self._add_buffer(root)] = root
-        if array is root:
-            return self.layouts[buffer]
-        offset = storage.address(array) - storage.address(root) if array.size else 0
-        return ref_to(array, buffer, offset)
+    def find(self, array: Array, storage: Storage) -> tuple[Array, int | None]:
+        return super().find(self._aliases.get(id(array), array), storage)
 
     def given_buffers(self) -> list[int]:
         """Those that a replay does not allocate: the fixed ones, and then the inputs."""
@@ -247,7 +211,7 @@ class Recording(Listener):
 
     def _is_allocated(self, tensor: Tensor) -> bool:
         """Whether a tensor's memory comes from this call."""
-        buffer = self._find(tensor._array, tensor.device.storage)[1]
+        buffer = self.find(tensor._array, tensor.device.storage)[1]
         is_input = any(x.layout.buffer == buffer for x in self.inputs)
         return not (buffer is None or buffer in self.fixed or is_input)
 

@@ -1,6 +1,5 @@
 """Compiles a recording, and runs it."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +10,10 @@ from needle.autograd.modes import mode
 from needle.autograd.primitives import dead_end
 from needle.autograd.tensor import wrap
 from needle.backend import Array
-from needle.backend.dtypes import float64
-from needle.backend.steps import Buffer, Ref
-from needle.tracing import passes
+from needle.backend.steps import Ref
+from needle.fusion.compiled import Compiled
 from needle.tracing.outcomes import Effect, Given, Made, descriptions, rebuild, tensor_of
 from needle.tracing.recording import Recording
-from needle.tracing.trace import written
 
 DECLINED: Any = object()
 
@@ -41,51 +38,24 @@ def _is_constant(effect: Effect) -> bool:
     return isinstance(effect.owner, Tensor) and type(effect.value) not in (Made, Given, Ref)
 
 
-class Replay:
-    """The program's buffers are the fixed ones, the inputs, the results and last the arena.
-
-    Results are allocated for each run, so runs never share them.
-    """
+class Replay(Compiled):
+    """A recording's program, and what the call does besides: its effects and its result."""
 
     def __init__(self, recording: Recording) -> None:
-        self.device, self.result = recording.device, recording.result
+        self.result = recording.result
         # The commonest effect, using up a parameter's gradient, needs nothing from the run.
         self.constant_effects = [x for x in recording.effects if _is_constant(x)]
         self.effects = [x for x in recording.effects if not _is_constant(x)]
         self.inputs = [(owner, of_grad) for owner, of_grad, _ in recording.inputs]
         self.stepped = recording.stepped
-        self.fixed = list(recording.fixed.values())
-        layouts = recording.layouts
-        given = recording.given_buffers()
+        inputs = [x.layout.buffer for x in recording.inputs]
         visible = [*descriptions(self.result), *(effect.value for effect in self.effects)]
-        results = sorted({ref.buffer for value in visible for ref in _refs(value)} - set(given))
-        self.slots = {buffer: slot for slot, buffer in enumerate(given + results)}
-        private = set(range(len(layouts))) - self.slots.keys()
-
-        groups = passes.fuse(passes.drop_dead_work(recording.calls, private))
-        groups = passes.keep_in_tiles(groups, private)
-        sizes = {b: math.prod(layouts[b].shape) * layouts[b].dtype.itemsize for b in private}
-        offsets, size = passes.plan_buffers(groups, sizes)
-
-        arena = len(self.slots)
-        moved = {buffer: (slot, 0) for buffer, slot in self.slots.items()}
-        moved |= {buffer: (arena, offset) for buffer, offset in offsets.items()}
-        changed = written(recording.calls)
-        buffers = [Buffer(layouts[b], b in changed, "fixed") for b in recording.fixed]
-        buffers += [Buffer(layouts[b], b in changed, "input") for b in given[len(self.fixed) :]]
-        buffers += [Buffer(layouts[b], b in changed, "result") for b in results]
-        buffers.append(Buffer(Ref(arena, 0, (size // 8,), (8,), float64), True, "scratch"))
-        self.allocations = [(layouts[b].shape, layouts[b].dtype) for b in results]
-        self.layouts = layouts
-        steps = [passes.as_step([call.with_refs(moved) for call in group]) for group in groups]
-        self.names = [step.name for step in steps]
-        assert self.device.plan is not None
-        self.program = self.device.plan(buffers, steps)
+        super().__init__(recording, inputs, [ref for value in visible for ref in _refs(value)])
 
         self.stamp = writes.Stamp()
-        for buffer in changed & recording.fixed.keys():
+        for buffer in self.written & recording.fixed.keys():
             writes.share_stamp(recording.fixed[buffer], self.device, self.stamp, self)
-        self.written_inputs = [self.slots[b] for b in given[len(self.fixed) :] if b in changed]
+        self.written_inputs = [self.slots[b] for b in inputs if b in self.written]
 
     def run(self, arguments: Sequence[Any], is_steady: bool = False) -> Any:
         """Return DECLINED, having done nothing, if a layout differs or written memory overlaps.
@@ -129,15 +99,9 @@ class Replay:
                 setattr(target, field, value)
         return None if self.result is None else self._make(self.result, arrays, arguments)
 
-    def _view(self, ref: Ref, arrays: list[Array]) -> Array:
-        root = arrays[self.slots[ref.buffer]]
-        if ref == self.layouts[ref.buffer]:
-            return root
-        return self.device.storage.view(root, ref.shape, ref.strides, ref.offset)
-
     def _make(self, value: Any, arrays: list[Array], arguments: Sequence[Any]) -> Any:
         if type(value) is Made:
-            made = wrap(self._view(value.ref, arrays), self.device, value.kind)
+            made = wrap(self.view(value.ref, arrays), self.device, value.kind)
             if value.requires_grad or not value.accumulates:
                 made.requires_grad, made._accumulates = value.requires_grad, value.accumulates
                 made._grad = self._make(value.grad, arrays, arguments)
@@ -149,7 +113,7 @@ class Replay:
             source = tensor_of(value.owner, arguments)
             return source if isinstance(source, Tensor) else wrap(source, self.device)
         if type(value) is Ref:
-            return self._view(value, arrays)
+            return self.view(value, arrays)
         if type(value) in (list, tuple):
             return type(value)([self._make(x, arrays, arguments) for x in value])
         if isinstance(value, dict | tuple):

@@ -6,34 +6,52 @@
 namespace needle {
 namespace {
 
-template <class T, class F, std::size_t... I>
+// An input is read at (position & mask), so that the inner loop has no branch. With a mask of 0 it
+// repeats one vector of copies, and with a row's length less 1 it repeats that row: then short
+// rows, such as an image's channels, run together as one long one.
+template <class T, class F, int Vectors, std::size_t... I>
 void map_loop(Index rows, Index cols, const Block* operands) {
   using V = Vec<T>;
-  // A single value is read from a vector of copies that never advances: the loop has no branch.
-  const V copies[] = {splat<V>(load<T>(operands[I + 1].data))...};
-  const Index advance[] = {operands[I + 1].col ? -1 : 0 ...}, row[] = {operands[I + 1].row...};
-  const char* from[] = {advance[I] ? operands[I + 1].data
-                                   : reinterpret_cast<const char*>(&copies[I])...};
-  const Block out = operands[0];
-  const Index tail = cols % kLanes<T>, whole = (cols - tail) * kSize<T>;
-  for (Index r = 0; r < rows; ++r) {
+  const Block out = operands[0], in[] = {operands[I + 1]...};
+  Index bytes = cols * kSize<T>;
+  const bool may_repeat = bytes >= kVectorBytes && (bytes & (bytes - 1)) == 0;
+  auto runs_on = [&](Block b) { return b.row == cols * b.col || (b.row == 0 && may_repeat); };
+  const bool one_row = out.row == bytes && (... && runs_on(in[I]));
+  const Index mask[] = {!in[I].col ? 0 : one_row && !in[I].row ? bytes - 1 : -1 ...};
+  if (one_row) bytes *= std::exchange(rows, 1);
+
+  V copies[sizeof...(I)];
+  const char* from[] = {in[I].col ? in[I].data : reinterpret_cast<const char*>(&copies[I])...};
+  const Index down[] = {in[I].col ? in[I].row : 0 ...};
+  const bool copies_change = (... || (in[I].row != down[I]));
+  const Index whole = bytes - bytes % (Vectors * kVectorBytes);
+  for (Index r = 0; r < rows; ++r, ((from[I] += down[I]), ...)) {
+    if (r == 0 || copies_change) ((copies[I] = splat<V>(load<T>(in[I].data + r * in[I].row))), ...);
     char* to = out.data + r * out.row;
-    for (Index at = 0; at < whole; at += kVectorBytes)
-      store(to + at, F{}(load<V>(from[I] + r * row[I] + (at & advance[I]))...));
-    if (tail) {
-      V last = F{}(load_first<V>(from[I] + r * row[I] + (whole & advance[I]), tail)...);
-      store_first(to + whole, last, tail);
+    Index at = 0;
+    while (at < whole)
+#pragma GCC unroll 2
+      for (int v = 0; v < Vectors; ++v, at += kVectorBytes)
+        store(to + at, F{}(load<V>(from[I] + (at & mask[I]))...));
+    for (; at < bytes; at += kVectorBytes) {
+      const Index count = std::min<Index>(kLanes<T>, (bytes - at) / kSize<T>);
+      store_first(to + at, F{}(load_first<V>(from[I] + (at & mask[I]), count)...), count);
     }
   }
 }
 
 enum Domain { floats, numbers };
+constexpr int kFunctionCost = 6;  // of exp and its like
 
-template <int Inputs, Domain Over, class F>
+// An op of a few instructions takes two vectors at a time, since the loop would cost as much as it.
+template <int Inputs, Domain Over, int Vectors = Over == numbers ? 2 : 1, class F>
 constexpr MapOp op(const char* name, F) {
   return [&]<std::size_t... I>(std::index_sequence<I...>) {
-    MapOp result{name, Inputs, {map_loop<float, F, I...>, map_loop<double, F, I...>}};
-    if constexpr (Over == numbers) result.loops[i64] = map_loop<Index, F, I...>;
+    MapOp result{name,
+                 Inputs,
+                 Inputs == 1 && Over == floats ? kFunctionCost : 1,
+                 {map_loop<float, F, Vectors, I...>, map_loop<double, F, 1, I...>}};
+    if constexpr (Over == numbers) result.loops[i64] = map_loop<Index, F, 1, I...>;
     return result;
   }(std::make_index_sequence<Inputs>{});
 }
@@ -73,11 +91,11 @@ constexpr MapOp kMapOps[] = {
     op<2, numbers>("subtract", [](auto a, auto b) { return a - b; }),
     op<2, numbers>("multiply", [](auto a, auto b) { return a * b; }),
     op<2, floats>("divide", [](auto a, auto b) { return a / b; }),
-    op<2, numbers>("power", [](auto a, auto b) { return power(a, b); }),
-    op<2, numbers>("remainder",
-                   []<class V>(V a, V b) { return each_lane(a, b, remainder<Lane<V>>); }),
-    op<2, numbers>("floor_divide",
-                   []<class V>(V a, V b) { return each_lane(a, b, floor_divide<Lane<V>>); }),
+    op<2, numbers, 1>("power", [](auto a, auto b) { return power(a, b); }),
+    op<2, numbers, 1>("remainder",
+                      []<class V>(V a, V b) { return each_lane(a, b, remainder<Lane<V>>); }),
+    op<2, numbers, 1>("floor_divide",
+                      []<class V>(V a, V b) { return each_lane(a, b, floor_divide<Lane<V>>); }),
     op<2, numbers>("maximum", [](auto a, auto b) { return maximum(a, b); }),
     op<2, numbers>("minimum", [](auto a, auto b) { return minimum(a, b); }),
     op<2, numbers>("less", []<class V>(V a, V b) { return one_if<V>(a < b); }),
@@ -85,6 +103,8 @@ constexpr MapOp kMapOps[] = {
     op<2, numbers>("equal", []<class V>(V a, V b) { return one_if<V>(a == b); }),
     op<2, numbers>("not_equal", []<class V>(V a, V b) { return one_if<V>(a != b); }),
     op<2, numbers>("gate", []<class V>(V x, V by) { return by <= 0 ? V{} : x; }),
+    op<2, floats, 2>("through_tanh", [](auto x, auto y) { return x * (1 - y * y); }),
+    op<2, floats, 2>("through_sigmoid", [](auto x, auto y) { return x * (y * (1 - y)); }),
     op<3, numbers>("match", []<class V>(V x, V a, V b) { return a == b ? x : V{}; }),
     op<3, numbers>("where", [](auto condition, auto a, auto b) { return condition != 0 ? a : b; }),
     op<3, floats>("descend", [](auto x, auto slope, auto rate) { return fma(-rate, slope, x); }),

@@ -208,13 +208,7 @@ NEEDLE_INLINE V softplus(V x) {
 // f(x...), computed in doubles, for the functions that would lose too many of a float's bits.
 template <class F, class V, class... Vs>
 NEEDLE_INLINE V in_doubles(F f, V x, Vs... more) {
-  using Wide = Vec<double, kLanes<float>>;
-  auto half = [](V v, int i) {
-    const Wide wide = __builtin_convertvector(v, Wide);
-    return load<Vec<double>>(reinterpret_cast<const char*>(&wide) + i * kVectorBytes);
-  };
-  const Vec<double> halves[] = {f(half(x, 0), half(more, 0)...), f(half(x, 1), half(more, 1)...)};
-  return __builtin_convertvector(load<Wide>(halves), V);
+  return narrowed(f(widened<0>(x), widened<0>(more)...), f(widened<1>(x), widened<1>(more)...));
 }
 
 // sin(x + Quarters pi / 2), with series of this many terms. pi / 2 comes in parts whose products

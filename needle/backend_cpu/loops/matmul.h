@@ -82,26 +82,50 @@ void multiply(const PanelProduct& p) {
   }
 }
 
-// Transposes up to a square of lanes by lanes in registers: log2(lanes) perfect shuffles.
+// Transposes a square of lanes by lanes in registers: log2(lanes) perfect shuffles. AVX2 shuffles
+// quickly only within each half of a vector, so there the halves change places last.
+template <class V, int N>
+NEEDLE_INLINE void transpose(V (&square)[N]) {
+  V next[N];
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (N == 8) {
+#pragma GCC unroll 2
+    for (auto [to, from] : {std::pair{next, square}, std::pair{square, next}})
+#pragma GCC unroll 4
+      for (int i : {0, 1, 4, 5}) {
+        to[i + i % 4] = _mm256_unpacklo_ps(from[i], from[i + 2]);
+        to[i + i % 4 + 1] = _mm256_unpackhi_ps(from[i], from[i + 2]);
+      }
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i)
+      next[i] = i < 4 ? _mm256_permute2f128_ps(square[i], square[i + 4], 0x20)
+                      : _mm256_permute2f128_ps(square[i - 4], square[i], 0x31);
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) square[i] = next[i];
+    return;
+  }
+#endif
+#pragma GCC unroll 4
+  for (int round = 1; round < N; round *= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < N / 2; ++i) {
+      next[2 * i] = zip<0>(square[i], square[i + N / 2]);
+      next[2 * i + 1] = zip<1>(square[i], square[i + N / 2]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < N; ++i) square[i] = next[i];
+  }
+}
+
 template <class T>
-NEEDLE_INLINE void pack_transposed(Index rows, Index cols, Index room, Block to, Block from) {
+NEEDLE_INLINE void pack_square(Index rows, Index cols, Index room, Block to, Block from) {
   using V = Vec<T>;
   constexpr int n = kLanes<T>;
   V square[n];
 #pragma GCC unroll 16
   for (int c = 0; c < n; ++c)
     square[c] = c < cols ? load_first<V>(from.data + c * from.col, rows) : V{};
-#pragma GCC unroll 4
-  for (int round = 1; round < n; round *= 2) {
-    V next[n];
-#pragma GCC unroll 8
-    for (int i = 0; i < n / 2; ++i) {
-      next[2 * i] = zip<0>(square[i], square[i + n / 2]);
-      next[2 * i + 1] = zip<1>(square[i], square[i + n / 2]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < n; ++i) square[i] = next[i];
-  }
+  transpose(square);
 #pragma GCC unroll 16
   for (int r = 0; r < n; ++r)
     if (r < rows) store_first(to.data + r * to.row, square[r], room);
@@ -114,10 +138,16 @@ void pack(Index rows, Index cols, Block to, Block from) {
   auto room = [&](Index c) { return std::min(lanes, to.row / kSize<T> - c); };
   if (from.row == kSize<T> && from.col != kSize<T>) {
     for (Index c = 0; c < cols; c += lanes)
-      for (Index r = 0; r < rows; r += lanes)
-        pack_transposed<T>(std::min(lanes, rows - r), std::min(lanes, cols - c), room(c),
-                           {to.data + r * to.row + c * kSize<T>, to.row, 0},
-                           {from.data + r * from.row + c * from.col, 0, from.col});
+      for (Index r = 0; r < rows; r += lanes) {
+        const Block target{to.data + r * to.row + c * kSize<T>, to.row, 0};
+        const Block source{from.data + r * from.row + c * from.col, 0, from.col};
+        if (r + lanes <= rows && c + lanes <= cols) {
+          pack_square<T>(lanes, lanes, lanes, target, source);  // which compiles with no masks
+        } else {
+          pack_square<T>(std::min(lanes, rows - r), std::min(lanes, cols - c), room(c), target,
+                         source);
+        }
+      }
     return;
   }
   for (Index r = 0; r < rows; ++r, to.data += to.row, from.data += from.row) {

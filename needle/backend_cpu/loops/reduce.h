@@ -25,11 +25,7 @@ struct Sum<float> {
   using Result = double;
   static constexpr float identity = 0;
   Vec<double> low{}, high{};
-  void add(Vec<float> x) {
-    auto wide = __builtin_convertvector(x, Vec<double, kLanes<float>>);
-    low += load<Vec<double>>(&wide);
-    high += load<Vec<double>>(reinterpret_cast<char*>(&wide) + kVectorBytes);
-  }
+  void add(Vec<float> x) { low += widened<0>(x), high += widened<1>(x); }
   void write(double* to) const { store(to, low), store(to + kLanes<double>, high); }
   double combined() const { return sum_lanes(low + high); }
 };
@@ -135,8 +131,10 @@ NEEDLE_INLINE void reduce_down(typename Accumulator::Result* results, const char
     for (Index i = 0; i < n; ++i, run += stride) {
       for (int v = 0; v < Vectors; ++v) __builtin_prefetch(run + v * step + kPrefetchBytes, 0, 2);
       for (int v = 0; v < Vectors - 1; ++v) accumulators[v].add(load_as<T, Stored>(run + v * step));
-      accumulators[Vectors - 1].add(
-          load_as<T, Stored>(run + (Vectors - 1) * step, kSize<Stored>, tail));
+      const char* last = run + (Vectors - 1) * step;
+      accumulators[Vectors - 1].add(tail == kLanes<T>
+                                        ? load_as<T, Stored>(last)
+                                        : load_as<T, Stored>(last, kSize<Stored>, tail));
     }
   });
   for (int v = 0; v < Vectors; ++v) accumulators[v].write(results + v * kLanes<T>);
@@ -149,12 +147,14 @@ NEEDLE_INLINE void reduce_row(typename Accumulator::Result* results, const char*
   constexpr Index lanes = kLanes<T>;
   Index c = 0;
   if (col == kSize<Stored>) {
-    for (; c + 3 * lanes < cols; c += 4 * lanes)
-      reduce_down<T, Stored, Accumulator, 4>(results + c, from + c * col,
-                                             std::min(lanes, cols - c - 3 * lanes), reduced);
-    for (; c + lanes < cols; c += 2 * lanes)
-      reduce_down<T, Stored, Accumulator, 2>(results + c, from + c * col,
-                                             std::min(lanes, cols - c - lanes), reduced);
+    if constexpr (std::is_floating_point_v<T>) {  // for every integer type, it is slow to compile
+      for (; c + 3 * lanes < cols; c += 4 * lanes)
+        reduce_down<T, Stored, Accumulator, 4>(results + c, from + c * col,
+                                               std::min(lanes, cols - c - 3 * lanes), reduced);
+      for (; c + lanes < cols; c += 2 * lanes)
+        reduce_down<T, Stored, Accumulator, 2>(results + c, from + c * col,
+                                               std::min(lanes, cols - c - lanes), reduced);
+    }
     for (; c < cols; c += lanes)
       reduce_down<T, Stored, Accumulator, 1>(results + c, from + c * col, std::min(lanes, cols - c),
                                              reduced);

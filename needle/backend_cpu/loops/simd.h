@@ -30,6 +30,8 @@ constexpr int kVectorBytes = 16, kRegisters = 32;
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
+constexpr bool kSlowMasks = kVectorBytes < 64;  // whether to avoid them where all lanes are wanted
+
 template <class T>
 constexpr Index kLanes = kVectorBytes / sizeof(T);
 template <class T>
@@ -73,6 +75,7 @@ NEEDLE_INLINE Bits<V> lanes_below(Index n) {
 // The first n lanes, then zeros. Memory past them is not touched.
 template <class V>
 NEEDLE_INLINE V load_first(const void* from, Index n) {
+  if (kSlowMasks && n == kLanes<Lane<V>>) return load<V>(from);
 #if defined(__AVX512F__)
   return V(_mm512_maskz_loadu_epi32((1u << n * sizeof(Lane<V>) / 4) - 1, from));
 #elif defined(__AVX2__)
@@ -87,6 +90,7 @@ NEEDLE_INLINE V load_first(const void* from, Index n) {
 
 template <class V>
 NEEDLE_INLINE void store_first(void* to, V v, Index n) {
+  if (kSlowMasks && n == kLanes<Lane<V>>) return store(to, v);
 #if defined(__AVX512F__)
   _mm512_mask_storeu_epi32(to, (1u << n * sizeof(Lane<V>) / 4) - 1, __m512i(v));
 #elif defined(__AVX2__)
@@ -120,6 +124,30 @@ NEEDLE_INLINE V fma(V a, V b, V c) {
   if constexpr (std::is_same_v<Lane<V>, double>) return vfmaq_f64(c, a, b);
 #endif
   return a * b + c;
+}
+
+// The low (Half = 0) or high (Half = 1) half of x, as doubles, and the way back. GCC would take the
+// general form through memory, in pieces that stall the loads.
+template <int Half>
+NEEDLE_INLINE Vec<double> widened(Vec<float> x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, x, Half));
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm256_extractf128_ps(x, Half));
+#else
+  return Vec<double>{x[2 * Half], x[2 * Half + 1]};
+#endif
+}
+
+NEEDLE_INLINE Vec<float> narrowed(Vec<double> low, Vec<double> high) {
+#if defined(__AVX512F__)
+  const __m512 first = _mm512_castps256_ps512(_mm512_maskz_cvtpd_ps(0xff, low));
+  return _mm512_insertf32x8(first, _mm512_maskz_cvtpd_ps(0xff, high), 1);
+#elif defined(__AVX2__)
+  return _mm256_set_m128(_mm256_cvtpd_ps(high), _mm256_cvtpd_ps(low));
+#else
+  return Vec<float>{float(low[0]), float(low[1]), float(high[0]), float(high[1])};
+#endif
 }
 
 // Interleaves the low (Half = 0) or high (Half = 1) halves of a and b.

@@ -113,7 +113,8 @@ py::object new_array_like(std::span<PyObject* const> operands) {
   for (py::handle x : operands)
     if (PyArray_Check(x.ptr()) && (!model || PyArray_NDIM(as_array(x)) > PyArray_NDIM(model)))
       model = as_array(x);
-  if (!model || !PyArray_ISFLOAT(model) || PyArray_NDIM(model) >= kImageAxes) return {};
+  if (!model || !PyArray_ISFLOAT(model)) return {};
+  if (PyArray_NDIM(model) >= kImageAxes && !PyArray_IS_C_CONTIGUOUS(model)) return {};
   for (py::handle x : operands)
     if (PyArray_Check(x.ptr()) && !fits(as_array(x), model)) return {};
   const py::handle dtype = reinterpret_cast<PyObject*>(PyArray_DESCR(model));

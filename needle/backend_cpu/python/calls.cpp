@@ -41,7 +41,7 @@ Map read_map(Arguments arguments, const ReadView& read) {
   return map;
 }
 
-Step plan_call(std::string_view kernel, Arguments arguments, const ReadView& read) {
+Step plan_call(std::string_view kernel, Arguments arguments, const ReadView& read, bool in_loop) {
   auto item = [&](std::size_t i) {
     require(i < arguments.size(), "too few arguments for this kernel");
     return arguments[i];
@@ -55,7 +55,7 @@ Step plan_call(std::string_view kernel, Arguments arguments, const ReadView& rea
     return views;
   };
 
-  if (kernel == "reduce") return plan_reduce(op(), out(1), in(2));
+  if (kernel == "reduce") return plan_reduce(op(), out(1), in(2), in_loop);
   if (kernel == "gather") return plan_gather(out(0), in(1), rest(2));
   if (kernel == "scatter") return plan_scatter(op(), out(1), in(2), rest(3));
   if (kernel == "softmax_loss") return plan_softmax_loss(out(0), out(1), in(2), in(3));

@@ -13,7 +13,8 @@ using ReadView = std::function<View(py::handle operand, bool written)>;
 // `arguments` are those of the kernel of that name in backend/protocol.py.
 Map read_map(Arguments arguments, const ReadView& read);
 // Any kernel but map and matmul, which a program holds as a chain and a product.
-Step plan_call(std::string_view kernel, Arguments arguments, const ReadView& read);
+Step plan_call(std::string_view kernel, Arguments arguments, const ReadView& read,
+               bool in_loop = false);
 
 // Reads an operand that must lie in memory, and so cannot be a scratch tile.
 View read_stored(py::handle operand, bool written, const ReadView& read);

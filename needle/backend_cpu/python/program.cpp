@@ -76,7 +76,8 @@ Extent::Extent(const View& view) {
 // Reads the records of backend/steps.py, and checks that each operand stays inside its buffer.
 class Program::Planner {
  public:
-  explicit Planner(const std::vector<Buffer>& buffers) : buffers_(buffers) {}
+  explicit Planner(const std::vector<Buffer>& buffers, Index turns = 1)
+      : buffers_(buffers), turns_(turns) {}
 
   Buffer buffer(py::handle record) const {
     expect(record, "Buffer");
@@ -90,8 +91,9 @@ class Program::Planner {
     if (is(record, "Chain")) return plan_chain(maps(record));
     if (is(record, "Product")) return product(record);
     if (is(record, "Callback")) return callback(record);
+    if (is(record, "Loop")) return loop(record);
     expect(record, "Call");
-    return plan_call(kernel(record), items(tuple_field(record, "args")), read_);
+    return plan_call(kernel(record), items(tuple_field(record, "args")), read_, turns_ > 1);
   }
 
  private:
@@ -144,7 +146,7 @@ class Program::Planner {
   }
 
   Step product(py::handle record) const {
-    Matmul plan(output(record, "out"), input(record, "a"), input(record, "b"));
+    Matmul plan(output(record, "out"), input(record, "a"), input(record, "b"), turns_);
     std::vector<Map> then = maps(record);
     const bool stored = record.attr("stored").cast<bool>();
     if (const py::object descent = record.attr("descent"); descent.is_none()) {
@@ -156,6 +158,37 @@ class Program::Planner {
     }
     const double work = plan.work();
     return {std::move(plan), work};
+  }
+
+  Step loop(py::handle record) const {
+    const Index turns = record.attr("turns").cast<Index>();
+    require(turns_ == 1 && turns > 1, "program: a loop has several turns, and is in no other");
+    std::vector<View> parts;
+    std::vector<Buffer> inner;
+    auto add_row = [&](Dtype dtype, Index length, bool written) {
+      View row;
+      row.dtype = dtype, row.ndim = 1, row.shape[0] = length, row.strides[0] = size_of(dtype);
+      inner.push_back({row, Extent(row), written});
+    };
+    for (py::handle buffer : tuple_field(record, "parts")) {
+      const bool written = buffer.attr("written").cast<bool>();
+      const View& rows = parts.emplace_back(read_stored(buffer.attr("layout"), written, read_));
+      require(rows.ndim == 2 && rows.shape[0] == turns &&
+                  (rows.shape[1] == 1 || rows.strides[1] == size_of(rows.dtype)),
+              "program: a loop's part needs a contiguous row for each turn");
+      add_row(rows.dtype, rows.shape[1], written);
+    }
+    const Index local_bytes = record.attr("local_bytes").cast<Index>();
+    require(local_bytes >= 0 && local_bytes < kMaxExtent, "program: an operand is too large");
+    add_row(f64, local_bytes / 8, true);
+
+    const Planner planner(inner, turns);
+    std::vector<Step> steps;
+    for (py::handle step : tuple_field(record, "steps")) {
+      require(!is(step, "Callback"), "program: a loop cannot call Python");
+      steps.push_back(std::get<Step>(planner.step(step)));
+    }
+    return plan_loop(turns, std::move(parts), local_bytes, std::move(steps));
   }
 
   Callback callback(py::handle record) const {
@@ -170,6 +203,7 @@ class Program::Planner {
   }
 
   const std::vector<Buffer>& buffers_;
+  const Index turns_;  // of the loop that the steps are in
   const py::module_ records_ = py::module_::import("needle.backend.steps");
   const ReadView read_ = [this](py::handle record, bool written) {
     return operand(record, written);

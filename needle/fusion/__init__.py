@@ -1,0 +1,6 @@
+"""Turns a list of kernel calls into a faster program with the same bits."""
+
+from needle.fusion.composite import Composite
+from needle.fusion.plans import planned
+
+__all__ = ["Composite", "planned"]

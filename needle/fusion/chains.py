@@ -1,0 +1,157 @@
+"""Joins maps into chains, and hangs them on the products that feed them."""
+
+from collections import Counter, defaultdict
+from itertools import takewhile
+from typing import Any
+
+from needle.backend.shapes import inverse
+from needle.backend.steps import MAX_TILES, Call, Callback, Chain, Descent, Product, Ref, Tile
+from needle.fusion.layouts import broadcast, memory_order, permuted, reshaped, size, span
+from needle.fusion.trace import Group, touched, written
+
+MAX_GROUP = 24  # calls
+
+
+def _recast(maps: Group, ours: Ref, theirs: Ref) -> Group:
+    """The same maps on another shape, in which the operand `ours` is `theirs` if it can be."""
+    shape, order = maps[0].outputs[0].shape, memory_order(theirs)
+
+    def recast(x: Any) -> Any:
+        if not isinstance(x, Ref) or not x.shape:
+            return x
+        in_order = permuted(broadcast(x, shape), memory_order(ours))
+        return permuted(reshaped(in_order, permuted(theirs, order).shape), inverse(order))
+
+    if ours == theirs or ours.shape != shape or not shape or not theirs.shape:
+        return maps
+    try:
+        return [Call("map", tuple(map(recast, call.args))) for call in maps]
+    except ValueError:
+        return maps
+
+
+def _works_tile_by_tile(group: Group) -> bool:
+    """Whether running all of the calls on each tile in turn equals running one after another."""
+    head, shape, changed = group[0], group[0].outputs[0].shape, written(group)
+    if any(call.kernel != "map" or call.outputs[0].shape != shape for call in group[1:]):
+        return False
+    if head.kernel == "matmul" and (len(shape) != 2 or changed & {x.buffer for x in head.refs[1:]}):
+        return False
+    views = {ref for call in group for ref in call.refs if ref.buffer in changed}
+    return len(views) == len(changed)
+
+
+def _has_gaps(ref: Ref) -> bool:
+    low, high = span(ref)
+    return len(ref.shape) > 2 and high - low > size(ref) * ref.dtype.itemsize
+
+
+def _joined(earlier: Group, later: Group) -> Group | None:
+    """One group for two, where `earlier` writes what `later` uses."""
+    if len(earlier) + len(later) > MAX_GROUP or earlier[0].kernel not in ("map", "matmul"):
+        return None
+    if _has_gaps(later[-1].outputs[0]):  # which would cut the others' rows short
+        return None
+    outputs = {call.outputs[0].buffer: call.outputs[0] for call in earlier}
+    used = next(ref for call in later for ref in call.refs if ref.buffer in outputs)
+    if later[0].kernel == "map":
+        group = earlier + _recast(later, used, outputs[used.buffer])
+    elif earlier[0].kernel == "map" and written(later[:1]).isdisjoint(touched(earlier)):
+        group = later[:1] + _recast(earlier, outputs[used.buffer], used) + later[1:]
+    else:
+        return None
+    return group if _works_tile_by_tile(group) else None
+
+
+def fuse(calls: list[Call]) -> list[Group]:
+    """Hang each map on the matmul and the chains that feed it, delaying those if need be.
+
+    This is what folds a bias and an activation into a product, and an update into its gradient.
+    """
+    groups: list[Group] = []  # one that has been delayed leaves an empty one in its place
+    users: dict[int, list[int]] = defaultdict(list)  # by buffer, indices of groups
+    writers: dict[int, list[int]] = defaultdict(list)
+    barrier = -1  # Python code may touch any buffer
+
+    def can_wait(i: int) -> bool:
+        rivals = [users[b] for b in written(groups[i])] + [writers[b] for b in touched(groups[i])]
+        return i > barrier and not any(
+            groups[j] for indices in rivals for j in takewhile(lambda j: j > i, reversed(indices))
+        )
+
+    for call in calls:
+        group = [call]
+        sources = {writers[b][-1] for b in touched(group) if writers[b] and call.kernel == "map"}
+        for i in sorted(sources, reverse=True):
+            if can_wait(i) and (joined := _joined(groups[i], group)):
+                group, groups[i] = joined, []
+        for buffer in touched(group):
+            users[buffer].append(len(groups))
+        for buffer in written(group):
+            writers[buffer].append(len(groups))
+        if call.kernel == "call":
+            barrier = len(groups)
+        groups.append(group)
+    return [group for group in groups if group]
+
+
+def _in_tiles(group: Group, own: set[int]) -> Group:
+    """Put the buffers `own` in as few tiles as will do. Tile 0 is a product's."""
+    last_use = {ref.buffer: i for i, call in enumerate(group) for ref in call.refs}
+    tiles: dict[int, Tile] = {}
+    free: list[Tile] = []
+    unused = list(range(MAX_TILES - 1, 0, -1))
+    result = []
+    for i, call in enumerate(group):
+        out = call.outputs[0]
+        free += [tiles[b] for b in touched([call]) if b in tiles and last_use[b] == i]
+        if out.buffer in own:
+            own = own - {out.buffer}
+            if call.kernel == "matmul":
+                tiles[out.buffer] = Tile(0, out.shape, out.dtype)
+            elif fits := [x for x in free if x.number and x.dtype == out.dtype]:
+                tiles[out.buffer] = fits[-1]
+                free.remove(fits[-1])
+            elif unused:
+                tiles[out.buffer] = Tile(unused.pop(), out.shape, out.dtype)
+        args = (tiles.get(x.buffer, x) if isinstance(x, Ref) else x for x in call.args)
+        result.append(Call("map", tuple(args)) if call.kernel == "map" else call)
+    return result
+
+
+def keep_in_tiles(groups: list[Group], private: set[int]) -> list[Group]:
+    """Never store what only one group uses: let it live in that group's scratch tiles.
+
+    Only maps work on tiles. A matmul keeps its buffer, for partial sums.
+    """
+    users = Counter(buffer for group in groups for buffer in touched(group))
+    alone = {buffer for buffer, count in users.items() if count == 1 and buffer in private}
+    return [_in_tiles(x, written(x) & alone) if len(x) > 1 else x for x in groups]
+
+
+def find_descent(product: Tile, maps: Group) -> Descent | None:
+    """Recognise plain SGD: all that is done with `product` is weights -= rate * product."""
+    if len(maps) != 1 or maps[0].name != "descend":
+        return None
+    _, out, weights, slope, rate = maps[0].args
+    in_place = isinstance(out, Ref) and out == weights and out.dtype == product.dtype
+    single_rate = isinstance(rate, Ref) and rate.shape == ()
+    return Descent(weights, rate) if in_place and single_rate and slope == product else None
+
+
+def as_step(group: Group) -> Call | Chain | Product | Callback:
+    """Turn a group into the record that a backend plans."""
+    head, *maps = group
+    if head.kernel == "map":
+        return Chain(tuple(group))
+    if head.kernel == "call":
+        function, out, *inputs = head.args
+        return Callback(function, out, tuple(inputs))
+    if head.kernel != "matmul":
+        return head
+    out, a, b = head.args
+    product = Tile(0, out.shape, out.dtype)
+    if descent := find_descent(product, maps):
+        return Product(out, a, b, stored=False, descent=descent)
+    stored = not any(product in call.args for call in maps)
+    return Product(out, a, b, tuple(maps), stored)

@@ -1,0 +1,93 @@
+"""Takes a trace through the passes, and has the device plan the result."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from needle.backend import Array
+from needle.backend.dtypes import float64
+from needle.backend.steps import Buffer, Call, Loop, Ref, Step
+from needle.fusion import arena, chains, loops, ordering, pruning
+from needle.fusion.layouts import reshape_and_transpose, size
+from needle.fusion.trace import Group, Trace, touched, written
+
+Moves = dict[int, tuple[int, int]]  # by buffer: the one that it lies in, and its offset there
+
+
+def _calls(stage: loops.Stage) -> list[Call]:
+    return [call for group in stage.groups for call in group]
+
+
+def _as_step(group: Group, moved: Moves) -> Step:
+    return chains.as_step([call.with_refs(moved) for call in group])
+
+
+def _as_loop(stage: loops.Stage, own: set[int], moved: Moves) -> Loop:
+    """The buffers `own` are used nowhere else, so each thread needs room for one turn's share."""
+    groups, shares = loops.first_turn(stage)
+    local = {i: share.high - share.low for i, share in enumerate(shares) if share.buffer in own}
+    groups = chains.keep_in_tiles(groups, set(local))
+    offsets, local_bytes = arena.plan_buffers([touched(group) for group in groups], local)
+
+    parts: list[Buffer] = []
+    inner, changed = {}, written(_calls(stage))
+    for i, (buffer, advance, dtype, low, high) in enumerate(shares):
+        if i not in local:
+            outer, start = moved[buffer]
+            shape = stage.turns, (high - low) // dtype.itemsize
+            rows = Ref(outer, start + low, shape, (advance, dtype.itemsize), dtype)
+            inner[i] = len(parts), -low
+            parts.append(Buffer(rows, buffer in changed))
+    inner |= {i: (len(parts), offset - shares[i].low) for i, offset in offsets.items()}
+    return Loop(stage.turns, tuple(parts), local_bytes, tuple(_as_step(x, inner) for x in groups))
+
+
+def _optimise(trace: Trace, slots: dict[int, int]) -> tuple[list[Step], int]:
+    """The steps, and the bytes of their arena. Buffers without a slot are seen by nobody else."""
+    private = set(range(len(trace.layouts))) - slots.keys()
+    calls = pruning.drop_dead_work(pruning.drop_repeated_work(trace.calls, private), private)
+    stages = loops.find_loops(ordering.hasten(chains.fuse(calls)))
+    users = Counter(buffer for stage in stages for buffer in touched(_calls(stage)))
+    own = {buffer for buffer in private if users[buffer] == 1}
+
+    uses = []
+    for stage in stages:
+        if stage.turns == 1:
+            stage.groups[:] = chains.keep_in_tiles(stage.groups, own)
+        uses.append(touched(_calls(stage)) - (own if stage.turns > 1 else set()))
+    sizes = {b: size(trace.layouts[b]) * trace.layouts[b].dtype.itemsize for b in private}
+    offsets, arena_bytes = arena.plan_buffers(uses, sizes)
+    moved = {buffer: (slot, 0) for buffer, slot in slots.items()}
+    moved |= {buffer: (len(slots), offset) for buffer, offset in offsets.items()}
+    steps = [
+        _as_loop(x, own, moved) if x.turns > 1 else _as_step(x.groups[0], moved) for x in stages
+    ]
+    return steps, arena_bytes
+
+
+class Compiled:
+    """A program, whose buffers are the fixed ones, the inputs, the results and last the arena.
+
+    Results are allocated for each run, so runs never share them.
+    """
+
+    def __init__(self, trace: Trace, inputs: Sequence[int], visible: Iterable[Ref]) -> None:
+        self.device, self.layouts = device, layouts = trace.device, trace.layouts
+        self.fixed, given = list(trace.fixed.values()), [*trace.fixed, *inputs]
+        results = sorted({ref.buffer for ref in visible} - set(given))
+        self.allocations = [(layouts[b].shape, layouts[b].dtype) for b in results]
+        self.slots = {buffer: slot for slot, buffer in enumerate(given + results)}
+        steps, arena_bytes = _optimise(trace, self.slots)
+        self.names, self.written = [step.name for step in steps], written(trace.calls)
+        buffers = [Buffer(layouts[b], b in self.written) for b in self.slots]
+        buffers.append(Buffer(Ref(len(buffers), 0, (arena_bytes // 8,), (8,), float64), True, True))
+        assert device.plan is not None
+        self.program = device.plan(buffers, steps)
+
+    def view(self, ref: Ref, arrays: Sequence[Array]) -> Array:
+        """What `ref` stands for, in the arrays of one run."""
+        root, layout = arrays[self.slots[ref.buffer]], self.layouts[ref.buffer]
+        if ref == layout:
+            return root
+        if way := reshape_and_transpose(layout, ref):
+            return root.reshape(way[0]).transpose(way[1])
+        return self.device.storage.view(root, ref.shape, ref.strides, ref.offset)

@@ -1,0 +1,80 @@
+"""An op that is defined by a formula in other ops, and costs about as much as one of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from needle.autograd import Gradients, KernelOp, Tensor
+from needle.autograd.backward import backpropagate, needed, youngest_first
+from needle.autograd.listener import Listener
+from needle.autograd.modes import Using, mode
+from needle.autograd.primitives import Tie
+from needle.autograd.tensor import wrap
+from needle.backend import Array, Arrays, Device, devices
+from needle.fusion import plans
+
+
+class _Through(Listener):
+    """Sends kernels to a tapped device. Its listener hears those, but not the ops inside an op."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def tap(self, device: Device) -> Device:
+        return self.device
+
+
+def _on_arrays(function: Callable[..., Any], device: Device, arrays: Arrays) -> Any:
+    real = devices.device(device.name)
+    alone = Using(grad=False, listeners=() if device is real else (_Through(device),))
+    return alone.call(function, *[wrap(a, real) for a in arrays])
+
+
+class Composite(KernelOp):
+    """One node of the graph, which keeps nothing but its inputs. Its settings can be hashed.
+
+    Its gradient runs the formula again, and differentiates that. Both directions become plans, so
+    they may depend on the inputs' shapes but on no values.
+    """
+
+    def formula(self, *inputs: Any, **unused: Any) -> Tensor:
+        raise NotImplementedError
+
+    @plans.planned
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return _on_arrays(self.formula, device, arrays)._array
+
+    def pull_back(
+        self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> Gradients:
+        """The inputs' gradients. Override this if there is a shorter way to them."""
+        if mode.grad:  # they need a graph, which leads back to the inputs
+            variables = [Tie()(x) for x in inputs]
+        else:
+            variables = [x.detach() for x in inputs]
+            for x, want in zip(variables, wanted, strict=True):
+                x.requires_grad = want
+        again = Using(grad=True).call(self.formula, *variables)
+        grads: dict[Tensor, Tensor | None] = dict.fromkeys(variables)
+        with Using(wanted=None):
+            for x, part in backpropagate(youngest_first(again, ends=variables), grad):
+                if x in grads:
+                    grads[x] = part
+        return list(grads.values())
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        wanted = tuple(needed(node))
+        if mode.grad or mode.listeners:
+            return self.pull_back(grad, node, node.inputs, wanted)
+
+        def rule(grad: Tensor, result: Tensor, *inputs: Tensor) -> Gradients:
+            return self.pull_back(grad, result, inputs, wanted)
+
+        def routine(device: Device, arrays: Arrays) -> list[Array | None]:
+            return [None if x is None else x._array for x in _on_arrays(rule, device, arrays)]
+
+        arrays = [x._array for x in (grad, node, *node.inputs)]
+        parts = plans.run(routine, node.device, arrays, wanted, type(self), *vars(self).values())
+        made = [
+            None if a is None else wrap(a, node.device, node.result_class or Tensor) for a in parts
+        ]
+        return [grad if a is grad._array else x for a, x in zip(parts, made, strict=True)]

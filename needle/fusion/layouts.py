@@ -1,0 +1,59 @@
+"""Other views of an operand's bytes."""
+
+import contextlib
+import functools
+import math
+
+import numpy as np
+
+from needle.backend import Shape
+from needle.backend.shapes import broadcast_strides, inverse
+from needle.backend.steps import Ref, ref_to
+
+
+def size(ref: Ref) -> int:
+    return math.prod(ref.shape)
+
+
+def span(ref: Ref) -> tuple[int, int]:
+    """The offsets of its first byte, and of the one after its last."""
+    reaches = [(n - 1) * stride for n, stride in zip(ref.shape, ref.strides, strict=True)]
+    below, above = sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0)
+    return ref.offset + below, ref.offset + above + ref.dtype.itemsize
+
+
+def memory_order(ref: Ref) -> Shape:
+    """The axes, outermost first."""
+    return tuple(sorted(range(len(ref.shape)), key=lambda axis: -ref.strides[axis]))
+
+
+def broadcast(ref: Ref, shape: Shape) -> Ref:
+    strides = broadcast_strides(ref.shape, ref.strides, shape)
+    return Ref(ref.buffer, ref.offset, shape, strides, ref.dtype)
+
+
+def permuted(ref: Ref, order: Shape) -> Ref:
+    shape, strides = (tuple(values[axis] for axis in order) for values in (ref.shape, ref.strides))
+    return Ref(ref.buffer, ref.offset, shape, strides, ref.dtype)
+
+
+def reshaped(ref: Ref, shape: Shape) -> Ref:
+    """Raises ValueError if that would take a copy."""
+    return Ref(ref.buffer, ref.offset, shape, _strides_as(ref.shape, ref.strides, shape), ref.dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides_as(shape: Shape, strides: Shape, target: Shape) -> Shape:
+    never_read = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides)
+    return ref_to(never_read.reshape(target, copy=False), 0).strides
+
+
+@functools.lru_cache(maxsize=1024)
+def reshape_and_transpose(ref: Ref, target: Ref) -> tuple[Shape, Shape] | None:
+    """The shape, and then the order of axes, that turn `ref` into `target`, if any do."""
+    order = memory_order(target)
+    in_order = permuted(target, order)
+    with contextlib.suppress(ValueError):
+        if reshaped(ref, in_order.shape) == in_order:
+            return in_order.shape, inverse(order)
+    return None

@@ -1,0 +1,85 @@
+"""Runs a fixed sequence of kernels as one planned program, once it has come up often enough."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from needle.autograd import KernelOp
+from needle.backend import Array, Arrays, Device
+from needle.backend.protocol import Kernel
+from needle.fusion.compiled import Compiled
+from needle.fusion.trace import Trace
+
+# It calls kernels, and which ones depends on nothing but its arrays' layouts.
+Routine = Callable[[Device, Arrays], Sequence[Array | None]]
+Op = TypeVar("Op", bound=KernelOp)
+
+MAX_PLANS = 1024
+# Planning takes about as long as this many small calls. A large call counts for several.
+CALLS_BEFORE_PLANNING, ELEMENTS_FOR_A_CALL = 24, 2048
+
+
+class _DryRun(Trace):
+    def wrap_kernel(self, device: Device, name: str, kernel: Kernel) -> Kernel:
+        def allocate(*args: Any) -> Array:
+            self.add_buffer(array := kernel(*args))
+            return array
+
+        return allocate if name == "empty" else lambda *args: self.add_call(name, args)
+
+
+class Plan:
+    """For one routine, on arrays of one layout."""
+
+    calls = 0
+    compiled: Compiled | None = None
+
+    def compile(self, routine: Routine, device: Device, arrays: Arrays) -> Compiled:
+        trace = _DryRun(device)
+        aliases = [device.storage.view(a, a.shape, a.strides) for a in arrays]  # two may be one
+        inputs = [trace.add_buffer(alias) for alias in aliases]
+        results = routine(device.tapped(functools.partial(trace.wrap_kernel, device)), aliases)
+        self.results = [None if a is None else trace.ref(a) for a in results]
+        self.compiled = Compiled(trace, inputs, filter(None, self.results))
+        return self.compiled
+
+    def run(self, routine: Routine, device: Device, arrays: Arrays) -> Sequence[Array | None]:
+        if (compiled := self.compiled) is None:
+            self.calls += 1 + max(a.size for a in arrays) // ELEMENTS_FOR_A_CALL
+            if self.calls <= CALLS_BEFORE_PLANNING:
+                return routine(device, arrays)
+            compiled = self.compile(routine, device, arrays)
+        buffers = [*compiled.fixed, *arrays]
+        for shape, dtype in compiled.allocations:
+            buffers.append(device.empty(shape, dtype))
+        ran = compiled.program(tuple(buffers), None)
+        assert ran, "the layouts are those of the plan, and it writes only to new arrays"
+        return [ref and compiled.view(ref, buffers) for ref in self.results]
+
+
+@functools.lru_cache(maxsize=MAX_PLANS)
+def _plan(*key: Any) -> Plan:
+    return Plan()
+
+
+def run(routine: Routine, device: Device, arrays: Arrays, *settings: Any) -> Sequence[Array | None]:
+    """routine(device, arrays), where the settings tell this routine from all others.
+
+    A device that a listener has tapped makes no plans, so the listener hears each kernel.
+    """
+    if device.plan is None:
+        return routine(device, arrays)
+    layouts = [(a.shape, a.strides, a.dtype) for a in arrays]
+    return _plan(device, *settings, *layouts).run(routine, device, arrays)
+
+
+def planned(compute_on: Callable[[Op, Device, Arrays], Array]) -> Callable[..., Any]:
+    """For an op of several kernels, whose settings can be hashed."""
+
+    def by_plan(op: Op, device: Device, arrays: Arrays) -> Array | None:
+        def routine(device: Device, arrays: Arrays) -> list[Array]:
+            return [compute_on(op, device, arrays)]
+
+        return run(routine, device, arrays, type(op), *vars(op).values())[0]
+
+    return by_plan

@@ -1,0 +1,53 @@
+"""Drops the calls that need not run."""
+
+from collections import Counter
+from typing import Any
+
+from needle.backend.steps import Call, Ref
+from needle.fusion.layouts import size
+from needle.fusion.trace import touched, written
+
+# These run even if their results are unused, since they raise errors or have effects.
+ALWAYS = ("call", "gather", "scatter", "softmax_loss")
+
+# To compute one of these again inside a chain costs less than to store it and to fetch it.
+_CHEAP = {"copy", "negate", "add", "subtract", "multiply", "divide", "relu", "gate"}
+MAX_REUSED = 1 << 20  # elements. A larger result would have left the cache, and hold much memory.
+
+
+def drop_dead_work(calls: list[Call], private: set[int]) -> list[Call]:
+    """Drop the calls whose results nobody reads."""
+    unread, kept = set(private), []
+    for call in reversed(calls):
+        if call.kernel in ALWAYS or not written([call]) <= unread:
+            kept.append(call)
+            unread -= touched([call])
+    return kept[::-1]
+
+
+def drop_repeated_work(calls: list[Call], private: set[int]) -> list[Call]:
+    """Use an earlier result in the place of the same one, computed again."""
+    writes = Counter(ref.buffer for call in calls for ref in call.outputs)
+    settled = {buffer for buffer in private if writes[buffer] == 1}
+    # What each buffer holds: nothing yet, or what a call left in one of its outputs.
+    contents: dict[int, tuple[int, int] | None] = dict.fromkeys(private)
+    first_calls: dict[tuple[Any, ...], int] = {}  # by what they compute
+    moved: dict[int, tuple[int, int]] = {}
+
+    def meaning(x: Any) -> Any:  # repr tells 0 from 0.0 and -0.0
+        return (contents.get(x.buffer, x.buffer), *x[1:]) if isinstance(x, Ref) else repr(x)
+
+    kept = []
+    for i, call in enumerate(calls):
+        if call.kernel == "call":  # Python code may write to any buffer, and give any result
+            first_calls.clear()
+        key = (i,) if call.kernel in ALWAYS else (call.kernel, *map(meaning, call.args))
+        first = first_calls.setdefault(key, i)
+        contents.update({ref.buffer: (first, n) for n, ref in enumerate(call.outputs)})
+        out, earlier = call.outputs[0], calls[first].outputs[0]
+        is_worth_it = call.name not in _CHEAP and size(out) <= MAX_REUSED
+        if first < i and is_worth_it and {out.buffer, earlier.buffer} <= settled:
+            moved[out.buffer] = earlier.buffer, 0
+        else:
+            kept.append(call if moved.keys().isdisjoint(touched([call])) else call.with_refs(moved))
+    return kept
