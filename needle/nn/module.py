@@ -56,11 +56,15 @@ class HasForward(Protocol[P, R]):
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
+def _is_decorated(value: Any) -> bool:
+    return callable(value) and hasattr(value, "__wrapped__")
+
+
 def _members(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """The modules and tensors in `value`, however deep in lists, tuples and dicts."""
     if isinstance(value, Module | Tensor):
         yield name, value
-    elif callable(value) and isinstance(layer := inspect.unwrap(value), Module):  # a decorated one
+    elif _is_decorated(value) and isinstance(layer := inspect.unwrap(value), Module):
         yield name, layer
     elif isinstance(value, Mapping | list | tuple | deque) and id(value) not in above:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
