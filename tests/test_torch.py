@@ -159,12 +159,12 @@ class Net(nn.Module):
         super().__init__()
         self.body = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.ReLU(), nn.Dropout())
         self.heads = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 3)])
-        self.scale = 2
+        self.scale, self.activation = 2, ours.tanh
 
     def forward(self, images):
         x = self.body(images).contiguous().view(images.shape[0], -1)
         for head in self.heads:
-            x = head(x.mul(self.scale))
+            x = head(self.activation(x).mul(self.scale))
         return x[:, [2, 0, 1]]
 
 

@@ -122,6 +122,7 @@ m = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2), 2); all(isinstance(k
 nn.MaxPool2d(2, ceil_mode=False)(images), F.avg_pool2d(images, 2, count_include_pad=True), nn.AdaptiveAvgPool2d(1)(images), nn.AvgPool2d(3).stride
 t = x * 1; nn.ReLU(True)(t); u = y * 1; F.relu(u, inplace=True); t, u, nn.LeakyReLU(0.2, inplace=True)(x * 1)
 t = x * 1; nn.Dropout(1.0, inplace=True)(t); u = y * 1; F.dropout(u, 1.0, True, True); t, u, nn.Dropout().eval()(x)
+t = nn.Dropout2d()(torch.ones(2, 50, 9)); t.std(2), t.amax(1), nn.Dropout2d(1.0)(x), nn.Dropout2d().eval()(z), F.dropout2d(images, 0.0)
 F.softmax(z), F.log_softmax(images), F.softmax(x, dim=0), F.logsigmoid(x), nn.Identity(3, k=4)(x), nn.Flatten()(z)
 F.pad(z, (1, 2)), F.pad(z, (0, 1, 2, 0), value=3.0), F.pad(x, (-1, 2, 1, -2)), F.pad(i, (1, 0), value=4)
 [F.pad(images, (1, 2, 0, 1), mode) for mode in ("reflect", "replicate", "circular")]

@@ -20,7 +20,7 @@ MAGIC = {"images": 2051, "labels": 2049}  # unsigned bytes, on 3 axes and on 1
 MAX_BYTES = 1 << 30
 
 
-def _read(path: File, kind: str) -> HostArray:
+def read_idx(path: File, kind: str) -> HostArray:
     with open(path, "rb") as raw:
         stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
 
@@ -50,7 +50,7 @@ def _read(path: File, kind: str) -> HostArray:
 
 
 def _read_pair(image_file: File, label_file: File) -> tuple[HostArray, HostArray]:
-    images, labels = _read(image_file, "images"), _read(label_file, "labels")
+    images, labels = read_idx(image_file, "images"), read_idx(label_file, "labels")
     if len(images) != len(labels):
         raise ValueError(
             f"{image_file} has {len(images)} images, but {label_file} has {len(labels)} labels"

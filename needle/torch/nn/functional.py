@@ -40,7 +40,13 @@ def _with_inplace(drop: Function) -> Function:
     return dropping
 
 
-dropout, dropout2d = _with_inplace(F.dropout), _with_inplace(F.dropout2d)
+def _drop_channels(input: Any, p: float, training: bool) -> Any:
+    """The first two axes are the batch and the channels, however many follow."""
+    images = input if input.ndim == 4 else input.reshape(len(input), input.shape[1], -1, 1)
+    return F.dropout2d(images, p, training).reshape(input.shape)
+
+
+dropout, dropout2d = _with_inplace(F.dropout), _with_inplace(_drop_channels)
 
 
 def _with_implicit_dim(normalise: Function) -> Function:

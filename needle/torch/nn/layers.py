@@ -8,7 +8,6 @@ from needle.backend.shapes import as_shape
 from needle.torch import hardware
 from needle.torch.absent import meaningful
 from needle.torch.factories import empty, zeros
-from needle.torch.functions import in_place
 from needle.torch.nn import functional as F
 from needle.torch.nn import init
 from needle.torch.nn.containers import ModuleList
@@ -159,16 +158,26 @@ class Identity(_Ported, nn.Identity):
         """Takes any arguments, so that it can stand in for any layer."""
 
 
-class _Dropout(_Ported):
-    inplace = False
+class Dropout(_Ported, nn.Dropout):
+    inplace: Any = False
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(p)
         self.inplace = inplace
 
     def forward(self, input: Any) -> Any:
-        drop = super().forward
-        return in_place(drop)(input) if self.inplace and self.training else drop(input)
+        return F.dropout(input, self.p, self.training, self.inplace)  # type: ignore[call-arg]
+
+
+class Dropout2d(_Ported, nn.Dropout2d):
+    inplace: Any = False
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__(p)
+        self.inplace = inplace
+
+    def forward(self, input: Any) -> Any:
+        return F.dropout2d(input, self.p, self.training, self.inplace)  # type: ignore[call-arg]
 
 
 class _Recurrent(_Ported):
@@ -213,7 +222,6 @@ Conv1d, Conv2d, ConvTranspose2d = (
 )
 BatchNorm1d, BatchNorm2d = _ported(nn.BatchNorm1d, _BatchNorm), _ported(nn.BatchNorm2d, _BatchNorm)
 GroupNorm, RMSNorm = _ported(nn.GroupNorm, _Normalization), _ported(nn.RMSNorm, _Normalization)
-Dropout, Dropout2d = _ported(nn.Dropout, _Dropout), _ported(nn.Dropout2d, _Dropout)
 RNN, GRU, LSTM = (_ported(base, _Recurrent) for base in (nn.RNN, nn.GRU, nn.LSTM))
 RNNCell, GRUCell, LSTMCell = (
     _ported(base, _Recurrent) for base in (nn.RNNCell, nn.GRUCell, nn.LSTMCell)

@@ -86,7 +86,7 @@ class MNIST(_Images):
     def _read(self) -> None:
         part, folder = "train" if self.train else "t10k", self._folder()
         images, labels = (
-            idx._read(self._file(folder, name, f"{name}.gz"), kind)
+            idx.read_idx(self._file(folder, name, f"{name}.gz"), kind)
             for kind, name in [
                 ("images", f"{part}-images-idx3-ubyte"),
                 ("labels", f"{part}-labels-idx1-ubyte"),
