@@ -35,17 +35,19 @@ class Slice(KernelOp):
 
 def _are_a_split(keys: Sequence[Key], shape: Shape) -> bool:
     """Whether the keys take each element once, by cutting one axis."""
-    parts = []
+    parts, whole = [], slice(None)
     for key in keys:
-        *before, last = key[:-1] if len(key) > 1 and key[-1] is ... else key
-        if last is None or last is ... or before != [slice(None)] * len(before):
+        axis = len(key) - 1 - (key[-1:] == (...,))
+        if axis < 0 or key[axis] is None or key[:axis] != (whole,) * axis:
             return False
-        taken: Any = range(shape[len(before)])[last]
-        taken = range(taken, taken + 1) if isinstance(taken, int) else taken
-        parts.append((taken.start, taken.stop, len(before), taken.step))
+        taken: Any = range(shape[axis])[key[axis]]
+        parts.append(
+            (taken, taken + 1, axis, 1)
+            if type(taken) is int
+            else (taken.start, taken.stop, axis, taken.step)
+        )
     starts, stops, axes, steps = zip(*sorted(parts), strict=True)
-    is_one_axis = len(set(axes)) == 1 and set(steps) == {1}
-    return is_one_axis and (*starts, shape[axes[0]]) == (0, *stops)
+    return len(set(axes)) == 1 and set(steps) == {1} and (*starts, shape[axes[0]]) == (0, *stops)
 
 
 class Unslice(KernelOp):
@@ -56,7 +58,7 @@ class Unslice(KernelOp):
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         first, *others = arrays
-        if _are_a_split(self.keys, self.shape):
+        if others and _are_a_split(self.keys, self.shape):
             out = device.empty(self.shape, first.dtype)
             for key, piece in zip(self.keys, arrays, strict=True):
                 device.map("copy", out[key], piece)

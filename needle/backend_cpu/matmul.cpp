@@ -19,7 +19,8 @@ constexpr Index kPackedRows = 4 * kStrip;  // of A, packed at a time
 // Of B, for each byte of a vector: wider vectors come with larger L2 caches. The rest is for A and
 // C.
 constexpr Index kBlockBytes = 6400;
-constexpr Index kMaxPanels = 64;             // in a block, which lists them on the stack
+constexpr Index kBandRows = 40 * kStrip;  // whose A and C stay in cache from one block to the next
+constexpr Index kMaxPanels = 64;          // in a block, which lists them on the stack
 constexpr Index kMaxPanelBytes = 4 * kLine;  // across: four vectors, of the widest kind
 constexpr Index kDotColumns = 60;  // whole tiles of 5, and a strip of them fits a scratch tile
 constexpr Index kSliceUnit = 16;   // terms: a whole number of vectors, of any kind
@@ -129,13 +130,13 @@ void Matmul::run_in_slices(const Operands& at, Index threads) const {
   }
 }
 
-// Whichever way the vectors run, cuts fall between cache lines.
+// Whichever way the vectors run, cuts fall between cache lines, if rows start at those.
 void Matmul::run_in_rectangles(const Operands& at, Index threads) const {
   const Index across = threads_across(threads), down = std::min(threads / across, m);
   const Index line = kLine / size;
   parallel(across * down, [&](Index part) {
     run_rectangle(at, share({0, m}, part / across, down, method == by_rows ? line : 1),
-                  share({0, n}, part % across, across, line));
+                  share({0, n}, part % across, across, c_row % kLine ? loop->lanes : line));
   });
 }
 
@@ -151,10 +152,12 @@ void Matmul::run_by_columns(const Operands& at, Range rows, Range cols) const {
   const Index panels_per_block =
       std::min(kMaxPanels, kBlockBytes * loop->lanes * size / panel_bytes);
   const Index blocks = ceil_div(ceil_div(cols.size(), panel_width()), panels_per_block);
-  for (Index block = 0; block < blocks; ++block)
-    for (Index layer = 0; layer < layers; ++layer)
-      run_block(at, rows, share(cols, block, blocks, panel_width()),
-                share(at.terms, layer, layers, 1));
+  const Index bands = ceil_div(rows.size(), kBandRows);
+  for (Index band = 0; band < bands; ++band)
+    for (Index block = 0; block < blocks; ++block)
+      for (Index layer = 0; layer < layers; ++layer)
+        run_block(at, share(rows, band, bands, kStrip), share(cols, block, blocks, panel_width()),
+                  share(at.terms, layer, layers, 1));
 }
 
 // Adds A[rows, terms] B[terms, cols] to C: each strip of A, times each panel of B.

@@ -3,6 +3,7 @@
 // matmul_plan.cpp chooses how to compute it, and matmul.cpp does so, by cutting it ever smaller:
 //
 //   rectangle   the part of C that one thread owns; it needs nothing from the others
+//   band        as many of its rows as repay packing B
 //   block       the columns of B, and the layer of its rows, that fit the L2 cache together
 //   strip       a few rows of A, which sweep the block while they are in cache
 //   panel       the columns of the block that fit across the registers

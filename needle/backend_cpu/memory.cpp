@@ -14,7 +14,11 @@ namespace needle {
 namespace {
 
 constexpr std::size_t kLine = 64, kHugePage = 2 << 20;
-constexpr std::size_t kMostIdle = 512 << 20, kSlack = 32 << 20;
+constexpr std::size_t kSlack = 32 << 20;
+
+const std::size_t physical = std::size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+// A large model's step must find its memory again, or it would pay for fresh pages every time.
+const std::size_t most_idle = std::max<std::size_t>(512 << 20, physical / 8);
 
 #ifdef __SANITIZE_ADDRESS__
 constexpr bool kReuse = false;  // which would hide overruns, and uses after free
@@ -53,7 +57,6 @@ void free_idle() {
 }  // namespace
 
 void* allocate(std::size_t bytes) {
-  static const std::size_t physical = std::size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
   if (bytes > physical) return nullptr;
   // Eight sizes to each power of two, so at most an eighth is wasted.
   const int shift = std::bit_width(bytes | 511) - 4;
@@ -77,7 +80,7 @@ void* allocate(std::size_t bytes) {
 void release(void* data) {
   auto* block = reinterpret_cast<Header*>(static_cast<char*>(data) - kLine);
   used_bytes -= block->bytes;
-  if (kReuse && idle_bytes + block->bytes <= kMostIdle) {
+  if (kReuse && idle_bytes + block->bytes <= most_idle) {
     block->next = std::exchange(idle[block->size_class], block);
     idle_bytes += block->bytes;
     return;

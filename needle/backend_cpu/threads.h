@@ -31,12 +31,25 @@ void parallel(Index parts, const Task& task) {
   run_parts(parts, [](const void* t, Index part) { (*static_cast<const Task*>(t))(part); }, &task);
 }
 
-// Runs task(first, last) over even shares of [0, count).
+// Runs task(first, last) over all of [0, count). Each thread starts on its own even share, a bite
+// at a time, and then helps with the others', so that a slow or busy core does not set the pace.
 template <class Task>
 void parallel_range(Index count, Index parts, const Task& task) {
   parts = std::min(parts, count);
   if (parts <= 1) return task(0, count);
-  parallel(parts, [&](Index part) { task(count * part / parts, count * (part + 1) / parts); });
+  constexpr Index kBites = 16;
+  struct alignas(128) Share {
+    Index next;
+  } shares[kMaxThreads];
+  for (Index part = 0; part < parts; ++part) shares[part].next = count * part / parts;
+  const Index bite = ceil_div(count, parts * kBites);
+  parallel(parts, [&](Index own) {
+    for (Index i = 0; i < parts; ++i) {
+      const Index part = (own + i) % parts, end = count * (part + 1) / parts;
+      for (Index at; (at = __atomic_fetch_add(&shares[part].next, bite, __ATOMIC_RELAXED)) < end;)
+        task(at, std::min(end, at + bite));
+    }
+  });
 }
 
 }  // namespace needle

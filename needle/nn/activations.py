@@ -1,10 +1,11 @@
 """Activations."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from needle import ops
-from needle.autograd import Operand, Tensor, as_tensor
+from needle.autograd import Gradients, Operand, Tensor, as_tensor
 from needle.backend.shapes import Axes
 from needle.fusion import Composite
 from needle.nn.layer import Layer
@@ -13,6 +14,14 @@ from needle.nn.layer import Layer
 class Gelu(Composite):
     def formula(self, x: Tensor) -> Tensor:
         return x * (ops.erf(x * math.sqrt(0.5)) + 1) * 0.5
+
+    def pull_back(
+        self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Any
+    ) -> Gradients:
+        (x,) = inputs
+        scaled = x * math.sqrt(0.5)
+        bell = ops.exp(math.log(2 / math.sqrt(math.pi)) - scaled * scaled)  # the slope of erf
+        return [(scaled * bell + ops.erf(scaled) + 1) * 0.5 * grad]
 
 
 class TanhGelu(Composite):

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
-from needle.autograd.slices import Slice
+from needle.autograd.slices import Key, Slice
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import float32, float64, int64, promote
 from needle.backend.shapes import (
@@ -169,12 +169,12 @@ def flatten(a: Operand, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return Reshape((*a.shape[:first], merged, *a.shape[last + 1 :]))(a)
 
 
-def along(axis: int, part: slice) -> tuple[slice, ...]:
+def along(axis: int, part: slice | int | None) -> Key:
     """The key that takes `part` of one axis."""
     return (slice(None),) * axis + (part,)
 
 
-def consecutive(axis: int, sizes: Sequence[int]) -> list[tuple[slice, ...]]:
+def consecutive(axis: int, sizes: Sequence[int]) -> list[Key]:
     ends = accumulate(sizes)
     return [along(axis, slice(end - n, end)) for n, end in zip(sizes, ends, strict=True)]
 
@@ -199,6 +199,17 @@ class Cat(KernelOp):
         keys = consecutive(self.axis, [x.shape[self.axis] for x in node.inputs])
         return [
             Slice(key)(grad) if want else None for key, want in zip(keys, needed(node), strict=True)
+        ]
+
+
+class Stack(Cat):
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return super().compute_on(device, [a[*along(self.axis, None), ...] for a in arrays])
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        return [
+            Slice((*along(self.axis, i), ...))(grad) if want else None
+            for i, want in enumerate(needed(node))
         ]
 
 
@@ -228,5 +239,4 @@ def stack(tensors: Sequence[Operand], axis: int | None = None, *, dim: int | Non
     if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
         raise ValueError(f"stack: the shapes {' and '.join(map(str, shapes))} differ")
     at = as_axis("stack", one_axis("stack", 0, axis=axis, dim=dim), parts[0].ndim + 1)
-    shape = (*parts[0].shape[:at], 1, *parts[0].shape[at:])
-    return Cat(at)(*(Reshape(shape)(x) for x in parts))
+    return Stack(at)(*parts)

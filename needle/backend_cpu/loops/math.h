@@ -102,21 +102,23 @@ constexpr double atanh_term(int i) { return 2.0 / (2 * i + 1); }
 constexpr double alternating(int i) { return i % 2 ? -1 : 1; }
 constexpr double sin_term(int i) { return alternating(i) / factorial(2 * i + 1); }
 constexpr double cos_term(int i) { return alternating(i) / factorial(2 * i); }
-constexpr double erf_term(int i) {
-  return 2 * std::numbers::inv_sqrtpi * alternating(i) / (factorial(i) * (2 * i + 1));
-}
 
-// Least-squares fits, for x from 1 up, of erfc x = e^(-x^2) P((x - 2) / (x + 2)).
+// Least-squares fits of log(erfc x) / x, from 0 to where erf x rounds to 1: 4, or 6 for doubles.
 template <bool Single>
 constexpr double erfc_term(int i) {
-  constexpr double for_float[] = {0.25539607719722235, -0.4271892530235253, 0.24144838359098802,
-                                  -0.08086281143653683, -0.0025443331156673604};
+  constexpr double for_float[] = {-1.128379207713556,      -0.6366164475488127,
+                                  -0.10281493238904954,    0.019323596821109554,
+                                  -0.00020869025987602934, -0.0012495071305053207,
+                                  0.00038022452128917765,  -4.0610448804562354e-05};
   constexpr double for_double[] = {
-      0.25539567631050575,    -0.4271858474139569,    0.2416581942424702,
-      -0.07897858101638694,   0.0037328923985330354,  0.006997461782934569,
-      -0.0008471426045006755, -0.0009819764443271908, 4.3536607976022924e-05,
-      0.00017428936300179868, 2.7621519943542365e-05, -2.6619409763658304e-05,
-      -1.2651787367484627e-05};
+      -1.1283791670955126,     -0.6366197723676179,     -0.10277260329970155,
+      0.01912844695514405,     0.00020919532184554112,  -0.0016962111702599069,
+      0.0005901497705640095,   -2.5964758940106507e-05, -6.426756606480758e-05,
+      2.9284067465407463e-05,  -2.742847053853765e-06,  -3.6198627271612796e-06,
+      2.4747253485896152e-06,  -8.824937270449286e-07,  1.8861893657271003e-07,
+      -1.4133751518922211e-08, -5.998254581209665e-09,  2.727572835648217e-09,
+      -6.045736581958069e-10,  8.546487142635824e-11,   -7.821319508283171e-12,
+      4.259706297724857e-13,   -1.0542461805571513e-14};
   return Single ? for_float[i] : for_double[i];
 }
 
@@ -161,12 +163,9 @@ NEEDLE_INLINE V tanh(V x) {
 
 template <class V>
 NEEDLE_INLINE V erf(V x) {
-  const V size = at_most(splat<V>(6), abs(x)), square = size * size;
-  const V near = size * series<erf_term, 0, kSingle<V> ? 9 : 17>(square);
-  const V tail = series<erfc_term<kSingle<V>>, 0, kSingle<V> ? 4 : 12>((size - 2) / (size + 2));
-  Bits<V> n;
-  const V mantissa = reduced_expm1(-square, n) + 1;
-  return with_sign_of(x, size >= 1 ? fma(mantissa * power_of_two<V>(n), -tail, splat<V>(1)) : near);
+  const V size = at_most(splat<V>(kSingle<V> ? 4 : 6), abs(x));
+  const V log_erfc = size * series<erfc_term<kSingle<V>>, 0, kSingle<V> ? 7 : 22>(size);
+  return with_sign_of(x, abs(moderate_expm1(log_erfc)));
 }
 
 // With x = 2^n (1 + f) and s = f / (2 + f), log x = n ln 2 + 2 atanh s.
