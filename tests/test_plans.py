@@ -145,6 +145,12 @@ def test_a_recurrent_weight_gets_one_product_for_all_times(backend):
     assert products(20) - products(10) == 10  # those that carry the gradient back in time
 
 
+def test_gelu_of_a_huge_number_and_attention_with_no_features(backend):
+    huge, empty = ndl.tensor([3e38]), ndl.zeros(3, 4, 0)
+    identical(F.gelu(huge), huge)
+    assert F.scaled_dot_product_attention(empty, empty, empty, is_causal=True).shape == (3, 4, 0)
+
+
 class Blend(Composite):
     def __init__(self, share):
         self.share = share

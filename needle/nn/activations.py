@@ -13,7 +13,7 @@ from needle.nn.layer import Layer
 
 class Gelu(Composite):
     def formula(self, x: Tensor) -> Tensor:
-        return x * (ops.erf(x * math.sqrt(0.5)) + 1) * 0.5
+        return x * ((ops.erf(x * math.sqrt(0.5)) + 1) * 0.5)
 
     def pull_back(
         self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Any

@@ -92,7 +92,7 @@ def _masked_attention(
         like_scores = zeros((), dtype=q.dtype, device=q.device).broadcast_to(shape)
         survivors = dropout_mask(like_scores, dropout_p)
         keep = survivors if keep is None else keep * survivors
-    settings = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale), bool(is_causal)
+    settings = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale), bool(is_causal)
     masks = [x for x in (keep, bias) if x is not None]
     if not with_weights:
         return Attention(*settings)(v, q, k, *masks), None
