@@ -105,11 +105,6 @@ def footprint(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         cached = {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
         imported = min(float(_finish(_start("-c", importing, **cached))) for _ in range(rounds + 1))
-        csv_seconds = []
-        for rows in 2699, 26_990:
-            values = np.random.default_rng(0).normal(size=(rows, 118))
-            np.savetxt(f"{folder}/table.csv", values, "%.5f", ",")
-            csv_seconds.append(_timed("-m", "needle.apps.csv_regression", f"{folder}/table.csv")[0])
     alone, together = np.min(
         [[_timed(*MLP, "--epochs", 5, copies=n)[0] for n in (1, 2)] for _ in range(2)], 0
     )
@@ -124,10 +119,6 @@ def footprint(rounds: int) -> None:
         [
             "CPU time of an idle second after threaded work",
             f"{float(_finish(_start('-c', idling))) * 1e3:.1f} ms",
-        ],
-        [
-            "CSV app on 2,699 and on 26,990 rows of 118 columns",
-            "{:.1f} s, {:.1f} s".format(*csv_seconds),
         ],
     ]
     table("Memory, start-up and manners", ["measure", "result"], rows)

@@ -43,8 +43,9 @@ def test_a_product_waits_for_its_update():
     assert names(chains.fuse(calls)) == ["matmul", "matmul+descend"]
 
 
-def test_nothing_moves_past_a_use_of_its_buffers_or_a_call():
-    for between in matmul(0, 5, 5), matmul(6, 3, 5), Call("call", (print, ref(7))):
+def test_nothing_moves_past_a_use_of_its_buffers_or_a_check():
+    python, check = Call("call", (print, ref(7))), Call("gather", (ref(6), ref(7)))
+    for between in matmul(0, 5, 5), matmul(6, 3, 5), python, check:
         assert len(chains.fuse([matmul(3, 0, 1), between, map_("relu", 4, 3)])) == 3
 
 

@@ -151,6 +151,13 @@ def test_gelu_of_a_huge_number_and_attention_with_no_features(backend):
     assert F.scaled_dot_product_attention(empty, empty, empty, is_causal=True).shape == (3, 4, 0)
 
 
+def test_batch_norm_in_eval_replays_under_no_grad(replaying):
+    infer = ndl.jit(ndl.no_grad()(nn.BatchNorm1d(4).eval().forward))
+    for _ in range(3):
+        infer(ndl.randn(3, 4))
+    assert infer.counts["replayed"] == 1
+
+
 class Blend(Composite):
     def __init__(self, share):
         self.share = share

@@ -7,6 +7,7 @@ from typing import Any
 from needle.backend.shapes import inverse
 from needle.backend.steps import MAX_TILES, Call, Callback, Chain, Descent, Product, Ref, Tile
 from needle.fusion.layouts import broadcast, memory_order, permuted, reshaped, size, span
+from needle.fusion.pruning import new_checks
 from needle.fusion.trace import Group, touched, written
 
 MAX_GROUP = 24  # calls
@@ -71,7 +72,7 @@ def fuse(calls: list[Call]) -> list[Group]:
     groups: list[Group] = []  # one that has been delayed leaves an empty one in its place
     users: dict[int, list[int]] = defaultdict(list)  # by buffer, indices of groups
     writers: dict[int, list[int]] = defaultdict(list)
-    barrier = -1  # Python code may touch any buffer
+    checks, barrier = new_checks(calls), -1
 
     def can_wait(i: int) -> bool:
         rivals = [users[b] for b in written(groups[i])] + [writers[b] for b in touched(groups[i])]
@@ -89,7 +90,7 @@ def fuse(calls: list[Call]) -> list[Group]:
             users[buffer].append(len(groups))
         for buffer in written(group):
             writers[buffer].append(len(groups))
-        if call.kernel == "call":
+        if id(call) in checks:
             barrier = len(groups)
         groups.append(group)
     return [group for group in groups if group]

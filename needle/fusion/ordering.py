@@ -1,21 +1,8 @@
 """Moves work forward, to where its operands are still in cache."""
 
-from collections import Counter
-from typing import Any
-
-from needle.backend.steps import Call
 from needle.fusion.layouts import size
-from needle.fusion.pruning import ALWAYS
+from needle.fusion.pruning import ALWAYS, new_checks
 from needle.fusion.trace import Group, touched, written
-
-
-def _what_it_checks(call: Call, writes: Counter[int]) -> Any:
-    """Equal for two calls only if both raise or neither does, as a gather and its gradient."""
-    if call.kernel not in ("gather", "scatter"):
-        return object()
-    out, a, *indices = call.refs
-    limits = (a if call.kernel == "gather" else out).shape[: len(indices)]
-    return limits, *((x, writes[x.buffer]) for x in indices)
 
 
 def hasten(groups: list[Group]) -> list[Group]:
@@ -27,19 +14,16 @@ def hasten(groups: list[Group]) -> list[Group]:
     """
     last_use: dict[int, int] = {}  # by buffer, a time
     last_write: dict[int, int] = {}
-    writes: Counter[int] = Counter()
-    checked, barrier, times = set(), 0, []
+    checks = new_checks([call for group in groups for call in group])
+    barrier, times = 0, []
     for time, group in enumerate(groups):
         head, changed, used = group[0], written(group), touched(group)
         if head.kernel in ALWAYS:
-            if (check := _what_it_checks(head, writes)) not in checked:
-                barrier = time
-            checked.add(check)
+            barrier = time if id(head) in checks else barrier
         elif (head.kernel == "matmul" and len(group) > 1) or size(head.outputs[0]) == 1:
             before = [last_use.get(b, 0) for b in changed] + [last_write.get(b, 0) for b in used]
             time = max(barrier, *before)
         last_use.update({b: max(time, last_use.get(b, 0)) for b in used})
         last_write.update(dict.fromkeys(changed, time))
-        writes.update(changed)
         times.append(time)
     return [groups[i] for i in sorted(range(len(groups)), key=times.__getitem__)]

@@ -20,6 +20,8 @@ CALLS_BEFORE_PLANNING, ELEMENTS_FOR_A_CALL = 24, 2048
 
 
 class _DryRun(Trace):
+    """Notes the kernels, and runs none but `empty`."""
+
     def wrap_kernel(self, device: Device, name: str, kernel: Kernel) -> Kernel:
         def allocate(*args: Any) -> Array:
             self.add_buffer(array := kernel(*args))

@@ -15,6 +15,24 @@ _CHEAP = {"copy", "negate", "add", "subtract", "multiply", "divide", "relu", "ga
 MAX_REUSED = 1 << 20  # elements. A larger result would have left the cache, and hold much memory.
 
 
+def new_checks(calls: list[Call]) -> set[int]:
+    """The ids of the calls that may raise or run Python, and so that no work should move past.
+
+    Indices that have passed once cannot fail again, as those of a gather in its gradient.
+    """
+    writes: Counter[int] = Counter()
+    first: dict[Any, int] = {}
+    for call in calls:
+        if call.kernel in ("gather", "scatter"):
+            out, a, *indices = call.refs
+            limits = (a if call.kernel == "gather" else out).shape[: len(indices)]
+            first.setdefault((limits, *((x, writes[x.buffer]) for x in indices)), id(call))
+        elif call.kernel in ALWAYS:
+            first[id(call)] = id(call)
+        writes.update(written([call]))
+    return set(first.values())
+
+
 def drop_dead_work(calls: list[Call], private: set[int]) -> list[Call]:
     """Drop the calls whose results nobody reads."""
     unread, kept = set(private), []

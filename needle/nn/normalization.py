@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd import Operand, Tensor, as_tensor
-from needle.autograd.modes import mode, no_grad
+from needle.autograd.modes import no_grad
 from needle.backend import Shape
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import floating
@@ -128,8 +128,7 @@ def batch_norm(
     )
     axes = (0, *range(2, x.ndim))
     if not training:
-        if mode.grad:  # training may move them before the backward pass
-            mean, var = mean.clone(), var.clone()
+        mean, var = norms.held_still(mean), norms.held_still(var)
         return norms.Standardise(axes, float(eps))(x, mean, var, *_affine(scale, shift))
 
     if (count := len(x) * math.prod(x.shape[2:])) < 2:

@@ -31,9 +31,8 @@ class MatMul(KernelOp):
         return device.cast(product, dtype)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        return [
-            x.assemble() if isinstance(x, Postponed) else x for x in self.gradient_parts(grad, node)
-        ]
+        parts = self.gradient_parts(grad, node)
+        return [x.assemble() if isinstance(x, Postponed) else x for x in parts]
 
     def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Tensor | Postponed | None]:
         a, b = node.inputs
@@ -111,9 +110,8 @@ class MatMulAdd(MatMul):
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         x, weight, *bias = arrays
-        out = MatMul.compute_on(
-            self, device, (x, weight.swapaxes(0, 1) if self.transposed else weight)
-        )
+        weight = weight.swapaxes(0, 1) if self.transposed else weight
+        out = _MATMUL.compute_on(device, (x, weight))
         if bias:
             device.map("add", out, out, bias[0])
         return out
@@ -121,14 +119,13 @@ class MatMulAdd(MatMul):
     def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Tensor | Postponed | None]:
         (x, weight, *others), (for_x, for_weight, *for_others) = node.inputs, needed(node)
         left, right = (grad, x) if self.transposed else (x, grad)
-        return (
+        parts = [
             _LINEAR[not self.transposed](grad, weight) if for_x else None,
             _outer_products(left, right, weight) if for_weight else None,
-            *[
-                sum_to(grad, b.shape) if want else None
-                for b, want in zip(others, for_others, strict=True)
-            ],
-        )
+        ]
+        for bias, want in zip(others, for_others, strict=True):
+            parts.append(sum_to(grad, bias.shape) if want else None)
+        return parts
 
 
 class PackedMatMulAdd(MatMulAdd):
@@ -156,9 +153,9 @@ def linear(
         if not (fits and bias.dtype is weight.dtype):
             return linear(x, weight, None, transposed, packed) + bias
         inputs.append(bias)
-    return (
-        _LINEAR[transposed](*inputs) if packed is None else PackedMatMulAdd(True)(*inputs, packed)
-    )
+    if packed is not None:
+        return PackedMatMulAdd(transposed)(*inputs, packed)
+    return _LINEAR[transposed](*inputs)
 
 
 def _product(device: Device, a: Array, b: Array) -> Array:

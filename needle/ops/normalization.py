@@ -22,6 +22,11 @@ def _affine(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None)
     return x if bias is None else x + bias
 
 
+def held_still(statistic: Tensor) -> Tensor:
+    """A copy if there may be a backward pass, since training may move the statistic before it."""
+    return statistic.clone() if mode.grad else statistic
+
+
 class Moments(Composite):
     """The mean and the biased variance, stacked."""
 

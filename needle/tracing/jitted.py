@@ -167,7 +167,9 @@ class Jitted(Generic[P, R]):
         self._unsettled = self._unsettled + 1 if changed else 0
         if self._unsettled >= MAX_UNSETTLED:
             self._rest()
-            self._warn(f"it changes `{changed}` on every call; do that outside it")
+            self._warn(
+                recording.refusal or f"it changes `{changed}` on every call; do that outside it"
+            )
         if changed:
             return result
         if recording.refusal is None and earlier:
