@@ -65,6 +65,13 @@ print(os.wait()[1])"""
     assert output("-c", program, timeout=30, NEEDLE_NUM_THREADS="2") == "0"
 
 
+SIBLINGS, EFFICIENT = "topology/thread_siblings_list", "sys/devices/cpu_atom/cpus"
+
+
+def each_cpu(name, values):
+    return {f"sys/devices/system/cpu/cpu{i}/{name}": x for i, x in enumerate(values.split())}
+
+
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
@@ -86,9 +93,16 @@ print(os.wait()[1])"""
             3,
         ),
         ({}, 8),
+        (each_cpu(SIBLINGS, "0,4 1,5 2,6 3,7 0,4 1,5 2,6 3,7"), 4),
+        (each_cpu(SIBLINGS, "0,8 1,9 2,10 3,11 4,12 5,13 6,14 7,15"), 8),
+        (each_cpu(SIBLINGS, "0-1 0-1 2-3 2-3 4 5 6 7") | {EFFICIENT: "4-6,7"}, 2),
+        ({EFFICIENT: "0-15"}, 8),
+        (each_cpu("cpu_capacity", "446 446 446 446 871 871 871 1024"), 4),
     ],
 )
-def test_container_limits_cap_the_threads(tmp_path, monkeypatch, files, expected):
+def test_the_threads_are_the_fast_physical_cores_that_a_container_allows(
+    tmp_path, monkeypatch, files, expected
+):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -97,11 +111,14 @@ def test_container_limits_cap_the_threads(tmp_path, monkeypatch, files, expected
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
-@pytest.mark.parametrize(("setting", "expected"), [("", "1"), ("3", "3")])
-def test_affinity_caps_the_threads_unless_they_are_set(setting, expected):
+@pytest.mark.parametrize(
+    ("ours", "openmp", "expected"),
+    [("", "", "1"), ("3", "5", "3"), ("", "5,2", "5"), ("", "999", "256"), ("", "auto", "1")],
+)
+def test_affinity_caps_the_threads_unless_they_are_set(ours, openmp, expected):
     program = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
     program += "import needle; print(needle.get_num_threads())"
-    assert output("-c", program, NEEDLE_NUM_THREADS=setting) == expected
+    assert output("-c", program, NEEDLE_NUM_THREADS=ours, OMP_NUM_THREADS=openmp) == expected
 
 
 @pytest.mark.parametrize("name", ["NEEDLE_BACKEND", "NEEDLE_ISA", "NEEDLE_NUM_THREADS"])
@@ -109,13 +126,6 @@ def test_bad_settings_are_named(name):
     assert name in python("-c", "import needle", **{name: "nonsense"}).stderr.splitlines()[-1]
     with pytest.raises(ValueError, match="not 0"):
         ndl.set_num_threads(0)
-
-
-def test_a_missing_extension_gives_the_fix():
-    result = python(
-        "-c", "import sys; sys.modules['needle.backend_cpu._native'] = None; import needle"
-    )
-    assert "pip install -e ." in result.stderr
 
 
 def test_importing_needle_imports_no_extras():

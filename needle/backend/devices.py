@@ -2,19 +2,19 @@
 
 import copyreg
 import os
+import warnings
 from typing import TypeAlias
 
 from needle.backend import host, reference
 from needle.backend.device import Device
-from needle.backend_cpu import native, plan
+from needle.backend_cpu import extension, native, plan
 
 DeviceLike: TypeAlias = Device | str | None
 
-DEVICES = {
-    "cpu": Device("cpu", native, host, plan),
-    "cpu_numpy": Device("cpu_numpy", reference, host),
-}
-DEVICES["cpu"].apply = native.hasten_apply(DEVICES["cpu"].apply)  # type: ignore[method-assign]
+_NUMPY = Device("cpu_numpy", reference, host)
+DEVICES = {"cpu": Device("cpu", native, host, plan) if native else _NUMPY, "cpu_numpy": _NUMPY}
+if native:
+    DEVICES["cpu"].apply = native.hasten_apply(DEVICES["cpu"].apply)  # type: ignore[method-assign]
 
 
 def device(name: DeviceLike = None) -> Device:
@@ -36,7 +36,7 @@ copyreg.pickle(Device, lambda original: (device, (original.name,)))
 
 
 def cpu() -> Device:
-    """The C++ backend."""
+    """The C++ backend, or the numpy one if that is not built."""
     return DEVICES["cpu"]
 
 
@@ -69,3 +69,14 @@ _name = os.environ.get("NEEDLE_BACKEND") or "cpu"
 if _name not in DEVICES:
     raise ValueError(f"NEEDLE_BACKEND is {_name!r}: choose from {', '.join(DEVICES)}")
 _DEFAULT = DEVICES[_name]
+
+if not native and _name == "cpu":
+    if os.environ.get("NEEDLE_BACKEND"):
+        raise ImportError(
+            f"NEEDLE_BACKEND is 'cpu', but the C++ backend is not built. {extension.how_to_build()}"
+        )
+    warnings.warn(
+        "needle is running on its slower numpy backend (NEEDLE_BACKEND=cpu_numpy hides this), "
+        f"since the C++ one is not built for this Python. {extension.how_to_build()}",
+        stacklevel=1,
+    )

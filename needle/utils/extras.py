@@ -1,7 +1,19 @@
 """Optional dependencies."""
 
 import importlib
+import os
+import shlex
+import subprocess
+import sys
 from typing import Any
+
+_PACKAGES = {"PIL": "pillow"}  # those that are not named after their module
+
+
+def pip_install(*arguments: str) -> str:
+    """A command that installs into this Python, which a bare `pip` may not reach."""
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return join([sys.executable, "-m", "pip", "install", *arguments])
 
 
 def require(module: str, extra: str) -> Any:
@@ -9,7 +21,8 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        name = module.partition(".")[0]
         raise ImportError(
-            f"this needs {module.partition('.')[0]}, from needle's extra '{extra}' ({error}); "
-            f"in needle's source folder, run: pip install -e '.[{extra}]'"
+            f"this needs {name}, from needle's extra '{extra}' ({error}); "
+            f"run: {pip_install(_PACKAGES.get(name, name))}"
         ) from error

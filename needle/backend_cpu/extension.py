@@ -1,0 +1,34 @@
+"""Finds the compiled extension, or explains why it is not there."""
+
+import importlib
+import importlib.machinery
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from needle.utils.extras import pip_install
+
+
+def load() -> Any:
+    """Return the extension, or None if it was never built. One that fails to load is an error."""
+    try:
+        return importlib.import_module("needle.backend_cpu._native")
+    except ModuleNotFoundError as error:
+        if error.name != "needle.backend_cpu._native":
+            raise
+    folders = [os.path.join(entry, "needle", "backend_cpu") for entry in sys.path]
+    if hidden := importlib.machinery.PathFinder.find_spec("_native", folders):
+        source, installed = Path(__file__).parents[2], Path(str(hidden.origin)).parents[2]
+        raise ImportError(
+            f"needle was imported from the source in {source}, which is not built, and which hides "
+            f"the needle installed in {installed}. Start Python in another folder, or run: "
+            + pip_install("-e", str(source))
+        )
+    return None
+
+
+def how_to_build() -> str:
+    if sys.platform == "win32":
+        return "On Windows, it builds only under WSL"
+    return f"Install a C++20 compiler, then in needle's source folder run: {pip_install('-e', '.')}"
