@@ -1,5 +1,19 @@
 cmake_minimum_required(VERSION 3.21)
-project(needle LANGUAGES CXX)
+project(needle LANGUAGES NONE)
+
+# With no compiler there is nothing to build, and needle runs on numpy. A compiler that is named, or
+# is there, must work, so this only looks for one and does not try it.
+if(NOT CMAKE_CXX_COMPILER AND "$ENV{CXX}" STREQUAL "")
+  find_program(compiler NAMES c++ g++ clang++ PATHS ENV PATH NO_DEFAULT_PATH NO_CACHE)
+  if(APPLE)  # whose c++ is a stub until the developer tools are installed
+    execute_process(COMMAND xcode-select -p RESULT_VARIABLE only_a_stub OUTPUT_QUIET ERROR_QUIET)
+  endif()
+  if(NOT compiler OR only_a_stub)
+    message(WARNING "There is no C++ compiler, so needle will run on its numpy backend.")
+    return()
+  endif()
+endif()
+enable_language(CXX)
 
 set(NEEDLE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -31,15 +45,28 @@ target_include_directories(_native SYSTEM PRIVATE ${numpy_headers})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 function(add_loops name)
+  set(flags ${ARGN})
+  if(APPLE)  # which may compile a file for two architectures at once
+    list(TRANSFORM flags PREPEND "SHELL:-Xarch_x86_64 ")
+  endif()
   add_library(${name} STATIC ${source}/loops/table.cpp)
   target_compile_definitions(${name} PRIVATE NEEDLE_LOOPS=${name}_loops)
-  target_compile_options(${name} PRIVATE ${ARGN})
+  target_compile_options(${name} PRIVATE ${flags})
   target_link_libraries(_native PRIVATE ${name})
+  # Of a function that was not inlined, such as std::min, the linker keeps one copy for all callers,
+  # and might keep one with AVX in it. So each build's copies are made private to it. macOS has no
+  # objcopy, and there the first copy wins: the plainest build must come first.
+  if(flags AND NOT APPLE)
+    add_custom_command(TARGET ${name} POST_BUILD VERBATIM COMMAND ${CMAKE_OBJCOPY} --wildcard
+      --keep-global-symbol=*${name}_loops* --remove-section=.group $<TARGET_FILE:${name}>)
+  endif()
 endfunction()
 
-# Plainest first: of an inline function that several builds share, the linker keeps the first copy.
 add_loops(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+# The question that dispatch.cpp asks: what the compiler builds for, whatever machine it runs on.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" builds_for_x86)
+if(builds_for_x86 OR "x86_64" IN_LIST CMAKE_OSX_ARCHITECTURES)
   add_loops(avx2 -mavx2 -mfma)
   add_loops(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
 endif()

@@ -10,4 +10,8 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - name: Install PyTorch for the CPU, since the usual build brings gigabytes of CUDA
+        run: |
+          python -m venv .venv
+          pipx run uv pip install --torch-backend cpu torch==2.13.0
       - run: bash .ci/run
