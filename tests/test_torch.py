@@ -85,6 +85,14 @@ def test_a_generator_is_a_stream_of_its_own():
         ("nn.functional.interpolate(x[None, None], 4, mode='linear')", "'nearest'"),
         ("torch.exp(x, out=x)", "out"),
         ("torch.optim.SGD([x, x])", "listed twice"),
+        ("torch.optim.SGD([{'params': x}, {'params': x}])", "two groups"),
+        ("nn.Conv2d(1, 2, 1)(torch.ones(1, 2, 2)).data.view(-1).zero_()", "had to copy"),
+        ("torch.einsum('ii->i', torch.eye(2)).zero_()", "had to copy"),
+        ("type('C', (nn.Conv2d,), {'_conv_forward': print})", "would ignore C's; override forward"),
+        ("type('M', (nn.Module,), {'get_extra_state': print})().state_dict()", "would ignore M's"),
+        ("type('M', (nn.Module,), {'_load_from_state_dict': print})().load_state_dict({})", "M's"),
+        ("type('M', (nn.Module,), {'_apply': print})().double()", "would ignore M's"),
+        ("nn.Sequential(type('M', (nn.Module,), {'state_dict': print})()).state_dict()", "ignore"),
         ("x.sum(())", "ambiguous"),
         ("x.backward()", "no scalar"),
         ("x.sum().backward(create_graph=True)", "autograd.grad"),
@@ -96,9 +104,25 @@ def test_a_generator_is_a_stream_of_its_own():
     ],
 )
 def test_what_needle_cannot_do_is_refused(source, words):
-    scope = {"torch": ours, "nn": nn, "io": io, "x": ours.ones(2, requires_grad=True)}
+    scope = globals() | {"torch": ours, "x": ours.ones(2, requires_grad=True)}
     with pytest.raises(Exception, match=words):
         eval(source, scope)
+
+
+def test_a_layer_that_is_only_in_a_list_is_found():
+    model = nn.Module()
+    model.head = nn.Linear(1, 1, bias=False)
+    model.layers = [nn.Linear(1, 1, bias=False), model.head]
+    assert list(model.state_dict()) == ["head.weight", "layers.0.weight"]
+
+
+def test_a_compiled_step_adds_to_the_gradient_that_is_there(replaying):
+    w = ours.ones(2, requires_grad=True)
+    w.grad = total = ours.zeros(2)
+    step = ours.compile(lambda x: (w * x).sum().backward())
+    for i in range(6):
+        step(ours.full((2,), float(i)))
+    assert total.tolist() == w.grad.tolist() == [15, 15] and step.counts["replayed"] >= 3
 
 
 def test_no_accelerator_is_claimed():

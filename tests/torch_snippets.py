@@ -11,6 +11,7 @@ Each line is one. Its value is that of its last statement. It may use `torch`, `
 """
 
 TENSORS = """
+d = v[0].double(); torch.where(mask, x, d), x.maximum(d), torch.minimum(d, x), x.clamp(d), i.int().clamp_max(i[2])
 torch.Tensor(2, 3).shape, torch.Tensor(3).shape, torch.Tensor().shape, torch.Tensor(a.size()).shape
 torch.Tensor([1, 2]), torch.Tensor(np.arange(3)), torch.Tensor(a), torch.Tensor((1, 2))
 torch.LongTensor([[1, 2]]), torch.LongTensor(range(3)), torch.DoubleTensor([0.1]), torch.ByteTensor([1])
@@ -72,6 +73,14 @@ t = v.detach().expand(1, -1); t.copy_(a[:1]); v
 """
 
 SHARED_MEMORY = """
+t, u = a[:, i], a.repeat_interleave(2, 1); t.view(-1)[1] = 9; u.flatten()[2] = 9; t, u
+copy.copy(a).add_(1); a, copy.copy(x).requires_grad
+torch.einsum("ij->ji", a)[0].zero_(); a.view(size=(-1,))[1] = 5; a.view_as(x)[2] = 3; a
+x.sum().backward(); g = x.grad; (x * y).sum().backward(); g, g is x.grad
+v.grad = a[0]; v.square().sum().backward(); a
+o = torch.optim.SGD([x], 1); x.sum().backward(); g = x.grad; o.zero_grad(set_to_none=False); g
+m = nn.Linear(4, 2); m(x).sum().backward(); g = m.bias.grad; m.zero_grad(False); g, copy.deepcopy(m).bias.grad
+t = x * y; u = t.relu_() * y; u += t; u, t, a.relu_(), (i - 1).relu_()
 n = np.zeros(2, "f4"); t, u = torch.from_numpy(n), torch.as_tensor(n); n += 1; t, u
 n = np.zeros(2, "f4"); t, u, w = torch.Tensor(n), torch.FloatTensor(n), torch.tensor(n); n += 1; t, u, w
 p = nn.Parameter(a); a.add_(1); p, isinstance(p, torch.Tensor), isinstance(p * 2, nn.Parameter)
@@ -104,6 +113,7 @@ d = torch.distributions.Normal(x, 1e-12); d.rsample(), d.sample()
 """
 
 MODULES = """
+m = nn.Module(); m.ls = [nn.Linear(1, 1)]; m.b = nn.Linear(1, 1); m.net = nn.Sequential(*m.ls); m.ps = list(m.parameters()); list(m.state_dict()), list(dict(m.named_parameters()))
 m = fixed(nn.Linear(4, 2)); m(z), m.weight, F.linear(x, m.weight)
 m = fixed(nn.Linear(4, 2)); m.double()(x.double()).detach(), m.float().bias
 e, m = fixed(nn.Embedding(3, 4)), nn.Linear(4, 3, bias=False); m.weight = e.weight; m(e(i)), m.bias
@@ -148,6 +158,12 @@ w = nn.init.orthogonal_(x, 2).detach(); (w @ w.T).round()
 """
 
 TRAINING = """
+o = torch.optim.Adam([x, y], 0.1); s = o.state_dict(); x.square().sum().backward(); o.step(); n = len(o.state); o.load_state_dict(s); x.sum().backward(); o.step(); x, n, s["state"]
+o = torch.optim.RMSprop([x], momentum=0.5); x.sum().backward(); o.step(); o.state.clear(); o.step(); x
+o = torch.optim.SGD([x], 0.1, 0.9); o.state[x]["mine"] = a; x.sum().backward(); o.step(); o.step(); x
+o = torch.optim.SGD([x], 1); s = torch.optim.lr_scheduler.ExponentialLR(o, 0.5); d = s.state_dict(); o.param_groups[0]["lr"] = 3; s.load_state_dict(d); s.get_last_lr(), s.step(), s.get_last_lr()
+o = torch.optim.SGD([x], 1); S = torch.optim.lr_scheduler; S.StepLR(o, 1).step(); s = S.CosineAnnealingLR(o, 2); [(s.step(), s.get_last_lr()) for _ in range(4)], isinstance(s, S.LRScheduler)
+D = type("D", (list,), {"__getitems__": lambda self, keys: [2 * k for k in keys]}); list(data.DataLoader(data.Subset(D(range(3)), [2, 1]), 2))
 trained(lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, dampening=0, foreach=False))
 trained(lambda p: torch.optim.AdamW(params=p, lr=0.1, amsgrad=False))
 trained(lambda p: torch.optim.RMSprop([{"params": p, "lr": 0.1}])), trained(torch.optim.Adadelta)

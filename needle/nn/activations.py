@@ -9,6 +9,7 @@ from needle.autograd import Gradients, Operand, Tensor, as_tensor
 from needle.backend.shapes import Axes
 from needle.fusion import Composite
 from needle.nn.layer import Layer
+from needle.ops.mutation import relu_
 
 
 class Gelu(Composite):
@@ -76,13 +77,13 @@ def normalize(input: Operand, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12)
 
 
 class ReLU(Layer):
-    """max(x, 0). With `inplace` it also overwrites x, as in PyTorch, which here saves nothing."""
+    """max(x, 0). With `inplace` it also overwrites x, as in PyTorch."""
 
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = inplace
 
     def forward(self, x: Operand) -> Tensor:
-        return _activate(ops.relu, x, inplace=True) if self.inplace else ops.relu(x)
+        return relu_(x) if self.inplace and isinstance(x, Tensor) else ops.relu(x)
 
 
 class LeakyReLU(Layer):

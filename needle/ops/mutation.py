@@ -12,7 +12,7 @@ from needle.autograd.writes import note_write
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64
 from needle.backend.shapes import broadcast_shapes, inverse
-from needle.ops.choices import where
+from needle.ops.choices import Relu, where
 from needle.ops.factories import arange, zeros
 from needle.ops.indexing import Gather, Selection, select, take
 from needle.ops.shapes import BroadcastTo, Permute, Reshape, sum_to
@@ -44,7 +44,8 @@ class Update(KernelOp):
         target, values, *indices = arrays
         if not device.storage.is_writable(target):
             raise ValueError(
-                "cannot write to a broadcast, or to a tensor that shares a read-only array"
+                "cannot write to a broadcast, to a view() that had to copy its base, or to a "
+                "tensor that shares a read-only array; change the base, or a clone()"
             )
         if device.storage.may_overlap(values, target):  # writing could change them on the way
             values = device.copy(values)
@@ -84,6 +85,13 @@ class Assigned(KernelOp):
 
     def __repr__(self) -> str:
         return "Assigned()"
+
+
+class Rectified(Relu):
+    """The node of `relu_`."""
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return arrays[0]  # it has been written already
 
 
 def _last_written(a: Tensor, chosen: Selection) -> Tensor:
@@ -161,4 +169,15 @@ def update(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) ->
     node = op(former, values).to(a.dtype)
     Update("copy", followed=True)(a, node)
     versions.become(a, former, node)
+    return a
+
+
+def relu_(a: Tensor) -> Tensor:
+    """Unlike `update`, it copies nothing: the gradient needs only the new values."""
+    zero = _source("relu_", a, as_tensor(0, beside=a), a.shape)
+    followed = _is_followed(a, zero)
+    Update("maximum", followed)(a, zero)
+    if followed:
+        former = versions.set_aside(a, a)
+        versions.become(a, former, Rectified()(former))
     return a

@@ -72,9 +72,10 @@ class RMSprop(Optimizer):
         return state
 
     def _kept(self, p: Tensor, name: str) -> Tensor:
-        if name not in self.state[p]:  # its setting was switched on later
-            self.state[p][name] = zeros_like(p)
-        return self.state_beside(p)[name]
+        state = self.state_beside(p)
+        if name not in state:  # its setting was switched on later
+            state[name] = zeros_like(p)
+        return state[name]
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
         alpha, eps = float(group["alpha"]), group["eps"]

@@ -102,7 +102,7 @@ class LBFGS(Optimizer):
         grads = {p: grad for p, grad, _ in work}
         flat = _flat([grads[p] if p in grads else zeros_like(p) for p in self.params])
         self._spend(work)
-        self.state[self.params[0]]["func_evals"] += 1
+        self.state_beside(self.params[0])["func_evals"] += 1
         return loss, flat
 
     def _move_to(self, position: Tensor) -> None:
@@ -140,7 +140,7 @@ class LBFGS(Optimizer):
         for iteration in range(1, group["max_iter"] + 1):
             if _largest(grad) <= group["tolerance_grad"]:
                 break
-            self.state[self.params[0]]["n_iter"] += 1
+            self.state_beside(self.params[0])["n_iter"] += 1
             self._remember(grad, group["history_size"])
             origin, d, t = _flat(self.params), _direction(grad, self._history), group["lr"]
             if self._latest is None:  # nothing is known of the scale yet

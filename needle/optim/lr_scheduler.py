@@ -83,10 +83,13 @@ class LRScheduler:
             )
         for group, lr in zip(groups, lrs, strict=True):
             group["lr"] = lr
-        self.last_lrs = self.get_last_lr()
+        self.last_lrs = self._rates()
 
     def get_last_lr(self) -> list[float]:
         """Each group's current rate."""
+        return self._rates()
+
+    def _rates(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
@@ -115,7 +118,7 @@ class StepLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         is_due = self.last_epoch > 0 and self.last_epoch % self.step_size == 0
-        return [lr * self.gamma if is_due else lr for lr in self.get_last_lr()]
+        return [lr * self.gamma if is_due else lr for lr in self._rates()]
 
 
 @explains_arguments
@@ -134,7 +137,7 @@ class MultiStepLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         factor = self.gamma ** self.milestones.count(self.last_epoch)
-        return [lr * factor for lr in self.get_last_lr()]
+        return [lr * factor for lr in self._rates()]
 
 
 @explains_arguments
@@ -147,10 +150,10 @@ class ExponentialLR(LRScheduler):
 
     def _start(self) -> None:
         self.last_epoch += 1
-        self.last_lrs = self.get_last_lr()
+        self.last_lrs = self._rates()
 
     def get_lr(self) -> list[float]:
-        return [lr * self.gamma for lr in self.get_last_lr()]
+        return [lr * self.gamma for lr in self._rates()]
 
 
 def _cosine(start: float, end: float, progress: float) -> float:
@@ -173,9 +176,9 @@ class CosineAnnealingLR(LRScheduler):
 
     def _start(self) -> None:
         self.last_epoch += 1
-        self.last_lrs = self.get_last_lr()
+        self.last_lrs = self._rates()
         if self.last_epoch == 0:  # it goes on from where an earlier schedule left the rate
-            self.base_lrs = self.get_last_lr()
+            self.base_lrs = self._rates()
 
     def get_lr(self) -> list[float]:
         return [_cosine(lr, self.eta_min, self.last_epoch / self.T_max) for lr in self.base_lrs]
@@ -321,7 +324,7 @@ class ReduceLROnPlateau(LRScheduler):
         self.best = math.inf if mode == "min" else -math.inf
         self.num_bad_epochs = self.cooldown_counter = 0
         self.optimizer, self.last_epoch = optimizer, 0
-        self.last_lrs = self.get_last_lr()
+        self.last_lrs = self._rates()
 
     def _improves(self, value: float) -> bool:
         best, margin, is_relative = self.best, self.threshold, self.threshold_mode == "rel"
@@ -335,7 +338,7 @@ class ReduceLROnPlateau(LRScheduler):
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
         """Move on one epoch, whose metric was this number or tensor."""
-        value, lrs = as_number(metrics), self.get_last_lr()
+        value, lrs = as_number(metrics), self._rates()
         floors = _for_each_group(self.optimizer, "min_lr", self.min_lr)
         self.last_epoch += 1
         self.num_bad_epochs += 1

@@ -53,8 +53,8 @@ class SGD(Optimizer):
         if weight_decay := settings["weight_decay"]:
             grad = plus(grad, weight_decay, p)
         if not group.momentum.is_zero:
-            if not self.state[p]:  # momentum was switched on later
-                self.state[p] = self.new_state(p, group)
+            if "momentum_buffer" not in self.state[p]:  # it was switched on later
+                self.state[p].update(self.new_state(p, group))
             v, momentum = self.state_beside(p)["momentum_buffer"], group.momentum.on(p.device)
             scale_and_add_(v, momentum, grad)
             grad = plus(grad, momentum, v) if settings["nesterov"] else v

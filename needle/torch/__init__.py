@@ -11,11 +11,11 @@ import numpy as np
 
 from needle.backend_cpu import get_num_threads, set_num_threads
 from needle.ops import (
-    abs, all, allclose, any, argmax, argmin, argsort, broadcast_to, cat, chunk, clamp, clip, cos,
-    diag, einsum, equal, erf, exp, expm1, flatten, flip, floor, floor_divide, gather, isfinite,
-    isnan, log, log1p, logsumexp, masked_fill, matmul, maximum, minimum, norm, permute, relu,
-    remainder, reshape, roll, round, rsqrt, scatter, scatter_add, sigmoid, sign, sin, sort, split,
-    sqrt, squeeze, stack, tanh, topk, transpose, tril, triu, unbind, unsqueeze,
+    abs, all, allclose, any, argmax, argmin, argsort, broadcast_to, cat, chunk, cos, diag, equal,
+    erf, exp, expm1, flatten, flip, floor, floor_divide, gather, isfinite, isnan, log, log1p,
+    logsumexp, masked_fill, matmul, norm, permute, relu, remainder, reshape, roll, round, rsqrt,
+    scatter, scatter_add, sigmoid, sign, sin, sort, split, sqrt, squeeze, stack, tanh, topk,
+    transpose, tril, triu, unbind, unsqueeze,
 )  # fmt: skip
 from needle.torch import autograd, distributions, nn, optim, utils
 from needle.torch.absent import explaining_absence, lacks
@@ -25,6 +25,7 @@ from needle.torch.autograd import (
 from needle.torch.compiler import compile
 from needle.torch.factories import *
 from needle.torch.functions import *
+from needle.torch.functions import einsum
 from needle.torch.hardware import (
     accelerator, amp, autocast, backends, cuda, device, distributed, mps, onnx, xpu,
 )  # fmt: skip

@@ -114,7 +114,7 @@ def cartesian_prod(*tensors: Tensor) -> Any:
 def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
     if input is None and other is None:
         return functions.nonzero(condition, as_tuple=True)
-    return ndl.where(condition, input, other)
+    return ndl.where(condition, *functions.narrowed(input, other))
 
 
 def _uniform_(self: Tensor, low: float = 0, high: float = 1, /, **source: Any) -> Tensor:

@@ -12,18 +12,22 @@ import numpy as np
 
 from needle import ops
 from needle.autograd import Tensor
+from needle.autograd.modes import mode
 from needle.autograd.readers import values_for
+from needle.autograd.versions import share_memory
 from needle.backend.shapes import Axes, Sizes, as_axis, as_shape
 
 Function = Callable[..., Any]
 
+_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2}
+
 __all__ = [
-    "add", "addcdiv", "addcmul", "addmm", "amax", "amin", "bmm", "ceil", "clamp_max", "clamp_min",
-    "cumprod", "cumsum", "div", "dot", "eq", "ge", "gt", "index_select", "isinf", "le", "lerp",
-    "log2", "log10", "log_softmax", "logical_and", "logical_not", "logical_or", "lt",
-    "masked_select", "max", "mean", "min", "mm", "mul", "mv", "narrow", "ne", "neg", "nonzero",
-    "outer", "pow", "prod", "reciprocal", "repeat_interleave", "softmax", "square", "std", "sub",
-    "sum", "t", "tan", "unflatten", "var",
+    "add", "addcdiv", "addcmul", "addmm", "amax", "amin", "bmm", "ceil", "clamp", "clamp_max",
+    "clamp_min", "clip", "cumprod", "cumsum", "div", "dot", "eq", "ge", "gt", "index_select",
+    "isinf", "le", "lerp", "log2", "log10", "log_softmax", "logical_and", "logical_not",
+    "logical_or", "lt", "masked_select", "max", "maximum", "mean", "min", "minimum", "mm", "mul",
+    "mv", "narrow", "ne", "neg", "nonzero", "outer", "pow", "prod", "reciprocal",
+    "repeat_interleave", "softmax", "square", "std", "sub", "sum", "t", "tan", "unflatten", "var",
 ]  # fmt: skip
 
 
@@ -32,10 +36,25 @@ def in_place(function: Function) -> Function:
 
     @functools.wraps(function)
     def changing(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        old = input.clone()  # which the gradient may need
+        old = input.clone() if mode.grad else input  # which the gradient may need
         return input.copy_(function(old, *args, **kwargs))
 
     return changing
+
+
+def narrowed(a: Any, b: Any) -> tuple[Any, Any]:
+    """A tensor with no axes acts as a number does: it leaves the other's dtype as wide as it is."""
+    is_one_a_number = (
+        isinstance(a, Tensor) and isinstance(b, Tensor) and (a.ndim > 0) != (b.ndim > 0)
+    )
+    if is_one_a_number and _RANKS[a.dtype.kind] == _RANKS[b.dtype.kind]:
+        return (a, b.to(a.dtype)) if a.ndim else (a.to(b.dtype), b)
+    return a, b
+
+
+def shared_or_read_only(view: Tensor, base: Tensor) -> Tensor:
+    """Where PyTorch promises a view and needle has made a copy, a write to it would be lost."""
+    return view if share_memory(view, base) else ops.broadcast_to(view, view.shape)
 
 
 def _with_dtype(reduce: Any) -> Function:
@@ -105,6 +124,22 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     return ops.where((input < 0) != (other < 0), -size, size)
 
 
+def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    input, min = narrowed(input, min)
+    input, max = narrowed(input, max)
+    return ops.clip(input, min, max)
+
+
+clip = clamp
+
+
+def einsum(equation: str, *operands: Any) -> Tensor:
+    result = ops.einsum(equation, *operands)
+    given, _, kept = equation.replace(" ", "").partition("->")
+    is_view = set(given) == set(kept) and isinstance(operands[0], Tensor)  # as "ii->i" is
+    return shared_or_read_only(result, operands[0]) if is_view else result
+
+
 def _product(name: str, *ndims: int) -> Function:
     def multiply(input: Tensor, other: Tensor, /) -> Tensor:
         if (input.ndim, other.ndim) != ndims:
@@ -140,8 +175,10 @@ ceil: Function = lambda input: -ops.floor(-input)
 tan: Function = lambda input: ops.sin(input) / ops.cos(input)
 log2: Function = lambda input: ops.log(input) / math.log(2)
 log10: Function = lambda input: ops.log(input) / math.log(10)
-clamp_min: Function = lambda input, min: ops.clip(input, min=min)
-clamp_max: Function = lambda input, max: ops.clip(input, max=max)
+clamp_min: Function = lambda input, min: clamp(input, min=min)
+clamp_max: Function = lambda input, max: clamp(input, max=max)
+maximum: Function = lambda input, other: ops.maximum(*narrowed(input, other))
+minimum: Function = lambda input, other: ops.minimum(*narrowed(input, other))
 lerp: Function = lambda input, end, weight: input + weight * (end - input)
 outer: Function = lambda input, vec2: mm(input[:, None], vec2[None])
 addcmul: Function = lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 * tensor2

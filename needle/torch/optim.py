@@ -1,8 +1,9 @@
 """needle's optimizers, with PyTorch's rule for gradients: they add up until `zero_grad()`."""
 
-import copy
 import math
+from collections import defaultdict
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from needle import optim
@@ -10,7 +11,7 @@ from needle.autograd import spent
 from needle.optim.groups import Group, listed
 from needle.optim.optimizer import Work
 from needle.torch.absent import explaining_absence, meaningful, namespace
-from needle.torch.tensors import Tensor, adopt
+from needle.torch.tensors import Tensor, adopt, zero_grads
 from needle.utils import trees
 
 __all__ = ["LBFGS", "SGD", "Adadelta", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
@@ -33,10 +34,20 @@ class Optimizer(optim.Optimizer):
             raise ValueError(
                 "a parameter is listed twice, and PyTorch would move it twice a step; list it once"
             )
+        if not set(map(id, params)).isdisjoint(map(id, self.params)):
+            raise ValueError("a parameter is in two groups")
+        state = dict(self.state)
         super().add_param_group({**param_group, "params": params})
+        self.state = defaultdict(dict, state)  # a parameter has none until its first step
 
     def new_state(self, p: Any, group: Group) -> dict[str, Any]:
         return trees.map_leaves(adopt, super().new_state(p, group))
+
+    def state_beside(self, p: Any) -> dict[str, Any]:
+        if not self.state.get(p):
+            group = next(g for g in self.param_groups if any(p is x for x in g["params"]))
+            self.state[p] = self.new_state(p, group)
+        return super().state_beside(p)
 
     def _work(self) -> Work:
         return [
@@ -49,16 +60,21 @@ class Optimizer(optim.Optimizer):
     def _spend(self, work: Work) -> None:
         pass
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        zero_grads(self.params, set_to_none)
+
     def state_dict(self) -> dict[str, Any]:
-        state = {i: dict(self.state[p]) for i, p in enumerate(self.params)}
+        state = {i: dict(held) for i, p in enumerate(self.params) if (held := self.state.get(p))}
         return trees.map_leaves(adopt, super().state_dict() | {"state": state})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        for i, p in enumerate(self.params):  # and what needle's rules do not know of
-            for name, value in state_dict["state"].get(i, {}).items():
-                if name not in self.state[p]:
-                    self.state[p][name] = copy.deepcopy(value)
+        given = {i: held for i, held in state_dict["state"].items() if held}
+        fresh = [self.new_state(p, group) for group in self.param_groups for p in group["params"]]
+        super().load_state_dict({**state_dict, "state": dict(enumerate(fresh)) | given})
+        checked, self.state = self.state, defaultdict(dict)
+        for i, p in enumerate(self.params):
+            for name, value in given.get(i, {}).items():  # also what needle's rules do not know of
+                self.state[p][name] = checked[p][name] if name in checked[p] else deepcopy(value)
 
 
 SGD, Adam, AdamW, RMSprop, Adadelta, LBFGS = (
@@ -67,24 +83,46 @@ SGD, Adam, AdamW, RMSprop, Adadelta, LBFGS = (
 )
 
 
-class CosineAnnealingLR(optim.CosineAnnealingLR):
+class LRScheduler(optim.LRScheduler):
+    """It keeps its own record of the rates, and changes the optimizer's only when it steps."""
+
+    def get_last_lr(self) -> list[float]:
+        return list(self.last_lrs)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        held = [(group, dict(group)) for group in self.optimizer.param_groups]
+        super().load_state_dict(state_dict)
+        for group, settings in held:
+            group.update(settings)
+
+
+class CosineAnnealingLR(LRScheduler, optim.CosineAnnealingLR):
     """Each rate follows from the one before, so that a rate set in between carries on."""
+
+    def _start(self) -> None:
+        self.last_epoch, self.last_lrs = self.last_epoch + 1, self._rates()
 
     def get_lr(self) -> list[float]:
         t, period, floor = self.last_epoch, self.T_max, self.eta_min
         before, now = ((1 + math.cos(math.pi * epoch / period)) / 2 for epoch in (t - 1, t))
-        pairs = zip(self.get_last_lr(), self.base_lrs, strict=True)
+        pairs = zip(self._rates(), self.base_lrs, strict=True)
         if (t - 1) % (2 * period) == period:  # it rises from the floor
             return [lr + (first - floor) * now for lr, first in pairs]
         return [floor + (lr - floor) * now / before for lr, _ in pairs]
 
 
-_SAME = "ExponentialLR LambdaLR LRScheduler MultiStepLR OneCycleLR ReduceLROnPlateau StepLR"
+_SAME = "ExponentialLR LambdaLR MultiStepLR OneCycleLR ReduceLROnPlateau StepLR"
 lr_scheduler = namespace(
     "optim.lr_scheduler",
     CosineAnnealingLR=CosineAnnealingLR,
-    _LRScheduler=optim.LRScheduler,
-    **{name: getattr(optim, name) for name in _SAME.split()},
+    LRScheduler=LRScheduler,
+    _LRScheduler=LRScheduler,
+    **{
+        name: type(
+            name, (LRScheduler, getattr(optim, name)), {"__module__": f"{__name__}.lr_scheduler"}
+        )
+        for name in _SAME.split()
+    },
 )
 optimizer = namespace("optim.optimizer", Optimizer=Optimizer)
 __path__: list[str] = []  # which lets those two be imported

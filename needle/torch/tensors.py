@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
@@ -10,6 +10,8 @@ import numpy as np
 
 import needle as ndl
 from needle.autograd import leaves, spent, writes
+from needle.autograd.backward import youngest_first
+from needle.autograd.versions import share_memory
 from needle.backend import devices
 from needle.backend.shapes import Sizes, as_shape
 from needle.ops import indexing, mutation
@@ -61,7 +63,9 @@ class Tensor(ndl.Tensor):
             type(key) is tuple and _BASIC_KEYS.issuperset(map(type, key))
         ):
             return indexing.index(self, key)
-        return indexing.index(*as_numpy_would(self, key))
+        picked = indexing.index(*as_numpy_would(self, key))
+        is_in_order = picked._array.flags.c_contiguous  # as a copy is in PyTorch, for view()
+        return picked if is_in_order or share_memory(picked, self) else picked.clone()
 
     def __setitem__(self, key: Any, value: Any) -> None:
         mutation.assign(*as_numpy_would(self, key), value)
@@ -71,6 +75,11 @@ class Tensor(ndl.Tensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec or not self.ndim else str(self)
+
+    def __copy__(self) -> Any:
+        alias = self.detach().requires_grad_(self.requires_grad)
+        alias.__class__ = type(self)
+        return alias
 
     def __repr__(self) -> str:
         parts = [np.array2string(self.numpy(), precision=4, separator=", ", prefix="tensor(")]
@@ -88,7 +97,11 @@ class Tensor(ndl.Tensor):
             raise NotImplementedError(lacks("backward(create_graph=True)") + "; use autograd.grad")
         if gradient is None and self.numel() != 1:
             raise RuntimeError(f"backward: the shape {self.shape} is no scalar; pass its gradient")
+        keepers = [x for x in youngest_first(self) if x.op is None or x.retains_grad]
+        held = [(x, grad) for x in keepers if (grad := spent.unspent_grad(x)) is not None]
         leaves.backward(self, gradient)
+        for x, grad in held:
+            keep_in(grad, x)
 
     @property
     def grad(self) -> Any:
@@ -136,6 +149,9 @@ class Tensor(ndl.Tensor):
     def contiguous(self) -> Any:
         return self if self.is_contiguous() else self.clone()
 
+    def view(self, *sizes: Sizes, size: Sizes | None = None) -> Any:
+        return functions.shared_or_read_only(self.reshape(*sizes, shape=size), self)
+
     def flip(self, *dims: Sizes, **options: Any) -> Any:
         return ndl.flip(self, as_shape(*dims) if dims else None, **options)
 
@@ -161,10 +177,10 @@ class Tensor(ndl.Tensor):
         return self.new_full(as_shape(*size), 1, **options)
 
     new_empty, nelement, ndimension = new_zeros, ndl.Tensor.numel, ndl.Tensor.dim
-    expand = functions.expand
+    expand, relu_ = functions.expand, mutation.relu_
     expand_as: Function = lambda self, other: self.expand(other.shape)
-    view_as: Function = lambda self, other: self.reshape(other.shape)
-    reshape_as = view_as
+    view_as: Function = lambda self, other: self.view(other.shape)
+    reshape_as: Function = lambda self, other: self.reshape(other.shape)
     type_as: Function = lambda self, other: self.to(other.dtype)
     is_floating_point: Function = lambda self: self.dtype.kind == "f"
     element_size: Function = lambda self: self.dtype.itemsize
@@ -182,6 +198,22 @@ def adopt(x: Any) -> Any:
     if type(x) is ndl.Tensor:
         x.__class__ = Tensor
     return x
+
+
+def keep_in(old: ndl.Tensor, x: ndl.Tensor) -> None:
+    """needle has put a new tensor in `x.grad`, where PyTorch changes the `old` one in place."""
+    new = spent.unspent_grad(x)
+    if new is not None and new is not old:
+        with ndl.no_grad():
+            spent.store_grad(x, old.copy_(new))
+
+
+def zero_grads(params: Iterable[ndl.Tensor], set_to_none: bool) -> None:
+    for p in params:
+        old = None if set_to_none else spent.unspent_grad(p)
+        spent.zero_grad(p, set_to_none)
+        if old is not None:
+            keep_in(old, p)
 
 
 def destination(targets: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
@@ -248,17 +280,11 @@ TENSOR_TYPES = FloatTensor, DoubleTensor, LongTensor, IntTensor, ByteTensor, Boo
     ).items()
 ]
 
-_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2}
-
 
 def _without_widening(operator: Function) -> Function:
-    """A tensor with no axes acts as a number does: it leaves the other's dtype as wide as it is."""
-
     def method(a: Tensor, b: Any) -> Any:
         if isinstance(b, Tensor) and a._array.dtype is not b._array.dtype:
-            rank_a, rank_b = _RANKS[a.dtype.kind], _RANKS[b.dtype.kind]
-            if rank_a == rank_b and (a.ndim == 0) != (b.ndim == 0):
-                a, b = (a, b.to(a.dtype)) if a.ndim else (a.to(b.dtype), b)
+            a, b = functions.narrowed(a, b)
         return operator(a, b)
 
     return method
@@ -288,7 +314,7 @@ _add_methods(
 _add_methods("and or", "__i{}__", lambda name: in_place(getattr(Tensor, f"__{name}__")))
 _add_methods(
     "abs addcdiv addcmul ceil clamp clamp_max clamp_min clip cos exp floor lerp log neg pow "
-    "reciprocal relu round sigmoid sign sin sqrt square tanh tril triu",
+    "reciprocal round sigmoid sign sin sqrt square tanh tril triu",
     "{}_",
     lambda name: in_place(getattr(Tensor, name)),
 )

@@ -11,6 +11,7 @@ import needle as ndl
 from needle.nn import functional as F
 from needle.nn.functional import *  # noqa: F403
 from needle.nn.weights import project
+from needle.ops.indexing import index
 from needle.torch import functions
 from needle.torch.absent import explaining_absence, lacks, meaningful
 from needle.torch.functions import Function, in_place
@@ -91,7 +92,7 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
         )
     for axis in range(x.ndim - len(pad) // 2, x.ndim):
         sources = np.pad(np.arange(x.shape[axis]), widths[axis], _PAD_MODES[mode])
-        x = x[(*[slice(None)] * axis, sources)]
+        x = index(x, (*[slice(None)] * axis, sources))
     return x
 
 
@@ -107,7 +108,7 @@ def interpolate(
     for axis, (n, new) in enumerate(zip(input.shape[2:], wanted, strict=True), 2):
         count, step = (new, n / new) if size else (int(n * new), 1 / new)
         sources = (np.arange(count, dtype=np.float32) * np.float32(step)).astype(int)
-        input = input[(*[slice(None)] * axis, np.minimum(sources, n - 1))]
+        input = index(input, (*[slice(None)] * axis, np.minimum(sources, n - 1)))
     return input
 
 

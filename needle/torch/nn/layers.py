@@ -6,7 +6,7 @@ import needle as ndl
 from needle import nn
 from needle.backend.shapes import as_shape
 from needle.torch import hardware
-from needle.torch.absent import meaningful
+from needle.torch.absent import lacks, meaningful
 from needle.torch.factories import empty, zeros
 from needle.torch.nn import functional as F
 from needle.torch.nn import init
@@ -15,6 +15,11 @@ from needle.torch.nn.module import Module, Parameter
 from needle.torch.tensors import adopt
 
 _COUNTERPARTS: dict[type, type] = {}
+# Methods that subclasses of PyTorch's layers override, each with the one that calls it there.
+_INNER_STEPS = {
+    "_conv_forward": "forward", "_sa_block": "forward", "_ff_block": "forward",
+    "_reset_parameters": "__init__", "reset_running_stats": "reset_parameters",
+}  # fmt: skip
 
 
 def _converted(member: Any) -> Any:
@@ -44,6 +49,10 @@ class _Ported(Module):
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__ and issubclass(cls, nn.layer.Layer):
             _COUNTERPARTS[cls.__bases__[-1]] = cls
+        for step, caller in _INNER_STEPS.items():
+            if step in vars(cls) and caller not in vars(cls):
+                ignored = f"and would ignore {cls.__name__}'s; override {caller}"
+                raise NotImplementedError(f"{lacks(step)}, {ignored}")
 
     def __init__(self, *args: Any, device: Any = None, **options: Any) -> None:
         hardware.usable(device)

@@ -8,8 +8,8 @@ from types import MappingProxyType
 from typing import Any, Self
 
 import needle as ndl
-from needle.torch.absent import unusable
-from needle.torch.tensors import Tensor, destination
+from needle.torch.absent import lacks, unusable
+from needle.torch.tensors import Tensor, destination, zero_grads
 
 Named = Iterator[tuple[str, Any]]
 
@@ -23,22 +23,56 @@ class Parameter(Tensor, ndl.nn.Parameter):
         self._adopt(Tensor() if data is None else data.detach())
         self.requires_grad, self._detached_at = requires_grad, self.born
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no gradient."""
+        return super().__getstate__() | {"_grad": None}
+
+
+_REGISTERED = ndl.nn.Module, Parameter
+
+
+def _registered(module: ndl.nn.Module, known: set[int]) -> set[int]:
+    """Add the ids of all that PyTorch would find in `module`."""
+    for x in module._attributes().values():
+        if isinstance(x, _REGISTERED) and id(x) not in known:
+            known.add(id(x))
+            if isinstance(x, ndl.nn.Module):
+                _registered(x, known)
+    return known
+
 
 def _values(named: Named) -> Iterator[Any]:
     return (value for _, value in named)
 
 
 class Module(ndl.nn.Module):
-    """As in needle, layers are also found in plain lists, tuples and dicts."""
+    """As in needle, layers that are only in plain lists, tuples and dicts are found too."""
 
     _not_saved: tuple[str, ...] = ()  # buffers that are not persistent
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A layer takes its place in the order when it is assigned, not when a None was."""
         is_placeholder = vars(self).get(name, 0) is None and name not in self._optional_parameters
-        if is_placeholder and isinstance(value, ndl.nn.Module | Parameter):
+        if is_placeholder and isinstance(value, _REGISTERED):
             delattr(self, name)
         super().__setattr__(name, value)
+
+    def _own(self) -> Named:
+        """What an attribute leads to has PyTorch's name, and gets no second one from a list."""
+        members = list(super()._own())
+        if any("." in name and isinstance(x, _REGISTERED) for name, x in members):
+            known = _registered(self, set())
+            members = [(name, x) for name, x in members if "." not in name or id(x) not in known]
+        return iter(members)
+
+    def _refuse_overrides(self, *methods: str) -> None:
+        """PyTorch would call these methods of every module, and needle has no such steps."""
+        for _, module in self._walk():
+            for name in methods:
+                if hasattr(type(module), name):
+                    raise NotImplementedError(
+                        f"{lacks(f'Module.{name}')}, and would ignore {type(module).__name__}'s"
+                    )
 
     def add_module(self, name: str, module: Module | None) -> None:
         if not isinstance(module, ndl.nn.Module | None):
@@ -102,8 +136,18 @@ class Module(ndl.nn.Module):
 
     def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
         """The parameters and buffers themselves, detached. `copy.deepcopy` makes a snapshot."""
-        return OrderedDict(
-            (path + name, x if keep_vars else x.detach())
+        self._refuse_overrides("_save_to_state_dict", "get_extra_state")
+        for path, module in self.named_modules():
+            if path and type(module).state_dict not in (
+                Module.state_dict,
+                ndl.nn.Module.state_dict,
+            ):
+                raise NotImplementedError(f"needle would ignore the state_dict method of {path}")
+        return OrderedDict((key, x if keep_vars else x.detach()) for key, x in self._saved(prefix))
+
+    def _saved(self, prefix: str = "") -> Named:
+        return (
+            (path + name, x)
             for path, module in self._walk(prefix)
             for name, x in (*_tensors_of(module, buffers=False), *_tensors_of(module, buffers=True))
             if name not in getattr(module, "_not_saved", ())
@@ -111,14 +155,21 @@ class Module(ndl.nn.Module):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Copy values in. If any does not fit, raise and change nothing."""
-        held, saved = self._state(), Module.state_dict(self)
+        self._refuse_overrides("_load_from_state_dict", "set_extra_state")
+        held, saved = self._state(), dict(self._saved())
         # Published weights often lack the counter, and PyTorch loads them all the same.
         optional = {key: x for key, x in held.items() if key.endswith("num_batches_tracked")}
         kept = {key: x for key, x in held.items() if key not in saved}
         return super().load_state_dict({**optional, **state_dict, **kept}, "needle", strict=strict)
 
     def to(self, *targets: Any, **options: Any) -> Self:
-        return super().to(**destination(targets, options))
+        options = destination(targets, options)
+        if options.get("dtype") is not None:
+            self._refuse_overrides("_apply")
+        return super().to(**options)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        zero_grads(self.parameters(), set_to_none)
 
     def cuda(self, device: Any = None) -> Self:
         return self.to("cuda")

@@ -91,8 +91,16 @@ def _batch(dataset: Any, keys: list[Any]) -> Any:
     """
     owner = next(kind for kind in type(dataset).__mro__ if "__getitem__" in vars(kind))
     is_ours = "_batch" in vars(owner) and owner.__module__.startswith("needle.torch.")
-    batch = dataset._batch(keys) if is_ours else None
-    return default_collate([dataset[key] for key in keys]) if batch is None else batch
+    batch = dataset._batch(keys) if is_ours and not hasattr(dataset, "__getitems__") else None
+    return default_collate(_items(dataset, keys)) if batch is None else batch
+
+
+def _items(dataset: Any, keys: list[Any]) -> Any:
+    if getattr(dataset, "__getitems__", None):
+        return dataset.__getitems__(keys)
+    if type(dataset) is Subset:
+        return _items(dataset.dataset, [dataset.indices[key] for key in keys])
+    return [dataset[key] for key in keys]
 
 
 class Sampler:
@@ -171,7 +179,7 @@ class DataLoader(ndl.data.DataLoader):
         keys = keys.tolist() if isinstance(keys, np.ndarray) else list(keys)
         if self.collate_fn is None:
             return _batch(self.dataset, keys)
-        return self.collate_fn([self.dataset[key] for key in keys])
+        return self.collate_fn(_items(self.dataset, keys))
 
 
 # PyTorch's own files, from which programs also import these names.
