@@ -113,11 +113,19 @@ class Convolution(KernelOp):
         groups, kernel = self.groups, [axis.kernel for axis in self.axes]
         fan_in, fan_out = x.shape[3] // groups, y.shape[3] // groups
         total = device.full((groups, fan_out, fan_in, *kernel), 0, x.dtype)
+        terms, pixels = math.prod(kernel) * fan_in, math.prod(y.shape[1:3])
         for part, patches in self.patches(device, x, self.axes):
-            share = device.empty((groups, math.prod(kernel) * fan_in, fan_out), x.dtype)
-            self.multiply(
-                device, share, patches.transpose(0, 4, 5, 6, 1, 2, 3), self.pixels(device, y[part])
+            share, results = (
+                device.empty((groups, terms, fan_out), x.dtype),
+                self.pixels(device, y[part]),
             )
+            if terms <= 2 * pixels:  # a small product for each image can join a loop over them
+                each = device.empty((patches.shape[1], *share.shape), x.dtype)
+                results = results.reshape(groups, len(each), pixels, fan_out).swapaxes(0, 1)
+                device.matmul(each, patches.transpose(1, 0, 4, 5, 6, 2, 3), results)
+                device.reduce("sum", share[None], each)
+            else:
+                self.multiply(device, share, patches.transpose(0, 4, 5, 6, 1, 2, 3), results)
             share = share.reshape(groups, *kernel, fan_in, fan_out).transpose(0, 4, 3, 1, 2)
             device.map("add", total, total, share)
         return total.reshape(y.shape[3], fan_in, *kernel)
