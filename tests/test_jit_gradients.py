@@ -162,3 +162,16 @@ def test_it_holds_nothing_once_the_result_is_dropped():
         assert reference() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+def test_an_array_argument_may_be_refilled_before_the_backward_pass(step):
+    layer = nn.Linear(2, 1)
+    for function in ndl.jit(layer), ndl.jit(lambda x: layer(x[:1] * 1) / 2 + layer(x[0]) / 2):
+        layer.zero_grad()
+        buffer, loss = np.empty((1, 2 * step), "f")[:, ::step], 0
+        for value in range(6):
+            buffer[:] = value
+            loss = loss + function(buffer).sum()
+        loss.backward()
+        assert layer.weight.grad.tolist() == [[15], [15]]

@@ -11,6 +11,7 @@ from needle.backend import Device, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend_cpu import native
 from needle.ops.factories import from_numpy
+from needle.utils import trees
 
 Signature = tuple[Any, ...]
 
@@ -81,6 +82,22 @@ class Arguments:
                 f"{device}; pass a tensor that is there"
             )
         return result
+
+    def part_with_arrays(self, result: Any, start: int) -> None:
+        """Give the graph that the call has built its own copies of the array arguments' memory.
+
+        The caller may refill an array before the backward pass, and no clock would see that.
+        """
+        arrays = [x for x in self.tensors if not isinstance(x, Tensor)]
+        unvisited = [x for x in trees.leaves(result) if isinstance(x, Tensor)] if arrays else []
+        found = set(unvisited)
+        while unvisited:
+            for x in unvisited.pop().inputs:
+                if x.born > start and x not in found:
+                    found.add(x)
+                    unvisited.append(x)
+                    if x.device.on_host and any(np.may_share_memory(x._array, a) for a in arrays):
+                        x._array = x.device.copy(x._array)
 
     def have_changed(self) -> bool:
         """Whether the call has changed a list or a dict among them."""

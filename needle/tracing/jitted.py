@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from needle.autograd import Tensor
+from needle.autograd import Tensor, writes
 from needle.autograd.modes import mode
 from needle.backend import Device, devices
 from needle.tracing import audit
@@ -97,8 +97,14 @@ class Jitted(Generic[P, R]):
             if not kwargs and _NEED_NO_CONVERTING.issuperset(map(type, args)):
                 self.counts["eager"] += 1
                 return self.__wrapped__(*args)
-            return self._run_eagerly(Arguments(args, kwargs))
-        return self._dispatch(Arguments(args, kwargs))
+            run: Callable[[Arguments], Any] = self._run_eagerly
+        else:
+            run = self._dispatch
+        call, start = Arguments(args, kwargs), writes.tick()
+        result = run(call)
+        if mode.grad and not any(isinstance(x, Recording) for x in mode.listeners):
+            call.part_with_arrays(result, start)
+        return result
 
     def _dispatch(self, call: Arguments) -> Any:
         signature = mode.grad, call.signature
@@ -223,6 +229,8 @@ def _conclude(
     if not recording.ran_backward and any(is_differentiable(recording, x) for x in leaves):
         node = Replayed(recording, leaves)
         recording.result = recording.result, node.kept
+        if not all(isinstance(x, Tensor) or x.flags.c_contiguous for x in call.tensors):
+            recording.refuse(QUIETLY)  # the node will get a copy, which must lie as the array does
     recording.note_effects()
     return node
 

@@ -118,7 +118,12 @@ class Variant:
                 if (key := id(x._array)) in known or key in previous or id(x) in known:
                     return False
                 previous.append(key)
-            elif type(x) is not np.ndarray or self.device is not device or not device.on_host:
+            elif (
+                type(x) is not np.ndarray
+                or self.node
+                or self.device is not device
+                or not device.on_host
+            ):
                 return False
         return len(args) == self.arity
 
