@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -82,7 +83,7 @@ def run(main: Callable[[], None]) -> None:
     except ImportError as error:
         package = (error.name or "").partition(".")[0]
         if extra := EXTRAS.get(package):
-            fix = f"in needle's source folder, run: pip install -e '.[{extra}]'"
+            fix = "run: " + shlex.join([sys.executable, "-m", "pip", "install", package])
             _fail(f"error: this needs {package}, from needle's extra '{extra}'; {fix}", 1)
         _fail(f"error: {_one_line(error)}", 1)
     except (OSError, ValueError, RuntimeError, MemoryError, ArithmeticError) as error:

@@ -97,7 +97,7 @@ def _divide_cores() -> None:
     mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
     host = _world.Split_type(MPI.COMM_TYPE_SHARED)
     rivals = sum(bool(mine & theirs) for theirs in host.allgather(mine))
-    if not os.environ.get("NEEDLE_NUM_THREADS"):
+    if backend_cpu.cores.requested_threads() is None:
         backend_cpu.set_num_threads(max(1, backend_cpu.get_num_threads() // rivals))
 
 

@@ -30,7 +30,11 @@ needs_mpi = pytest.mark.skipif(
 
 
 def on(ranks):
-    return {"launcher": [MPIEXEC, "-n", str(ranks)], "NEEDLE_NUM_THREADS": ""}
+    return {
+        "launcher": [MPIEXEC, "-n", str(ranks)],
+        "NEEDLE_NUM_THREADS": "",
+        "OMP_NUM_THREADS": "",
+    }
 
 
 @needs_mpi
@@ -116,7 +120,9 @@ def test_two_hosts_train_over_tcp():
     if subprocess.run(probe, shell=True, capture_output=True).returncode:
         pytest.skip("needs network namespaces")
     launcher, path = [ROOT / "scripts/two-hosts"], f"{Path(MPIEXEC).parent}:{os.environ['PATH']}"
-    result = python(PROGRAM, launcher=launcher, PATH=path, NEEDLE_NUM_THREADS="")
+    result = python(
+        PROGRAM, launcher=launcher, PATH=path, NEEDLE_NUM_THREADS="", OMP_NUM_THREADS=""
+    )
     assert result.returncode == 0, result.stderr
     # Each rank takes itself to be alone on its host, and so keeps all the cores.
     assert result.stdout.split() == [str(ndl.backend_cpu.usable_cores())] * 2
