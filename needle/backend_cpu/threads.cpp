@@ -29,6 +29,8 @@ bool poll(Ready ready) {
     if (ready()) return true;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // its `yield` takes no time
 #endif
   }
   std::this_thread::yield();

@@ -121,7 +121,7 @@ def batch_norm(
         raise TypeError(
             "batch_norm: running_mean and running_var must be tensors, or in training both None"
         )
-    shapes = x.shape[1:2], x.shape[1:2] + (1,) * (x.ndim - 2)
+    shapes = x.shape[1:2], x.shape[1:2] + (1,) * (x.ndim - 2) * bool(training)
     scale, shift = _fitted("batch_norm", x, *shapes, weight=weight, bias=bias)
     mean, var = _fitted(
         "batch_norm", x, *shapes, running_mean=running_mean, running_var=running_var
@@ -129,7 +129,7 @@ def batch_norm(
     axes = (0, *range(2, x.ndim))
     if not training:
         mean, var = norms.held_still(mean), norms.held_still(var)
-        return norms.Standardise(axes, float(eps))(x, mean, var, *_affine(scale, shift))
+        return norms.StandardiseChannels(axes, float(eps))(x, mean, var, *_affine(scale, shift))
 
     if (count := len(x) * math.prod(x.shape[2:])) < 2:
         raise ValueError(

@@ -17,10 +17,12 @@ MAX_ROWS = 2048  # of a postponed product: more would hold memory, and run no fa
 class MatMul(KernelOp):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         a, b = arrays
-        if a.ndim == 2 == b.ndim and (dtype := a.dtype) is b.dtype and dtype.kind == "f":
-            (m, k), (inner, n) = a.shape, b.shape
-            if k == inner:  # the commonest case, and quick enough to feel the checks below
-                out = device.empty((m, n), dtype)
+        if a.ndim >= 2 == b.ndim and (dtype := a.dtype) is b.dtype and dtype.kind == "f":
+            k, n = b.shape
+            if k == a.shape[-1]:  # the commonest case, and quick enough to feel the checks below
+                if a.ndim > 2:
+                    return _product(device, a, b)
+                out = device.empty((len(a), n), dtype)
                 device.matmul(out, a, b)
                 return out
         if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:

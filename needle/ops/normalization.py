@@ -49,6 +49,13 @@ class Standardise(Composite):
         return _affine(x - mean, _affine(rsqrt(variance + self.eps), *affine[:1]), *affine[1:])
 
 
+class StandardiseChannels(Standardise):
+    """By a given mean and variance, which like any weight and bias are vectors for axis 1."""
+
+    def formula(self, x: Tensor, *vectors: Tensor) -> Tensor:
+        return super().formula(x, *(v.reshape(len(v), *[1] * (x.ndim - 2)) for v in vectors))
+
+
 class StandardiseByOwn(Standardise):
     """The mean and the variance are those of x, detached, and this rule accounts for them.
 

@@ -54,6 +54,8 @@ class Axis(NamedTuple):
 
 
 def as_pair(op: str, name: str, value: Pair, least: int) -> Shape:
+    if type(value) is int and value >= least:
+        return value, value
     pair = as_shape(value)
     if len(pair) not in (1, 2) or min(pair) < least:
         raise ValueError(f"{op}: {name} must be one or two integers from {least} up, not {value}")
