@@ -74,7 +74,7 @@ class Composite(KernelOp):
 
         arrays = [x._array for x in (grad, node, *node.inputs)]
         parts = plans.run(routine, node.device, arrays, wanted, type(self), *vars(self).values())
-        made = [
-            None if a is None else wrap(a, node.device, node.result_class or Tensor) for a in parts
-        ]
+        kind = node.result_class or Tensor
+        made = [None if a is None else wrap(a, node.device, kind) for a in parts]
+        # A rule may pass `grad` on, and the backward pass must see that it did.
         return [grad if a is grad._array else x for a, x in zip(parts, made, strict=True)]

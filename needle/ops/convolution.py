@@ -115,10 +115,8 @@ class Convolution(KernelOp):
         total = device.full((groups, fan_out, fan_in, *kernel), 0, x.dtype)
         terms, pixels = math.prod(kernel) * fan_in, math.prod(y.shape[1:3])
         for part, patches in self.patches(device, x, self.axes):
-            share, results = (
-                device.empty((groups, terms, fan_out), x.dtype),
-                self.pixels(device, y[part]),
-            )
+            share = device.empty((groups, terms, fan_out), x.dtype)
+            results = self.pixels(device, y[part])
             if terms <= 2 * pixels:  # a small product for each image can join a loop over them
                 each = device.empty((patches.shape[1], *share.shape), x.dtype)
                 results = results.reshape(groups, len(each), pixels, fan_out).swapaxes(0, 1)
