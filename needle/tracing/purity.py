@@ -60,6 +60,7 @@ _TRANSPARENT = {
     *CONSTANTS, *CONTAINERS, bool,
 }  # fmt: skip
 _IN_C = types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType
+_FIELD = type(vars(collections.namedtuple("Record", "field"))["field"])  # of any named tuple
 
 
 @functools.lru_cache(maxsize=4096)
@@ -108,6 +109,8 @@ def _hide_nothing(bases: tuple[type, ...]) -> bool:
 
 def is_pure(function: Any) -> bool:
     """For a function or a class whose code is not followed: whether only its arguments count."""
+    if type(function) is _FIELD:
+        return True
     owner = getattr(function, "__objclass__", function)
     module = "numpy" if isinstance(function, np.ufunc) else getattr(owner, "__module__", None)
     listed = module in _PURE_MODULES or is_trusted(module)
