@@ -121,7 +121,9 @@ def batch_norm(
         raise TypeError(
             "batch_norm: running_mean and running_var must be tensors, or in training both None"
         )
-    shapes = x.shape[1:2], x.shape[1:2] + (1,) * (x.ndim - 2) * bool(training)
+    channels = x.shape[1:2]
+    # Outside training they stay vectors, which the op reshapes within its plan.
+    shapes = channels, channels + (1,) * (x.ndim - 2) if training else channels
     scale, shift = _fitted("batch_norm", x, *shapes, weight=weight, bias=bias)
     mean, var = _fitted(
         "batch_norm", x, *shapes, running_mean=running_mean, running_var=running_var

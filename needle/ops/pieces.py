@@ -22,8 +22,7 @@ def unbind(a: Operand, dim: int = 0) -> tuple[Tensor, ...]:
     """The views at each index of an axis, without that axis. It undoes `stack`."""
     a = as_tensor(a)
     axis = as_axis("unbind", dim, a.ndim)
-    before = (slice(None),) * axis
-    return tuple(a[*before, i] for i in range(a.shape[axis]))
+    return tuple(a[along(axis, i)] for i in range(a.shape[axis]))
 
 
 def repeat(a: Tensor, *repeats: Sizes) -> Tensor:

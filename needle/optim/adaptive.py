@@ -9,10 +9,9 @@ from needle.ops.factories import zeros_like
 from needle.optim.groups import Group, Setting
 from needle.optim.moves import (
     average_square_,
-    average_tiny_square_,
+    average_square_beside_eps_,
     blend_,
     descend_,
-    hides_subnormals,
     plus,
     scale_and_add_,
 )
@@ -80,10 +79,7 @@ class RMSprop(Optimizer):
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
         alpha, eps = float(group["alpha"]), group["eps"]
         g, v = _slope(p, grad, group), self._kept(p, "square_avg")
-        if hides_subnormals(eps, v.dtype):
-            average_square_(v, alpha, g)
-        else:
-            average_tiny_square_(v, alpha, g)
+        average_square_beside_eps_(v, alpha, g, eps)
         if group["centered"]:
             mean = self._kept(p, "grad_avg")
             blend_(mean, as_tensor(alpha, beside=p), as_tensor(1 - alpha, beside=p), g)

@@ -74,13 +74,18 @@ def average_square_(v: Tensor, beta: float, g: Tensor) -> None:
 
 
 @lru_cache(maxsize=64)
-def hides_subnormals(eps: float, dtype: DType) -> bool:
+def _hides_subnormals(eps: float, dtype: DType) -> bool:
     """Whether sqrt(v) + eps rounds to eps for every subnormal v."""
     return eps * float(np.finfo(dtype).eps) > math.sqrt(np.finfo(dtype).tiny)
 
 
-def average_tiny_square_(v: Tensor, beta: float, g: Tensor) -> None:
-    """`average_square_`, but v is above 0 wherever g is not 0: a step must not be m / eps."""
+def average_square_beside_eps_(v: Tensor, beta: float, g: Tensor, eps: float) -> None:
+    """`average_square_`, for a step that divides by sqrt(v) + eps.
+
+    If eps is too small to hide it, v stays above 0 wherever g is not 0: a step must not be m / eps.
+    """
+    if _hides_subnormals(eps, v.dtype):
+        return average_square_(v, beta, g)
     least = abs(g).minimum(float(np.finfo(v.dtype).smallest_subnormal))
     Write("maximum")(v, plus(v * beta, 1 - beta, g * g), least)
 

@@ -9,12 +9,10 @@ from needle.ops.factories import zeros, zeros_like
 from needle.optim.groups import Group, Setting
 from needle.optim.moves import (
     adam_step_,
-    average_square_,
-    average_tiny_square_,
+    average_square_beside_eps_,
     blend_,
     count_,
     descend_,
-    hides_subnormals,
     plus,
     scale_and_add_,
     unbias,
@@ -102,10 +100,7 @@ class Adam(Optimizer):
 
         g = self.decay(p, grad, group) if group["weight_decay"] else grad
         blend_(m, beta1, group.one_minus_beta1.on(p.device), g)
-        if hides_subnormals(group["eps"] * (1 - beta2) ** 0.5, v.dtype):
-            average_square_(v, beta2, g)
-        else:
-            average_tiny_square_(v, beta2, g)
+        average_square_beside_eps_(v, beta2, g, group["eps"] * (1 - beta2) ** 0.5)
         adam_step_(p, lr, m, v, eps)
 
 

@@ -212,8 +212,7 @@ class Recording(Trace):
     def _is_allocated(self, tensor: Tensor) -> bool:
         """Whether a tensor's memory comes from this call."""
         buffer = self.find(tensor._array, tensor.device.storage)[1]
-        is_input = any(x.layout.buffer == buffer for x in self.inputs)
-        return not (buffer is None or buffer in self.fixed or is_input)
+        return buffer is not None and buffer not in self.given_buffers()
 
     # The outcome
 
