@@ -31,6 +31,10 @@ Dtype lane_type(const View* operands, int count) {
 
 Block block_of(Scalar& value) { return {reinterpret_cast<char*>(&value), 0, 0}; }
 
+Block tile_in(char* tiles, int slot, Index cols, Dtype dtype) {
+  return {tiles + slot * kTileBytes, cols * size_of(dtype), size_of(dtype)};
+}
+
 // Converts one value. The commonest case by far, a Python float or a learning rate in a float32
 // map, is not worth a call to a loop.
 Scalar in_lane_type(Dtype lane, Dtype dtype, Block value) {
@@ -162,37 +166,38 @@ Tiling plan_tiles(std::span<Map> chain) {
 }
 
 Block scratch_tile(int slot, Index cols, Dtype dtype) {
-  char* tiles = scratch(Scratch::tiles, kMaxTiles * kTileBytes);
-  return {tiles + slot * kTileBytes, cols * size_of(dtype), size_of(dtype)};
+  return tile_in(scratch(Scratch::tiles, kMaxTiles * kTileBytes), slot, cols, dtype);
 }
 
 // An operand that the loop cannot read as it lies, for its dtype or its strides, is staged:
 // converted into a contiguous tile of the lane type first, or out of one afterwards. A single
 // value, such as a learning rate, needs no tile.
 void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Index col, Index cols) {
+  char* const tiles = scratch(Scratch::tiles, kMaxTiles * kTileBytes);
   for (const Map& map : chain) {
-    const int last = map.out().ndim - 1;
+    const int last = map.out().ndim - 1, count = map.count;
     const Index size = size_of(map.lane);
     Block blocks[kMaxOperands], unstaged_out{};
     Scalar singles[kMaxOperands];
     bool done = false;
-    for (int i = 0; i < map.count; ++i) {
+    for (int i = 0; i < count; ++i) {
       const View& view = map.views[i];
       Block& block = blocks[i];
-      if (view.kind == View::memory) {
-        block = {view.data(bases), view.strides[last - 1], view.strides[last]};
-        block.data += view.offset_of(outer, last - 1) + row * block.row + col * block.col;
-        if (cols == 1) block.col = size_of(view.dtype);
-        if (rows == 1) block.row = 0;
-      } else if (view.kind == View::tile) {
-        block = scratch_tile(view.slot, cols, view.dtype);
-      } else {
+      if (view.kind == View::scalar) {
         block = block_of(const_cast<Scalar&>(view.value));
+        continue;
       }
-      const bool single = i > 0 && block.row == 0 && block.col == 0;
+      if (view.kind == View::tile) {
+        block = tile_in(tiles, view.slot, cols, view.dtype);
+      } else {
+        const Index down = view.strides[last - 1], along = view.strides[last];
+        char* start = view.data(bases) + (outer ? view.offset_of(outer, last - 1) : 0);
+        block = {start + row * down + col * along, rows == 1 ? 0 : down,
+                 cols == 1 ? size_of(view.dtype) : along};
+      }
       if (view.dtype == map.lane && (block.col == size || (i > 0 && block.col == 0))) continue;
 
-      if (single) {
+      if (i > 0 && block.row == 0 && (block.col == 0 || cols == 1)) {
         singles[i] = in_lane_type(map.lane, view.dtype, block);
         block = block_of(singles[i]);
         continue;
@@ -201,6 +206,8 @@ void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Inde
       const Block given = std::exchange(block, {spare, cols * size, size});
       if (i == 0) {
         unstaged_out = given;
+      } else if (view.dtype == map.lane && is_float(map.lane) && given.row == size) {
+        loops().matmul[map.lane].pack(rows, cols, block, given);  // which transposes in registers
       } else {
         done = map.is_copy;
         loops().to_lanes[map.lane][view.dtype](rows, cols, done ? blocks[0] : block, given);
@@ -210,21 +217,6 @@ void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Inde
     if (unstaged_out.data)
       loops().from_lanes[map.lane][map.out().dtype](rows, cols, unstaged_out, blocks[0]);
   }
-}
-
-void prefetch_tile(Chain chain, Bases bases, Index row, Index rows, Index col, Index cols) {
-  const char* asked[4 * kMaxTiles];
-  std::size_t count = 0;
-  for (const Map& map : chain)
-    for (const View& view : std::span(map.views, map.count)) {
-      if (view.kind != View::memory || !view.strides[0] || view.strides[1] != size_of(view.dtype))
-        continue;
-      const char* start = view.data(bases) + row * view.strides[0] + col * view.strides[1];
-      if (count == std::size(asked) || std::count(asked, asked + count, start)) continue;
-      asked[count++] = start;
-      for (Index r = 0; r < rows; ++r, start += view.strides[0])
-        for (Index at = 0; at < cols * view.strides[1]; at += 64) __builtin_prefetch(start + at, 1);
-    }
 }
 
 void run_chain(Chain chain, Tiling tiling, Bases bases) {

@@ -51,9 +51,6 @@ void run_chain(Chain chain, Tiling tiling, Bases bases);
 // Runs part of the last two axes, at flat position `outer` of the others.
 void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Index col, Index cols);
 
-// Asks for the rows of memory that run_tile will use, in a chain of two axes.
-void prefetch_tile(Chain chain, Bases bases, Index row, Index rows, Index col, Index cols);
-
 // The calling thread's scratch tile `slot`, as rows of `cols` elements.
 Block scratch_tile(int slot, Index cols, Dtype dtype);
 

@@ -2,6 +2,8 @@
 // Kernels check arguments, cut the work into blocks and share it out; these do the arithmetic.
 #pragma once
 
+#include <span>
+
 #include "view.h"
 
 namespace needle {
@@ -41,7 +43,7 @@ struct PanelProduct {
   Block addend;  // if null, to = A B
   Block to;
   double scale = 1;
-  bool far = false;  // whether `to` is worth prefetching
+  std::span<const Block> wanted = {};  // others of the shape of `to`, prefetched tile by tile
 };
 
 struct MatmulLoops {

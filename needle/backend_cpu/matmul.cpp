@@ -29,17 +29,24 @@ constexpr Index kCachedBytes = 16 << 10;  // a C this small can stay in L1, and 
 // Packing B is repaid by the strips that read it. Loads that straddle cache lines cost less than
 // scattered rows do, so it takes more strips to repay, and so do panels of one line a row.
 constexpr Index kRowsToPackScatteredB = kStrip, kRowsToPackMisalignedB = 2 * kStrip;
-constexpr Index kRowsToPackThinPanels = 4 * kStrip;
+constexpr Index kRowsToPackThinPanels = 8 * kStrip;
 
 // Part `part` of `parts` nearly equal shares of `whole`, cut at multiples of `unit`.
 Range share(Range whole, Index part, Index parts, Index unit) {
   if (parts == 1) return whole;
   const Index units = ceil_div(whole.size(), unit);
-  // The first share is the caller's, who starts soonest: it gets any spare unit.
   auto cut = [&](Index i) {
     return std::min(whole.last, whole.first + ceil_div(units * i, parts) * unit);
   };
   return {cut(part), cut(part + 1)};
+}
+
+// The part of [0, count) between two fractions of it, cut at the nearest multiples of `unit`.
+Range between(Index count, double from, double to, Index unit) {
+  auto cut = [&](double x) {
+    return x < 1 ? std::min(count, Index(x * count / unit + 0.5) * unit) : count;
+  };
+  return {cut(from), cut(to)};
 }
 
 // Lists the byte offsets of the elements in `range`.
@@ -48,15 +55,21 @@ void tabulate(Index* table, const Axes& axes, Range range) {
   const Index length = axes.shape[inner], stride = axes.strides[inner];
   for (Index at = range.first; at < range.last;) {
     const Index count = std::min(range.last - at, inner ? length - at % length : length);
-    const Index start = axes.offset_of(at, axes.ndim);
-    for (Index i = 0; i < count; ++i) *table++ = start + i * stride;
+    Index offset = axes.offset_of(at, axes.ndim);
+#pragma GCC unroll 4
+    for (Index i = 0; i < count; ++i, offset += stride) *table++ = offset;
     at += count;
   }
 }
 
-// The bytes from one term of a packed A to the next: an odd number of lines, which spreads them
-// over the sets of the cache.
-Index packed_a_stride(Index size) { return kPackedRows * size + kLine; }
+// The bytes from one packed row to the next: an odd number of lines, which spreads the rows over
+// the sets of the cache.
+Index packed_stride(Index bytes) { return (ceil_div(bytes, kLine) | 1) * kLine; }
+
+Block block_at(const View& matrix, Bases bases, Index row, Index col) {
+  const Index* strides = matrix.strides;
+  return {matrix.data(bases) + row * strides[0] + col * strides[1], strides[0], strides[1]};
+}
 
 // A narrow block takes taller strips, so that its tiles still repay the cost of a chain.
 Index strip_height(Index cols, bool wide_or_packed) {
@@ -133,10 +146,18 @@ void Matmul::run_in_slices(const Operands& at, Index threads) const {
 // Whichever way the vectors run, cuts fall between cache lines, if rows start at those.
 void Matmul::run_in_rectangles(const Operands& at, Index threads) const {
   const Index across = threads_across(threads), down = std::min(threads / across, m);
-  const Index line = kLine / size;
-  parallel(across * down, [&](Index part) {
-    run_rectangle(at, share({0, m}, part / across, down, method == by_rows ? line : 1),
-                  share({0, n}, part % across, across, c_row % kLine ? loop->lanes : line));
+  const Index line = kLine / size, parts = across * down;
+  const Index row_unit = method == by_rows ? line : 1,
+              col_unit = c_row % kLine ? loop->lanes : line;
+  const Paces paces(parts);
+  paces.run([&](Index part) {
+    const Index top = part - part % down, end = top + down;  // the parts with the same columns
+    const Range rows =
+        between(m, paces.before(part, top, end), paces.before(part + 1, top, end), row_unit);
+    const Range cols =
+        between(n, paces.before(top, 0, parts), paces.before(end, 0, parts), col_unit);
+    if (rows.size() && cols.size()) run_rectangle(at, rows, cols);
+    return double(rows.size()) * cols.size();
   });
 }
 
@@ -213,24 +234,24 @@ void Matmul::cut_panels(const Operands& at, Range cols, Range terms, bool pack,
 void Matmul::locate_terms(Strip& strip) const {
   if (!strip.packed) return tabulate(strip.term_offsets, a_cols, strip.terms);
   const Index count = strip.terms.size();
-  tabulate(strip.term_offsets, Axes({count}, {packed_a_stride(size)}), {0, count});
+  tabulate(strip.term_offsets, Axes({count}, {size}), {0, count});
 }
 
-// A is packed, transposed, several strips at a time: when the first of them comes up.
+// A is packed into contiguous rows, several strips at a time: when the first of them comes up.
 void Matmul::locate_rows(const Operands& at, Range block_rows, Strip& strip) const {
   if (!strip.packed) {
     strip.data = at.a;
     return tabulate(strip.row_offsets, a_rows, strip.rows);
   }
   const Index row = strip.rows.first, within = (row - block_rows.first) % kPackedRows;
-  const Index stride = packed_a_stride(size), down = a_rows.strides[0], along = a_cols.strides[0];
-  char* packed = scratch(Scratch::packed_a, kPackedDepth * stride);
+  const Index depth = strip.terms.size(), stride = packed_stride(depth * size);
+  const Index down = a_rows.strides[0], along = a_cols.strides[0];
+  char* packed = scratch(Scratch::packed_a, kPackedRows * stride);
   if (within == 0)
-    loop->pack(strip.terms.size(), std::min(kPackedRows, block_rows.last - row),
-               {packed, stride, size},
-               {at.a + row * down + strip.terms.first * along, along, down});
+    loop->pack(std::min(kPackedRows, block_rows.last - row), depth, {packed, stride, size},
+               {at.a + row * down + strip.terms.first * along, down, along});
   strip.data = packed;
-  for (Index i = 0; i < kStrip; ++i) strip.row_offsets[i] = (within + i) * size;
+  for (Index i = 0; i < kStrip; ++i) strip.row_offsets[i] = (within + i) * stride;
 }
 
 // Hands a strip and some panels to the SIMD tiles, which compute to = addend + scale A B. C holds
@@ -240,7 +261,6 @@ void Matmul::multiply(const Operands& at, const Strip& strip, std::span<const Pa
   const Range rows = strip.rows, cols{panels.front().cols.first, panels.back().cols.last};
   const bool first_layer = strip.terms.first == at.terms.first;
   const bool last_layer = strip.terms.last == at.terms.last;
-  const bool far = m * n * size > kCachedBytes;
   const Block sums_so_far = c_block(at, rows.first, cols.first);
   PanelProduct product{.rows = rows.size(),
                        .cols = 0,
@@ -250,23 +270,30 @@ void Matmul::multiply(const Operands& at, const Strip& strip, std::span<const Pa
                        .a_cols = strip.term_offsets,
                        .b = {},
                        .addend = first_layer ? Block{} : sums_so_far,
-                       .to = sums_so_far,
-                       .far = far};
+                       .to = sums_so_far};
   if (descent) {
     const auto& [weights, rate] = *descent;
-    char* corner = weights.data(at.bases) + rows.first * weights.strides[0] + cols.first * size;
-    product.to = product.addend = {corner, weights.strides[0], size};
+    product.to = product.addend = block_at(weights, at.bases, rows.first, cols.first);
     product.scale = -*reinterpret_cast<const double*>(rate.data(at.bases));
   } else if (last_layer) {
     product.to = destination(at, rows.first, cols);
-    product.far = far && stored;
-    if (far) prefetch_tile(then, at.bases, rows.first, rows.size(), cols.first, cols.size());
   }
+  Block wanted[1 + kMaxFollowers];  // what the tiles will write, and what the maps will then use
+  std::size_t count = 0;
+  if (m * n * size > kCachedBytes) {
+    if (stored || descent || !last_layer) wanted[count++] = product.to;
+    if (last_layer)
+      for (const View& view : followers)
+        wanted[count++] = block_at(view, at.bases, rows.first, cols.first);
+  }
+  product.wanted = {wanted, count};
   for (const Panel& panel : panels) {
     product.cols = panel.cols.size(), product.b = panel.b;
     loop->multiply(product);
-    product.to.data += product.cols * size;
-    if (product.addend.data) product.addend.data += product.cols * size;
+    const Index bytes = product.cols * size;
+    product.to.data += bytes;
+    if (product.addend.data) product.addend.data += bytes;
+    for (std::size_t i = 0; i < count; ++i) wanted[i].data += bytes;
   }
   if (last_layer) finish(at, rows, cols);
 }

@@ -61,6 +61,8 @@ class Matmul {
   static constexpr Index kMaxDepth = 800;  // terms that are summed in registers before C is touched
   static constexpr Index kPackedDepth = 256;  // the same, when each takes a line of A
 
+  static constexpr std::size_t kMaxFollowers = 7;
+
   // Planning
   bool is_narrow() const;
   bool suits_terms() const;
@@ -109,6 +111,7 @@ class Matmul {
   Index slices = 1;  // parts that each sum is cut into, for threads to share
 
   std::vector<Map> then;
+  std::vector<View> followers;  // the matrices that those maps use, which are worth prefetching
   bool stored = true;
   std::optional<Descent> descent;  // only if it is done in registers; otherwise it is in `then`
 };

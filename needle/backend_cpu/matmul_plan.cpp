@@ -79,6 +79,14 @@ void Matmul::follow_with(std::vector<Map> maps, bool store) {
     require(batch_axes == 0 && map.out().same_shape(out),
             "matmul: the chain that follows has another shape");
   then = std::move(maps), stored = store;
+  for (Map& map : then)
+    for (const View& view : map.operands()) {
+      auto is_it = [&](const View& x) { return x.slot == view.slot && x.offset == view.offset; };
+      const bool lies_like_c =
+          view.kind == View::memory && view.strides[0] && view.strides[1] == size;
+      const bool is_new = !is_it(out) && std::none_of(followers.begin(), followers.end(), is_it);
+      if (lies_like_c && is_new && followers.size() < kMaxFollowers) followers.push_back(view);
+    }
 }
 
 // Where a tile's sums are complete in registers, the update is done there: the weights' memory

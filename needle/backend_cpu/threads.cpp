@@ -4,9 +4,11 @@
 
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <condition_variable>
 #include <future>
 #include <mutex>
+#include <numeric>
 #include <thread>
 #include <utility>
 
@@ -16,6 +18,7 @@ namespace {
 // Long enough to span the Python between two kernels of one training step.
 constexpr auto kSpinBeforeSleep = std::chrono::microseconds(500);
 constexpr auto kWatchInterval = std::chrono::milliseconds(50);
+constexpr double kSlowestPace = 0.25, kPaceLearningRate = 0.125;
 
 // The flag of the kernel that this thread works for, if that is being watched.
 thread_local const std::atomic<bool>* cancelled = nullptr;
@@ -94,6 +97,7 @@ struct Pool {
   std::atomic<bool> in_use{false};
   Index started = 1;  // worker 0 stands for the caller
   Worker workers[kMaxThreads];
+  std::atomic<double> leads[kMaxThreads] = {};  // each thread's pace, less the mean pace of 1
 
   void start(Index count) {
     try {
@@ -160,6 +164,28 @@ void run_parts(Index parts, void (*call)(const void*, Index), const void* task) 
   }
   pool->in_use.store(false, std::memory_order_release);
   if (failure) std::rethrow_exception(failure);
+}
+
+Paces::Paces(Index parts) : parts(parts) {
+  sums[0] = 0;
+  for (Index i = 0; i < parts; ++i)
+    sums[i + 1] = sums[i] + 1 + pool->leads[i].load(std::memory_order_relaxed);
+}
+
+void Paces::run(const std::function<double(Index)>& task) const {
+  double speeds[kMaxThreads];
+  parallel(parts, [&](Index part) {
+    const auto start = std::chrono::steady_clock::now();
+    const double work = task(part);
+    speeds[part] = work / (1 + (std::chrono::steady_clock::now() - start).count());
+  });
+  const double mean = std::accumulate(speeds, speeds + parts, 0.0) / parts;
+  for (Index i = 0; i < parts; ++i) {
+    // A thread that got no work counts as average, so that it will be tried again.
+    const double seen = speeds[i] > 0 ? std::max(speeds[i] / mean, kSlowestPace) : 1;
+    const double pace = std::lerp(sums[i + 1] - sums[i], seen, kPaceLearningRate);
+    pool->leads[i].store(pace - 1, std::memory_order_relaxed);
+  }
 }
 
 }  // namespace needle

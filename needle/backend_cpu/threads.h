@@ -31,6 +31,25 @@ void parallel(Index parts, const Task& task) {
   run_parts(parts, [](const void* t, Index part) { (*static_cast<const Task*>(t))(part); }, &task);
 }
 
+// Shares out work that would suffer from being cut into bites, by how fast each thread has lately
+// been. A product is such work: each piece of it packs or reads one operand all over again.
+class Paces {
+ public:
+  explicit Paces(Index parts);
+
+  // The fraction of the work of parts [first, last) that falls to those before `part`.
+  double before(Index part, Index first, Index last) const {
+    return (sums[part] - sums[first]) / (sums[last] - sums[first]);
+  }
+
+  // As `parallel`. Each task returns how much work it did, in any unit.
+  void run(const std::function<double(Index part)>& task) const;
+
+ private:
+  Index parts;
+  double sums[kMaxThreads + 1];
+};
+
 // Runs task(first, last) over all of [0, count). Each thread starts on its own even share, a bite
 // at a time, and then helps with the others', so that a slow or busy core does not set the pace.
 template <class Task>

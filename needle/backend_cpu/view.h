@@ -35,7 +35,7 @@ struct Step {
 // A shape with strides, which are in bytes here and everywhere else.
 struct Axes {
   int ndim = 0;
-  Index shape[kMaxAxes], strides[kMaxAxes];
+  Index strides[kMaxAxes], shape[kMaxAxes];
 
   Axes() {}
   Axes(std::initializer_list<Index> sizes, std::initializer_list<Index> steps)
@@ -97,7 +97,7 @@ union Scalar {
   Index i64;
 };
 
-struct View : Axes {
+struct Place {
   enum Kind : std::uint8_t {
     memory,  // `offset` bytes into buffer `slot`
     scalar,  // a Python number, held in `value`
@@ -111,6 +111,9 @@ struct View : Axes {
 
   char* data(Bases bases) const { return reinterpret_cast<char*>(bases[slot] + offset); }
 };
+
+// In this order, all that a tile of a matrix needs to know lies within a few dozen bytes.
+struct View : Place, Axes {};
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);

@@ -309,8 +309,7 @@ class Guards:
     def enter(self, function: FunctionType) -> None:
         """Guard what a function from outside holds, now that it runs."""
         if not function.__globals__.get("__name__", "").startswith("needle."):
-            for name in "__code__", "__defaults__", "__kwdefaults__":
-                self.watch(function, name)
+            self.watch(function, ALL)
         if function.__kwdefaults__:
             self.watch(function.__kwdefaults__, ALL)
         for value in *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values():
@@ -319,8 +318,8 @@ class Guards:
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
             self.spelling = name
-            self.watch(cell, "cell_contents")
-            for value in self.snapshots[id(cell), "cell_contents"][2:]:
+            self.watch(cell, ALL)
+            for value in self.snapshots[id(cell), ALL][2:]:
                 self.found(value)
             if name == "__class__":  # for super()
                 self.let_loose(cell.cell_contents)

@@ -14,25 +14,29 @@ void map_loop(Index rows, Index cols, const Block* operands) {
   using V = Vec<T>;
   const Block out = operands[0], in[] = {operands[I + 1]...};
   Index bytes = cols * kSize<T>;
-  const bool may_repeat = bytes >= kVectorBytes && (bytes & (bytes - 1)) == 0;
+  constexpr Index group = std::min(Vectors * kVectorBytes, 64);  // bytes that share a position
+  const bool may_repeat = bytes >= group && (bytes & (bytes - 1)) == 0;
   auto runs_on = [&](Block b) { return b.row == cols * b.col || (b.row == 0 && may_repeat); };
   const bool one_row = out.row == bytes && (... && runs_on(in[I]));
   const Index mask[] = {!in[I].col ? 0 : one_row && !in[I].row ? bytes - 1 : -1 ...};
   if (one_row) bytes *= std::exchange(rows, 1);
 
-  V copies[sizeof...(I)];
+  V copies[sizeof...(I)][Vectors];
   const char* from[] = {in[I].col ? in[I].data : reinterpret_cast<const char*>(&copies[I])...};
   const Index down[] = {in[I].col ? in[I].row : 0 ...};
   const bool copies_change = (... || (in[I].row != down[I]));
   const Index whole = bytes - bytes % (Vectors * kVectorBytes);
   for (Index r = 0; r < rows; ++r, ((from[I] += down[I]), ...)) {
-    if (r == 0 || copies_change) ((copies[I] = splat<V>(load<T>(in[I].data + r * in[I].row))), ...);
+    if (r == 0 || copies_change)
+      (std::fill_n(copies[I], Vectors, splat<V>(load<T>(in[I].data + r * in[I].row))), ...);
     char* to = out.data + r * out.row;
     Index at = 0;
-    while (at < whole)
-#pragma GCC unroll 2
-      for (int v = 0; v < Vectors; ++v, at += kVectorBytes)
-        store(to + at, F{}(load<V>(from[I] + (at & mask[I]))...));
+    for (; at < whole; at += Vectors * kVectorBytes)
+#pragma GCC unroll 4
+      for (Index v = 0; v < Vectors * kVectorBytes; v += kVectorBytes) {
+        const Index start = at + v - v % group;
+        store(to + at + v, F{}(load<V>(from[I] + (start & mask[I]) + v % group)...));
+      }
     for (; at < bytes; at += kVectorBytes) {
       const Index count = std::min<Index>(kLanes<T>, (bytes - at) / kSize<T>);
       store_first(to + at, F{}(load_first<V>(from[I] + (at & mask[I]), count)...), count);
@@ -90,7 +94,7 @@ constexpr MapOp kMapOps[] = {
     op<2, numbers>("add", [](auto a, auto b) { return a + b; }),
     op<2, numbers>("subtract", [](auto a, auto b) { return a - b; }),
     op<2, numbers>("multiply", [](auto a, auto b) { return a * b; }),
-    op<2, floats>("divide", [](auto a, auto b) { return a / b; }),
+    op<2, floats, 2>("divide", [](auto a, auto b) { return a / b; }),
     op<2, numbers, 1>("power", [](auto a, auto b) { return power(a, b); }),
     op<2, numbers, 1>("remainder",
                       []<class V>(V a, V b) { return each_lane(a, b, remainder<Lane<V>>); }),
@@ -107,19 +111,19 @@ constexpr MapOp kMapOps[] = {
     op<2, floats, 2>("through_sigmoid", [](auto x, auto y) { return x * (y * (1 - y)); }),
     op<3, numbers>("match", []<class V>(V x, V a, V b) { return a == b ? x : V{}; }),
     op<3, numbers>("where", [](auto condition, auto a, auto b) { return condition != 0 ? a : b; }),
-    op<3, floats>("descend", [](auto x, auto slope, auto rate) { return fma(-rate, slope, x); }),
-    op<4, floats>("decay", [](auto moment, auto x, auto keep,
-                              auto take) { return flushed(fma(keep, moment, take * x)); }),
-    op<4, floats>("decay_square",
-                  [](auto moment, auto x, auto keep, auto take) {
-                    return flushed(fma(keep, moment, take * x * x));
-                  }),
+    op<3, floats, 2>("descend", [](auto x, auto slope, auto rate) { return fma(-rate, slope, x); }),
+    op<4, floats, 2>("decay", [](auto moment, auto x, auto keep,
+                                 auto take) { return flushed(fma(keep, moment, take * x)); }),
+    op<4, floats, 2>("decay_square",
+                     [](auto moment, auto x, auto keep, auto take) {
+                       return flushed(fma(keep, moment, take * x * x));
+                     }),
     op<4, floats>("unbias",
                   [](auto x, auto t, auto beta1, auto beta2) {
                     return x * sqrt(1 - power(beta2, t)) / (1 - power(beta1, t));
                   }),
-    op<5, floats>("adam", [](auto x, auto mean, auto square, auto rate,
-                             auto eps) { return fma(-rate, mean / (sqrt(square) + eps), x); }),
+    op<5, floats, 2>("adam", [](auto x, auto mean, auto square, auto rate,
+                                auto eps) { return fma(-rate, mean / (sqrt(square) + eps), x); }),
     {},
 };
 

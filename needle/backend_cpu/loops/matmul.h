@@ -14,6 +14,36 @@ namespace {
 constexpr int kPanelVectors = kRegisters / 8;
 constexpr int tile_rows(int vectors) { return vectors == kPanelVectors ? 6 : 8; }
 
+// to = addend + scale sums. Each row has `tail` values in its last vector.
+template <class V, int Rows, int Vectors>
+NEEDLE_INLINE void store_tile(const PanelProduct& p, Index first_row, V (&sums)[Rows][Vectors],
+                              Index tail) {
+  constexpr Index lanes = kLanes<Lane<V>>;
+  if (p.addend.data) {
+    const V scale = splat<V>(p.scale);
+    const char* from = p.addend.data + first_row * p.addend.row;
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i, from += p.addend.row)
+#pragma GCC unroll 4
+      for (int j = 0; j < Vectors; ++j) {
+        const char* at = from + j * kVectorBytes;
+        const bool whole = j < Vectors - 1 || tail == lanes;
+        sums[i][j] = fma(scale, sums[i][j], whole ? load<V>(at) : load_first<V>(at, tail));
+      }
+  }
+  const Index to_row = p.to.row;
+  char* to = p.to.data + first_row * to_row;
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i, to += to_row)
+#pragma GCC unroll 4
+    for (int j = 0; j < Vectors; ++j) {
+      char* at = to + j * kVectorBytes;
+      j < Vectors - 1 || tail == lanes ? store(at, sums[i][j]) : store_first(at, sums[i][j], tail);
+    }
+}
+
+// A core that is narrow, or shared by two threads, is bound by instructions and not by arithmetic.
+// So the terms go four at a time.
 template <class T, int Rows, int Vectors>
 void multiply_tile(const PanelProduct& p, Index first_row) {
   using V = Vec<T>;
@@ -23,38 +53,28 @@ void multiply_tile(const PanelProduct& p, Index first_row) {
   for (int i = 0; i < Rows; ++i) a[i] = p.a + p.a_rows[first_row + i];
   const char* b = p.b.data;
   const Index b_row = p.b.row;
-  const Index *column = p.a_cols, *const end = column + p.depth;
-  do {
+  auto add_term = [&](Index column) __attribute__((always_inline)) {
     V row[Vectors];
 #pragma GCC unroll 4
     for (int j = 0; j < Vectors; ++j) row[j] = load<V>(b + j * kVectorBytes);
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      const V value = splat<V>(load<T>(a[i] + *column));
+      const V value = splat<V>(load<T>(a[i] + column));
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = fma(value, row[j], sums[i][j]);
+      for (int j = 0; j < Vectors; ++j) accumulate(sums[i][j], value, row[j]);
     }
     b += b_row;
-  } while (++column != end);
-
-  const Index tail = p.cols - (Vectors - 1) * kLanes<T>, to_row = p.to.row;
-  const Block addend = p.addend;
-  const V scale = splat<V>(p.scale);
-  char* to = p.to.data + first_row * to_row;
-#pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) {
+  };
+  const Index *column = p.a_cols, *const end = column + p.depth;
+  for (const Index* last = end - p.depth % 4; column != last; column += 4)
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) {
-      const bool whole = j < Vectors - 1 || tail == kLanes<T>;
-      V sum = sums[i][j];
-      if (addend.data) {
-        const char* from = addend.data + (first_row + i) * addend.row + j * kVectorBytes;
-        sum = fma(scale, sum, whole ? load<V>(from) : load_first<V>(from, tail));
-      }
-      char* at = to + i * to_row + j * kVectorBytes;
-      whole ? store(at, sum) : store_first(at, sum, tail);
-    }
-  }
+    for (int i = 0; i < 4; ++i) add_term(column[i]);
+#pragma GCC unroll 1
+  for (; column != end; ++column) add_term(*column);
+
+  const Index tail = p.cols - (Vectors - 1) * kLanes<T>;
+  if (tail == kLanes<T>) return store_tile(p, first_row, sums, kLanes<T>);
+  store_tile(p, first_row, sums, tail);
 }
 
 using TileLoop = void (*)(const PanelProduct&, Index);
@@ -74,9 +94,12 @@ void multiply(const PanelProduct& p) {
     const Index left = p.rows - row;
     // Two middling tiles are faster than a full one and a sliver.
     const Index rows = left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
-    for (Index r = row; p.far && r < row + rows; ++r)
-      for (int j = 0; j < vectors; ++j)
-        __builtin_prefetch(p.to.data + r * p.to.row + j * kVectorBytes, 1);
+    // Where rows straddle cache lines, the panel before has asked for the first of each two.
+    for (const Block& block : p.wanted)
+      for (Index at = vectors * kVectorBytes - 1; at >= 0; at -= 64) {
+        const char* line = block.data + row * block.row + at;
+        for (Index r = 0; r < rows; ++r, line += block.row) __builtin_prefetch(line);
+      }
     tiles[8 * (vectors - 1) + rows - 1](p, row);
     row += rows;
   }

@@ -94,7 +94,13 @@ NEEDLE_INLINE void store_first(void* to, V v, Index n) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_epi32(to, (1u << n * sizeof(Lane<V>) / 4) - 1, __m512i(v));
 #elif defined(__AVX2__)
-  _mm256_maskstore_epi32(static_cast<int*>(to), __m256i(lanes_below<V>(n)), __m256i(v));
+  // AMD runs a masked store as microcode, which takes longer than three plain ones.
+  const Index bytes = n * kSize<Lane<V>>;
+  char* at = static_cast<char*>(to);
+  __m128 rest = _mm256_castps256_ps128(__m256(v));
+  if (bytes & 16) store(at, rest), rest = _mm256_extractf128_ps(__m256(v), 1), at += 16;
+  if (bytes & 8) store(at, __m128d(rest)[0]), rest = _mm_movehl_ps(rest, rest), at += 8;
+  if (bytes & 4) store(at, rest[0]);
 #else
   for (Index i = 0; i < kLanes<Lane<V>>; ++i)
     if (i < n) static_cast<Lane<V>*>(to)[i] = v[i];
@@ -124,6 +130,20 @@ NEEDLE_INLINE V fma(V a, V b, V c) {
   if constexpr (std::is_same_v<Lane<V>, double>) return vfmaq_f64(c, a, b);
 #endif
   return a * b + c;
+}
+
+// sum += a * b, in sum's own register. Left to choose, GCC spills some of AVX2's sixteen.
+template <class V>
+NEEDLE_INLINE void accumulate(V& sum, V a, V b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<Lane<V>, float>) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  } else {
+    asm volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  }
+#else
+  sum = fma(a, b, sum);
+#endif
 }
 
 // The low (Half = 0) or high (Half = 1) half of x, as doubles, and the way back. GCC would take the

@@ -2,15 +2,13 @@
 // would take longer than a small network's whole step.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
 #include <cstring>
+
+#include "fastcall.h"
 
 namespace needle {
 
-namespace py = pybind11;
-
-inline bool same(PyObject* a, PyObject* b) {
+[[gnu::noinline]] inline bool same(PyObject* a, PyObject* b) {
   if (a == b) return true;
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
   if (PyFloat_CheckExact(a)) {
@@ -36,7 +34,8 @@ void if_found(PyObject* result, F f) {
   PyErr_Clear();
 }
 
-// A dict's keys and values, an array's bytes, or the items of anything else.
+// A dict's keys and values, a function's code and defaults, a cell's value, an array's bytes, or
+// the items of anything else.
 template <class F>
 void each_item(PyObject* owner, F f) {
   if (PyList_Check(owner)) {
@@ -44,6 +43,12 @@ void each_item(PyObject* owner, F f) {
   } else if (PyDict_Check(owner)) {
     PyObject *key, *value;
     for (Py_ssize_t at = 0; PyDict_Next(owner, &at, &key, &value);) f(key), f(value);
+  } else if (PyFunction_Check(owner)) {
+    for (PyObject* part : {PyFunction_GET_CODE(owner), PyFunction_GET_DEFAULTS(owner),
+                           PyFunction_GET_KW_DEFAULTS(owner)})
+      f(part ? part : Py_None);
+  } else if (PyCell_Check(owner)) {
+    if (PyCell_GET(owner)) f(PyCell_GET(owner));
   } else if (PyObject_CheckBuffer(owner)) {
     if_found(PyObject_CallMethod(owner, "tobytes", nullptr), f);
   } else {
@@ -93,20 +98,23 @@ inline py::tuple snapshot(const py::object& owner, const py::object& name) {
   return py::tuple(fields);
 }
 
-inline bool unchanged(const py::tuple& snapshots) {
-  for (py::handle entry : snapshots) {
-    PyObject* fields = entry.ptr();
+[[gnu::flatten]] inline py::object unchanged(py::handle, Arguments arguments) {
+  if (arguments.size() != 1 || !PyTuple_Check(arguments[0]))
+    throw py::type_error("unchanged: takes a tuple of snapshots");
+  for (PyObject* fields : items(py::reinterpret_borrow<py::tuple>(arguments[0]))) {
     if (!PyTuple_Check(fields) || PyTuple_GET_SIZE(fields) < 2)
       throw py::type_error("not a snapshot");
     const Py_ssize_t size = PyTuple_GET_SIZE(fields);
     Py_ssize_t i = 2;
     bool equal = true;
     each_value(PyTuple_GET_ITEM(fields, 0), PyTuple_GET_ITEM(fields, 1), [&](PyObject* value) {
-      equal = equal && i < size && same(value, PyTuple_GET_ITEM(fields, i++));
+      equal = equal && i < size &&
+              (value == PyTuple_GET_ITEM(fields, i) || same(value, PyTuple_GET_ITEM(fields, i)));
+      ++i;
     });
-    if (!equal || i != size) return false;
+    if (!equal || i != size) return py::bool_(false);
   }
-  return true;
+  return py::bool_(true);
 }
 
 }  // namespace needle

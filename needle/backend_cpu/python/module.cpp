@@ -115,6 +115,7 @@ PyMethodDef fast_functions[] = {
     fastcall<call<kRandom>>(kRandom),
     fastcall<matmul_method>("matmul_method"),
     fastcall<address>("address"),
+    fastcall<unchanged>("unchanged"),
     {},
 };
 
@@ -127,7 +128,6 @@ PYBIND11_MODULE(_native, module) {
   module.def("hasten_apply", hasten_apply);
   module.def("plan", plan);
   module.def("snapshot", snapshot);
-  module.def("unchanged", unchanged);
 
   module.def("instruction_sets", instruction_sets);
   module.def("use_instruction_set", use_instruction_set);
