@@ -8,7 +8,8 @@ from helpers import close, identical, leaf
 
 import needle as ndl
 from needle import nn
-from needle.fusion import Composite, plans
+from needle.backend.steps import Ref
+from needle.fusion import Composite, layouts, plans
 from needle.nn import functional as F
 
 
@@ -81,6 +82,10 @@ MODELS = {
         Apply(lambda x, a, b: b(a(x)[0])[0], nn.LSTM(8, 40), nn.GRU(40, 40)),
         (4, n, 8),
     ),
+    "wide recurrent": lambda n: (
+        Apply(lambda x, a, b: b(a(x)[0])[0], nn.LSTM(8, 203, bidirectional=True), nn.GRU(406, 130)),
+        (3, n * 2, 8),
+    ),
 }
 
 
@@ -134,15 +139,34 @@ def test_an_embedding_calls_no_python_and_still_checks_its_indices(replaying):
             look_up(ndl.tensor([0, bad]))
 
 
-def test_a_recurrent_weight_gets_one_product_for_all_times(backend):
+def unrolled_cell(x):
+    cell, state = nn.LSTMCell(4, 32), None
+    for row in x:
+        state = cell(row, state)
+    return state
+
+
+@pytest.mark.parametrize("run", [lambda x: nn.LSTM(4, 32)(x), unrolled_cell])
+def test_a_recurrent_weight_gets_one_product_for_all_times(backend, run):
     def products(length):
-        lstm = nn.LSTM(4, 32)
-        loss = lstm(ndl.randn(length, 2, 4))[0].sum()
+        loss = run(ndl.randn(length, 1, 4))[0].sum()
         with ndl.profile() as profile:
             loss.backward()
         return profile.calls["matmul"]
 
     assert products(20) - products(10) == 10  # those that carry the gradient back in time
+
+
+def test_views_that_are_called_apart_share_no_byte():
+    memory, rng, verdicts = np.empty(400, "f"), np.random.default_rng(0), set()
+    for _ in range(2000):
+        shape, strides = tuple(rng.integers(1, 5, 2)), tuple(4 * rng.integers(-3, 12, 2))
+        offsets = 4 * rng.integers(100, 120, 2)
+        views = [np.ndarray(shape, "f", memory, x, strides) for x in offsets]
+        apart = layouts.are_apart(*(Ref(0, x, shape, strides, memory.dtype) for x in offsets))
+        assert not (apart and np.shares_memory(*views))
+        verdicts.add((apart, np.may_share_memory(*views)))
+    assert (True, True) in verdicts  # interleaved, as blocks of columns are
 
 
 def test_gelu_of_a_huge_number_and_attention_with_no_features(backend):

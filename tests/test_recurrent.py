@@ -88,6 +88,30 @@ def test_jit_notices_a_replaced_weight(replaying):
     assert run.counts["replayed"] == 1 and (run(x) != before).any()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_layer_is_its_cell_at_each_time_also_with_its_output_changed_in_place(kind):
+    layer, cell = getattr(nn, kind)(3, 4).double(), getattr(nn, kind + "Cell")(3, 4).double()
+    cell.load_state_dict({k.removesuffix("_l0"): v for k, v in layer.state_dict().items()})
+    x = ndl.randn(5, 6, 3, dtype="float64")
+    output, last = layer(x)
+    output *= 2
+    (output.sum() + (last[1] if kind == "LSTM" else last).sum()).backward()
+    state, total = None, 0
+    for row in x:
+        state = cell(row, state)
+        total = total + 2 * (state[0] if kind == "LSTM" else state).sum()
+    (total + (state[1] if kind == "LSTM" else state).sum()).backward()
+    for ours, theirs in zip(layer.parameters(), cell.parameters(), strict=True):
+        close(ours.grad, theirs.grad, 1e-12)
+
+
+def test_a_wider_state_widens_the_result():
+    layer, x, h = nn.GRU(3, 4), ndl.randn(5, 2, 3), ndl.randn(1, 2, 4)
+    output, _ = layer(x, h.double())
+    assert output.dtype == np.float64
+    close(output, layer(x, h)[0], 1e-5)
+
+
 def test_arrays_and_an_empty_batch_are_taken():
     layer, x = nn.LSTM(3, 4), np.random.randn(2, 5, 3).astype("f")
     close(layer(x, [np.zeros((1, 5, 4), "f")] * 2)[0], layer(ndl.tensor(x))[0])

@@ -6,11 +6,11 @@ from typing import Any
 
 from needle.backend.shapes import inverse
 from needle.backend.steps import MAX_TILES, Call, Callback, Chain, Descent, Product, Ref, Tile
-from needle.fusion.layouts import broadcast, memory_order, permuted, reshaped, size, span
+from needle.fusion.layouts import are_apart, broadcast, memory_order, permuted, reshaped, size, span
 from needle.fusion.pruning import new_checks
 from needle.fusion.trace import Group, touched, written
 
-MAX_GROUP = 24  # calls
+MAX_GROUP = 32  # calls
 
 
 def _recast(maps: Group, ours: Ref, theirs: Ref) -> Group:
@@ -36,10 +36,14 @@ def _works_tile_by_tile(group: Group) -> bool:
     head, shape, changed = group[0], group[0].outputs[0].shape, written(group)
     if any(call.kernel != "map" or call.outputs[0].shape != shape for call in group[1:]):
         return False
-    if head.kernel == "matmul" and (len(shape) != 2 or changed & {x.buffer for x in head.refs[1:]}):
+    if head.kernel == "matmul" and len(shape) != 2:
         return False
+    outputs = {call.outputs[0] for call in group}
+    factors = head.refs[1:] if head.kernel == "matmul" else []
     views = {ref for call in group for ref in call.refs if ref.buffer in changed}
-    return len(views) == len(changed)
+    return outputs.isdisjoint(factors) and all(
+        view == out or are_apart(view, out) for view in views for out in outputs
+    )
 
 
 def _has_gaps(ref: Ref) -> bool:
@@ -99,6 +103,8 @@ def fuse(calls: list[Call]) -> list[Group]:
 def _in_tiles(group: Group, own: set[int]) -> Group:
     """Put the buffers `own` in as few tiles as will do. Tile 0 is a product's."""
     last_use = {ref.buffer: i for i, call in enumerate(group) for ref in call.refs}
+    views = Counter(ref.buffer for ref in {ref for call in group for ref in call.refs})
+    own = {buffer for buffer in own if views[buffer] == 1}
     tiles: dict[int, Tile] = {}
     free: list[Tile] = []
     unused = list(range(MAX_TILES - 1, 0, -1))

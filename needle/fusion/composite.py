@@ -1,5 +1,6 @@
 """An op that is defined by a formula in other ops, and costs about as much as one of them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,10 +24,12 @@ class _Through(Listener):
         return self.device
 
 
-def _on_arrays(function: Callable[..., Any], device: Device, arrays: Arrays) -> Any:
+def on_arrays(function: Callable[..., Gradients], device: Device, arrays: Arrays) -> list[Any]:
+    """Call a function of tensors, outside the graph. It returns several, or None in their place."""
     real = devices.device(device.name)
     alone = Using(grad=False, listeners=() if device is real else (_Through(device),))
-    return alone.call(function, *[wrap(a, real) for a in arrays])
+    results = alone.call(function, *[wrap(a, real) for a in arrays])
+    return [None if x is None else x._array for x in results]
 
 
 class Composite(KernelOp):
@@ -41,7 +44,7 @@ class Composite(KernelOp):
 
     @plans.planned
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        return _on_arrays(self.formula, device, arrays)._array
+        return on_arrays(lambda *inputs: [self.formula(*inputs)], device, arrays)[0]
 
     def pull_back(
         self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
@@ -69,9 +72,7 @@ class Composite(KernelOp):
         def rule(grad: Tensor, result: Tensor, *inputs: Tensor) -> Gradients:
             return self.pull_back(grad, result, inputs, wanted)
 
-        def routine(device: Device, arrays: Arrays) -> list[Array | None]:
-            return [None if x is None else x._array for x in _on_arrays(rule, device, arrays)]
-
+        routine = functools.partial(on_arrays, rule)
         arrays = [x._array for x in (grad, node, *node.inputs)]
         parts = plans.run(routine, node.device, arrays, wanted, type(self), *vars(self).values())
         kind = node.result_class or Tensor

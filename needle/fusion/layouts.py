@@ -22,6 +22,19 @@ def span(ref: Ref) -> tuple[int, int]:
     return ref.offset + below, ref.offset + above + ref.dtype.itemsize
 
 
+def are_apart(a: Ref, b: Ref) -> bool:
+    """Whether they are known to share no byte, as two blocks of rows or of columns do."""
+    if a.buffer != b.buffer:
+        return True
+    (a_low, a_high), (b_low, b_high) = span(a), span(b)
+    if a_high <= b_low or b_high <= a_low:
+        return True
+    if len(a.shape) != 2 or a[2:] != b[2:] or a.strides[0] <= 0:
+        return False
+    low, high = span(a._replace(shape=(1, a.shape[1])))
+    return high - low <= (b.offset - a.offset) % a.strides[0] <= a.strides[0] - (high - low)
+
+
 def memory_order(ref: Ref) -> Shape:
     """The axes, outermost first."""
     return tuple(sorted(range(len(ref.shape)), key=lambda axis: -ref.strides[axis]))

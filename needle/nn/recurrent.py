@@ -1,11 +1,9 @@
 """Recurrent layers, which run over a sequence, and their cells, which take one step.
 
-In the step functions, `x` is the input already projected, since one large product can do that for
-all times at once. Each returns the new state, h first.
+In the updates, each gate is its own part of x @ weight_ih.T + h @ weight_hh.T, with the biases.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from numpy.typing import DTypeLike
 
@@ -13,74 +11,42 @@ from needle import ops
 from needle.autograd import Operand, Tensor, as_tensor
 from needle.backend import Shape
 from needle.backend.devices import DeviceLike
-from needle.fusion import Composite
 from needle.nn.dropout import check_probability, dropout
 from needle.nn.layer import Layer
 from needle.nn.weights import project, uniform
 from needle.ops import relu, sigmoid, tanh
 from needle.ops.factories import zeros
-from needle.ops.linalg import linear
-
-State = tuple[Tensor, ...]  # (h,), or an LSTM's (h, c)
-
-MIN_BATCH_TO_PACK = 5  # a smaller batch is multiplied fastest by the weight as it lies
+from needle.ops.recurrence import Kind, State, step, unroll
 
 
-class Recall(NamedTuple):
-    """h @ weight.T + more. `packed` is a copy of weight.T, made once for a whole sequence."""
-
-    weight: Tensor
-    packed: Tensor | None = None
-
-    def __call__(self, h: Tensor, more: Tensor | None) -> Tensor:
-        return linear(h, self.weight, more, True, self.packed)
+def tanh_update(gate: Tensor, h: Tensor) -> State:
+    return (tanh(gate),)
 
 
-def tanh_step(x: Tensor, h: Tensor, recall: Recall) -> State:
-    return (tanh(recall(h, x)),)
+def relu_update(gate: Tensor, h: Tensor) -> State:
+    return (relu(gate),)
 
 
-def relu_step(x: Tensor, h: Tensor, recall: Recall) -> State:
-    return (relu(recall(h, x)),)
+def gru_update(*inputs: Tensor) -> State:
+    """A GRU keeps the two products apart, since its reset gate scales a part of h's alone."""
+    h_reset, h_update, h_new, x_reset, x_update, x_new, h = inputs
+    reset, update = sigmoid(x_reset + h_reset), sigmoid(x_update + h_update)
+    new = tanh(x_new + reset * h_new)
+    return (new + update * (h - new),)
 
 
-class GRUGates(Composite):
-    def formula(self, x: Tensor, recalled: Tensor, h: Tensor) -> Tensor:
-        x_reset, x_update, x_new = x.split(h.shape[-1], -1)
-        h_reset, h_update, h_new = recalled.split(h.shape[-1], -1)
-        reset, update = sigmoid(x_reset + h_reset), sigmoid(x_update + h_update)
-        new = tanh(x_new + reset * h_new)
-        return new + update * (h - new)
-
-
-def gru_step(x: Tensor, h: Tensor, recall: Recall, bias: Tensor | None = None) -> State:
-    return (GRUGates()(x, recall(h, bias), h),)
-
-
-class LSTMGates(Composite):
-    def formula(self, gates: Tensor, c: Tensor) -> Tensor:
-        admit, forget, new, emit = gates.split(c.shape[-1], -1)
-        c = sigmoid(forget) * c + sigmoid(admit) * tanh(new)
-        return ops.stack([sigmoid(emit) * tanh(c), c])
-
-
-def lstm_step(
-    x: Tensor, h: Tensor, c: Tensor, recall: Recall, projection: Tensor | None = None
+def lstm_update(
+    admit: Tensor, forget: Tensor, new: Tensor, emit: Tensor, h: Tensor, c: Tensor
 ) -> State:
-    both = LSTMGates()(recall(h, x), c)
-    return both[0] if projection is None else project(both[0], projection, None), both[1]
-
-
-class Kind(NamedTuple):
-    step: Callable[..., State]
-    gates: int
+    c = sigmoid(forget) * c + sigmoid(admit) * tanh(new)
+    return sigmoid(emit) * tanh(c), c
 
 
 KINDS = {
-    "RNN_TANH": Kind(tanh_step, 1),
-    "RNN_RELU": Kind(relu_step, 1),
-    "GRU": Kind(gru_step, 3),
-    "LSTM": Kind(lstm_step, 4),
+    "RNN_TANH": Kind(tanh_update, gates=1),
+    "RNN_RELU": Kind(relu_update, gates=1),
+    "GRU": Kind(gru_update, gates=3, sums=2),
+    "LSTM": Kind(lstm_update, gates=4),
 }
 
 
@@ -119,20 +85,18 @@ class Recurrent(Layer):
         for name, shape in shapes.items():
             setattr(self, name + suffix, uniform(shape, self.hidden_size**-0.5, device, dtype))
 
-    def _prepare(self, x: Tensor, suffix: str, pack: bool = False) -> tuple[Tensor, list[Any]]:
-        """The projected input, and the weights that the step function takes."""
+    def _sums(self, x: Tensor, suffix: str) -> list[Tensor]:
+        """All of the gates that does not depend on h. Its product is added to the first."""
         own = vars(self)
-        weight, bias = own["weight_hh" + suffix], None
-        weights = [Recall(weight, weight.detach().T.clone() if pack else None)]
-        if self.bias:
-            bias, bias_hh = own["bias_ih" + suffix], own["bias_hh" + suffix]
-            if self.mode == "GRU":  # whose reset gate scales a part of bias_hh
-                weights.append(bias_hh)
-            else:
-                bias = bias + bias_hh
-        if self.proj_size:
-            weights.append(own["weight_hr" + suffix])
-        return project(x, own["weight_ih" + suffix], bias), weights
+        weight = own["weight_ih" + suffix]
+        bias_ih = own["bias_ih" + suffix] if self.bias else None
+        bias_hh = own["bias_hh" + suffix] if self.bias else None
+        if self.mode != "GRU":
+            return [project(x, weight, None if bias_ih is None else bias_ih + bias_hh)]
+        x = project(x, weight, bias_ih)
+        if bias_hh is None:
+            bias_hh = zeros((), dtype=x.dtype, device=x.device)
+        return [ops.broadcast_to(bias_hh, x.shape), x]
 
     def _first_state(self, given: Any, leading: Shape, x: Tensor) -> State:
         """The given state, checked, or else zeros."""
@@ -181,8 +145,7 @@ class RNNCellBase(Recurrent):
                 f"not the shape {x.shape}"
             )
         state = self._first_state(hx, x.shape[:-1], x)
-        x, weights = self._prepare(x, "")
-        state = KINDS[self.mode].step(x, *state, *weights)
+        state = step(KINDS[self.mode], self.weight_hh, self._sums(x, ""), state)
         return state if self.mode == "LSTM" else state[0]
 
 
@@ -283,14 +246,15 @@ class RNNBase(Recurrent):
 
     def _unroll(self, x: Tensor, state: State, suffix: str) -> tuple[Tensor, State]:
         """Run one layer in one direction."""
-        pack = len(x) > 1 and x.ndim == 3 and x.shape[1] >= MIN_BATCH_TO_PACK
-        x, weights = self._prepare(x, suffix, pack)
-        step, order = KINDS[self.mode].step, -1 if suffix.endswith("_reverse") else 1
-        outputs = []
-        for t in range(len(x))[::order]:
-            state = step(x[t], *state, *weights)
-            outputs.append(state[0])
-        return ops.stack(outputs[::order]), state
+        if x.ndim == 2:
+            output, state = self._unroll(x[:, None], tuple(part[None] for part in state), suffix)
+            return output[:, 0], tuple(part[0] for part in state)
+        backwards = suffix.endswith("_reverse")
+        sums = self._sums(x[::-1] if backwards else x, suffix)
+        own = vars(self)
+        weight, projection = own["weight_hh" + suffix], own.get("weight_hr" + suffix)
+        output, state = unroll(KINDS[self.mode], weight, sums, state, projection)
+        return output[::-1] if backwards else output, state
 
 
 class RNN(RNNBase):
@@ -316,12 +280,12 @@ class RNN(RNNBase):
 
 
 class GRU(RNNBase):
-    """`gru_step` at each time. Its weights stack three parts: reset, update and new."""
+    """`gru_update` at each time. Its weights stack three parts: reset, update and new."""
 
     mode = "GRU"
 
 
 class LSTM(RNNBase):
-    """`lstm_step` at each time. Its state is the pair (h, c); `proj_size` narrows h."""
+    """`lstm_update` at each time. Its state is the pair (h, c); `proj_size` narrows h."""
 
     mode = "LSTM"

@@ -130,20 +130,10 @@ class MatMulAdd(MatMul):
         return parts
 
 
-class PackedMatMulAdd(MatMulAdd):
-    """Its last input is a copy of weight.T, outside the graph, which is faster to multiply by."""
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        x, _, *bias, packed = arrays
-        return _LINEAR[False].compute_on(device, (x, packed, *bias))
-
-
 _LINEAR = {transposed: MatMulAdd(transposed) for transposed in (False, True)}
 
 
-def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, packed: Tensor | None = None
-) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
     """x @ weight + bias for an (in, out) weight, or x @ weight.T + bias for an (out, in) one."""
     if weight.ndim != 2:
         product = x @ (weight.T if transposed else weight)
@@ -153,10 +143,8 @@ def linear(
         width = weight.shape[0 if transposed else 1]
         fits = bias.shape == (width,) or bias.shape == (*x.shape[:-1], width)
         if not (fits and bias.dtype is weight.dtype):
-            return linear(x, weight, None, transposed, packed) + bias
+            return linear(x, weight, None, transposed) + bias
         inputs.append(bias)
-    if packed is not None:
-        return PackedMatMulAdd(transposed)(*inputs, packed)
     return _LINEAR[transposed](*inputs)
 
 
