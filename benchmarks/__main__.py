@@ -4,15 +4,15 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import ablation, model_races, models, programs, races
+from benchmarks import ablation, model_races, models, programs, races, strain
 
 SECTIONS = {
     section.__name__: section
     for section in (
         races.training, model_races.models, model_races.inference, model_races.long_lstm,
         model_races.large_model, races.one_thread, races.avx2, races.limits, ablation.passes,
-        races.matmul, races.overheads, races.convolution, programs.whole_run,
-        programs.language_model, programs.footprint, programs.mpi,
+        races.matmul, races.overheads, races.convolution, strain.ten_times, strain.busy_core,
+        programs.whole_run, programs.language_model, programs.footprint, programs.mpi,
     )
 }  # fmt: skip
 

@@ -21,8 +21,8 @@ SETTLE_SECONDS = 0.15  # for the last contestant's threads to stop spinning
 
 class Job(NamedTuple):
     run: Callable[[], object]
-    # Read after the first run, and compared between contestants.
-    result: Callable[[], float] = float
+    # Read after the first run, and compared between the contestants that have one.
+    result: Callable[[], float | None] = lambda: None
     # Entered around all the runs of a sample, as `no_grad` is around a loop.
     mode: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
@@ -38,7 +38,6 @@ class Entry(NamedTuple):
 
 class Score(NamedTuple):
     seconds: float
-    result: float
     peak_megabytes: float
     import_megabytes: float  # the peak before the job was made
 
@@ -100,15 +99,15 @@ class Arena:
     def race(self, entries: Mapping[str, Entry], tolerance: float) -> dict[str, Score]:
         """Each sample is a mean over many runs, and a contestant's score is its best sample."""
         results = {name: self._ask(name, entry, entry) for name, entry in entries.items()}
-        low, high = min(results.values()), max(results.values())
-        if any(map(math.isnan, results.values())) or high - low > tolerance * abs(high):
+        values = [x for x in results.values() if x is not None] or [0]
+        if any(map(math.isnan, values)) or max(values) - min(values) > tolerance * abs(max(values)):
             raise RuntimeError(f"the contestants' results differ: {results}")
         samples: dict[str, list[tuple[float, float, float]]] = {name: [] for name in entries}
         for _ in range(self.rounds):
             for name, entry in entries.items():
                 time.sleep(SETTLE_SECONDS)
                 samples[name].append(self._ask(name, entry, "sample"))
-        return {name: Score(min(s)[0], results[name], *s[-1][1:]) for name, s in samples.items()}
+        return {name: Score(min(s)[0], *s[-1][1:]) for name, s in samples.items()}
 
 
 def milliseconds(score: Score) -> str:
@@ -117,6 +116,10 @@ def milliseconds(score: Score) -> str:
 
 def speedup(ours: Score, peers: Iterable[Score]) -> str:
     return f"{min(peer.seconds for peer in peers) / ours.seconds:.2f}x"
+
+
+def memory(score: Score) -> str:
+    return f"{score.peak_megabytes:.0f} ({score.peak_megabytes - score.import_megabytes:.0f})"
 
 
 def table(title: str, header: list[str], rows: list[list[str]]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from benchmarks.harness import Arena, Entry, Score, milliseconds, speedup, table
+from benchmarks.harness import Arena, Entry, Score, memory, milliseconds, speedup, table
 from benchmarks.models import DISTILGPT2, LSTM, MODELS, Model
 
 LOSS_TOLERANCE = 1e-3
@@ -16,7 +16,7 @@ CONTESTANTS = {
 }
 
 
-def _race(sizes: Model, contestants: Iterable[str], rounds: int) -> dict[str, Score]:
+def race(sizes: Model, contestants: Iterable[str], rounds: int) -> dict[str, Score]:
     """Each race starts new processes, so that their peak memory is this model's."""
     entries = {}
     for who in contestants:
@@ -41,10 +41,7 @@ def _times(scores: Mapping[str, Score]) -> dict[str, str]:
 
 
 def _memory(scores: Mapping[str, Score]) -> dict[str, str]:
-    return {
-        who: f"{score.peak_megabytes:.0f} ({score.peak_megabytes - score.import_megabytes:.0f})"
-        for who, score in scores.items()
-    }
+    return {who: memory(score) for who, score in scores.items()}
 
 
 def _report(results: Mapping[str, Mapping[str, Score]]) -> None:
@@ -59,7 +56,7 @@ def _report(results: Mapping[str, Mapping[str, Score]]) -> None:
 def models(
     rounds: int, chosen: Mapping[str, Model] = MODELS, contestants: Iterable[str] = CONTESTANTS
 ) -> dict[str, dict[str, Score]]:
-    results = {name: _race(sizes, contestants, rounds) for name, sizes in chosen.items()}
+    results = {name: race(sizes, contestants, rounds) for name, sizes in chosen.items()}
     _report(results)
     return results
 
@@ -81,7 +78,7 @@ def long_lstm(rounds: int) -> None:
 
 def large_model(rounds: int) -> None:
     contestants = "needle jit", "needle eager", "PyTorch"
-    _report({"distilgpt2's shape": _race(DISTILGPT2, contestants, min(rounds, 3))})
+    _report({"distilgpt2's shape": race(DISTILGPT2, contestants, min(rounds, 3))})
 
 
 def inference(rounds: int) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 import needle as ndl
 from needle import distributed, nn
 
-CASES = [(400, 100), (400, 1000), (400, 10_000), (4000, 100), (4000, 1000)]  # hidden units, batch
+# The hidden units, and the batch.
+CASES = [(400, 100), (400, 300), (400, 1000), (400, 3000), (400, 10_000), (4000, 100), (4000, 1000)]
 
 
 def measure(hidden: int, batch: int) -> str:

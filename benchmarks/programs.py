@@ -129,30 +129,22 @@ def mpi(rounds: int) -> None:
     if not launcher:
         print("\nMPI: skipped, since there is no mpiexec")
         return
-    one, two = (
-        np.loadtxt(
-            subprocess.check_output(
-                [launcher, "-n", n, sys.executable, "-m", "benchmarks.mpi_ranks"]
-            ).splitlines()
-        )
-        for n in "12"
-    )
-    rows = [
-        [
-            f"{size:,.0f}",
-            f"{batch:,.0f}",
-            *(f"{ms:.2f}" for ms in (alone, compute, reduce, step)),
-            f"{alone / step:.2f}x",
-        ]
-        for (size, batch, compute, step, reduce), alone in zip(two, one[:, 2], strict=True)
-    ]
-    header = [
-        "parameters",
-        "batch",
-        "one process",
-        "2 ranks: computing",
-        "all-reduce",
-        "whole step",
-        "gain",
-    ]
-    table("Milliseconds a step, at one thread a rank", header, rows)
+
+    def measure(*launch: str) -> np.ndarray:
+        command = [*launch, sys.executable, "-m", "benchmarks.mpi_ranks"]
+        return np.loadtxt(subprocess.check_output(command).splitlines())
+
+    links = {"shared memory": (launcher, "-n", "2")}
+    if sys.platform == "linux":
+        two_hosts = str(Path(__file__).parents[1] / "scripts/two-hosts")
+        links |= {f"{n} Gbit/s": (two_hosts, "--rate", f"{n}gbit") for n in (10, 1)}
+    sizes, batches, alone, *_ = measure(launcher, "-n", "1").T
+    columns = [[f"{x:,.0f}" for x in sizes], [f"{x:,.0f}" for x in batches]]
+    columns.append([f"{x:.2f}" for x in alone])
+    for launch in links.values():
+        *_, steps, reduces = measure(*launch).T
+        cases = zip(alone, steps, reduces, strict=True)
+        columns.append([f"{one / two:.2f}x ({reduce:.2f})" for one, two, reduce in cases])
+    title = "Milliseconds a step in one process, and the gain from two ranks (their all-reduce)"
+    header = ["parameters", "batch", "one process", *links]
+    table(title, header, [list(row) for row in zip(*columns, strict=True)])

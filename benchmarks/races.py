@@ -5,9 +5,10 @@ import tempfile
 from collections.abc import Iterable, Mapping
 
 from benchmarks.harness import Arena, Entry, Score, milliseconds, speedup, table
-from benchmarks.workloads import NETWORKS
+from benchmarks.workloads import NETWORKS, Network
 
 LOSS_TOLERANCE = 0.03  # training amplifies rounding
+PEAK_FLOP = 1e10  # enough that starting the threads does not count
 
 ONE_THREAD = {"CORES": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 AVX2 = {
@@ -22,31 +23,39 @@ AVX2 = {
 }
 
 
+TRAINERS = {
+    "needle jit": ("with_needle", True),
+    "needle eager": ("with_needle", False),
+    "numpy by hand": ("with_numpy",),
+    "PyTorch": ("with_torch", False),
+    "torch.compile": ("with_torch", True),
+    "JAX jit": ("with_jax", False),
+    "JAX scan": ("with_jax", True),
+}
+
+
+def trainers(net: Network, environment: Mapping[str, str]) -> dict[str, Entry]:
+    return {
+        who: Entry(str(module), "train", (net, *args), environment)
+        for who, (module, *args) in TRAINERS.items()
+    }
+
+
 def _training(
     title: str, names: Iterable[str], rounds: int, environment: Mapping[str, str]
 ) -> dict[str, dict[str, Score]]:
     results, columns = {}, []
     for name in names:
         net = NETWORKS[name]
-        ways = {
-            "needle jit": ("with_needle", True),
-            "needle eager": ("with_needle", False),
-            "numpy by hand": ("with_numpy",),
-            "PyTorch": ("with_torch", False),
-            "torch.compile": ("with_torch", True),
-            "JAX jit": ("with_jax", False),
-            "JAX scan": ("with_jax", True),
-        }
-        entries = {
-            who: Entry(str(way[0]), "train", (net, *way[1:]), environment)
-            for who, way in ways.items()
-        }
+        burner = {"peak": Entry("bare_metal", "fma_peak", (PEAK_FLOP,), environment)}
         with Arena(rounds) as arena:
-            scores = results[name] = arena.race(entries, LOSS_TOLERANCE)
+            scores = results[name] = arena.race(trainers(net, environment) | burner, LOSS_TOLERANCE)
+        peak = PEAK_FLOP / scores.pop("peak").seconds
         jit, eager, *peers = scores.values()
         ratios = speedup(jit, peers), speedup(eager, [scores["PyTorch"]])
-        columns.append([*map(milliseconds, scores.values()), *(f"**{ratio}**" for ratio in ratios)])
-    labels = [*entries, "jit vs fastest peer", "eager vs PyTorch"]
+        share = f"{net.flop / jit.seconds / peak:.0%} of {peak / 1e9:.0f}"
+        columns.append([*map(milliseconds, scores.values()), *(f"**{x}**" for x in ratios), share])
+    labels = [*TRAINERS, "jit vs fastest peer", "eager vs PyTorch", "jit's share of peak GFLOP/s"]
     table(title, ["", *results], [list(row) for row in zip(labels, *columns, strict=True)])
     return results
 
@@ -60,7 +69,7 @@ def one_thread(rounds: int) -> None:
 
 
 def avx2(rounds: int) -> None:
-    _training("Milliseconds an epoch, all asked to keep to AVX2", list(NETWORKS)[:3], rounds, AVX2)
+    _training("Milliseconds an epoch, all asked to keep to AVX2", NETWORKS, rounds, AVX2)
 
 
 def matmul(rounds: int) -> None:
@@ -134,26 +143,15 @@ def convolution(rounds: int) -> None:
 
 
 def limits(rounds: int) -> None:
-    mlp = NETWORKS["mlp"]
-    pixels, hidden, classes = mlp.widths
-    flop = 2 * mlp.batch * mlp.steps * hidden * (2 * pixels + 3 * classes)
-
     def pair(first: Entry, second: Entry) -> list[Score]:
         with Arena(rounds) as arena:
             return list(arena.race({"first": first, "second": second}, math.inf).values())
 
-    ours, peak = pair(
-        Entry("with_needle", "train", (mlp, True)), Entry("bare_metal", "fma_peak", (flop,))
-    )
     early, late = pair(*(Entry("with_needle", "idle_adam", (steps,)) for steps in (100, 2000)))
     small, large = pair(
         *(Entry("with_needle", "first_call", (NETWORKS[x],)) for x in ("regression", "mlp"))
     )
     rows = [
-        [
-            f"mlp under jit: share of the FMA peak ({flop / peak.seconds / 1e9:.0f} GFLOP/s)",
-            f"{peak.seconds / ours.seconds:.0%}",
-        ],
         [
             "first call of a jitted step: regression, mlp",
             f"{milliseconds(small)} ms, {milliseconds(large)} ms",

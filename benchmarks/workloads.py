@@ -60,9 +60,16 @@ class Network(NamedTuple):
     def regression(self) -> bool:
         return self.widths[-1] == 1
 
+    @property
+    def flop(self) -> int:
+        """Of an epoch's products. The first layer passes no gradient back."""
+        sizes = [fan_in * fan_out for fan_in, fan_out in itertools.pairwise(self.widths)]
+        return 2 * self.batch * self.steps * (3 * sum(sizes) - sizes[0])
+
     def data(self) -> tuple[Array, Array]:
         if self.on_mnist:
-            return mnist()
+            X, y = mnist()
+            return X[: self.batch * self.steps], y[: self.batch * self.steps]
         X = normal(self.batch * self.steps, self.widths[0])
         scores = X @ normal(self.widths[0], self.widths[-1], seed=1) / self.widths[0] ** 0.5
         return X, scores if self.regression else scores.argmax(1)
