@@ -1,5 +1,7 @@
 """What `step()`, `zero_grad()` and clipping do with a gradient."""
 
+import weakref
+
 import pytest
 from helpers import close, leaf
 
@@ -111,3 +113,23 @@ def test_clipping_refuses_a_generator_that_is_used_up():
     optim.SGD(params)
     with pytest.raises(ValueError, match="generator"):
         optim.clip_grad_norm(params, 1)
+
+
+@eager_and_jit
+def test_a_large_spent_gradient_is_readable_until_its_successor_comes(wrap):
+    w = ndl.nn.Parameter(ndl.ones(1 << 19))
+    optimizer = optim.SGD([w], 0.25)
+
+    @wrap
+    def differentiate():
+        (w * w).sum().backward()
+
+    for i in range(4):
+        differentiate()
+        optimizer.step()
+        close(w.grad[:2], [2 * 0.5**i] * 2)
+        held = weakref.ref(w.grad)
+        (w * 3).sum().backward()
+        assert held() is None
+        close(w.grad[:2], [3, 3])
+        optimizer.zero_grad()

@@ -169,6 +169,33 @@ def test_views_that_are_called_apart_share_no_byte():
     assert (True, True) in verdicts  # interleaved, as blocks of columns are
 
 
+def test_a_tied_embedding_adds_its_rows_onto_its_dense_gradient(backend):
+    def loss(table):
+        return (F.embedding([0, 2, 2], table) @ table.T).sin().sum()
+
+    table = ndl.randn(4, 3, dtype="float64", requires_grad=True)
+    assert ndl.gradcheck(loss, table) and ndl.gradcheck(ndl.grad(loss), table)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (1, 3, 4, 5), (2, 3, 1, 5), (2, 1, 4, 5)])
+def test_a_listener_changes_no_results_order_in_memory(native, shape):
+    images, channels = ndl.randn(shape).permute(0, 3, 1, 2), ndl.randn(5, 1, 1)
+
+    def strides():
+        results = (
+            images.relu(),
+            images * channels,
+            channels * images,
+            2 - images,
+            images[0][None] + 1,
+        )
+        return [np.multiply(y._array.strides, np.array(y.shape) > 1).tolist() for y in results]
+
+    with ndl.profile():
+        expected = strides()
+    assert strides() == expected
+
+
 def test_gelu_of_a_huge_number_and_attention_with_no_features(backend):
     huge, empty = ndl.tensor([3e38]), ndl.zeros(3, 4, 0)
     identical(F.gelu(huge), huge)

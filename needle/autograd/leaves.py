@@ -27,7 +27,7 @@ from needle.autograd.primitives import (
     gradient_dtype,
     zero_gradient,
 )
-from needle.autograd.spent import add_to_grad, store_grad, unspent_grad
+from needle.autograd.spent import add_to_grad, release_spent, store_grad, unspent_grad
 from needle.autograd.tensor import Tensor
 from needle.backend import Device, devices
 from needle.backend.devices import DeviceLike
@@ -167,6 +167,7 @@ def _collect(pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[Tensor, Tensor]:
             x = twins.original(node) if node.op is None else node
             if x is not None and x.requires_grad:
                 grads[x] = grads[x] + grad if x in grads else grad
+                release_spent(x)
     return grads
 
 

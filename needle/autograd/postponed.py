@@ -33,8 +33,11 @@ class Postponed:
 
     __radd__ = __add__
 
+    def added_to(self, rest: Tensor, *columns: Any) -> Tensor:
+        return self.compute(*columns) + rest
+
     def assemble(self) -> Tensor:
-        total, rest = self.compute(*zip(*self.parts, strict=True)), self.rest
+        columns, rest = zip(*self.parts, strict=True), self.rest
         if rest is None:
-            return total
-        return total + (rest if isinstance(rest, Tensor) else rest.assemble())
+            return self.compute(*columns)
+        return self.added_to(rest if isinstance(rest, Tensor) else rest.assemble(), *columns)

@@ -12,6 +12,8 @@ from needle.autograd.primitives import zero_gradient
 from needle.autograd.tensor import Tensor
 from needle.autograd.writes import tick, written_since
 
+LARGE = 1 << 18  # elements
+
 
 class Use(NamedTuple):
     """Which optimizers have spent a gradient, and when the last of them did."""
@@ -107,6 +109,13 @@ def keep_spent(x: Tensor) -> None:
     """Do not count a write that has just been made to a spent gradient as making it new."""
     if isinstance(spent := x._spent_grad, Tensor):
         spent._use = Use(spent._use.users, tick())
+
+
+def release_spent(x: Tensor) -> None:
+    """Free a large spent gradient whose successor has come, lest a model hold two sets of them."""
+    if x._array.size > LARGE and unspent_grad(x) is None and isinstance(x._spent_grad, Tensor):
+        reason = "grad: an optimizer used this gradient, and the next backward() did not finish"
+        x._spent_grad = Lost(reason, x._spent_grad._use)
 
 
 def zero_grad(x: Tensor, set_to_none: bool) -> None:

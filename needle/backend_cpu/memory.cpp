@@ -34,11 +34,12 @@ struct Header {
 };
 
 Header* idle[64 * 8];
+bool asked_before[64 * 8];
 std::size_t idle_bytes = 0, used_bytes = 0, most_used = 0;
 
 char* aligned(std::size_t bytes) {
   const bool large = kReuse && bytes >= kHugePage / 2;
-  if (large) bytes = (bytes + kHugePage - 1) / kHugePage * kHugePage;
+  if (large) bytes = std::max(bytes, kHugePage);
   void* data = nullptr;
   if (posix_memalign(&data, large ? kHugePage : kLine, bytes) != 0) return nullptr;
 #ifdef MADV_HUGEPAGE
@@ -68,7 +69,9 @@ void* allocate(std::size_t bytes) {
     idle_bytes -= block->bytes;
   } else {
     // Sizes that nobody asks for any more must not pile up.
-    if (idle_bytes + used_bytes > most_used + most_used / 2 + kSlack) free_idle();
+    // A large size that is new marks a new phase, such as training after loading.
+    const bool new_phase = !std::exchange(asked_before[size_class], true) && bytes >= kHugePage;
+    if (new_phase || idle_bytes + used_bytes > most_used + most_used / 2 + kSlack) free_idle();
     char* fresh = aligned(kLine + (kReuse ? steps << shift : bytes));
     if (!fresh) return nullptr;
     block = new (fresh) Header{nullptr, steps << shift, size_class};

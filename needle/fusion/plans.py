@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import starmap
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from needle.autograd import KernelOp
@@ -16,7 +18,9 @@ Op = TypeVar("Op", bound=KernelOp)
 
 MAX_PLANS = 1024
 # Planning takes about as long as this many small calls. A large call counts for several.
-CALLS_BEFORE_PLANNING, ELEMENTS_FOR_A_CALL = 24, 2048
+CALLS_BEFORE_PLANNING, ELEMENTS_FOR_A_CALL = 32, 16384
+
+_layout = attrgetter("shape", "strides", "dtype")
 
 
 class _DryRun(Trace):
@@ -51,11 +55,9 @@ class Plan:
             if self.calls <= CALLS_BEFORE_PLANNING:
                 return routine(device, arrays)
             compiled = self.compile(routine, device, arrays)
-        buffers = [*compiled.fixed, *arrays]
-        for shape, dtype in compiled.allocations:
-            buffers.append(device.empty(shape, dtype))
-        ran = compiled.program(tuple(buffers), None)
-        assert ran, "the layouts are those of the plan, and it writes only to new arrays"
+        buffers = (*compiled.fixed, *arrays, *starmap(device.empty, compiled.allocations))
+        ran = compiled.program(buffers, None)
+        assert ran, "the layouts are those of the plan, and what it writes overlaps nothing"
         return [ref and compiled.view(ref, buffers) for ref in self.results]
 
 
@@ -71,8 +73,7 @@ def run(routine: Routine, device: Device, arrays: Arrays, *settings: Any) -> Seq
     """
     if device.plan is None:
         return routine(device, arrays)
-    layouts = [(a.shape, a.strides, a.dtype) for a in arrays]
-    return _plan(device, *settings, *layouts).run(routine, device, arrays)
+    return _plan(device, *settings, *map(_layout, arrays)).run(routine, device, arrays)
 
 
 def planned(compute_on: Callable[[Op, Device, Arrays], Array]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from needle.autograd.postponed import Postponed
 from needle.autograd.readers import values_for
 from needle.autograd.slices import Key, Slice, Unslice
 from needle.backend import Array, Arrays, Device, HostArray, Shape
-from needle.backend.dtypes import as_host_array, int64
+from needle.backend.dtypes import as_host_array, int64, promote
 from needle.backend.shapes import Axes, as_axes, as_axis, broadcast_shapes, one_axis
 from needle.ops.shapes import BroadcastTo, Permute, Reshape, consecutive, one_below_another
 
@@ -54,6 +54,20 @@ class ScatterAdd(KernelOp):
         return Gather()(grad, *indices), *(None for _ in indices)
 
 
+class ScatterOnto(KernelOp):
+    """base + ScatterAdd(base.shape)(a, *indices), without the zeros."""
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        base, a, *indices = arrays
+        out = device.copy(base, promote(base.dtype, a.dtype))
+        device.scatter("add", out, device.cast(a, out.dtype), *indices)
+        return out
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        _, _, *indices = node.inputs
+        return grad, Gather()(grad, *indices), *(None for _ in indices)
+
+
 class Rows(Postponed):
     """The gradients of gathers. However many there were, one scatter serves."""
 
@@ -64,6 +78,9 @@ class Rows(Postponed):
 
     def compute(self, *columns: Sequence[Tensor]) -> Tensor:
         return ScatterAdd(self.shape)(*map(one_below_another, columns))
+
+    def added_to(self, rest: Tensor, *columns: Sequence[Tensor]) -> Tensor:
+        return ScatterOnto()(rest, *map(one_below_another, columns))
 
 
 class Selection(NamedTuple):

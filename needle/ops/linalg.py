@@ -19,12 +19,13 @@ class MatMul(KernelOp):
         a, b = arrays
         if a.ndim >= 2 == b.ndim and (dtype := a.dtype) is b.dtype and dtype.kind == "f":
             k, n = b.shape
-            if k == a.shape[-1]:  # the commonest case, and quick enough to feel the checks below
-                if a.ndim > 2:
-                    return _product(device, a, b)
-                out = device.empty((len(a), n), dtype)
-                device.matmul(out, a, b)
-                return out
+            if (
+                k == a.shape[-1] > 0
+            ):  # the commonest case, and quick enough to feel the checks below
+                rows = a if a.ndim == 2 else device.reshape(a, (a.size // k, k))
+                out = device.empty((len(rows), n), dtype)
+                device.matmul(out, rows, b)
+                return out if a.ndim == 2 else out.reshape(*a.shape[:-1], n)
         if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
             raise ValueError(f"matmul: cannot multiply {a.shape} by {b.shape}: inner sizes differ")
         dtype = promote(a.dtype, b.dtype)

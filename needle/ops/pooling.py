@@ -121,7 +121,7 @@ class Match(KernelOp):
 
 def _pooling_windows(
     op: str, x: Tensor, fill: float, kernel: Pair, stride: Pair | None, *rest: Any
-) -> tuple[Tensor, list[Axis]]:
+) -> tuple[Tensor, Sequence[Axis]]:
     axes = geometry(op, x.shape, kernel, kernel if stride is None else stride, *rest)
     if any(axis.before > axis.kernel // 2 for axis in axes):
         raise ValueError(f"{op}: padding {rest[0]} is more than half of the kernel size {kernel}")

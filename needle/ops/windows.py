@@ -4,6 +4,7 @@ Inside those ops images are (batch, height, width, channels). Their results are 
 order, which elementwise ops keep: the next layer then finds its channels contiguous.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from needle.ops.shapes import Permute
 Pair = int | Sequence[int]
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+_TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = Permute(CHANNELS_LAST), Permute(CHANNELS_FIRST)
 
 
 class Axis(NamedTuple):
@@ -64,13 +66,21 @@ def as_pair(op: str, name: str, value: Pair, least: int) -> Shape:
 
 def geometry(
     op: str, shape: Shape, kernel: Pair, stride: Pair, padding: Pair | str, dilation: Pair
-) -> list[Axis]:
+) -> tuple[Axis, ...]:
     if len(shape) not in (3, 4):
         raise ValueError(f"{op}: expected (batch, channels, height, width), not the shape {shape}")
     kernel, stride = as_pair(op, "the kernel size", kernel, 1), as_pair(op, "stride", stride, 1)
     dilation = as_pair(op, "dilation", dilation, 1)
+    padding = padding if isinstance(padding, str) else as_pair(op, "padding", padding, 0)
+    return _axes(op, shape, kernel, stride, padding, dilation)
+
+
+@functools.lru_cache(maxsize=1024)
+def _axes(
+    op: str, shape: Shape, kernel: Shape, stride: Shape, padding: Shape | str, dilation: Shape
+) -> tuple[Axis, ...]:
     if not isinstance(padding, str):
-        totals = [2 * side for side in as_pair(op, "padding", padding, 0)]
+        totals = [2 * side for side in padding]
     elif padding == "valid" or (padding == "same" and stride == (1, 1)):
         totals = [(k - 1) * d * (padding == "same") for k, d in zip(kernel, dilation, strict=True)]
     else:
@@ -82,7 +92,7 @@ def geometry(
             f"{op}: the kernel {kernel} at dilation {dilation} is larger than the input "
             f"{shape} with padding {padding}"
         )
-    return axes
+    return tuple(axes)
 
 
 def windows_of(device: Device, images: Array, axes: Sequence[Axis]) -> Array:
@@ -111,9 +121,9 @@ def padded(device: Device, images: Array, axes: Sequence[Axis], fill: float = 0)
 
 
 def channels_last(x: Tensor) -> Tensor:
-    return Permute(CHANNELS_LAST)(x if x.ndim == 4 else x[None])
+    return _TO_CHANNELS_LAST(x if x.ndim == 4 else x[None])
 
 
 def channels_first(y: Tensor, ndim: int) -> Tensor:
-    y = Permute(CHANNELS_FIRST)(y)
+    y = _TO_CHANNELS_FIRST(y)
     return y if ndim == 4 else y[0]

@@ -51,6 +51,25 @@ bool fits(PyArrayObject* array, PyArrayObject* model) {
   return PyArray_DESCR(array) == PyArray_DESCR(model);
 }
 
+// Whether these are whole (n, c, h, w) images that lie as (n, h, w, c), as a convolution's do.
+bool is_channels_last(PyArrayObject* array) {
+  if (PyArray_NDIM(array) != kImageAxes) return false;
+  npy_intp stride = PyArray_ITEMSIZE(array);
+  for (int axis : {1, 3, 2, 0}) {
+    const npy_intp size = PyArray_DIM(array, axis), own = PyArray_STRIDE(array, axis);
+    if (own == 0 || (size != 1 && own != stride)) return false;
+    stride *= size;
+  }
+  return true;
+}
+
+py::object allocate_channels_last(PyArrayObject* model, py::handle dtype) {
+  const npy_intp *shape = PyArray_DIMS(model), sizes[] = {shape[0], shape[2], shape[3], shape[1]};
+  const py::object owner = allocate_array(kImageAxes, sizes, dtype);
+  return wrap(PyArray_BYTES(as_array(owner)), dtype, kImageAxes, shape, PyArray_STRIDES(model),
+              NPY_ARRAY_WRITEABLE, owner);
+}
+
 }  // namespace
 
 void import_numpy() {
@@ -114,11 +133,13 @@ py::object new_array_like(std::span<PyObject* const> operands) {
     if (PyArray_Check(x.ptr()) && (!model || PyArray_NDIM(as_array(x)) > PyArray_NDIM(model)))
       model = as_array(x);
   if (!model || !PyArray_ISFLOAT(model)) return {};
-  if (PyArray_NDIM(model) >= kImageAxes && !PyArray_IS_C_CONTIGUOUS(model)) return {};
   for (py::handle x : operands)
     if (PyArray_Check(x.ptr()) && !fits(as_array(x), model)) return {};
   const py::handle dtype = reinterpret_cast<PyObject*>(PyArray_DESCR(model));
-  return allocate_array(PyArray_NDIM(model), PyArray_DIMS(model), dtype);
+  if (PyArray_NDIM(model) < kImageAxes || PyArray_IS_C_CONTIGUOUS(model))
+    return allocate_array(PyArray_NDIM(model), PyArray_DIMS(model), dtype);
+  const bool leads = reinterpret_cast<PyObject*>(model) == operands[0];
+  return leads && is_channels_last(model) ? allocate_channels_last(model, dtype) : py::object();
 }
 
 }  // namespace needle

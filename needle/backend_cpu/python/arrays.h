@@ -32,7 +32,8 @@ py::object array_of(const View& view, py::handle dtype, char* data, py::handle o
 py::object new_array(py::handle shape, py::handle dtype);
 
 // Room for an elementwise result that is just like one of the operands, which are arrays and
-// numbers. Null unless the arrays share a float dtype, and all broadcast to one of under 4 axes.
+// numbers. Null unless the arrays share a float dtype, and all broadcast to one whose order in
+// memory is plain, or a convolution's. It is laid out as Device.empty_like would.
 py::object new_array_like(std::span<PyObject* const> operands);
 
 }  // namespace needle
