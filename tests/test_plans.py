@@ -80,7 +80,7 @@ MODELS = {
     ),
     "recurrent": lambda n: (
         Apply(lambda x, a, b: b(a(x)[0])[0], nn.LSTM(8, 40), nn.GRU(40, 40)),
-        (4, n, 8),
+        (17, n, 8),
     ),
     "wide recurrent": lambda n: (
         Apply(lambda x, a, b: b(a(x)[0])[0], nn.LSTM(8, 203, bidirectional=True), nn.GRU(406, 130)),

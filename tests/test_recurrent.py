@@ -92,7 +92,7 @@ def test_jit_notices_a_replaced_weight(replaying):
 def test_a_layer_is_its_cell_at_each_time_also_with_its_output_changed_in_place(kind):
     layer, cell = getattr(nn, kind)(3, 4).double(), getattr(nn, kind + "Cell")(3, 4).double()
     cell.load_state_dict({k.removesuffix("_l0"): v for k, v in layer.state_dict().items()})
-    x = ndl.randn(5, 6, 3, dtype="float64")
+    x = ndl.randn(19, 6, 3, dtype="float64")
     output, last = layer(x)
     output *= 2
     (output.sum() + (last[1] if kind == "LSTM" else last).sum()).backward()

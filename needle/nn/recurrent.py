@@ -46,7 +46,7 @@ KINDS = {
     "RNN_TANH": Kind(tanh_update, gates=1),
     "RNN_RELU": Kind(relu_update, gates=1),
     "GRU": Kind(gru_update, gates=3, sums=2),
-    "LSTM": Kind(lstm_update, gates=4),
+    "LSTM": Kind(lstm_update, gates=4, parts=2),
 }
 
 

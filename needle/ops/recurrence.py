@@ -22,12 +22,14 @@ from needle.ops.shapes import stack
 State = tuple[Tensor, ...]  # (h,), or an LSTM's (h, c)
 
 MIN_BATCH_TO_PACK = 5  # a smaller batch is multiplied fastest by the weight as it lies
+TIMES_IN_A_PLAN = 8  # enough to hide Python, and few enough that all lengths share a few plans
 
 
 class Kind(NamedTuple):
     update: Callable[..., State]  # from the gates and the state, to the next state
     gates: int  # in each sum
     sums: int = 1
+    parts: int = 1  # of the state
 
     def cut(self, inputs: Sequence[Any]) -> list[Any]:
         """The arguments of `update`, from the sums and the state, as tensors or as arrays."""
@@ -78,7 +80,7 @@ class Unrolled(Composite):
     """Each part of the state, before the first time and after each: (parts, length + 1, n, width).
 
     `formula` says what it is, and gives the higher derivatives. But the values and the gradient
-    come from a plan that runs once for each time, and fills in its own part of large arrays.
+    come from a plan for a few times, each run of which fills in its own part of large arrays.
     The node saves the first sum, with its products added.
     """
 
@@ -100,20 +102,22 @@ class Unrolled(Composite):
             weight = device.copy(weight)
         for i, part in enumerate(state):
             device.map("copy", history[i, 0], part)
-        for t in range(length):
-            arrays = weight, totals[t], *[x[t] for x in sums], *history[:, t], *history[:, t + 1]
-            plans.run(self._step, device, arrays, Unrolled, self.kind)
+        for first in range(0, length, TIMES_IN_A_PLAN):
+            last = first + TIMES_IN_A_PLAN
+            stretch = [x[first:last] for x in (totals, *sums)]
+            arrays = weight, *stretch, *history[:, first : last + 1]
+            plans.run(self._steps, device, arrays, Unrolled, self.kind)
         return history, totals
 
-    def _step(self, device: Device, arrays: Arrays) -> Arrays:
-        weight, total, addend, *others = arrays
-        parts = (len(others) - self.kind.sums + 1) // 2
-        inputs, targets = others[:-parts], others[-parts:]
-        device.matmul(total, inputs[-parts], weight)
-        device.map("add", total, total, addend)
-        state = on_arrays(self.kind.update, device, self.kind.cut([total, *inputs]))
-        for target, part in zip(targets, state, strict=True):
-            device.map("copy", target, part)
+    def _steps(self, device: Device, arrays: Arrays) -> Arrays:
+        weight, totals, addends, *others = arrays
+        history = others[self.kind.sums - 1 :]
+        for t, total in enumerate(totals):
+            device.matmul(total, history[0][t], weight)
+            device.map("add", total, total, addends[t])
+            inputs = self.kind.cut([total, *(x[t] for x in others)])
+            for part, new in zip(history, on_arrays(self.kind.update, device, inputs), strict=True):
+                device.map("copy", part[t + 1], new)
         return ()
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
@@ -138,36 +142,45 @@ class ThroughTime(KernelOp):
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         grad, history, weight, *others = arrays
-        sums, first = [self.totals, *others], grad[:, 0]
+        sums = [self.totals, *others]
+        for_state: Sequence[Any] = list(grad[:, -1])
         shape = len(sums), *self.totals.shape
-        flat = device.empty((math.prod(shape) + first.size,), grad.dtype)
+        flat = device.empty((math.prod(shape) + grad[:, 0].size,), grad.dtype)
         for_sums = flat[: math.prod(shape)].reshape(shape)
-        carried: Sequence[Any] = list(grad[:, -1])
-        for t in reversed(range(len(self.totals))):
-            inputs = *[x[t] for x in sums], *history[:, t]
-            arrays = weight, *for_sums[:, t], *inputs, *carried, *grad[:, t]
-            carried = plans.run(self._step_back, device, arrays, ThroughTime, self.kind)
-        for target, part in zip(flat[for_sums.size :].reshape(first.shape), carried, strict=True):
+        for first in reversed(range(0, len(self.totals), TIMES_IN_A_PLAN)):
+            times = slice(first, min(first + TIMES_IN_A_PLAN, len(self.totals)))
+            stretch = [x[times] for x in (*for_sums, *sums, *history, *grad)]
+            arrays = weight, *stretch, *for_state
+            for_state = plans.run(self._steps, device, arrays, ThroughTime, self.kind)
+        targets = flat[for_sums.size :].reshape(grad[:, 0].shape)
+        for target, part in zip(targets, for_state, strict=True):
             device.map("copy", target, part)
         return flat
 
-    def _step_back(self, device: Device, arrays: Arrays) -> Arrays:
-        """Fill in one time's gradients of the sums, and return those of the state before it."""
-        count, (weight, *rest) = self.kind.sums, arrays
-        parts = (len(rest) - 2 * count) // 3
-        targets, inputs = rest[:count], rest[count : 2 * count + parts]
-        carried, direct = rest[-2 * parts : -parts], rest[-parts:]
+    def _steps(self, device: Device, arrays: Arrays) -> Arrays:
+        """Fill in the sums' gradients, and take the state's from after these times to before."""
+        kind, (weight, *rest) = self.kind, arrays
+        for_sums, rest = rest[: kind.sums], rest[kind.sums :]
+        inputs, rest = rest[: kind.sums + kind.parts], rest[kind.sums + kind.parts :]
+        from_outside, for_state = rest[: kind.parts], rest[kind.parts :]
+        for t in reversed(range(len(for_sums[0]))):
+            arguments = kind.cut([x[t] for x in inputs])
+            grads = on_arrays(self._pull_back, device, [*for_state, *arguments])
+            for_gates, through_update = grads[: -kind.parts], grads[-kind.parts :]
+            for target, part in zip(kind.cut([x[t] for x in for_sums]), for_gates, strict=True):
+                device.map("copy", target, part)
+            for_h = device.empty(for_state[0].shape, weight.dtype)
+            device.matmul(for_h, for_sums[0][t], weight)
+            device.map("add", for_h, for_h, from_outside[0][t])
+            for_state = [for_h, *(x[t] for x in from_outside[1:])]
+            for i, part in enumerate(through_update):
+                if part is not None:
+                    for_state[i] = device.apply("add", for_state[i], part)
+        return for_state
 
-        def pull_back(*tensors: Tensor) -> Gradients:
-            variables = [x.requires_grad_() for x in tensors[parts:]]
-            state = enable_grad().call(self.kind.update, *variables)
-            return [*map(partials(state, tensors[:parts], variables).get, variables)]
-
-        grads = on_arrays(pull_back, device, [*carried, *self.kind.cut(inputs)])
-        for target, part in zip(self.kind.cut(targets), grads[:-parts], strict=True):
-            device.map("copy", target, part)
-        recalled = device.empty(direct[0].shape, weight.dtype)
-        device.matmul(recalled, targets[0], weight)
-        totals = [device.apply("add", recalled, direct[0]), *direct[1:]]
-        pairs = zip(totals, grads[-parts:], strict=True)
-        return [x if more is None else device.apply("add", x, more) for x, more in pairs]
+    def _pull_back(self, *tensors: Tensor) -> Gradients:
+        """From the next state's gradients and the arguments of `update`, to their gradients."""
+        seeds, arguments = tensors[: self.kind.parts], tensors[self.kind.parts :]
+        state = enable_grad().call(self.kind.update, *(x.requires_grad_() for x in arguments))
+        found = partials(state, seeds, arguments)
+        return [found.get(x) for x in arguments]
