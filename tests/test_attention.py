@@ -33,6 +33,8 @@ def hiding(*shape):
         [(2, 3, 4, 5)] * 3,
         [(4, 5), (6, 5), (6, 2)],
         [(2, 3, 6, 5), (2, 1, 4, 5), (2, 1, 4, 2)],
+        [(2, 150, 3), (2, 100, 3), (2, 100, 2)],  # several blocks of queries
+        [(70, 3), (130, 3), (130, 2)],
     ],
 )
 def test_attention_follows_pytorch(options, shapes):
@@ -49,6 +51,19 @@ def test_masks_follow_pytorch_also_where_they_hide_a_whole_row(floats, shape):
         return [*normal((2, 3, 4, 5), (2, 3, 6, 5), (2, 3, 6, 2))(), mask]
 
     follows_torch(attending(), draw)
+
+
+@pytest.mark.parametrize("shape", [(130, 7), (2, 1, 7), (2, 130, 1)])
+def test_each_block_of_queries_gets_its_part_of_a_mask(shape):
+    follows_torch(attending(), normal((2, 130, 3), (2, 7, 3), (2, 7, 2), shape))
+
+
+def test_each_causal_block_gets_its_part_of_the_dropout():
+    same = ndl.zeros(150, 1)
+    weights = attention(same, same, ndl.eye(150), dropout_p=0.5, is_causal=True).numpy()
+    kept = weights * np.arange(1, 151)[:, None] / 2
+    close(kept, np.tril(kept.round()))
+    assert abs(kept.sum() / (150 * 151 / 2) - 0.5) < 0.02
 
 
 def test_a_query_that_sees_nothing_gives_zeros_and_no_nan():

@@ -21,6 +21,8 @@ from needle.nn.weights import project, uniform
 from needle.ops.factories import AboveDiagonal, zeros
 from needle.ops.random import dropout_mask, randn
 
+QUERIES_AT_ONCE, MAX_BLOCKS = 64, 8
+
 
 class AttentionWeights(Composite):
     """softmax(q @ k.T * scale + bias) * keep. Its inputs are q, k, and perhaps keep and bias."""
@@ -39,10 +41,30 @@ class AttentionWeights(Composite):
 
 
 class Attention(AttentionWeights):
-    """The weights @ v, whose first input is v. It stores no weights for the backward pass."""
+    """The weights @ v, whose first input is v. It stores no weights for the backward pass.
 
-    def formula(self, v: Tensor, *others: Any) -> Tensor:
-        return super().formula(*others) @ v
+    It takes a block of queries at a time, whose weights stay in cache. If it is causal, the keys
+    after a block's last query are left out, which saves nearly half of the work.
+    """
+
+    def formula(self, v: Tensor, q: Tensor, k: Tensor, *masks: Tensor) -> Tensor:
+        length = q.shape[-2]
+        height = max(QUERIES_AT_ONCE, math.ceil(length / MAX_BLOCKS))
+        if length <= height:
+            return super().formula(q, k, *masks) @ v
+        given = dict(zip(("keep", "bias"), masks, strict=False))
+        if self.is_causal:
+            given["bias"] = _causal_bias(q, k)
+        blocks, weigh = [], AttentionWeights(self.scale, is_causal=False).formula
+        for first in range(0, length, height):
+            rows = slice(first, first + height)
+            seen = slice(first + height if self.is_causal else None)
+            parts = {
+                name: x.broadcast_to(*x.shape[:-2], length, k.shape[-2])[..., rows, seen]
+                for name, x in given.items()
+            }
+            blocks.append(weigh(q[..., rows, :], k[..., seen, :], **parts) @ v[..., seen, :])
+        return ops.cat(blocks, -2)
 
 
 def _as_bias(name: str, mask: Operand, q: Tensor, hides: bool) -> Tensor:
