@@ -42,8 +42,6 @@ NEEDLE_INLINE void store_tile(const PanelProduct& p, Index first_row, V (&sums)[
     }
 }
 
-// A core that is narrow, or shared by two threads, is bound by instructions and not by arithmetic.
-// So the terms go four at a time.
 template <class T, int Rows, int Vectors>
 void multiply_tile(const PanelProduct& p, Index first_row) {
   using V = Vec<T>;
@@ -66,9 +64,12 @@ void multiply_tile(const PanelProduct& p, Index first_row) {
     b += b_row;
   };
   const Index *column = p.a_cols, *const end = column + p.depth;
-  for (const Index* last = end - p.depth % 4; column != last; column += 4)
+  // AVX2's tile has so few FMAs that the loop's own instructions hold back a narrow or shared core.
+  // The larger tiles would only spill if they too took four terms at a time.
+  if constexpr (kVectorBytes == 32)
+    for (const Index* last = end - p.depth % 4; column != last; column += 4)
 #pragma GCC unroll 4
-    for (int i = 0; i < 4; ++i) add_term(column[i]);
+      for (int i = 0; i < 4; ++i) add_term(column[i]);
 #pragma GCC unroll 1
   for (; column != end; ++column) add_term(*column);
 
