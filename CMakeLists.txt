@@ -52,6 +52,8 @@ function(add_loops name)
   add_library(${name} STATIC ${source}/loops/table.cpp)
   target_compile_definitions(${name} PRIVATE NEEDLE_LOOPS=${name}_loops)
   target_compile_options(${name} PRIVATE ${flags})
+  # On Arm, GCC would otherwise move a tile's loads so far ahead that its sums spill.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
   target_link_libraries(_native PRIVATE ${name})
   # Of a function that was not inlined, such as std::min, the linker keeps one copy for all callers,
   # and might keep one with AVX in it. So each build's copies are made private to it. macOS has no
