@@ -9,6 +9,7 @@ import os
 import random
 import time
 import types
+import typing
 import warnings
 
 import numpy as np
@@ -623,3 +624,26 @@ def test_a_gradient_from_outside_can_be_returned():
         w.grad = None
         (w * i).backward()
         assert f().item() == i
+
+
+def test_a_named_tuples_default_is_guarded(replaying):
+    class Settings(typing.NamedTuple):
+        scales: list = [1.0]  # noqa: RUF012
+
+    scale, x = ndl.jit(lambda x: x * Settings().scales[0]), ndl.ones(1)
+    assert [scale(x).item() for _ in range(3)] == [1] * 3 and scale.counts["replayed"]
+    Settings().scales[0] = 3.0
+    assert [scale(x).item() for _ in range(3)] == [3] * 3
+    Settings.__new__.__defaults__ = ([4.0],)
+    assert scale(x).item() == 4
+
+
+def test_an_op_that_is_first_used_under_jit_is_recorded_once(replaying):
+    class Arctan(ndl.TensorOp):
+        def compute(self, x):
+            return np.arctan(x)
+
+    arctan = ndl.jit(lambda x: Arctan()(x))
+    for _ in range(3):
+        arctan(ndl.ones(1))
+    assert arctan.counts == {"recorded": 1, "audited": 1, "replayed": 1, "eager": 0}

@@ -105,6 +105,16 @@ def test_a_layer_is_its_cell_at_each_time_also_with_its_output_changed_in_place(
         close(ours.grad, theirs.grad, 1e-12)
 
 
+def test_a_cells_state_can_be_reset_in_place():
+    def twice(cell, x):
+        h, c = cell(x)
+        h[0], c[1] = 0, 0
+        h *= 0.5
+        return cell(x, (h, c))
+
+    follows_torch(lambda nn: nn.LSTMCell(4, 3), normal((2, 4)), twice)
+
+
 def test_a_wider_state_widens_the_result():
     layer, x, h = nn.GRU(3, 4), ndl.randn(5, 2, 3), ndl.randn(1, 2, 4)
     output, _ = layer(x, h.double())

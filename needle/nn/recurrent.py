@@ -146,7 +146,9 @@ class RNNCellBase(Recurrent):
             )
         state = self._first_state(hx, x.shape[:-1], x)
         state = step(KINDS[self.mode], self.weight_hh, self._sums(x, ""), state)
-        return state if self.mode == "LSTM" else state[0]
+        if self.mode != "LSTM":
+            return state[0]
+        return tuple(part.clone() for part in state)  # views of one array, which callers may change
 
 
 class RNNCell(RNNCellBase):

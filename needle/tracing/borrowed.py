@@ -27,6 +27,7 @@ class Borrowed:
 
     def using_op(self, op: Any) -> None:
         if isinstance(op, TensorOp) and not isinstance(op, KernelOp):
+            object.__getstate__(op)  # as `compute` will; the first time, it adds to the class
             guards = Guards()
             guards.reflect(guards.found(op))
             self.ops.append((op, guards))

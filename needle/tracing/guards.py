@@ -292,6 +292,9 @@ class Guards:
             self.reflect(UNKNOWN)
         elif not (purity.is_pure(kind) or purity.shows_its_state(kind) or issubclass(kind, type)):
             self.blame("may hide state")
+        if hasattr(kind, "_fields") and isinstance(new := kind.__new__, FunctionType):
+            self.watch(new, ALL)  # a named tuple's constructor is not followed
+            self._let_all_loose(new.__defaults__ or ())
         self._let_all_loose(kind.__bases__)
 
     def _let_builtin_loose(self, function: Any) -> None:
