@@ -23,7 +23,7 @@ def resume(path: Path, settings: dict[str, Any], parts: dict[str, Any]) -> Histo
     try:
         for name, value in settings.items():
             if (before := saved["settings"][name]) != value:
-                raise ValueError(f"it was made with {name} {before}, and this run has {value}")
+                raise ValueError(f"it was made with {name} {before}, not {value}")
         for name, part in parts.items():
             part.load_state_dict(saved[name])
         ndl.set_rng_state(saved["random"])

@@ -1,6 +1,7 @@
 """The MNIST apps' flags and training loop."""
 
 import math
+import sys
 import zlib
 from argparse import Namespace
 from collections.abc import Callable
@@ -99,6 +100,8 @@ def train(
     step = partial(step, model, optimizer)
     step = step if options.no_jit else ndl.jit(step)
     forward = model if options.no_jit else ndl.jit(model)
+    if leader and len(history) >= options.epochs:
+        print(f"{options.checkpoint} has had {len(history)} epochs already.", file=sys.stderr)
     if leader:
         print(_row(COLUMNS), flush=True)
     for epoch in range(len(history), options.epochs):

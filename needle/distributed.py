@@ -24,9 +24,14 @@ from needle.ops.factories import from_numpy, ones, zeros
 from needle.ops.mutation import Write
 from needle.ops.random import get_rng_state, set_rng_state
 from needle.optim import LBFGS, Optimizer, clip_grad_norm
-from needle.utils.extras import require
+from needle.utils.extras import pip_install, require
 
-MPI = require("mpi4py.MPI", "mpi")
+try:
+    MPI = require("mpi4py.MPI", "mpi")
+except RuntimeError as error:  # mpi4py's, with every path that it tried
+    raise RuntimeError(
+        f"mpi4py could not load an MPI library; load your cluster's, or run: {pip_install('mpich')}"
+    ) from error
 
 _world = MPI.COMM_WORLD.Dup()
 rank: int = _world.rank

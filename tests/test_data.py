@@ -114,6 +114,21 @@ def test_of_several_sets_one_must_be_chosen(tmp_path, patterns):
     assert data.load_mnist(tmp_path)[1][0] == 7
 
 
+@pytest.mark.parametrize("other", ["{0}-{1}.gz", "{0}.{1}", "{0}.{1}/{0}-{1}"])
+def test_different_sets_under_two_spellings_are_not_confused(tmp_path, other):
+    files = [write_set(tmp_path, pattern, i) for i, pattern in enumerate(("{0}-{1}", other))]
+    with pytest.raises(ValueError, match="sets that differ"):
+        data.load_mnist(tmp_path)
+    assert [data.load_mnist(file)[1][0] for file in files] == [0, 1]
+
+
+def test_a_set_beside_its_own_archives_is_one_set(tmp_path):
+    write_set(tmp_path, "{0}-{1}")
+    for file in list(tmp_path.iterdir()):
+        file.with_suffix(".gz").write_bytes(gzip.compress(file.read_bytes()))
+    assert data.load_mnist(tmp_path)[1].tolist() == [1, 1, 1]
+
+
 def test_a_folder_without_a_set_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=f"{tmp_path}.*unpack"):
         data.load_mnist(tmp_path)

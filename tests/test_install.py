@@ -90,7 +90,8 @@ def test_a_missing_extra_gives_a_command_for_this_python(monkeypatch):
 FAKE_PYTHON = """#!/bin/sh
 case "$1 $2" in
 "-c import sys"*) exec {real} -Sc "import sys; sys.version_info = (3, {minor}); $2" ;;
-"-m venv") mkdir -p .venv/bin; cp "$0" .venv/bin/python; touch .venv/bin/pip; echo venv {minor} ;;
+"-m venv") mkdir -p .venv/bin; cp -n "$0" .venv/bin/python; touch .venv/bin/pip
+  echo venv {minor} ;;
 "-m pip") echo pip; test ! -e broken ;;
 *) exit ;;
 esac >>calls
@@ -156,6 +157,22 @@ def test_setup_installs_again_only_when_something_has_changed(clone):
     assert clone.setup("test") == ["pip"]
     header.write_text(before)
     assert clone.setup() == ["pip"]
+
+
+def test_setup_takes_several_extras_and_refuses_an_unknown_one(clone):
+    clone.add_python("my bin/python3", 11)
+    assert clone.setup("csv", "plots") == []
+    fails_in_one_line(clone.result, "no extra 'plots'")
+    assert [clone.setup("csv", "plot"), clone.setup("csv,plot")] == [["venv 11", "pip"], []]
+
+
+def test_setup_renews_the_environment_of_a_clone_that_has_moved(tmp_path):
+    clone = Clone(tmp_path / "before")
+    clone.add_python("my bin/python3", 11)
+    clone.setup()
+    clone.folder = clone.folder.rename(tmp_path / "after")
+    clone.bin = clone.folder / "my bin"
+    assert [clone.setup(), clone.setup()] == [["venv 11", "pip"], []]
 
 
 def test_setup_tries_again_after_a_failed_build(clone):

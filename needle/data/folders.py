@@ -1,6 +1,7 @@
 """Finds the four files of a set like MNIST, in the folders that its downloads come in."""
 
 import re
+import zlib
 from pathlib import Path
 
 _NAME = re.compile(r"(?P<prefix>\w.*)?(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(\.gz)?")
@@ -31,13 +32,31 @@ def _only_set(root: Path) -> tuple[Path, str]:
     return next(iter(sets))
 
 
-def _find(folder: Path, stems: list[str], suffix: str) -> Path:
+def _checksum(file: Path) -> bytes:
+    """Of the contents, gzipped or not. gzip keeps theirs just before its last four bytes."""
+    data = file.read_bytes()
+    return data[-8:-4] if data[:2] == b"\x1f\x8b" else zlib.crc32(data).to_bytes(4, "little")
+
+
+def _find(folder: Path, stems: list[str], suffix: str, given: Path) -> Path:
+    """Of several spellings, the one most like that of the file `given`, if it is one."""
     names = [f"{s}{joint}{suffix}{end}" for s in stems for joint in "-." for end in (".gz", "")]
-    for wrapper in "", *names:
-        for name in names:
-            if (path := folder / wrapper / name).is_file():
-                return path
-    raise FileNotFoundError(f"{folder} lacks a file of its set; tried {', '.join(names)}")
+    paths = [folder / wrapper / name for wrapper in ("", *names) for name in names]
+    if not (found := [path for path in paths if path.is_file()]):
+        raise FileNotFoundError(
+            f"{folder} lacks a file of its set, all four of which must be in one folder; "
+            f"tried {', '.join(names)}"
+        )
+    if "idx1" in suffix and given.is_dir() and len(set(map(_checksum, found))) > 1:
+        examples = ", ".join(map(str, found))
+        raise ValueError(f"{folder} holds sets that differ; choose by giving one file: {examples}")
+
+    def likeness(path: Path) -> tuple[bool, ...]:
+        same_joint = (".idx" in path.name) == (".idx" in given.name)
+        same_place = (path.parent == folder) == (given.parent == folder)
+        return same_joint, same_place, path.name.endswith(".gz") == given.name.endswith(".gz")
+
+    return max(found, key=likeness) if given.is_file() else found[0]
 
 
 def find_idx_files(path: Path) -> list[tuple[Path, Path]]:
@@ -47,8 +66,8 @@ def find_idx_files(path: Path) -> list[tuple[Path, Path]]:
     folder, prefix = _set_of(path) or _only_set(path)
     return [
         (
-            _find(folder, [f"{prefix}{part}-images" for part in spellings], "idx3-ubyte"),
-            _find(folder, [f"{prefix}{part}-labels" for part in spellings], "idx1-ubyte"),
+            _find(folder, [f"{prefix}{part}-images" for part in spellings], "idx3-ubyte", path),
+            _find(folder, [f"{prefix}{part}-labels" for part in spellings], "idx1-ubyte", path),
         )
         for spellings in (["train"], ["t10k", "test"])
     ]
