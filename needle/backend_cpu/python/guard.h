@@ -8,7 +8,7 @@
 
 namespace needle {
 
-[[gnu::noinline]] inline bool same(PyObject* a, PyObject* b) {
+inline bool same(PyObject* a, PyObject* b) {
   if (a == b) return true;
   if (Py_TYPE(a) != Py_TYPE(b)) return false;
   if (PyFloat_CheckExact(a)) {
@@ -28,7 +28,7 @@ namespace needle {
 
 // Calls f on the result of a look-up, unless that failed: a place may well be empty.
 template <class F>
-void if_found(PyObject* result, F f) {
+[[gnu::always_inline]] inline void if_found(PyObject* result, F f) {
   if (result) return f(py::reinterpret_steal<py::object>(result).ptr());
   if (!PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
   PyErr_Clear();
@@ -74,7 +74,7 @@ void in_class(PyTypeObject* type, PyObject* name, F f) {
 // Calls f on what `name` stands for in `owner`: an attribute for a string, an item for (key,), the
 // length for an Ellipsis, and all the contents for None.
 template <class F>
-void each_value(PyObject* owner, PyObject* name, F f) {
+[[gnu::always_inline]] inline void each_value(PyObject* owner, PyObject* name, F f) {
   if (PyTuple_CheckExact(name) && PyTuple_GET_SIZE(name) == 1) {
     PyObject* key = PyTuple_GET_ITEM(name, 0);
     if (!PyDict_Check(owner)) return if_found(PyObject_GetItem(owner, key), f);
@@ -98,7 +98,7 @@ inline py::tuple snapshot(const py::object& owner, const py::object& name) {
   return py::tuple(fields);
 }
 
-[[gnu::flatten]] inline py::object unchanged(py::handle, Arguments arguments) {
+inline py::object unchanged(py::handle, Arguments arguments) {
   if (arguments.size() != 1 || !PyTuple_Check(arguments[0]))
     throw py::type_error("unchanged: takes a tuple of snapshots");
   for (PyObject* fields : items(py::reinterpret_borrow<py::tuple>(arguments[0]))) {
@@ -108,8 +108,8 @@ inline py::tuple snapshot(const py::object& owner, const py::object& name) {
     Py_ssize_t i = 2;
     bool equal = true;
     each_value(PyTuple_GET_ITEM(fields, 0), PyTuple_GET_ITEM(fields, 1), [&](PyObject* value) {
-      equal = equal && i < size &&
-              (value == PyTuple_GET_ITEM(fields, i) || same(value, PyTuple_GET_ITEM(fields, i)));
+      PyObject* before = i < size ? PyTuple_GET_ITEM(fields, i) : nullptr;
+      equal = equal && (value == before || (before && same(value, before)));
       ++i;
     });
     if (!equal || i != size) return py::bool_(false);
