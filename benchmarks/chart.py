@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.harness import Score
+from benchmarks.harness import Score, milliseconds
 
 Results = dict[str, dict[str, Score]]
 
@@ -31,7 +31,7 @@ def draw(networks: Results, models: Results, path: Path) -> None:
             times = {who: score.seconds * 1e3 for who, score in reversed(scores.items())}
             colours = ["#1f6fb4" if who.startswith("needle") else "#b4b8bd" for who in times]
             bars = axes.barh(list(times), list(times.values()), color=colours)
-            axes.bar_label(bars, fmt="%.3g", padding=3)
+            axes.bar_label(bars, [milliseconds(scores[who]) for who in times], padding=3)
             axes.set(title=title, xticks=[], xlim=(0, 1.25 * max(times.values())))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
         strip.supxlabel(f"milliseconds {unit}; shorter is faster", size=10)

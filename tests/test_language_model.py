@@ -183,9 +183,7 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(run, path, tmp_path):
     before = saved.read_bytes()
     other.write_text(TEXT[::-1], encoding="utf-8")
     assert "made with text" in run(other, "--checkpoint", saved, fails=True)
-    assert "model GPT, not LSTM" in run(
-        path, "--checkpoint", saved, "--model", "lstm", fails=True
-    )
+    assert "model GPT, not LSTM" in run(path, "--checkpoint", saved, "--model", "lstm", fails=True)
     for flag in "--seed", "--batch", "--lr", "--decay-steps":
         assert f"made with {flag}" in run(path, "--checkpoint", saved, flag, 5, fails=True)
     assert saved.read_bytes() == before

@@ -47,7 +47,8 @@ def _find(folder: Path, stems: list[str], suffix: str, given: Path) -> Path:
             f"{folder} lacks a file of its set, all four of which must be in one folder; "
             f"tried {', '.join(names)}"
         )
-    if "idx1" in suffix and given.is_dir() and len(set(map(_checksum, found))) > 1:
+    are_rival_labels = "idx1" in suffix and len(found) > 1  # which tell sets apart, and are small
+    if are_rival_labels and given.is_dir() and len(set(map(_checksum, found))) > 1:
         examples = ", ".join(map(str, found))
         raise ValueError(f"{folder} holds sets that differ; choose by giving one file: {examples}")
 
