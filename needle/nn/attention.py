@@ -47,7 +47,8 @@ class Attention(AttentionWeights):
     after a block's last query are left out, which saves nearly half of the work.
     """
 
-    def formula(self, v: Tensor, q: Tensor, k: Tensor, *masks: Tensor) -> Tensor:
+    def formula(self, v: Tensor, *others: Any) -> Tensor:
+        q, k, *masks = others
         length = q.shape[-2]
         height = max(QUERIES_AT_ONCE, math.ceil(length / MAX_BLOCKS))
         if length <= height:
