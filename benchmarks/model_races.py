@@ -16,12 +16,14 @@ CONTESTANTS = {
 }
 
 
+def entry(who: str, sizes: Model) -> Entry:
+    module, *args = CONTESTANTS[who]
+    return Entry(module, "model_step", (sizes, *args))
+
+
 def race(sizes: Model, contestants: Iterable[str], rounds: int) -> dict[str, Score]:
     """Each race starts new processes, so that their peak memory is this model's."""
-    entries = {}
-    for who in contestants:
-        module, *args = CONTESTANTS[who]
-        entries[who] = Entry(module, "model_step", (sizes, *args))
+    entries = {who: entry(who, sizes) for who in contestants}
     with Arena(rounds) as arena:
         return arena.race(entries, LOSS_TOLERANCE)
 
@@ -65,10 +67,7 @@ def long_lstm(rounds: int) -> None:
     short, rows = LSTM(), []
     long = short._replace(length=10 * short.length)
     for who in "needle jit", "needle eager", "PyTorch":
-        module, *args = CONTESTANTS[who]
-        entries = {
-            str(sizes): Entry(module, "model_step", (sizes, *args)) for sizes in (short, long)
-        }
+        entries = {str(sizes): entry(who, sizes) for sizes in (short, long)}
         with Arena(rounds) as arena:
             first, second = arena.race(entries, tolerance=float("inf")).values()
         rows.append([who, milliseconds(first), milliseconds(second), speedup(first, [second])])

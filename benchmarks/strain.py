@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from benchmarks import model_races, races
-from benchmarks.harness import Arena, Entry, Score, memory, milliseconds, speedup, table
+from benchmarks.harness import Arena, Score, memory, milliseconds, speedup, table
 from benchmarks.models import MODELS
 from benchmarks.workloads import NETWORKS
 
@@ -68,15 +68,11 @@ def busy_core(rounds: int) -> None:
         print("\nA busy core: skipped, since this system cannot pin a process")
         return
     everyone, gpt = races.trainers(MLP, {}), MODELS["gpt"]
-    peers = {"PyTorch": ("with_torch", False), "JAX": ("jax_models",)}
     groups = {
         "mlp, 60 steps": [everyone[x] for x in ("needle jit", "PyTorch", "JAX scan")],
-        "gpt": [
-            Entry(str(module), "model_step", (gpt, *args))
-            for module, *args in (("with_needle", True), *peers.values())
-        ],
+        "gpt": [model_races.entry(x, gpt) for x in ("needle jit", "PyTorch", "JAX jit")],
     }
-    names, columns = ["needle jit", "needle jit, one thread", *peers], {}
+    names, columns = ["needle jit", "needle jit, one thread", "PyTorch", "JAX"], {}
     for title, (ours, *theirs) in groups.items():
         alone = ours._replace(environment={"NEEDLE_NUM_THREADS": "1"})
         entries = dict(zip(names, [ours, alone, *theirs], strict=True))

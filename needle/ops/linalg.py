@@ -19,9 +19,8 @@ class MatMul(KernelOp):
         a, b = arrays
         if a.ndim >= 2 == b.ndim and (dtype := a.dtype) is b.dtype and dtype.kind == "f":
             k, n = b.shape
-            if (
-                k == a.shape[-1] > 0
-            ):  # the commonest case, and quick enough to feel the checks below
+            # The commonest case, and quick enough to feel the checks below.
+            if k == a.shape[-1] > 0:
                 rows = a if a.ndim == 2 else device.reshape(a, (a.size // k, k))
                 out = device.empty((len(rows), n), dtype)
                 device.matmul(out, rows, b)
