@@ -8,8 +8,8 @@ from helpers import close, identical
 
 import needle as ndl
 from needle.backend import reference
-from needle.backend.steps import Buffer, Descent, Product, ref_to
-from needle.backend_cpu import native, plan
+from needle.backend.steps import Buffer, Call, Descent, Product, ref_to
+from needle.backend_cpu import native
 
 FLOATS = [np.dtype("float32"), np.dtype("float64")]
 DTYPES = [np.dtype(code) for code in "?bBhHiIlLfd"]
@@ -220,6 +220,7 @@ def test_a_descent_has_the_bits_of_a_product_and_a_map(dtype, rate_dtype, thread
         (130, 50, 200),
         (1024, 300, 70),
         (100, 900, 200),
+        (530, 70, 210),
         (200, 100, 3),
         (20, 800, 20),
         (3, 0, 5),
@@ -237,9 +238,25 @@ def test_a_descent_has_the_bits_of_a_product_and_a_map(dtype, rate_dtype, thread
         arrays = out, a, b, w, rate
         refs = [ref_to(array, buffer) for buffer, array in enumerate(arrays)]
         step = Product(*refs[:3], stored=False, descent=Descent(*refs[3:]))
-        assert plan([Buffer(ref, written=True) for ref in refs], [step])(arrays, None)
+        assert native.plan([Buffer(ref, written=True) for ref in refs], [step])(arrays, None)
         identical(w, expected)
     assert methods == {"by_columns", "by_rows", "by_terms", "by_scalars"}
+
+
+@pytest.mark.parametrize("n", [200, 257, 400, 1100])
+def test_columns_that_no_thread_owns_are_computed_once(n, threads):
+    rng = np.random.default_rng(0)
+    a, b, start = (rng.standard_normal(s, "f") for s in ((250, 300), (300, n), (250, n)))
+    product = np.empty_like(start)
+    threads(1)
+    native.matmul(product, a, b)
+    for count in 2, 3, 8:
+        threads(count)
+        arrays = np.empty_like(start), a, b, start.copy()
+        *factors, total = refs = [ref_to(array, buffer) for buffer, array in enumerate(arrays)]
+        step = Product(*factors, (Call("map", ("add", total, total, factors[0])),))
+        assert native.plan([Buffer(ref, written=True) for ref in refs], [step])(arrays, None)
+        identical(arrays[3], start + product)
 
 
 def test_a_long_product_stays_accurate():

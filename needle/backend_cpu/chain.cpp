@@ -37,10 +37,10 @@ Block tile_in(char* tiles, int slot, Index cols, Dtype dtype) {
 
 // Converts one value. The commonest case by far, a Python float or a learning rate in a float32
 // map, is not worth a call to a loop.
-Scalar in_lane_type(Dtype lane, Dtype dtype, Block value) {
-  if (lane == f32 && dtype == f64) return {.f32 = float(*reinterpret_cast<double*>(value.data))};
+Scalar in_lane_type(Dtype lane, Dtype dtype, char* value) {
+  if (lane == f32 && dtype == f64) return {.f32 = float(*reinterpret_cast<double*>(value))};
   Scalar result;
-  loops().to_lanes[lane][dtype](1, 1, block_of(result), value);
+  loops().to_lanes[lane][dtype](1, 1, block_of(result), {value, 0, 0});
   return result;
 }
 
@@ -142,7 +142,7 @@ void Map::plan(std::string_view name) {
   for (View& input : operands().subspan(1)) {
     broadcast(input, out());
     if (input.kind == View::scalar && input.dtype != lane) {
-      input.value = in_lane_type(lane, input.dtype, block_of(input.value));
+      input.value = in_lane_type(lane, input.dtype, block_of(input.value).data);
       input.dtype = lane;
     }
   }
@@ -193,12 +193,12 @@ void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Inde
         const Index down = view.strides[last - 1], along = view.strides[last];
         char* start = view.data(bases) + (outer ? view.offset_of(outer, last - 1) : 0);
         block = {start + row * down + col * along, rows == 1 ? 0 : down,
-                 cols == 1 ? size_of(view.dtype) : along};
+                 cols == 1 && (i == 0 || down) ? size_of(view.dtype) : along};
       }
       if (view.dtype == map.lane && (block.col == size || (i > 0 && block.col == 0))) continue;
 
       if (i > 0 && block.row == 0 && (block.col == 0 || cols == 1)) {
-        singles[i] = in_lane_type(map.lane, view.dtype, block);
+        singles[i] = in_lane_type(map.lane, view.dtype, block.data);
         block = block_of(singles[i]);
         continue;
       }

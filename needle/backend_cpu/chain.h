@@ -16,12 +16,12 @@ const MapOp& find_map_op(std::string_view name);
 
 // One elementwise op: views[0] = op(views[1], ...).
 struct Map {
-  View views[kMaxOperands];
   int count = 0;
   MapLoop loop;
   Dtype lane;
   int cost;
   bool is_copy;
+  View views[kMaxOperands];
 
   // Checks the operands, broadcasts them to the output's shape, and chooses the loop.
   void plan(std::string_view op);

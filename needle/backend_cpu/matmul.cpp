@@ -3,6 +3,7 @@
 // Operands are read where they lie, unless packing them into scratch memory will repay its cost.
 #include "matmul.h"
 
+#include <atomic>
 #include <utility>
 
 #include "memory.h"
@@ -13,9 +14,8 @@ namespace {
 
 using Range = Matmul::Range;
 
-constexpr Index kStrip = 24;  // rows: a whole number of tiles of 6 and of 8
-constexpr Index kTallestStrip = 5 * kStrip;
-constexpr Index kPackedRows = 4 * kStrip;  // of A, packed at a time
+constexpr Index kStrip = 24;                 // rows: a whole number of tiles of 6 and of 8
+constexpr Index kTallestStrip = 5 * kStrip;  // and the rows of A that are packed at a time
 // Of B, for each byte of a vector: wider vectors come with larger L2 caches. The rest is for A and
 // C.
 constexpr Index kBlockBytes = 6400;
@@ -30,6 +30,7 @@ constexpr Index kCachedBytes = 16 << 10;  // a C this small can stay in L1, and 
 // scattered rows do, so it takes more strips to repay, and so do panels of one line a row.
 constexpr Index kRowsToPackScatteredB = kStrip, kRowsToPackMisalignedB = 2 * kStrip;
 constexpr Index kRowsToPackThinPanels = 8 * kStrip;
+constexpr Index kPanelsToPackSpreadA = 8;
 
 // Part `part` of `parts` nearly equal shares of `whole`, cut at multiples of `unit`.
 Range share(Range whole, Index part, Index parts, Index unit) {
@@ -71,12 +72,6 @@ Block block_at(const View& matrix, Bases bases, Index row, Index col) {
   return {matrix.data(bases) + row * strides[0] + col * strides[1], strides[0], strides[1]};
 }
 
-// A narrow block takes taller strips, so that its tiles still repay the cost of a chain.
-Index strip_height(Index cols, bool wide_or_packed) {
-  if (wide_or_packed) return kStrip;
-  return std::min(kTallestStrip, kTileElements / (kStrip * cols) * kStrip);
-}
-
 }  // namespace
 
 // One product of a batch.
@@ -100,8 +95,8 @@ struct Matmul::Strip {
 };
 
 void Matmul::operator()(Bases bases) const {
-  if (out.size() == 0) return;
-  const Index batch = out.size() / (m * n), threads = threads_worth(batch);
+  if (batch == 0) return;
+  const Index threads = threads_worth();
   auto operands = [&](Index i) {
     return Operands{bases,
                     out.data(bases) + out.offset_of(i, batch_axes),
@@ -111,6 +106,8 @@ void Matmul::operator()(Bases bases) const {
   };
   if (slices > 1) {
     run_in_slices(operands(0), threads);
+  } else if (threads == 1) {
+    for (Index i = 0; i < batch; ++i) run_rectangle(operands(i), {0, m}, {0, n});
   } else if (batch >= threads) {
     parallel_range(batch, threads, [&](Index first, Index last) {
       for (Index i = first; i < last; ++i) run_rectangle(operands(i), {0, m}, {0, n});
@@ -143,21 +140,28 @@ void Matmul::run_in_slices(const Operands& at, Index threads) const {
   }
 }
 
-// Whichever way the vectors run, cuts fall between cache lines, if rows start at those.
+// Whichever way the vectors run, cuts fall between cache lines, if rows start at those. Threads
+// that finish their own rectangles take the columns that nobody owns, a few strips at a time.
 void Matmul::run_in_rectangles(const Operands& at, Index threads) const {
   const Index across = threads_across(threads), down = std::min(threads / across, m);
-  const Index line = kLine / size, parts = across * down;
+  const Index line = kLine / size, parts = across * down, owned = columns_to_own(across);
   const Index row_unit = method == by_rows ? line : 1,
               col_unit = c_row % kLine ? loop->lanes : line;
+  const Index bite = ceil_div(m, kBites * kStrip) * kStrip;
+  alignas(2 * kLine) std::atomic<Index> next_row = 0;
   const Paces paces(parts);
   paces.run([&](Index part) {
+    double done = 0;
+    auto run = [&](Range rows, Range cols) {
+      if (rows.size() && cols.size()) run_rectangle(at, rows, cols);
+      done += double(rows.size()) * cols.size();
+    };
     const Index top = part - part % down, end = top + down;  // the parts with the same columns
-    const Range rows =
-        between(m, paces.before(part, top, end), paces.before(part + 1, top, end), row_unit);
-    const Range cols =
-        between(n, paces.before(top, 0, parts), paces.before(end, 0, parts), col_unit);
-    if (rows.size() && cols.size()) run_rectangle(at, rows, cols);
-    return double(rows.size()) * cols.size();
+    run(between(m, paces.before(part, top, end), paces.before(part + 1, top, end), row_unit),
+        between(owned, paces.before(top, 0, parts), paces.before(end, 0, parts), col_unit));
+    for (Index row; owned < n && (row = next_row.fetch_add(bite, std::memory_order_relaxed)) < m;)
+      run({row, std::min(m, row + bite)}, {owned, n});
+    return done;
   });
 }
 
@@ -189,7 +193,7 @@ void Matmul::run_block(const Operands& at, Range rows, Range cols, Range terms) 
 
   Strip strip;
   strip.terms = terms;
-  strip.packed = scattered_a() && panels.size() > 1;  // one panel would read the copy just once
+  strip.packed = worth_packing_a(panels.size());
   locate_terms(strip);
 
   const std::size_t together = kMaxPanelBytes / (panel_width() * size);
@@ -201,6 +205,20 @@ void Matmul::run_block(const Operands& at, Range rows, Range cols, Range terms) 
     for (std::size_t first = 0; first < panels.size(); first += together)
       multiply(at, strip, panels.subspan(first, std::min(together, panels.size() - first)));
   }
+}
+
+// A taller strip uses each panel more often, but the maps that follow need it to fit a scratch
+// tile.
+Index Matmul::strip_height(Index cols, bool wide_or_packed) const {
+  if (then.empty()) return kTallestStrip;
+  if (wide_or_packed) return kStrip;
+  return std::min(kTallestStrip, kTileElements / (kStrip * cols) * kStrip);
+}
+
+// One panel would read the copy just once. Terms that are only fairly far apart take many to repay.
+bool Matmul::worth_packing_a(Index panels) const {
+  if (scattered_a()) return panels > 1;
+  return spread_a() && then.empty() && panels > kPanelsToPackSpreadA;
 }
 
 bool Matmul::worth_packing_b(const Operands& at, Range rows) const {
@@ -243,15 +261,15 @@ void Matmul::locate_rows(const Operands& at, Range block_rows, Strip& strip) con
     strip.data = at.a;
     return tabulate(strip.row_offsets, a_rows, strip.rows);
   }
-  const Index row = strip.rows.first, within = (row - block_rows.first) % kPackedRows;
+  const Index row = strip.rows.first, within = (row - block_rows.first) % kTallestStrip;
   const Index depth = strip.terms.size(), stride = packed_stride(depth * size);
   const Index down = a_rows.strides[0], along = a_cols.strides[0];
-  char* packed = scratch(Scratch::packed_a, kPackedRows * stride);
+  char* packed = scratch(Scratch::packed_a, kTallestStrip * stride);
   if (within == 0)
-    loop->pack(std::min(kPackedRows, block_rows.last - row), depth, {packed, stride, size},
+    loop->pack(std::min(kTallestStrip, block_rows.last - row), depth, {packed, stride, size},
                {at.a + row * down + strip.terms.first * along, down, along});
   strip.data = packed;
-  for (Index i = 0; i < kStrip; ++i) strip.row_offsets[i] = (within + i) * stride;
+  for (Index i = 0; i < strip.rows.size(); ++i) strip.row_offsets[i] = (within + i) * stride;
 }
 
 // Hands a strip and some panels to the SIMD tiles, which compute to = addend + scale A B. C holds
@@ -261,22 +279,15 @@ void Matmul::multiply(const Operands& at, const Strip& strip, std::span<const Pa
   const Range rows = strip.rows, cols{panels.front().cols.first, panels.back().cols.last};
   const bool first_layer = strip.terms.first == at.terms.first;
   const bool last_layer = strip.terms.last == at.terms.last;
-  const Block sums_so_far = c_block(at, rows.first, cols.first);
-  PanelProduct product{.rows = rows.size(),
-                       .cols = 0,
-                       .depth = strip.terms.size(),
-                       .a = strip.data,
-                       .a_rows = strip.row_offsets,
-                       .a_cols = strip.term_offsets,
-                       .b = {},
-                       .addend = first_layer ? Block{} : sums_so_far,
-                       .to = sums_so_far};
+  PanelProduct product;
+  product.rows = rows.size(), product.depth = strip.terms.size();
+  product.a = strip.data, product.a_rows = strip.row_offsets, product.a_cols = strip.term_offsets;
+  product.addend = first_layer ? Block{} : c_block(at, rows.first, cols.first);
+  product.to = last_layer ? destination(at, rows.first, cols) : c_block(at, rows.first, cols.first);
   if (descent) {
     const auto& [weights, rate] = *descent;
     product.to = product.addend = block_at(weights, at.bases, rows.first, cols.first);
     product.scale = -*reinterpret_cast<const double*>(rate.data(at.bases));
-  } else if (last_layer) {
-    product.to = destination(at, rows.first, cols);
   }
   Block wanted[1 + kMaxFollowers];  // what the tiles will write, and what the maps will then use
   std::size_t count = 0;
@@ -287,6 +298,10 @@ void Matmul::multiply(const Operands& at, const Strip& strip, std::span<const Pa
         wanted[count++] = block_at(view, at.bases, rows.first, cols.first);
   }
   product.wanted = {wanted, count};
+  // The tiles ask for the line where each of their rows ends. It may start in the one before.
+  for (const Block& block : product.wanted)
+    if ((reinterpret_cast<std::intptr_t>(block.data) | block.row) % kLine)
+      for (Index r = 0; r < rows.size(); ++r) __builtin_prefetch(block.data + r * block.row);
   for (const Panel& panel : panels) {
     product.cols = panel.cols.size(), product.b = panel.b;
     loop->multiply(product);

@@ -69,11 +69,13 @@ class Matmul {
   bool suits_rows() const;
   Method choose_method() const;
   Index choose_slices() const;
-  Index threads_worth(Index batch) const;
+  Index threads_worth() const;
   Index threads_across(Index threads) const;
+  Index columns_to_own(Index across) const;
   static bool scatters(Index stride);
 
   bool plain_a() const { return a_rows.ndim == 1 && a_cols.ndim == 1; }
+  bool spread_a() const;
   bool scattered_a() const;
   Index layer_depth() const;
   Index panel_width() const { return loop->panel_vectors * loop->lanes; }
@@ -89,6 +91,8 @@ class Matmul {
   void run_by_rows(const Operands& at, Range rows) const;
   void run_by_columns(const Operands& at, Range rows, Range cols) const;
   void run_block(const Operands& at, Range rows, Range cols, Range terms) const;
+  Index strip_height(Index cols, bool wide_or_packed) const;
+  bool worth_packing_a(Index panels) const;
   bool worth_packing_b(const Operands& at, Range rows) const;
   void cut_panels(const Operands& at, Range cols, Range terms, bool pack,
                   std::span<Panel> panels) const;
@@ -101,10 +105,11 @@ class Matmul {
 
   View out, a, b;
   int batch_axes;
-  Index m, n, k;
-  Index all_rows;       // of the product that this one is a part of
-  Index size;           // of an element
-  Axes a_rows, a_cols;  // several axes each, if A is a convolution's windows
+  Index batch = 0, m, n, k;
+  double multiply_adds = 0;  // in vectors, for one product of the batch
+  Index all_rows;            // of the product that this one is a part of
+  Index size;                // of an element
+  Axes a_rows, a_cols;       // several axes each, if A is a convolution's windows
   Index b_row, b_col, c_row;
   const MatmulLoops* loop;
   Method method = by_scalars;

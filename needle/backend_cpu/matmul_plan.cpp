@@ -38,7 +38,9 @@ constexpr Index kMemoryBoundSide = 4;
 constexpr double kMapElementsPerMultiplyAdd = 4;  // a map also loads and stores each vector
 constexpr Index kTermsPerVisit = 16;              // turns multiply-adds into a Step's unit of work
 // Each thread reads all of its rows of A, and should have this many panels to use them on.
-constexpr Index kMinPanelsPerThread = 2;
+constexpr Index kMinPanelsPerThread = 2, kManyPanels = 16;
+// Panels are shared by their rows only if there are a few strips, each worth taking from a queue.
+constexpr Index kMinRowsToShare = 48, kMinColumnWorkToShare = 1 << 15;
 
 constexpr Index kPage = 4096;
 constexpr Index kCrowdingStride = 1024;  // its multiples reach only 4 of an L1 cache's 64 sets
@@ -70,7 +72,11 @@ Matmul::Matmul(const View& out, const View& a, const View& b, Index parts) : out
   require(empty || n == 1 || out.strides[col] == size,
           "matmul: the output's rows must be contiguous");
   require(loop->multiply || plain_a(), "matmul: integer operands must be plain matrices");
-  if (!empty) method = choose_method(), slices = choose_slices();
+  if (empty) return;
+  batch = out.size() / (m * n), method = choose_method(), slices = choose_slices();
+  const Index rows = std::max(m, kMemoryBoundSide);
+  const Index cols = std::max(n, method == by_columns ? loop->lanes : kMemoryBoundSide);
+  multiply_adds = double(rows) * cols * k / (method == by_scalars ? 1 : loop->lanes);
 }
 
 void Matmul::follow_with(std::vector<Map> maps, bool store) {
@@ -114,9 +120,13 @@ bool Matmul::scatters(Index stride) {
   return std::abs(stride) >= kPage || (stride != 0 && stride % kCrowdingStride == 0);
 }
 
+// Whether only a few terms of a row of A lie in each page.
+bool Matmul::spread_a() const {
+  return plain_a() && std::abs(a_cols.strides[0]) >= kCrowdingStride;
+}
+
 bool Matmul::scattered_a() const {
-  const Index stride = std::abs(a_cols.strides[0]);
-  return plain_a() && (scatters(stride) || (stride >= kCrowdingStride && k > kPackedDepth));
+  return spread_a() && (scatters(a_cols.strides[0]) || k > kPackedDepth);
 }
 
 // Where each term takes a cache line of its own in A, a deep layer would not stay in L1.
@@ -140,8 +150,8 @@ bool Matmul::suits_terms() const {
 
 bool Matmul::suits_rows() const {
   const bool a_transposed = a_rows.strides[0] == size, c_contiguous = c_row == n * size;
-  return is_narrow() && a_transposed && c_contiguous && all_rows >= kMinRowsInLanes &&
-         k >= kMinTermsToTransposeC;
+  return is_narrow() && a_transposed && c_contiguous &&
+         all_rows >= std::min(kMinRowsInLanes, n * loop->lanes) && k >= kMinTermsToTransposeC;
 }
 
 Matmul::Method Matmul::choose_method() const {
@@ -169,10 +179,7 @@ double Matmul::work() const {
   return double(out.size()) * (k / (method == by_scalars ? 1 : kTermsPerVisit) + 1);
 }
 
-Index Matmul::threads_worth(Index batch) const {
-  const Index rows = std::max(m, kMemoryBoundSide);
-  const Index cols = std::max(n, method == by_columns ? loop->lanes : kMemoryBoundSide);
-  const double multiply_adds = double(rows) * cols * k / (method == by_scalars ? 1 : loop->lanes);
+Index Matmul::threads_worth() const {
   const double map_elements = double(m) * n * (descent ? 1 : then.size());
   return threads_for(batch * (multiply_adds + map_elements / kMapElementsPerMultiplyAdd), kGrain);
 }
@@ -188,6 +195,16 @@ Index Matmul::threads_across(Index threads) const {
   Index across = std::clamp<Index>(most, 1, threads);
   while (threads % across) --across;
   return across;
+}
+
+// One panel more or less counts where each thread has few. Then each owns as many as the others,
+// and those left over go to whoever is free. Each bite of those reads B again, so it must need no
+// packing.
+Index Matmul::columns_to_own(Index across) const {
+  const Index panels = ceil_div(n, panel_width());
+  const bool repays = m >= kMinRowsToShare && m * k >= kMinColumnWorkToShare && b_col == size;
+  if (across == 1 || panels >= kManyPanels * across || !repays) return n;
+  return (panels - 1) / across * across * panel_width();
 }
 
 }  // namespace needle

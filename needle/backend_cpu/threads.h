@@ -6,6 +6,7 @@
 namespace needle {
 
 constexpr int kMaxThreads = 256;
+constexpr Index kBites = 16;  // into which work is cut, for threads to help each other with
 
 int thread_count();
 void set_thread_count(int count);
@@ -56,7 +57,6 @@ template <class Task>
 void parallel_range(Index count, Index parts, const Task& task) {
   parts = std::min(parts, count);
   if (parts <= 1) return task(0, count);
-  constexpr Index kBites = 16;
   struct alignas(128) Share {
     Index next;
   } shares[kMaxThreads];

@@ -95,7 +95,6 @@ void multiply(const PanelProduct& p) {
     const Index left = p.rows - row;
     // Two middling tiles are faster than a full one and a sliver.
     const Index rows = left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
-    // Where rows straddle cache lines, the panel before has asked for the first of each two.
     for (const Block& block : p.wanted)
       for (Index at = vectors * kVectorBytes - 1; at >= 0; at -= 64) {
         const char* line = block.data + row * block.row + at;
@@ -158,7 +157,7 @@ NEEDLE_INLINE void pack_square(Index rows, Index cols, Index room, Block to, Blo
 template <class T>
 void pack(Index rows, Index cols, Block to, Block from) {
   using V = Vec<T>;
-  constexpr Index lanes = kLanes<T>;
+  constexpr Index lanes = kLanes<T>, kRowsAhead = 16;
   auto room = [&](Index c) { return std::min(lanes, to.row / kSize<T> - c); };
   if (from.row == kSize<T> && from.col != kSize<T>) {
     for (Index c = 0; c < cols; c += lanes)
@@ -178,7 +177,8 @@ void pack(Index rows, Index cols, Block to, Block from) {
     Index c = 0;
     if (from.col == kSize<T>)
       for (; c + lanes <= cols; c += lanes) {
-        __builtin_prefetch(from.data + 8 * from.row + c * kSize<T>);
+        // Its last byte: if a row straddles lines, the panel before has fetched the first.
+        __builtin_prefetch(from.data + kRowsAhead * from.row + (c + lanes) * kSize<T> - 1);
         store(to.data + c * kSize<T>, load<V>(from.data + c * kSize<T>));
       }
     for (; c < cols; c += lanes)

@@ -60,7 +60,7 @@ struct Extreme {
   static Vec<T> pick(Vec<T> a, Vec<T> b) { return Largest ? maximum(a, b) : minimum(a, b); }
   void add(Vec<T> x) { best = pick(best, x); }
   void write(T* to) const { store(to, best); }
-  T combined() const { return across_lanes(best, pick)[0]; }
+  T combined() const { return across_lanes(best, pick); }
 };
 
 // The first largest value, or the first NaN.
@@ -82,7 +82,7 @@ struct Argmax {
     std::memcpy(to, &wide, sizeof wide);
   }
   Index combined() const {
-    const T top = across_lanes(best, [](V a, V b) { return maximum(a, b); })[0];
+    const T top = across_lanes(best, [](V a, V b) { return maximum(a, b); });
     Index first = kHighest<Index>;
     for (Index i = 0; i < kLanes<T>; ++i)
       if (best[i] == top || best[i] != best[i])

@@ -186,22 +186,32 @@ NEEDLE_INLINE V zip(V a, V b) {
   return zip<Half>(a, b, std::make_index_sequence<kLanes<Lane<V>>>{});
 }
 
-// Combines all of v's lanes with f, and leaves the result in every lane.
-template <class V, class F>
-NEEDLE_INLINE V across_lanes(V v, F f) {
-#pragma GCC unroll 4
-  for (Index n = 1; n < kLanes<Lane<V>>; n *= 2) v = f(zip<0>(v, v), zip<1>(v, v));
-  return v;
+// Each lane changes places with the one that is `Distance` away.
+template <int Distance, class V, std::size_t... I>
+NEEDLE_INLINE V swapped(V v, std::index_sequence<I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, v, (I ^ Distance)...);
+#else
+  return __builtin_shuffle(v, Bits<V>{(I ^ Distance)...});
+#endif
+}
+
+// Combines all of v's lanes with f.
+template <class V, int Distance = kLanes<Lane<V>> / 2, class F>
+NEEDLE_INLINE Lane<V> across_lanes(V v, F f) {
+  v = f(v, swapped<Distance>(v, std::make_index_sequence<kLanes<Lane<V>>>{}));
+  if constexpr (Distance > 1) return across_lanes<V, Distance / 2>(v, f);
+  return v[0];
 }
 
 template <class V>
 NEEDLE_INLINE bool any(V mask) {
-  return across_lanes(mask, [](V a, V b) { return a | b; })[0];
+  return across_lanes(mask, [](V a, V b) { return a | b; });
 }
 
 template <class V>
 NEEDLE_INLINE Lane<V> sum_lanes(V v) {
-  return across_lanes(v, [](V a, V b) { return a + b; })[0];
+  return across_lanes(v, [](V a, V b) { return a + b; });
 }
 
 }  // namespace
