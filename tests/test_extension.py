@@ -2,6 +2,7 @@
 
 import _thread
 import collections
+import itertools
 import random
 import signal
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 from needle.backend import reference
 from needle.backend.steps import Buffer, Call, Callback, Chain, Descent, Product, Ref, Tile, ref_to
-from needle.backend_cpu import native, plan
+from needle.backend_cpu import native
 
 ERRORS = (TypeError, ValueError, IndexError, RuntimeError, MemoryError, OverflowError)
 JUNK = [
@@ -149,7 +150,7 @@ def test_programs_with_corrupted_descriptions():
         ],
     ]
     seconds = []
-    assert plan(*description)(arrays, seconds)
+    assert native.plan(*description)(arrays, seconds)
     assert (arrays[4] == -140).all() and len(seconds) == 5
     rng, outcomes = random.Random(0), collections.Counter()
     for _ in range(8000):
@@ -157,7 +158,7 @@ def test_programs_with_corrupted_descriptions():
         if (
             isinstance(broken, list)
             and len(broken) == 2
-            and (program := attempt(outcomes, plan, *broken))
+            and (program := attempt(outcomes, native.plan, *broken))
         ):
             attempt(
                 outcomes, program, arrays if rng.random() < 0.8 else corrupted(rng, arrays), None
@@ -166,22 +167,33 @@ def test_programs_with_corrupted_descriptions():
 
 
 def test_a_program_refuses_junk_and_untyped_records():
-    program = plan([], [])
+    program = native.plan([], [])
     for arguments in [(), ((),), ((), None, None), ([], None), *(((x,), None) for x in JUNK)]:
         with pytest.raises((TypeError, ValueError)):
             program(*arguments)
     with pytest.raises(TypeError, match="expected a Buffer, not tuple"):
-        plan([(Ref(0, 0, (), (), F), True)], [])
+        native.plan([(Ref(0, 0, (), (), F), True)], [])
 
 
 def test_a_program_declines_other_layouts_and_overlaps():
     x, y = np.ones(4, F), np.zeros(4, F)
     (source, target), buffers = described(x, y)
-    program = plan(buffers, [Chain((map_("negate", target, source),))])
+    program = native.plan(buffers, [Chain((map_("negate", target, source),))])
     for other in x, y[:3], y[::-1], y.astype("d"):
         assert program((x, other), None) is False
     assert (x == 1).all() and not y.any()
     assert program((x, y), None) is True and (y == -1).all()
+
+
+def test_an_overlap_is_found_however_the_arrays_lay_before():
+    memory = np.zeros(12, F)
+    parts = [memory[i : i + 4] for i in range(9)]
+    (a, b, out), buffers = described(*parts[::4])
+    buffers[:2] = Buffer(a, written=False), Buffer(b, written=False)
+    program = native.plan(buffers, [Chain((map_("add", out, a, b),))])
+    for i, j, k in itertools.product(range(9), repeat=3):
+        are_apart = min(abs(i - k), abs(j - k)) >= 4
+        assert program((parts[i], parts[j], parts[k]), None) is are_apart
 
 
 def test_an_interrupt_leaves_a_replay_part_way_and_the_next_runs_whole():
@@ -192,7 +204,7 @@ def test_an_interrupt_leaves_a_replay_part_way_and_the_next_runs_whole():
     # during the replay, and nothing but the replay's own check can notice the signal.
     ctrl_c = Callback(_thread.interrupt_main, signal_number, ())
     bump = Chain((map_("add", counter, counter, 1),))
-    program = plan(buffers, [ctrl_c, *[Product(out, w, w), bump] * products])
+    program = native.plan(buffers, [ctrl_c, *[Product(out, w, w), bump] * products])
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -209,7 +221,7 @@ def test_an_interrupt_leaves_a_replay_part_way_and_the_next_runs_whole():
 def test_calls_keep_no_references():
     dtype, x = np.dtype("f", metadata={}), np.ones(4, F)
     (ref,), buffers = described(x)
-    program = plan(buffers, [Callback(len, ref._replace(dtype=dtype), ())])
+    program = native.plan(buffers, [Callback(len, ref._replace(dtype=dtype), ())])
     before = sys.getrefcount(dtype), sys.getrefcount(x)
     for _ in range(10):
         native.map("add", native.empty((4,), dtype), x, x)

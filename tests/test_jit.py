@@ -365,6 +365,57 @@ def test_a_batch_that_is_unlike_the_last_is_noticed():
         f(ndl.ones(2, device="cpu_numpy"))
 
 
+def test_which_tensors_a_batch_is_made_of_is_noticed():
+    w = ndl.ones(2)
+    f = ndl.jit(lambda x, y: x + y + 10 * (x is y) + 100 * (x is w))
+    a = ndl.full(2, 2.0)
+    for args, expected in [((a, a), 14), ((w, a), 103), ((a, a.detach()), 4), ((a, w), 3)]:
+        for _ in range(4):
+            assert f(ndl.ones(2), ndl.zeros(2)).tolist() == [1, 1]
+        assert f(*args).tolist() == [expected] * 2
+
+
+def test_a_recording_with_one_array_in_two_places_is_no_short_cut():
+    w, a = ndl.ones(2), ndl.full(2, 2.0)
+    f = ndl.jit(lambda x, y: x - y + w)
+    for first, second in (a, a.detach()), (w.detach(), a):
+        for _ in range(4):
+            f(first, second)
+        assert f(ndl.full(2, 7.0), ndl.full(2, 3.0)).tolist() == [5, 5]
+
+
+def test_a_mode_that_changes_between_like_batches_is_noticed():
+    w = leaf([1, 1])
+    f = ndl.jit(lambda x: (x * w).sqrt())
+    with ndl.no_grad():
+        for _ in range(4):
+            f(ndl.ones(2))
+    assert f(ndl.ones(2)).requires_grad
+    for _ in range(4):
+        f(ndl.ones(2))
+    with ndl.detect_anomaly(), pytest.raises(FloatingPointError):
+        f(-ndl.ones(2))
+
+
+@pytest.mark.parametrize("zeroes", [False, True])
+def test_a_gradient_from_between_like_batches_is_used(zeroes):
+    w = nn.Parameter(ndl.zeros(2))
+    optimizer = optim.SGD([w], lr=1)
+
+    @ndl.jit
+    def step(x):
+        (x * w).sum().backward()
+        optimizer.step()
+        if zeroes:
+            optimizer.zero_grad()
+
+    for _ in range(6):
+        step(ndl.ones(2))
+    (10 * w).sum().backward()
+    step(ndl.ones(2))
+    assert w.tolist() == [-17, -17] and step.counts["replayed"] > 1
+
+
 def test_methods_and_nested_functions():
     class Model(nn.Module):
         def __init__(self, k):

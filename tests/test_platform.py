@@ -172,7 +172,7 @@ def replay(a, b):
     arrays = ndl.zeros(len(a), b.shape[1]).cached_data, a.cached_data, b.cached_data
     refs = [ref_to(array, i) for i, array in enumerate(arrays)]
     buffers = [Buffer(ref, written=ref is refs[0]) for ref in refs]
-    ndl.backend_cpu.plan(buffers, [Product(*refs)])(arrays, None)
+    ndl.backend_cpu.native.plan(buffers, [Product(*refs)])(arrays, None)
 
 def interrupt(*_):
     print((a @ a.T).sum().item() == total)

@@ -7,14 +7,15 @@ from typing import TypeAlias
 
 from needle.backend import host, reference
 from needle.backend.device import Device
-from needle.backend_cpu import extension, native, plan
+from needle.backend_cpu import extension, native
 
 DeviceLike: TypeAlias = Device | str | None
 
 _NUMPY = Device("cpu_numpy", reference, host)
-DEVICES = {"cpu": Device("cpu", native, host, plan) if native else _NUMPY, "cpu_numpy": _NUMPY}
+_CPU = Device("cpu", native, host, native.plan) if native else _NUMPY
+DEVICES = {"cpu": _CPU, "cpu_numpy": _NUMPY}
 if native:
-    DEVICES["cpu"].apply = native.hasten_apply(DEVICES["cpu"].apply)  # type: ignore[method-assign]
+    _CPU.apply = native.hasten_apply(_CPU.apply)  # type: ignore[method-assign]
 
 
 def device(name: DeviceLike = None) -> Device:

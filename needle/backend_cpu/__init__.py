@@ -1,23 +1,11 @@
 """The C++ backend. Importing it chooses an instruction set and a number of threads."""
 
 import os
-from collections.abc import Sequence
 
-from needle.backend.steps import Buffer, Program, Step
 from needle.backend_cpu import extension
 from needle.backend_cpu.cores import MAX_THREADS, requested_threads, usable_cores
 
 native = extension.load()  # None if needle was installed without a compiler
-
-
-def plan(buffers: Sequence[Buffer], steps: Sequence[Step]) -> Program:
-    """Check and plan the steps once, and return a function that runs them on given arrays."""
-    program: Program = native.plan(buffers, steps)
-    if not buffers or not buffers[-1].is_scratch:
-        return program
-    # Each run gets its own, so that runs can overlap and an idle program holds no memory.
-    shape, dtype = buffers[-1].layout.shape, buffers[-1].layout.dtype
-    return lambda arrays, seconds: program((*arrays, native.empty(shape, dtype)), seconds)
 
 
 def set_num_threads(count: int) -> None:

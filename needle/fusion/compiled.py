@@ -72,7 +72,7 @@ class Compiled:
 
     def __init__(self, trace: Trace, inputs: Sequence[int], visible: Iterable[Ref]) -> None:
         self.device, self.layouts = device, layouts = trace.device, trace.layouts
-        self.fixed, given = list(trace.fixed.values()), [*trace.fixed, *inputs]
+        self.fixed, given = tuple(trace.fixed.values()), [*trace.fixed, *inputs]
         results = sorted({ref.buffer for ref in visible} - set(given))
         self.allocations = [(layouts[b].shape, layouts[b].dtype) for b in results]
         self.slots = {buffer: slot for slot, buffer in enumerate(given + results)}

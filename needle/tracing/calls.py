@@ -35,6 +35,12 @@ class Arguments:
         by_position = tuple(map(self._describe, args))
         self.signature: Signature = by_position, self._describe(kwargs) if kwargs else None
 
+    @property
+    def repeats_an_array(self) -> bool:
+        """Whether two of the tensors have the very same array."""
+        arrays = [id(x._array) for x in self.tensors if isinstance(x, Tensor)]
+        return len(set(arrays)) < len(arrays)
+
     def _describe(self, value: Any) -> Any:
         position = len(self.tensors)
         if isinstance(value, Tensor):

@@ -25,7 +25,7 @@ from needle.autograd import Tensor
 from needle.backend_cpu import native
 from needle.tracing import purity
 
-ALL, LENGTH = None, ...  # in the place of a name, for `native.snapshot`
+ALL, LENGTH, CLASS = None, ..., type  # in the place of a name, for `native.snapshot`
 UNKNOWN: Any = object()  # the result of a look-up that Python code or an error would decide
 
 _NO_ATTRIBUTES: Any = MappingProxyType({})
@@ -173,7 +173,7 @@ class Guards:
         if is_outside and own is not _NO_ATTRIBUTES:
             self.watch(own, (name,))  # which would hide the class's
         if is_outside:
-            self.watch(owner, "__class__")
+            self.watch(owner, CLASS)
         self.watch(kind, name)
         if member is UNKNOWN:  # so a `__getattr__` may get the whole object
             self.let_loose(owner)
@@ -256,7 +256,7 @@ class Guards:
         if _has_attributes(value):
             self._objects.append(value)
             if not isinstance(value, Tensor | ModuleType | FunctionType | type):
-                self.watch(value, "__class__")
+                self.watch(value, CLASS)
             for name, assigned in list(self._strays):
                 self._try_attribute(value, name, assigned)
             if self._reflective:

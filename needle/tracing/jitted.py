@@ -10,6 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 from needle.autograd import Tensor, writes
 from needle.autograd.modes import mode
 from needle.backend import Device, devices
+from needle.backend_cpu import native
 from needle.tracing import audit
 from needle.tracing.calls import Arguments, Signature
 from needle.tracing.differentiable import Replayed, is_differentiable
@@ -18,7 +19,7 @@ from needle.tracing.placing import device_near
 from needle.tracing.reads import Reads
 from needle.tracing.recording import QUIETLY, Recording
 from needle.tracing.replay import DECLINED, Replay, without_graph
-from needle.tracing.variants import Variant
+from needle.tracing.variants import ShortCut, Variant
 from needle.utils import trees
 
 MAX_RECORDINGS = 128
@@ -51,7 +52,7 @@ class Jitted(Generic[P, R]):
     def __init__(self, function: Callable[P, R]) -> None:
         self.counts = dict.fromkeys(("recorded", "audited", "replayed", "eager"), 0)
         self._variants: dict[Signature, list[Variant]] = {}
-        self._steady: Variant | None = None
+        self._short_cut: ShortCut | None = None
         self._misses = self._rest_until = self._unsettled = 0
         self._warned = False
         functools.update_wrapper(self, function, updated=())
@@ -89,10 +90,12 @@ class Jitted(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # A training loop passes batches like the last, and a small step cannot afford a look-up.
-        steady = self._steady
-        if steady and not kwargs and (result := steady.run_if_steady(args)) is not DECLINED:
-            self.counts["replayed"] += 1
-            return result
+        if (short_cut := self._short_cut) is not None and not kwargs:
+            terms, replay = short_cut
+            batches = native.admit(args, terms)
+            if batches is not None and (result := replay(args, batches)) is not DECLINED:
+                self.counts["replayed"] += 1
+                return result
         if self.counts["eager"] < self._rest_until or mode.every_op:
             if not kwargs and _NEED_NO_CONVERTING.issuperset(map(type, args)):
                 self.counts["eager"] += 1
@@ -112,13 +115,13 @@ class Jitted(Generic[P, R]):
         if variant and variant.replay:
             if (result := variant.run(call.tensors)) is not DECLINED:
                 self.counts["replayed"] += 1
-                self._misses, self._steady = 0, variant if variant.is_steady(call) else None
+                self._misses, self._short_cut = 0, variant.short_cut(call)
                 return result
         elif (
             variant is None or variant.recording.refusal is None
         ) and self._can_afford_to_record():
             return self._record(call, signature, variant)
-        self._misses, self._steady = self._misses + 1, None
+        self._misses, self._short_cut = self._misses + 1, None
         if self._misses >= MAX_MISSES:
             self._rest()
             if variant is None:
@@ -179,7 +182,7 @@ class Jitted(Generic[P, R]):
         if changed:
             return result
         if recording.refusal is None and earlier:
-            variant.replay = Replay(recording)
+            variant.replay = Replay(recording, variant.known)
         self._remember(signature, variant, earlier)
         if recording.refusal is not None:
             self._warn(recording.refusal)

@@ -1,9 +1,8 @@
 """Compiles a recording, and runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import starmap
 from typing import Any
-
-import numpy as np
 
 from needle.autograd import Tensor, spent, writes
 from needle.autograd.modes import mode
@@ -12,7 +11,7 @@ from needle.autograd.tensor import wrap
 from needle.backend import Array
 from needle.backend.steps import Ref
 from needle.fusion.compiled import Compiled
-from needle.tracing.outcomes import Effect, Given, Made, descriptions, rebuild, tensor_of
+from needle.tracing.outcomes import Effect, Given, Input, Made, descriptions, rebuild, tensor_of
 from needle.tracing.recording import Recording
 
 DECLINED: Any = object()
@@ -34,6 +33,16 @@ def _refs(value: Any) -> list[Ref]:
     return [value] if isinstance(value, Ref) else []
 
 
+def _arrays(inputs: Sequence[Input], arguments: Sequence[Any]) -> tuple[Array, ...]:
+    arrays = []
+    for owner, of_grad, _ in inputs:
+        source = tensor_of(owner, arguments)
+        if of_grad:
+            source = source._grad
+        arrays.append(source._array if isinstance(source, Tensor) else source)
+    return tuple(arrays)
+
+
 def _is_constant(effect: Effect) -> bool:
     return isinstance(effect.owner, Tensor) and type(effect.value) not in (Made, Given, Ref)
 
@@ -41,12 +50,13 @@ def _is_constant(effect: Effect) -> bool:
 class Replay(Compiled):
     """A recording's program, and what the call does besides: its effects and its result."""
 
-    def __init__(self, recording: Recording) -> None:
-        self.result = recording.result
+    def __init__(self, recording: Recording, known: Collection[Tensor] = ()) -> None:
+        self.result, self.known = recording.result, known  # the tensors that it reads from outside
         # The commonest effect, using up a parameter's gradient, needs nothing from the run.
         self.constant_effects = [x for x in recording.effects if _is_constant(x)]
         self.effects = [x for x in recording.effects if not _is_constant(x)]
-        self.inputs = [(owner, of_grad) for owner, of_grad, _ in recording.inputs]
+        count = sum(type(x.owner) is int and not x.of_grad for x in recording.inputs)
+        self.given, self.others = recording.inputs[:count], recording.inputs[count:]
         self.stepped = recording.stepped
         inputs = [x.layout.buffer for x in recording.inputs]
         visible = [*descriptions(self.result), *(effect.value for effect in self.effects)]
@@ -57,24 +67,24 @@ class Replay(Compiled):
             writes.share_stamp(recording.fixed[buffer], self.device, self.stamp, self)
         self.written_inputs = [self.slots[b] for b in inputs if b in self.written]
 
-    def run(self, arguments: Sequence[Any], is_steady: bool = False) -> Any:
+    def run(self, arguments: Sequence[Any], batches: tuple[Array, ...] | None = None) -> Any:
         """Return DECLINED, having done nothing, if a layout differs or written memory overlaps.
 
-        In a steady state, the constant effects of the last run still stand.
+        `batches` are given in a steady state, where the last run's constant effects still stand.
         """
-        arrays = self.fixed.copy()
-        for owner, of_grad in self.inputs:
-            source: Any = arguments[owner] if type(owner) is int else owner
-            if of_grad:
-                source = source._grad
-            arrays.append(source if type(source) is np.ndarray else source._array)
-        for shape, dtype in self.allocations:
-            arrays.append(self.device.empty(shape, dtype))
+        if writes.followed:
+            tensors = [x for x in (*arguments, *self.known) if isinstance(x, Tensor)]
+            writes.check_current("jit", tensors)
+        arrays = self.fixed + (_arrays(self.given, arguments) if batches is None else batches)
+        if self.others:
+            arrays += _arrays(self.others, arguments)
+        if self.allocations:
+            arrays += tuple(starmap(self.device.empty, self.allocations))
 
         seconds: list[float] | None = [] if mode.listeners else None
         ran = True  # if it raises, it may have run in part
         try:
-            ran = self.program(tuple(arrays), seconds)
+            ran = self.program(arrays, seconds)
         finally:
             if ran:
                 self.stamp.renew()
@@ -88,7 +98,7 @@ class Replay(Compiled):
 
         if self.stepped:
             spent.steps.latest = self.stamp.time
-        for owner, field, value in () if is_steady else self.constant_effects:
+        for owner, field, value in self.constant_effects if batches is None else ():
             setattr(owner, field, value)
         for owner, field, value in self.effects:
             if type(value) in (Made, Given, Ref):
@@ -99,7 +109,7 @@ class Replay(Compiled):
                 setattr(target, field, value)
         return None if self.result is None else self._make(self.result, arrays, arguments)
 
-    def _make(self, value: Any, arrays: list[Array], arguments: Sequence[Any]) -> Any:
+    def _make(self, value: Any, arrays: Sequence[Array], arguments: Sequence[Any]) -> Any:
         if type(value) is Made:
             made = wrap(self.view(value.ref, arrays), self.device, value.kind)
             if value.requires_grad or not value.accumulates:

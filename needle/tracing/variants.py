@@ -1,20 +1,35 @@
 """One recording of a jitted function, with the state in which it holds."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import starmap
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from needle.autograd import Tensor, spent, writes
+from needle.autograd import Tensor, spent
 from needle.autograd.modes import mode
-from needle.backend import Device
+from needle.backend import Array, Device
 from needle.backend_cpu import native
 from needle.tracing.calls import Arguments
 from needle.tracing.differentiable import Replayed
-from needle.tracing.guards import Guards
+from needle.tracing.guards import CLASS, Guards
 from needle.tracing.outcomes import grad_status, tensor_of
 from needle.tracing.recording import QUIETLY, Recording
 from needle.tracing.replay import DECLINED, Replay
+
+
+class Terms(NamedTuple):
+    """What `native.admit` asks of a call, for it to be replayed with no look-up and no `fits`.
+
+    A small step could not afford those. The arguments' layouts are left for the program to check.
+    """
+
+    arity: int
+    takes_arrays: bool  # whether an argument may be an ndarray; the rest are distinct tensors
+    fields: tuple[Any, ...]  # of those tensors: a name, its value, the next name and so on
+    known: set[Tensor]  # which they must not be
+    snapshots: tuple[Any, ...]
+
+
+ShortCut = tuple[Terms, Callable[..., Any]]  # the second takes the arguments, and their arrays
 
 
 class Variant:
@@ -30,8 +45,7 @@ class Variant:
         self.device = device  # where array arguments go
         self.others = call.others  # holding them keeps their ids taken
         self.replay: Replay | None = None
-        self.grad_mode, self.arity = mode.grad, len(call.tensors)
-        self.known = list(guards.tensors.values())
+        self.known = set(guards.tensors.values())
         self._known_ids = {id(x) for tensor in self.known for x in (tensor, tensor._array)}
         self._shared = self._shared_among(call.tensors)
 
@@ -41,7 +55,7 @@ class Variant:
             by_array = recording.refusal is None and not recording.replaces_array_of(tensor)
             snapshots.append(native.snapshot(tensor, "_array" if by_array else "device"))
         self.snapshots = tuple(snapshots)
-        self._steady_snapshots: tuple[Any, ...] | None = None
+        self._terms: Terms | None = None
 
     def _shared_among(self, tensors: Sequence[Any]) -> list[int]:
         """The arguments that the function also reads from elsewhere, and so cannot tell apart."""
@@ -72,13 +86,11 @@ class Variant:
         """After a call that it fitted: whether Python code that is not followed changed state."""
         return not native.unchanged(self.snapshots)
 
-    def run(self, tensors: Sequence[Any], is_steady: bool = False) -> Any:
-        assert self.replay is not None
-        if writes.followed:
-            writes.check_current(
-                "jit", [x for x in (*tensors, *self.known) if isinstance(x, Tensor)]
-            )
-        result = self.replay.run(tensors, is_steady)
+    def run(self, tensors: Sequence[Any], batches: tuple[Array, ...] | None = None) -> Any:
+        """`batches` are the arrays of the tensors, if the call has met the terms."""
+        if self.replay is None:
+            return DECLINED
+        result = self.replay.run(tensors, batches)
         if self.recording.borrowed.ops and self.has_moved():
             self.replay, self.recording.refusal = None, QUIETLY
             raise RuntimeError(
@@ -89,51 +101,33 @@ class Variant:
             return result
         return self.node.attach(result[0], result[1], tensors)
 
-    def is_steady(self, call: Arguments) -> bool:
-        """After a replay: whether the next call can do without `fits`, if it looks like this one.
+    def short_cut(self, call: Arguments) -> ShortCut | None:
+        """After a replay: the way for the next call, should it look like this one."""
+        if call.kwargs or call.repeats_an_array or any(self._shared) or self.replay is None:
+            return None
+        if self._terms is None and self._is_ready_again(call.tensors):
+            self._terms = self._make_terms(len(call.tensors))
+        if self._terms is None or native.admit(call.args, self._terms) is None:
+            return None
+        needs_only_replay = self.node is None and not self.recording.borrowed.ops
+        return self._terms, self.replay.run if needs_only_replay else self.run
 
-        It can if the replay has left no gradient, and the gradients are as it needs to find them.
-        """
-        if call.kwargs or not self._are_batches(call.args):
-            return False
-        if self._steady_snapshots is None:
-            owners: list[Any] = list(self.recording.grads)
-            if any(type(x) is int or x._grad is not None for x in owners):
-                return False
-            if any(isinstance(x._spent_grad, Tensor) for x in owners):
-                return False
-            if not self._gradients_fit(call.tensors):
-                return False
-            lives = [
-                native.snapshot(x, field) for x in owners for field in ("_grad", "_spent_grad")
-            ]
-            self._steady_snapshots = (*self.snapshots, *lives)
-        return True
+    def _is_ready_again(self, tensors: Sequence[Any]) -> bool:
+        """Whether the replay has left no gradient, and all is as the next one needs to find it."""
+        return all(
+            isinstance(x, Tensor) and x._grad is None and not isinstance(x._spent_grad, Tensor)
+            for x in self.recording.grads
+        ) and self._gradients_fit(tensors)
 
-    def _are_batches(self, args: tuple[Any, ...]) -> bool:
-        """Whether these are data that only their layouts describe, which a replay checks."""
-        known, device, previous = self._known_ids, self.recording.device, []
-        for x in args:
-            if type(x) is Tensor and not x.requires_grad and x._accumulates and x.device is device:
-                if (key := id(x._array)) in known or key in previous or id(x) in known:
-                    return False
-                previous.append(key)
-            elif (
-                type(x) is not np.ndarray
-                or self.node
-                or self.device is not device
-                or not device.on_host
-            ):
-                return False
-        return len(args) == self.arity
-
-    def run_if_steady(self, args: tuple[Any, ...]) -> Any:
-        if (
-            mode.grad is self.grad_mode
-            and self.replay
-            and not mode.every_op
-            and self._are_batches(args)
-            and native.unchanged(self._steady_snapshots)
-        ):
-            return self.run(args, is_steady=True)
-        return DECLINED
+    def _make_terms(self, arity: int) -> Terms:
+        device = self.recording.device
+        takes_arrays = self.node is None and self.device is device and device.on_host
+        fields = CLASS, Tensor, "requires_grad", False, "_accumulates", True, "device", device
+        places: list[tuple[Any, str]] = [(mode, "grad"), (mode, "every_op")]
+        for x in self.recording.grads:
+            places.append((x, "_spent_grad"))
+            # A new gradient clears the spent one, so it shows there unless there is none.
+            if isinstance(x, Tensor) and x._spent_grad is None:
+                places.append((x, "_grad"))
+        snapshots = (*self.snapshots, *starmap(native.snapshot, places))
+        return Terms(arity, takes_arrays, fields, self.known, snapshots)

@@ -70,19 +70,25 @@ py::object allocate_channels_last(PyArrayObject* model, py::handle dtype) {
               NPY_ARRAY_WRITEABLE, owner);
 }
 
+Dtype read_dtype(PyArray_Descr* descr) {
+  constexpr char kinds[] = "ffibuiuiuiu";  // numpy's letter for each Dtype
+  for (int i = 0; i < kDtypes && PyArray_ISNBO(descr->byteorder); ++i)
+    if (descr->kind == kinds[i] && PyDataType_ELSIZE(descr) == size_of(Dtype(i))) return Dtype(i);
+  throw py::type_error("the dtype " + std::string(py::str(reinterpret_cast<PyObject*>(descr))) +
+                       " is not supported");
+}
+
 }  // namespace
 
 void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw py::error_already_set();
 }
 
+bool is_plain_array(py::handle object) { return PyArray_CheckExact(object.ptr()); }
+
 Dtype dtype_of(py::handle dtype) {
   if (!PyArray_DescrCheck(dtype.ptr())) throw py::type_error("a dtype must be a numpy dtype");
-  const PyArray_Descr* descr = as_descr(dtype);
-  constexpr char kinds[] = "ffibuiuiuiu";  // numpy's letter for each Dtype
-  for (int i = 0; i < kDtypes && PyArray_ISNBO(descr->byteorder); ++i)
-    if (descr->kind == kinds[i] && PyDataType_ELSIZE(descr) == size_of(Dtype(i))) return Dtype(i);
-  throw py::type_error("the dtype " + std::string(py::str(dtype)) + " is not supported");
+  return read_dtype(as_descr(dtype));
 }
 
 View view_of(py::handle handle, bool written) {
@@ -92,7 +98,7 @@ View view_of(py::handle handle, bool written) {
   require(PyArray_ISALIGNED(array), "an array is not aligned");
   require(!written || PyArray_ISWRITEABLE(array), "cannot write to a read-only array");
   View view;
-  view.dtype = dtype_of(reinterpret_cast<PyObject*>(PyArray_DESCR(array)));
+  view.dtype = read_dtype(PyArray_DESCR(array));
   view.offset = reinterpret_cast<std::intptr_t>(PyArray_DATA(array));
   view.ndim = PyArray_NDIM(array);
   bool empty = false;

@@ -20,6 +20,8 @@ inline py::object checked(PyObject* result) {
 // Must be called before the rest.
 void import_numpy();
 
+bool is_plain_array(py::handle object);  // an ndarray, and of no subclass
+
 Dtype dtype_of(py::handle dtype);
 
 // An ndarray as a view into buffer 0, which starts at address 0.

@@ -13,8 +13,8 @@ namespace py = pybind11;
 using Arguments = std::span<PyObject* const>;
 
 // Valid for as long as the tuple is.
-inline Arguments items(const py::tuple& tuple) {
-  return {PySequence_Fast_ITEMS(tuple.ptr()), tuple.size()};
+inline Arguments items(py::handle tuple) {
+  return {&PyTuple_GET_ITEM(tuple.ptr(), 0), std::size_t(PyTuple_GET_SIZE(tuple.ptr()))};
 }
 
 template <py::object (*function)(py::handle self, Arguments)>

@@ -6,11 +6,10 @@
 #include "guard.h"
 #include "program.h"
 #include "signals.h"
+#include "steady.h"
 
 namespace needle {
 namespace {
-
-constexpr double kWorkWorthReleasingGil = 1 << 15;
 
 const ReadView read_array = view_of;
 
@@ -116,6 +115,7 @@ PyMethodDef fast_functions[] = {
     fastcall<matmul_method>("matmul_method"),
     fastcall<address>("address"),
     fastcall<unchanged>("unchanged"),
+    fastcall<admit>("admit"),
     {},
 };
 

@@ -212,57 +212,73 @@ class Program::Planner {
 
 Program::Program(const py::sequence& buffers, const py::sequence& steps) {
   const Planner planner(buffers_);
-  for (py::handle record : py::tuple(buffers)) buffers_.push_back(planner.buffer(record));
-  for (py::handle record : py::tuple(steps)) steps_.push_back(planner.step(record));
+  for (py::handle record : py::tuple(buffers)) {
+    require(!scratch_shape_, "program: only the last buffer may be scratch");
+    buffers_.push_back(planner.buffer(record));
+    if (buffers_.back().extent.high) by_address_.push_back(buffers_.size() - 1);
+    if (record.attr("is_scratch").cast<bool>()) {
+      scratch_shape_ = record.attr("layout").attr("shape");
+      scratch_dtype_ = record.attr("layout").attr("dtype");
+    }
+  }
+  for (py::handle record : py::tuple(steps)) {
+    steps_.push_back(planner.step(record));
+    if (const Step* step = std::get_if<Step>(&steps_.back())) work_ += step->work;
+  }
 }
 
-bool Program::bind(const py::tuple& arrays, std::intptr_t* bases) const {
+bool Program::bind(Arguments arrays, std::intptr_t* bases) const {
   require(arrays.size() == buffers_.size(), "program: wrong number of arrays");
-  struct Span {
-    Index low, high;
-    bool written;
-  };
-  std::vector<Span> spans;
-  spans.reserve(buffers_.size());
   for (std::size_t i = 0; i < buffers_.size(); ++i) {
     const auto& [layout, extent, written] = buffers_[i];
-    const View given = view_of(PyTuple_GET_ITEM(arrays.ptr(), i), written);
+    const View given = view_of(arrays[i], written);
     if (given.dtype != layout.dtype || given.ndim != layout.ndim) return false;
     for (int axis = 0; axis < given.ndim; ++axis)
       if (given.shape[axis] != layout.shape[axis] || given.strides[axis] != layout.strides[axis])
         return false;
     bases[i] = given.offset;
-    if (extent.high) spans.push_back({bases[i] + extent.low, bases[i] + extent.high, written});
   }
-  std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return a.low < b.low; });
+  auto starts_lower = [&](int i, int j) {
+    return bases[i] + buffers_[i].extent.low < bases[j] + buffers_[j].extent.low;
+  };
+  if (!std::is_sorted(by_address_.begin(), by_address_.end(), starts_lower))
+    std::sort(by_address_.begin(), by_address_.end(), starts_lower);
   Index covered = 0, covered_by_writes = 0;
-  for (const Span& span : spans) {
-    if (span.low < (span.written ? covered : covered_by_writes)) return false;
-    covered = std::max(covered, span.high);
-    if (span.written) covered_by_writes = span.high;
+  for (int i : by_address_) {
+    const auto& [layout, extent, written] = buffers_[i];
+    if (bases[i] + extent.low < (written ? covered : covered_by_writes)) return false;
+    covered = std::max(covered, bases[i] + extent.high);
+    if (written) covered_by_writes = bases[i] + extent.high;
   }
   return true;
 }
 
-void Program::call_back(const Callback& callback, const py::tuple& arrays, Bases bases) const {
+void Program::call_back(const Callback& callback, Arguments arrays, Bases bases) const {
   py::gil_scoped_acquire gil;
   py::tuple views(callback.operands.size());
   for (std::size_t i = 0; i < views.size(); ++i) {
     const auto& [view, dtype] = callback.operands[i];
-    views[i] = array_of(view, dtype, view.data(bases), PyTuple_GET_ITEM(arrays.ptr(), view.slot));
+    views[i] = array_of(view, dtype, view.data(bases), arrays[view.slot]);
   }
   callback.function(*views);
 }
 
 bool Program::run(py::handle given, py::handle seconds) const {
   using Clock = std::chrono::steady_clock;
-  const auto arrays = as<py::tuple>(given);
+  const Arguments listed = items(as<py::tuple>(given));
+  std::vector<PyObject*> arrays(listed.size() + bool(scratch_shape_));
+  std::copy(listed.begin(), listed.end(), arrays.begin());
+  // Each run gets its own, so that runs can overlap and an idle program holds no memory.
+  const py::object scratch =
+      scratch_shape_ ? new_array(scratch_shape_, scratch_dtype_) : py::object();
+  if (scratch) arrays.back() = scratch.ptr();
   std::vector<std::intptr_t> bases(buffers_.size());
   if (!bind(arrays, bases.data())) return false;
   std::vector<double> times;
   const bool timed = !seconds.is_none();
   {
-    py::gil_scoped_release released;
+    std::optional<py::gil_scoped_release> released;
+    if (work_ >= kWorkWorthReleasingGil) released.emplace();
     double work = 0;
     for (const auto& entry : steps_) {
       const auto start = timed ? Clock::now() : Clock::time_point{};

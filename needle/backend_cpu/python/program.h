@@ -34,11 +34,14 @@ class Program {
   };
   class Planner;
 
-  bool bind(const py::tuple& arrays, std::intptr_t* bases) const;
-  void call_back(const Callback& callback, const py::tuple& arrays, Bases bases) const;
+  bool bind(Arguments arrays, std::intptr_t* bases) const;
+  void call_back(const Callback& callback, Arguments arrays, Bases bases) const;
 
   std::vector<Buffer> buffers_;
+  mutable std::vector<int> by_address_;  // those that are not empty, as they lay in the last run
   std::vector<std::variant<Step, Callback>> steps_;
+  double work_ = 0;
+  py::object scratch_shape_, scratch_dtype_;  // null unless the last buffer is scratch
 };
 
 }  // namespace needle

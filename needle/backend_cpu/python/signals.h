@@ -7,6 +7,7 @@
 
 namespace needle {
 
+constexpr double kWorkWorthReleasingGil = 1 << 15;
 constexpr double kWorkBetweenSignalChecks = 1e8;
 
 // Both of these are called without the GIL.
