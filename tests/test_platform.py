@@ -122,8 +122,10 @@ def test_affinity_caps_the_threads_unless_they_are_set(ours, openmp, expected):
 
 
 @pytest.mark.parametrize("name", ["NEEDLE_BACKEND", "NEEDLE_ISA", "NEEDLE_NUM_THREADS"])
-def test_bad_settings_are_named(name):
-    assert name in python("-c", "import needle", **{name: "nonsense"}).stderr.splitlines()[-1]
+def test_bad_settings_are_named_in_one_line(name):
+    result = python("-m", "needle.apps.mnist_mlp", **{name: "nonsense"})
+    (line,) = result.stderr.splitlines()
+    assert name in line and result.returncode == 1
     with pytest.raises(ValueError, match="not 0"):
         ndl.set_num_threads(0)
 

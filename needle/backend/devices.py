@@ -8,6 +8,7 @@ from typing import TypeAlias
 from needle.backend import host, reference
 from needle.backend.device import Device
 from needle.backend_cpu import extension, native
+from needle.utils.startup import in_one_line
 
 DeviceLike: TypeAlias = Device | str | None
 
@@ -68,14 +69,13 @@ cuda = _Cuda()
 
 _name = os.environ.get("NEEDLE_BACKEND") or "cpu"
 if _name not in DEVICES:
-    raise ValueError(f"NEEDLE_BACKEND is {_name!r}: choose from {', '.join(DEVICES)}")
+    raise in_one_line(ValueError(f"NEEDLE_BACKEND is {_name!r}: choose from {', '.join(DEVICES)}"))
 _DEFAULT = DEVICES[_name]
 
 if not native and _name == "cpu":
     if os.environ.get("NEEDLE_BACKEND"):
-        raise ImportError(
-            f"NEEDLE_BACKEND is 'cpu', but the C++ backend is not built. {extension.how_to_build()}"
-        )
+        problem = "NEEDLE_BACKEND is 'cpu', but the C++ backend is not built"
+        raise in_one_line(ImportError(f"{problem}. {extension.how_to_build()}"))
     warnings.warn(
         "needle is running on its slower numpy backend (NEEDLE_BACKEND=cpu_numpy hides this), "
         f"since the C++ one is not built for this Python. {extension.how_to_build()}",

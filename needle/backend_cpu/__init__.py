@@ -4,6 +4,7 @@ import os
 
 from needle.backend_cpu import extension
 from needle.backend_cpu.cores import MAX_THREADS, requested_threads, usable_cores
+from needle.utils.startup import in_one_line
 
 native = extension.load()  # None if needle was installed without a compiler
 
@@ -25,6 +26,7 @@ if native:
     instruction_sets: list[str] = native.instruction_sets()
     instruction_set = os.environ.get("NEEDLE_ISA") or instruction_sets[0]
     if instruction_set not in instruction_sets:
-        raise ValueError(f"NEEDLE_ISA is {instruction_set!r}, but this CPU runs {instruction_sets}")
+        problem = f"NEEDLE_ISA is {instruction_set!r}, but this CPU runs {instruction_sets}"
+        raise in_one_line(ValueError(problem))
     native.use_instruction_set(instruction_set)
     set_num_threads(requested_threads() or usable_cores())

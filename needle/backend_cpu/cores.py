@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from needle.utils.startup import in_one_line
+
 MAX_THREADS = 256
 
 # The fast cores of one chip differ a little, and its efficiency cores have about half their
@@ -69,7 +71,8 @@ def requested_threads() -> int | None:
     """The number of threads that the environment asks for, if it does."""
     if ours := os.environ.get("NEEDLE_NUM_THREADS"):
         if not ours.isdecimal() or not 1 <= int(ours) <= MAX_THREADS:
-            raise ValueError(f"NEEDLE_NUM_THREADS must be from 1 to {MAX_THREADS}, not {ours!r}")
+            problem = f"NEEDLE_NUM_THREADS must be from 1 to {MAX_THREADS}, not {ours!r}"
+            raise in_one_line(ValueError(problem))
         return int(ours)
     # This one may be meant for another library, so a bad value is not needle's to refuse.
     # It can be a list, for nested loops.

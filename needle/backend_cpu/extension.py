@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from needle.utils.extras import pip_install
+from needle.utils.startup import in_one_line
 
 
 def load() -> Any:
@@ -20,11 +21,12 @@ def load() -> Any:
     folders = [os.path.join(entry, "needle", "backend_cpu") for entry in sys.path]
     if hidden := importlib.machinery.PathFinder.find_spec("_native", folders):
         source, installed = Path(__file__).parents[2], Path(str(hidden.origin)).parents[2]
-        raise ImportError(
+        problem = (
             f"needle was imported from the source in {source}, which is not built, and which hides "
             f"the needle installed in {installed}. Start Python in another folder, or run: "
             + pip_install("-e", str(source))
         )
+        raise in_one_line(ImportError(problem))
     return None
 
 
