@@ -98,6 +98,9 @@ esac >>calls
 """
 
 
+TOOLS = "bash", "cat", "cksum", "cp", "dirname", "find", "grep", "mkdir", "rm", "sort", "touch"
+
+
 class Clone:
     def __init__(self, folder):
         self.folder, self.bin = folder, folder / "my bin"
@@ -110,7 +113,7 @@ class Clone:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)
         self.bin.mkdir()
-        for tool in "bash", "cat", "cksum", "cp", "dirname", "find", "mkdir", "rm", "sort", "touch":
+        for tool in TOOLS:
             (self.bin / tool).symlink_to(shutil.which(tool))
 
     def add_python(self, name, minor):
@@ -170,9 +173,12 @@ def test_setup_renews_the_environment_of_a_clone_that_has_moved(tmp_path):
     clone = Clone(tmp_path / "before")
     clone.add_python("my bin/python3", 11)
     clone.setup()
+    (clone.folder / ".venv/bin/tool").write_text(f"#!{clone.folder}/.venv/bin/python\nrun()\n")
     clone.folder = clone.folder.rename(tmp_path / "after")
     clone.bin = clone.folder / "my bin"
     assert [clone.setup(), clone.setup()] == [["venv 11", "pip"], []]
+    tool = (clone.folder / ".venv/bin/tool").read_text()
+    assert tool == f"#!{clone.folder}/.venv/bin/python\nrun()\n"
 
 
 def test_setup_tries_again_after_a_failed_build(clone):
