@@ -105,6 +105,15 @@ def spend_grad(x: Tensor, grad: Tensor, use: Use) -> None:
     x._grad, x._spent_grad, grad._use = None, grad, use
 
 
+def pass_over(x: Tensor, user: object) -> None:
+    """Count a gradient that is spent already as spent by `user` too."""
+    if unspent_grad(x) is None and (users := spenders(x)):
+        if isinstance(spent := x._spent_grad, Lost):
+            x._spent_grad = Lost(spent.reason, Use((*users, user), spent.use.time))
+        elif spent is not None:
+            spent._use = Use((*users, user), spent._use.time)
+
+
 def keep_spent(x: Tensor) -> None:
     """Do not count a write that has just been made to a spent gradient as making it new."""
     if isinstance(spent := x._spent_grad, Tensor):

@@ -66,6 +66,8 @@ class Optimizer:
         group = Group({**self.defaults, **entries, "params": params})
         self.param_groups.append(group)
         self.state.update({p: self.new_state(p, group) for p in params})
+        for p in params:  # a gradient that was used before this optimizer's time is not for it
+            spent.pass_over(p, self._mark)
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
         """The tensors to keep for one parameter."""
@@ -87,7 +89,8 @@ class Optimizer:
         grad = spent.unspent_grad(p)
         if grad is None:
             users = spent.spenders(p)
-            is_new = self._mark not in users or (again and spent.is_zeroed_by_hand(p))
+            is_new = self._mark not in users and p.requires_grad
+            is_new |= again and spent.is_zeroed_by_hand(p)
             return p.grad if users and is_new else None
         if spent.may_have_leaked(p, grad):
             raise RuntimeError(
