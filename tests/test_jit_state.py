@@ -647,3 +647,89 @@ def test_an_op_that_is_first_used_under_jit_is_recorded_once(replaying):
     for _ in range(3):
         arctan(ndl.ones(1))
     assert arctan.counts == {"recorded": 1, "audited": 1, "replayed": 1, "eager": 0}
+
+
+@pytest.mark.parametrize("at_first", [None, 2.0])
+def test_an_attribute_that_was_set_on_an_argument_is_read_anew(at_first):
+    def tagged(scale):
+        x = ndl.ones(1)
+        if scale is not None:
+            x.scale = scale
+        return x
+
+    f, g = ndl.jit(lambda x: x * getattr(x, "scale", 1.0)), ndl.jit(lambda x: x * 2)
+    scales = [at_first] * 5 + [3.0, 4.0, 5.0, None]
+    with pytest.warns(UserWarning, match="attribute that was set on an argument"):
+        assert [f(tagged(k)).item() for k in scales] == [k or 1 for k in scales]
+    assert [g(tagged(k)).item() for k in range(4)] == [2] * 4 and g.counts["replayed"] == 2
+
+
+@pytest.mark.parametrize(("kind", "name"), [(ndl.Tensor, "__mul__"), (nn.Parameter, "__add__")])
+def test_a_replaced_method_of_tensors_is_noticed(kind, name, monkeypatch):
+    w = nn.Parameter(ndl.ones(1))
+    f = ndl.jit(ndl.no_grad()(lambda x: (w + x) * 3))
+    assert [f(ndl.ones(1)).item() for _ in range(5)] == [6] * 5 and f.counts["replayed"] == 3
+    monkeypatch.setattr(kind, name, lambda a, b: a - b)
+    assert f(ndl.ones(1)).item() == (-1 if name == "__mul__" else 0)
+
+
+def test_an_ops_replaced_compute_is_noticed():
+    class Scale(ndl.TensorOp):
+        def compute(self, x):
+            return x * 2
+
+    f = ndl.jit(lambda x: Scale()(x))
+    assert [f(ndl.ones(1)).item() for _ in range(5)] == [2] * 5 and f.counts["replayed"] == 3
+    Scale.compute = lambda self, x: x * 3
+    assert f(ndl.ones(1)).item() == 3
+
+
+def test_an_op_may_keep_its_inputs():
+    seen = []
+
+    class Tap(ndl.TensorOp):
+        def compute(self, x):
+            seen.append(x)
+            return x.copy()
+
+    f = ndl.jit(lambda x: ((Tap()(x + 1) * 2).sum(0) * x).sum())
+    for i in range(6):
+        f(ndl.full((2, 2), float(i)))
+    assert [x[0, 0] for x in seen] == [1, 2, 3, 4, 5, 6] and f.counts["replayed"] == 4
+
+
+def test_one_array_passed_twice_is_one_tensor():
+    f, a, b = ndl.jit(lambda x, y: x + 1 if x is y else x - y), np.ones(1), np.ones(1)
+    calls = [(a, a)] * 4 + [(a, b)] * 4 + [(b, b)]
+    assert [f(*args).item() for args in calls] == [2] * 4 + [0] * 4 + [2]
+
+
+def test_an_array_that_needs_converting_may_come_at_any_call():
+    records = np.zeros(3, [("label", "u1"), ("x", "f4")])
+    records["x"] = X
+    f, plain = ndl.jit(lambda x: x * 2), np.float32(X)
+    for other in records["x"], plain.astype(">f4"):
+        for x in [plain] * 4 + [other] * 4:
+            assert f(x).tolist() == [2, 4, 6]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ndl.jit])
+@pytest.mark.parametrize("freezes", [False, True])
+def test_a_later_phase_of_training_does_not_use_the_last_ones_gradient(wrap, freezes):
+    old, new = nn.Parameter(ndl.zeros(1)), nn.Parameter(ndl.zeros(1))
+    first, second = optim.SGD([old, new], lr=1), optim.SGD([old, new], lr=1)
+
+    @wrap
+    def step(optimizer, uses_old):
+        (old + new if uses_old else new).sum().backward()
+        optimizer.step()
+
+    for _ in range(4):
+        step(first, True)
+    if freezes:
+        old.requires_grad_(False)
+    else:
+        second = optim.SGD([old, new], lr=1)
+    for _ in range(4):
+        step(second, freezes)
+    assert (old.item(), new.item()) == (-4, -8)

@@ -73,7 +73,9 @@ class Compiled:
     def __init__(self, trace: Trace, inputs: Sequence[int], visible: Iterable[Ref]) -> None:
         self.device, self.layouts = device, layouts = trace.device, trace.layouts
         self.fixed, given = tuple(trace.fixed.values()), [*trace.fixed, *inputs]
-        results = sorted({ref.buffer for ref in visible} - set(given))
+        # Python may keep what it is handed, so no later step may reuse that memory.
+        handed = [ref for call in trace.calls if call.kernel == "call" for ref in call.refs[1:]]
+        results = sorted({ref.buffer for ref in (*visible, *handed)} - set(given))
         self.allocations = [(layouts[b].shape, layouts[b].dtype) for b in results]
         self.slots = {buffer: slot for slot, buffer in enumerate(given + results)}
         steps, arena_bytes = _optimise(trace, self.slots)

@@ -30,6 +30,7 @@ class Borrowed:
             object.__getstate__(op)  # as `compute` will; the first time, it adds to the class
             guards = Guards()
             guards.reflect(guards.found(op))
+            guards.watch(type(op), "compute")  # a replay calls the one that it was recorded with
             self.ops.append((op, guards))
 
     def using_array(self, root: Array, array: Array) -> None:

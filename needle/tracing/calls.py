@@ -11,6 +11,7 @@ from needle.backend import Device, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend_cpu import native
 from needle.ops.factories import from_numpy
+from needle.tracing.guards import TENSOR_FIELDS
 from needle.utils import trees
 
 Signature = tuple[Any, ...]
@@ -19,6 +20,11 @@ Signature = tuple[Any, ...]
 def _is_plain_container(value: Any) -> bool:
     """A list, a tuple or a dict, of any class, that holds nothing but its items."""
     return isinstance(value, list | tuple | dict) and not getattr(value, "__dict__", None)
+
+
+def added_attributes(x: Tensor) -> frozenset[str]:
+    """The names of what a program has stored on this tensor."""
+    return frozenset(vars(x)) - TENSOR_FIELDS
 
 
 class Arguments:
@@ -31,7 +37,7 @@ class Arguments:
         self.tensors: list[Any] = []
         self.others: list[Any] = []
         self.containers: dict[int, Any] = {}
-        self._first: dict[int, int] = {}  # where each tensor, and each array, first stands
+        self._first: dict[Any, int] = {}  # where each tensor, and each array, first stands
         by_position = tuple(map(self._describe, args))
         self.signature: Signature = by_position, self._describe(kwargs) if kwargs else None
 
@@ -48,10 +54,20 @@ class Arguments:
             self.tensors.append(value)
             flags = value.requires_grad, value._accumulates, value.op is None, type(value)
             repeats = first(id(value), position), first(id(array), position)
-            return array.shape, array.strides, array.dtype, value.device, flags, repeats
+            return (
+                array.shape,
+                array.strides,
+                array.dtype,
+                value.device,
+                flags,
+                repeats,
+                added_attributes(value),
+            )
         if isinstance(value, np.ndarray):
-            self.tensors.append(array := as_host_array(value))
-            return array.shape, array.strides, array.dtype
+            first_at = self._first.setdefault(("array", id(value)), position)
+            array = as_host_array(value) if first_at == position else self.tensors[first_at]
+            self.tensors.append(array)
+            return array.shape, array.strides, array.dtype, first_at
         if value is None or isinstance(value, int | float | str | slice | range | np.generic):
             return type(value), repr(value)  # which tells 0.0 from -0.0
         if not _is_plain_container(value):
@@ -66,7 +82,8 @@ class Arguments:
     def as_tensors(self, device: Device) -> list[Tensor]:
         """Arrays become tensors on the host, which share their memory."""
         home = device if device.on_host else devices.cpu()
-        return [x if isinstance(x, Tensor) else from_numpy(x, home) for x in self.tensors]
+        made = {id(x): from_numpy(x, home) for x in self.tensors if not isinstance(x, Tensor)}
+        return [made.get(id(x), x) for x in self.tensors]
 
     def run(self, function: Callable[..., Any], tensors: list[Tensor], device: Device) -> Any:
         """Call `function`, with `tensors` in the places of the arrays."""

@@ -25,12 +25,19 @@ from needle.autograd import Tensor
 from needle.backend_cpu import native
 from needle.tracing import purity
 
-ALL, LENGTH, CLASS = None, ..., type  # in the place of a name, for `native.snapshot`
+# In the place of a name, for `native.snapshot`.
+ALL, LENGTH, CLASS, VERSION = None, ..., type, NotImplemented
 UNKNOWN: Any = object()  # the result of a look-up that Python code or an error would decide
+# All that needle itself stores on a tensor.
+TENSOR_FIELDS = frozenset(
+    name
+    for kind in Tensor.__mro__
+    for name in (*inspect.get_annotations(kind), *vars(kind))
+    if not callable(getattr(kind, name, None))
+)
 
 _NO_ATTRIBUTES: Any = MappingProxyType({})
 _LAYOUT = {"shape", "ndim", "dtype", "size"}
-_TENSOR_FIELDS = {"device", "born", "requires_grad", "op", "inputs", "tracked", "_array"}
 _BYTES_AN_ITEM = 64  # comparing this much of an array costs about as much as one item of a list
 
 
@@ -90,7 +97,16 @@ class Guards:
             if isinstance(value, Tensor):
                 self.tensors[id(value)] = value
                 self.watch(value, "requires_grad")
+                self.watch_methods(type(value))
         return value
+
+    def watch_methods(self, kind: type[Tensor]) -> None:
+        """No line names an operator's method, so this guards all of a tensor's class at once."""
+        self.watch(kind, VERSION)
+
+    def may_have_read(self, name: str) -> bool:
+        """Whether the call may have read this attribute of something that was not followed."""
+        return self._reflective or (name, False) in self._strays
 
     def entry(self, scope: dict[str, Any], name: str) -> Any:
         self.watch(scope, (name,))
@@ -127,7 +143,7 @@ class Guards:
             if name not in vars(owner) and "__getattr__" in vars(owner):
                 self.let_loose(self.found(getattr(owner, name, UNKNOWN)))
             return self.entry(vars(owner), name)
-        if isinstance(owner, Tensor) and (name in _TENSOR_FIELDS or hasattr(Tensor, name)):
+        if isinstance(owner, Tensor) and (name in TENSOR_FIELDS or hasattr(Tensor, name)):
             return UNKNOWN  # the recording follows those
         if kind is np.ndarray and name in _LAYOUT:
             if is_outside:

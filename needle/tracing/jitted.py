@@ -12,7 +12,7 @@ from needle.autograd.modes import mode
 from needle.backend import Device, devices
 from needle.backend_cpu import native
 from needle.tracing import audit
-from needle.tracing.calls import Arguments, Signature
+from needle.tracing.calls import Arguments, Signature, added_attributes
 from needle.tracing.differentiable import Replayed, is_differentiable
 from needle.tracing.guards import Guards
 from needle.tracing.placing import device_near
@@ -159,6 +159,8 @@ class Jitted(Generic[P, R]):
         tensors = call.watch().as_tensors(device)
         recording = Recording(device, tensors)
         reads = Reads(lambda: recording.in_callback)
+        for kind in {Tensor, *map(type, tensors)}:
+            reads.guards.watch_methods(kind)
         function = functools.partial(call.run, self.__wrapped__, tensors, device)
         result = recording.run(lambda: reads.follow(function, [self.__wrapped__, *call.others]))
 
@@ -211,6 +213,9 @@ def _conclude(
     """Describe the call's outcome, or refuse it. Return its node, if it is to be differentiated."""
     if guards.culprit:
         recording.refuse(f"{guards.culprit}; use it outside, and pass in what the function needs")
+    for x in call.tensors:
+        if isinstance(x, Tensor) and any(map(guards.may_have_read, added_attributes(x))):
+            recording.refuse("it may read an attribute that was set on an argument; pass that in")
     if reason := recording.borrowed.conclude():
         recording.refuse(reason)
     if any(map(recording.writes_to, guards.arrays)):

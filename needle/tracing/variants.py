@@ -10,7 +10,7 @@ from needle.backend import Array, Device
 from needle.backend_cpu import native
 from needle.tracing.calls import Arguments
 from needle.tracing.differentiable import Replayed
-from needle.tracing.guards import CLASS, Guards
+from needle.tracing.guards import TENSOR_FIELDS, Guards
 from needle.tracing.outcomes import grad_status, tensor_of
 from needle.tracing.recording import QUIETLY, Recording
 from needle.tracing.replay import DECLINED, Replay
@@ -23,8 +23,9 @@ class Terms(NamedTuple):
     """
 
     arity: int
-    takes_arrays: bool  # whether an argument may be an ndarray; the rest are distinct tensors
-    fields: tuple[Any, ...]  # of those tensors: a name, its value, the next name and so on
+    takes_arrays: bool  # whether an argument may be an ndarray; no argument may be given twice
+    kind: type[Tensor]  # of all the other arguments
+    fields: dict[str, Any]  # all that those may have, with their values, or ... for any value
     known: set[Tensor]  # which they must not be
     snapshots: tuple[Any, ...]
 
@@ -122,7 +123,8 @@ class Variant:
     def _make_terms(self, arity: int) -> Terms:
         device = self.recording.device
         takes_arrays = self.node is None and self.device is device and device.on_host
-        fields = CLASS, Tensor, "requires_grad", False, "_accumulates", True, "device", device
+        fields: dict[str, Any] = dict.fromkeys(TENSOR_FIELDS, ...)
+        fields |= {"requires_grad": False, "_accumulates": True, "device": device}
         places: list[tuple[Any, str]] = [(mode, "grad"), (mode, "every_op")]
         for x in self.recording.grads:
             places.append((x, "_spent_grad"))
@@ -130,4 +132,4 @@ class Variant:
             if isinstance(x, Tensor) and x._spent_grad is None:
                 places.append((x, "_grad"))
         snapshots = (*self.snapshots, *starmap(native.snapshot, places))
-        return Terms(arity, takes_arrays, fields, self.known, snapshots)
+        return Terms(arity, takes_arrays, Tensor, fields, self.known, snapshots)

@@ -84,7 +84,9 @@ void import_numpy() {
   if (PyArray_ImportNumPyAPI() < 0) throw py::error_already_set();
 }
 
-bool is_plain_array(py::handle object) { return PyArray_CheckExact(object.ptr()); }
+bool is_plain_array(py::handle object) {
+  return PyArray_CheckExact(object.ptr()) && PyArray_ISBEHAVED_RO(as_array(object));
+}
 
 Dtype dtype_of(py::handle dtype) {
   if (!PyArray_DescrCheck(dtype.ptr())) throw py::type_error("a dtype must be a numpy dtype");

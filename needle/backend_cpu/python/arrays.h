@@ -20,7 +20,8 @@ inline py::object checked(PyObject* result) {
 // Must be called before the rest.
 void import_numpy();
 
-bool is_plain_array(py::handle object);  // an ndarray, and of no subclass
+// An ndarray of no subclass, which is aligned and in this machine's byte order.
+bool is_plain_array(py::handle object);
 
 Dtype dtype_of(py::handle dtype);
 

@@ -58,9 +58,16 @@ template <class F>
   }
 }
 
-// What `name` stands for in `owner`, or null: an attribute for a string, an item for (key,), the
-// length for an Ellipsis, and the class for `type`. A class's attribute is what it or a base holds,
-// with nothing bound.
+// Python's own caches rest on this tag, which it drops at any change to a class or its bases, and
+// draws anew at the next look-up. Should it run out of tags, this gives what equals nothing.
+inline py::object version_of(PyTypeObject* type) {
+  static PyObject* const any_name = PyUnicode_InternFromString("__init__");
+  _PyType_Lookup(type, any_name);
+  return type->tp_version_tag ? py::object(py::int_(type->tp_version_tag)) : py::list();
+}
+
+// What `name` stands for in `owner`, or null: an attribute for a string, an item for (key,), and
+// else as in tracing/guards.py. A class's attribute is what it or a base holds, with nothing bound.
 [[gnu::always_inline]] inline py::object look_up(PyObject* owner, PyObject* name) {
   if (name == reinterpret_cast<PyObject*>(&PyType_Type)) return py::type::of(owner);
   if (PyUnicode_Check(name)) {
@@ -68,6 +75,8 @@ template <class F>
     return if_found(Py_XNewRef(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(owner), name)));
   }
   if (name == Py_Ellipsis) return py::int_(py::len(owner));
+  if (name == Py_NotImplemented && PyType_Check(owner))
+    return version_of(reinterpret_cast<PyTypeObject*>(owner));
   if (!PyTuple_Check(name) || PyTuple_GET_SIZE(name) != 1) throw py::type_error("not a name");
   PyObject* key = PyTuple_GET_ITEM(name, 0);
   if (!PyDict_Check(owner)) return if_found(PyObject_GetItem(owner, key));

@@ -6,33 +6,39 @@
 
 namespace needle {
 
-// Whether `x` holds, under each name in `fields`, the very value that follows that name.
-inline bool has_fields(PyObject* x, Arguments fields) {
-  for (std::size_t i = 0; i + 1 < fields.size(); i += 2)
-    if (look_up(x, fields[i]).ptr() != fields[i + 1]) return false;
+// Whether all of x's own attributes are in `fields`, with the very value there, or else an
+// Ellipsis.
+inline bool has_only(PyObject* x, PyObject* fields) {
+  const py::object own = checked(PyObject_GenericGetDict(x, nullptr));
+  PyObject *name, *value;
+  for (Py_ssize_t at = 0; PyDict_Next(own.ptr(), &at, &name, &value);) {
+    const PyObject* wanted = PyDict_GetItemWithError(fields, name);
+    if (PyErr_Occurred()) throw py::error_already_set();
+    if (wanted != value && wanted != Py_Ellipsis) return false;
+  }
   return true;
 }
 
 // Takes a call's arguments and the Terms that they must meet. Returns their arrays, or None.
 inline py::object admit(py::handle, Arguments given) {
   if (given.size() != 2 || !PyTuple_Check(given[0]) || !PyTuple_Check(given[1]) ||
-      PyTuple_GET_SIZE(given[1]) != 5 || !PyTuple_Check(PyTuple_GET_ITEM(given[1], 2)))
+      PyTuple_GET_SIZE(given[1]) != 6)
     throw py::type_error("admit: takes a tuple of arguments, and Terms");
   const Arguments arguments = items(given[0]), terms = items(given[1]);
-  const py::handle arity = terms[0], takes_arrays = terms[1], fields = terms[2], known = terms[3],
-                   snapshots = terms[4];
+  const py::handle arity = terms[0], takes_arrays = terms[1], kind = terms[2], fields = terms[3],
+                   known = terms[4], snapshots = terms[5];
   static const py::handle array_field = PyUnicode_InternFromString("_array");
 
   if (arity.cast<std::size_t>() != arguments.size()) return py::none();
   py::tuple arrays(arguments.size());
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     PyObject* x = arguments[i];
+    if (std::count(&arguments[0], &arguments[i], x)) return py::none();
     if (takes_arrays.ptr() == Py_True && is_plain_array(x)) {
       arrays[i] = py::handle(x);
       continue;
     }
-    if (!has_fields(x, items(fields)) || std::count(&arguments[0], &arguments[i], x))
-      return py::none();
+    if (!py::type::handle_of(x).is(kind) || !has_only(x, fields.ptr())) return py::none();
     const int is_known = PySet_Contains(known.ptr(), x);
     if (is_known < 0) throw py::error_already_set();
     if (is_known) return py::none();
