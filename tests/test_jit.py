@@ -416,6 +416,30 @@ def test_a_gradient_from_between_like_batches_is_used(zeroes):
     assert w.tolist() == [-17, -17] and step.counts["replayed"] > 1
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: w.requires_grad_(False),
+        lambda w: setattr(w, "data", ndl.ones(2)),
+        lambda w: setattr(w, "grad", ndl.ones(2)),
+        lambda w: setattr(w, "note", "harmless"),
+        lambda w: setattr(w, "__dict__", vars(nn.Parameter(ndl.ones(2))).copy()),
+    ],
+)
+def test_a_weight_that_changes_between_like_batches_is_noticed(change):
+    def train(wrap):
+        w, bias = nn.Parameter(ndl.zeros(2)), nn.Parameter(ndl.zeros(2))
+        optimizer = optim.SGD([w, bias], lr=1, momentum=0.5)
+        step = wrap(lambda x: (x * w + bias).sum().backward() or optimizer.step())
+        for i in range(12):
+            if i == 6:
+                change(w)
+            step(ndl.ones(2))
+        return w.tolist(), bias.tolist()
+
+    assert train(ndl.jit) == train(lambda f: f)
+
+
 def test_methods_and_nested_functions():
     class Model(nn.Module):
         def __init__(self, k):

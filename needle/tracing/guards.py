@@ -26,7 +26,7 @@ from needle.backend_cpu import native
 from needle.tracing import purity
 
 # In the place of a name, for `native.snapshot`.
-ALL, LENGTH, CLASS, VERSION = None, ..., type, NotImplemented
+ALL, ATTRIBUTES, LENGTH, CLASS, VERSION = None, dict, ..., type, NotImplemented
 UNKNOWN: Any = object()  # the result of a look-up that Python code or an error would decide
 # All that needle itself stores on a tensor.
 TENSOR_FIELDS = frozenset(

@@ -1,7 +1,7 @@
 """One recording of a jitted function, with the state in which it holds."""
 
 from collections.abc import Callable, Sequence
-from itertools import starmap
+from itertools import product, starmap
 from typing import Any, NamedTuple
 
 from needle.autograd import Tensor, spent
@@ -10,7 +10,7 @@ from needle.backend import Array, Device
 from needle.backend_cpu import native
 from needle.tracing.calls import Arguments
 from needle.tracing.differentiable import Replayed
-from needle.tracing.guards import TENSOR_FIELDS, Guards
+from needle.tracing.guards import ATTRIBUTES, TENSOR_FIELDS, Guards
 from needle.tracing.outcomes import grad_status, tensor_of
 from needle.tracing.recording import QUIETLY, Recording
 from needle.tracing.replay import DECLINED, Replay
@@ -104,10 +104,12 @@ class Variant:
 
     def short_cut(self, call: Arguments) -> ShortCut | None:
         """After a replay: the way for the next call, should it look like this one."""
-        if call.kwargs or call.repeats_an_array or any(self._shared) or self.replay is None:
+        is_flat = not (call.kwargs or call.containers) and len(call.args) == len(call.tensors)
+        if not is_flat or call.repeats_an_array or any(self._shared) or self.replay is None:
             return None
-        if self._terms is None and self._is_ready_again(call.tensors):
-            self._terms = self._make_terms(len(call.tensors))
+        is_current = self._terms is not None and native.unchanged(self._terms.snapshots)
+        if not is_current and self._is_ready_again(call.tensors):
+            self._terms = self._make_terms(self.replay, len(call.tensors))
         if self._terms is None or native.admit(call.args, self._terms) is None:
             return None
         needs_only_replay = self.node is None and not self.recording.borrowed.ops
@@ -120,16 +122,22 @@ class Variant:
             for x in self.recording.grads
         ) and self._gradients_fit(tensors)
 
-    def _make_terms(self, arity: int) -> Terms:
+    def _make_terms(self, replay: Replay, arity: int) -> Terms:
         device = self.recording.device
         takes_arrays = self.node is None and self.device is device and device.on_host
         fields: dict[str, Any] = dict.fromkeys(TENSOR_FIELDS, ...)
         fields |= {"requires_grad": False, "_accumulates": True, "device": device}
-        places: list[tuple[Any, str]] = [(mode, "grad"), (mode, "every_op")]
-        for x in self.recording.grads:
-            places.append((x, "_spent_grad"))
-            # A new gradient clears the spent one, so it shows there unless there is none.
-            if isinstance(x, Tensor) and x._spent_grad is None:
-                places.append((x, "_grad"))
-        snapshots = (*self.snapshots, *starmap(native.snapshot, places))
+        snapshots = self._steady_snapshots(replay)
         return Terms(arity, takes_arrays, Tensor, fields, self.known, snapshots)
+
+    def _steady_snapshots(self, replay: Replay) -> tuple[Any, ...]:
+        """Tensors that only this step should touch are compared whole, which is the quickest."""
+        recording, fixed = self.recording, self.recording.fixed
+        written = {id(fixed[buffer]) for buffer in replay.written & fixed.keys()}
+        whole = {x for x in self.known if id(x._array) in written}
+        covered = {(id(x), name) for x in whole for name in ("requires_grad", "_array")}
+        places: list[tuple[Any, Any]] = [(mode, "grad"), (mode, "every_op")]
+        places += [(x, ATTRIBUTES) for x in whole]
+        places += product(recording.grads.keys() - whole, ("_grad", "_spent_grad"))
+        others = [x for x in self.snapshots if (id(x[0]), x[1]) not in covered]
+        return (*others, *starmap(native.snapshot, places))

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "arrays.h"
 #include "fastcall.h"
 
 namespace needle {
@@ -36,6 +37,12 @@ inline bool same(PyObject* a, PyObject* b) { return a == b || are_equal(a, b); }
   return py::reinterpret_steal<py::object>(result);
 }
 
+template <class F>
+[[gnu::always_inline]] inline void each_entry(PyObject* dict, F f) {
+  PyObject *key, *value;
+  for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) f(key), f(value);
+}
+
 // A dict's keys and values, a function's code and defaults, a cell's value, an array's bytes, or
 // the items of anything else.
 template <class F>
@@ -43,8 +50,7 @@ template <class F>
   if (PyList_Check(owner)) {
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(owner); ++i) f(PyList_GET_ITEM(owner, i));
   } else if (PyDict_Check(owner)) {
-    PyObject *key, *value;
-    for (Py_ssize_t at = 0; PyDict_Next(owner, &at, &key, &value);) f(key), f(value);
+    each_entry(owner, f);
   } else if (PyFunction_Check(owner)) {
     for (PyObject* part : {PyFunction_GET_CODE(owner), PyFunction_GET_DEFAULTS(owner),
                            PyFunction_GET_KW_DEFAULTS(owner)})
@@ -85,26 +91,30 @@ inline py::object version_of(PyTypeObject* type) {
   return py::reinterpret_borrow<py::object>(value);
 }
 
-// Returns (owner, name, *values). None for a name stands for all the contents.
+// Calls f on all that `name` stands for: None for the contents, `dict` for the attributes.
+template <class F>
+[[gnu::always_inline]] inline void each_value(PyObject* owner, PyObject* name, F f) {
+  if (name == Py_None) {
+    each_item(owner, f);
+  } else if (name == reinterpret_cast<PyObject*>(&PyDict_Type)) {
+    each_entry(checked(PyObject_GenericGetDict(owner, nullptr)).ptr(), f);
+  } else if (const py::object value = look_up(owner, name)) {
+    f(value.ptr());
+  }
+}
+
+// Returns (owner, name, *values).
 inline py::tuple snapshot(const py::object& owner, const py::object& name) {
   py::list fields;
   fields.append(owner), fields.append(name);
-  if (name.is_none()) {
-    each_item(owner.ptr(), [&](PyObject* value) { fields.append(py::handle(value)); });
-  } else if (const py::object value = look_up(owner.ptr(), name.ptr())) {
-    fields.append(value);
-  }
+  each_value(owner.ptr(), name.ptr(), [&](PyObject* value) { fields.append(py::handle(value)); });
   return py::tuple(fields);
 }
 
 [[gnu::always_inline]] inline bool holds(PyObject* owner, PyObject* name, Arguments values) {
-  if (name != Py_None) {
-    const py::object now = look_up(owner, name);
-    return now && values.size() ? same(now.ptr(), values[0]) : !now && values.empty();
-  }
   std::size_t count = 0;
   bool equal = true;
-  each_item(owner, [&](PyObject* now) {
+  each_value(owner, name, [&](PyObject* now) __attribute__((always_inline)) {
     equal = equal && count < values.size() && same(now, values[count++]);
   });
   return equal && count == values.size();
