@@ -121,6 +121,36 @@ void merge_axes(std::span<Map> chain) {
   });
 }
 
+char* own_tiles() {
+  thread_local char* tiles = nullptr;
+  return tiles ? tiles : tiles = scratch(Scratch::tiles, kMaxTiles * kTileBytes);
+}
+
+// An operand that the loop cannot read as it lies, for its dtype or its strides, has its bit set in
+// `unfit`. It is staged: converted into a contiguous tile of the lane type first, or out of one
+// after.
+[[gnu::noinline]] void run_staged(const Map& map, unsigned unfit, Index rows, Index cols,
+                                  Block* blocks) {
+  const Index size = size_of(map.lane);
+  char* const spare = scratch(Scratch::staging, kMaxOperands * kTileBytes);
+  const Block out = blocks[0];
+  bool done = false;
+  for (int i = 0; i < map.count; ++i) {
+    if (!(unfit >> i & 1)) continue;
+    const Dtype dtype = map.views[i].dtype;
+    const Block given = std::exchange(blocks[i], {spare + i * kTileBytes, cols * size, size});
+    if (i == 0) continue;
+    if (dtype == map.lane && is_float(dtype) && given.row == size) {
+      loops().matmul[dtype].pack(rows, cols, blocks[i], given);  // which transposes in registers
+    } else {
+      done = map.is_copy;
+      loops().to_lanes[map.lane][dtype](rows, cols, blocks[done ? 0 : i], given);
+    }
+  }
+  if (!done) map.loop(rows, cols, blocks);
+  if (unfit & 1) loops().from_lanes[map.lane][map.out().dtype](rows, cols, out, blocks[0]);
+}
+
 }  // namespace
 
 const MapOp& find_map_op(std::string_view name) {
@@ -166,20 +196,17 @@ Tiling plan_tiles(std::span<Map> chain) {
 }
 
 Block scratch_tile(int slot, Index cols, Dtype dtype) {
-  return tile_in(scratch(Scratch::tiles, kMaxTiles * kTileBytes), slot, cols, dtype);
+  return tile_in(own_tiles(), slot, cols, dtype);
 }
 
-// An operand that the loop cannot read as it lies, for its dtype or its strides, is staged:
-// converted into a contiguous tile of the lane type first, or out of one afterwards. A single
-// value, such as a learning rate, needs no tile.
+// A single value of another dtype, such as a learning rate, is converted on the spot.
 void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Index col, Index cols) {
-  char* const tiles = scratch(Scratch::tiles, kMaxTiles * kTileBytes);
+  char* const tiles = own_tiles();
   for (const Map& map : chain) {
     const int last = map.out().ndim - 1, count = map.count;
-    const Index size = size_of(map.lane);
-    Block blocks[kMaxOperands], unstaged_out{};
+    Block blocks[kMaxOperands];
     Scalar singles[kMaxOperands];
-    bool done = false;
+    unsigned unfit = 0;
     for (int i = 0; i < count; ++i) {
       const View& view = map.views[i];
       Block& block = blocks[i];
@@ -195,27 +222,16 @@ void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Inde
         block = {start + row * down + col * along, rows == 1 ? 0 : down,
                  cols == 1 && (i == 0 || down) ? size_of(view.dtype) : along};
       }
-      if (view.dtype == map.lane && (block.col == size || (i > 0 && block.col == 0))) continue;
-
+      if (view.dtype == map.lane && (block.col == size_of(map.lane) || (i > 0 && block.col == 0)))
+        continue;
       if (i > 0 && block.row == 0 && (block.col == 0 || cols == 1)) {
         singles[i] = in_lane_type(map.lane, view.dtype, block.data);
         block = block_of(singles[i]);
-        continue;
-      }
-      char* spare = scratch(Scratch::staging, kMaxOperands * kTileBytes) + i * kTileBytes;
-      const Block given = std::exchange(block, {spare, cols * size, size});
-      if (i == 0) {
-        unstaged_out = given;
-      } else if (view.dtype == map.lane && is_float(map.lane) && given.row == size) {
-        loops().matmul[map.lane].pack(rows, cols, block, given);  // which transposes in registers
       } else {
-        done = map.is_copy;
-        loops().to_lanes[map.lane][view.dtype](rows, cols, done ? blocks[0] : block, given);
+        unfit |= 1 << i;
       }
     }
-    if (!done) map.loop(rows, cols, blocks);
-    if (unstaged_out.data)
-      loops().from_lanes[map.lane][map.out().dtype](rows, cols, unstaged_out, blocks[0]);
+    unfit ? run_staged(map, unfit, rows, cols, blocks) : map.loop(rows, cols, blocks);
   }
 }
 
