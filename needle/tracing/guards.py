@@ -25,7 +25,8 @@ from needle.autograd import Tensor
 from needle.backend_cpu import native
 from needle.tracing import purity
 
-# In the place of a name, for `native.snapshot`.
+# In the place of a name, for `native.snapshot`: an object's contents, all that is in its __dict__,
+# its length, its class, and a number that changes whenever a class does.
 ALL, ATTRIBUTES, LENGTH, CLASS, VERSION = None, dict, ..., type, NotImplemented
 UNKNOWN: Any = object()  # the result of a look-up that Python code or an error would decide
 # All that needle itself stores on a tensor.
