@@ -106,8 +106,6 @@ void Matmul::operator()(Bases bases) const {
   };
   if (slices > 1) {
     run_in_slices(operands(0), threads);
-  } else if (threads == 1) {
-    for (Index i = 0; i < batch; ++i) run_rectangle(operands(i), {0, m}, {0, n});
   } else if (batch >= threads) {
     parallel_range(batch, threads, [&](Index first, Index last) {
       for (Index i = first; i < last; ++i) run_rectangle(operands(i), {0, m}, {0, n});

@@ -170,15 +170,21 @@ NEEDLE_INLINE Vec<float> narrowed(Vec<double> low, Vec<double> high) {
 #endif
 }
 
+// Picks the lanes `From`, which count through a and then through b.
+template <std::size_t... From, class V>
+NEEDLE_INLINE V shuffle(V a, V b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, From...);
+#else
+  return __builtin_shuffle(a, b, Bits<V>{From...});
+#endif
+}
+
 // Interleaves the low (Half = 0) or high (Half = 1) halves of a and b.
 template <int Half, class V, std::size_t... I>
 NEEDLE_INLINE V zip(V a, V b, std::index_sequence<I...>) {
   constexpr int n = sizeof...(I);
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (Half * n / 2 + I / 2 + I % 2 * n)...);
-#else
-  return __builtin_shuffle(a, b, Bits<V>{(Half * n / 2 + I / 2 + I % 2 * n)...});
-#endif
+  return shuffle<(Half * n / 2 + I / 2 + I % 2 * n)...>(a, b);
 }
 
 template <int Half, class V>
@@ -189,11 +195,7 @@ NEEDLE_INLINE V zip(V a, V b) {
 // Each lane changes places with the one that is `Distance` away.
 template <int Distance, class V, std::size_t... I>
 NEEDLE_INLINE V swapped(V v, std::index_sequence<I...>) {
-#if defined(__clang__)
-  return __builtin_shufflevector(v, v, (I ^ Distance)...);
-#else
-  return __builtin_shuffle(v, Bits<V>{(I ^ Distance)...});
-#endif
+  return shuffle<(I ^ Distance)...>(v, v);
 }
 
 // Combines all of v's lanes with f.
