@@ -144,6 +144,16 @@ def test_a_foreign_square_weight_needs_a_layout(tmp_path):
         identical(model.weight, expected)
 
 
+@pytest.mark.parametrize("form", [np.float32, list, tuple])
+@pytest.mark.parametrize("weight", [[[1, 2], [3, 4]], [[1, 2], [3, 4], [5, 6]]])
+def test_plain_weights_that_fit_pytorchs_layout_need_a_layout(form, weight):
+    model = nn.Linear(2, len(weight), bias=False)
+    with pytest.raises(ValueError, match=r"layout='torch'.*layout='needle'"):
+        model.load_state_dict({"weight": form(weight)})
+    model.load_state_dict({"weight": form(weight)}, layout="torch")
+    identical(model.weight, np.float32(weight).T)
+
+
 def three_layers(nn, outputs=2):
     return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, outputs))
 

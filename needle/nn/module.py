@@ -274,8 +274,9 @@ class Module:
                 state[key] = np.asarray(state[key]).T
             elif layout is None and _may_be_transposed(state[key], targets[key]):
                 raise ValueError(
-                    f"{key} does not come from needle, and its shape {tuple(state[key].shape)} "
-                    "fits PyTorch's (out, in) layout; pass layout='torch' or layout='needle'"
+                    f"{key} does not come from needle's state_dict, and its shape "
+                    f"{tuple(np.shape(state[key]))} fits PyTorch's layout; pass layout='torch' "
+                    "if it is (out, in), or layout='needle' if it is (in, out)"
                 )
         unmatched = UnmatchedKeys(
             [key for key in targets if key not in state],
@@ -318,5 +319,5 @@ def _check_layout(layout: str | None) -> None:
 
 
 def _may_be_transposed(value: Any, target: Tensor) -> bool:
-    ours = isinstance(value, Tensor | np.ndarray | list) and not isinstance(value, ForeignTensor)
-    return not ours and tuple(np.shape(value)) == target.shape[::-1]
+    ours = isinstance(value, Tensor) and not isinstance(value, ForeignTensor)
+    return not ours and target.numel() > 1 and tuple(np.shape(value)) == target.shape[::-1]
