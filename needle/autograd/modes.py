@@ -24,6 +24,7 @@ class Mode(threading.local):
         self.wanted: set[Tensor] | None = None  # what a backward pass is after; None for all
         self.variables: dict[Tensor, Any] | None = None  # in a transform: what each stands for
         self.every_op = False  # whether each op must really run, with no short cut in its place
+        self.generator: Any = None  # what random draws come from; None for np.random
         self.listeners: tuple[Listener, ...] = ()
         self.saved: list[dict[str, Any]] = []
 
