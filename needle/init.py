@@ -9,17 +9,17 @@ from numpy.typing import DTypeLike
 from needle.autograd import Tensor
 from needle.backend.devices import DeviceLike
 from needle.backend.shapes import Sizes, as_shape
-from needle.ops.random import Distribution, sample
+from needle.ops.random import Distribution, current_stream, sample
 
 _GAINS = {"relu": math.sqrt(2), "tanh": 5 / 3, "sigmoid": 1.0, "linear": 1.0}
 
 
 def _uniform(std: float) -> Distribution:
-    return partial(np.random.uniform, -math.sqrt(3) * std, math.sqrt(3) * std)
+    return partial(current_stream().uniform, -math.sqrt(3) * std, math.sqrt(3) * std)
 
 
 def _normal(std: float) -> Distribution:
-    return partial(np.random.normal, 0, std)
+    return partial(current_stream().normal, 0, std)
 
 
 def _check_fans(*fans: object) -> None:

@@ -4,6 +4,7 @@ import sealed
 from helpers import BACKENDS, REPLAYING
 
 import needle as ndl
+import needle.torch
 from needle.backend import devices
 
 devices.DEVICES["sealed"] = sealed.DEVICE
@@ -12,6 +13,7 @@ devices.DEVICES["sealed"] = sealed.DEVICE
 @pytest.fixture(autouse=True)
 def _seeded():
     np.random.seed(0)
+    needle.torch.manual_seed(0)
 
 
 @pytest.fixture(params=BACKENDS)

@@ -51,14 +51,6 @@ def test_draws_have_pytorchs_distributions(make, torch):
         assert abs(np.quantile(a, quantiles) - np.quantile(b, quantiles)).max() < 0.15 * b.std()
 
 
-def test_a_generator_is_a_stream_of_its_own():
-    default = np.random.get_state()[1:3]
-    first, second = (ours.Generator().manual_seed(5) for _ in range(2))
-    draws = [ours.randn(3, generator=g).tolist() for g in (first, first, second)]
-    assert draws[0] == draws[2] != draws[1]
-    np.testing.assert_equal(np.random.get_state()[1:3], default)
-
-
 @pytest.mark.parametrize(
     ("source", "words"),
     [

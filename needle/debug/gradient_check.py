@@ -14,6 +14,7 @@ from needle.autograd.modes import Using
 from needle.autograd.primitives import DeadEnd
 from needle.backend import HostArray
 from needle.backend.dtypes import float64
+from needle.ops.random import all_streams
 from needle.transforms import jacobian, vjp
 from needle.utils import trees
 
@@ -66,12 +67,23 @@ def _worst_error(
     return None
 
 
+def _random_rewinder() -> Callable[[], None]:
+    """A function that returns every random stream to the state that it has now."""
+    states = [(stream, stream.get_state()) for stream in all_streams()]
+
+    def rewind() -> None:
+        for stream, state in states:
+            stream.set_state(state)
+
+    return rewind
+
+
 def _restricted(f: Function, arguments: Sequence[Any], varied: Sequence[int]) -> Function:
     """f of the varied arguments alone, flattened, and with the same random numbers each time."""
-    state = np.random.get_state()
+    rewind = _random_rewinder()
 
     def restricted(*values: Tensor) -> Tensor:
-        np.random.set_state(state)
+        rewind()
         given = dict(zip(varied, values, strict=True))
         return _flat(f(*(given.get(i, x) for i, x in enumerate(arguments))))
 
@@ -141,13 +153,13 @@ def gradcheck(f: Function, *inputs: Any) -> bool:
     def unflattened(*values: Any) -> Any:
         return f(*trees.with_leaves(inputs, values))
 
-    state = np.random.get_state()
+    rewind = _random_rewinder()
     with Using(grad=True, every_op=True), np.errstate(all="ignore"):
         # A function that goes round its arguments would pass with zeros; a transform refuses it.
         passed = trees.leaves(inputs)
         vjp(_restricted(unflattened, flat, varied), *(passed[i] for i in varied))
-        np.random.set_state(state)
+        rewind()
         if problem := _check(unflattened, flat, varied, names):
             raise AssertionError(f"gradcheck: {problem}. {_blame(_flat(unflattened(*flat)))}")
-    np.random.set_state(state)
+    rewind()
     return True

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd import Tensor
@@ -10,12 +9,13 @@ from needle.backend import Shape
 from needle.backend.devices import DeviceLike
 from needle.nn.module import Parameter
 from needle.ops.linalg import linear
-from needle.ops.random import sample
+from needle.ops.random import current_stream, sample
 
 
 def uniform(shape: Shape, bound: float, device: DeviceLike, dtype: DTypeLike | None) -> Parameter:
     """A parameter drawn evenly from -bound to bound."""
-    return Parameter(sample(partial(np.random.uniform, -bound, bound), shape, dtype, device, False))
+    draw = partial(current_stream().uniform, -bound, bound)
+    return Parameter(sample(draw, shape, dtype, device, False))
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,19 +1,47 @@
-"""Random draws. They all come from np.random, whatever the device."""
+"""Random draws. They come from np.random, whatever the device, unless the mode has a generator."""
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
+from needle.autograd.modes import mode
 from needle.backend import Array, Arrays, Device, DType, HostArray, Shape, devices
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import as_dtype, float32, floating, int64
 from needle.backend.shapes import Sizes, as_shape
 
-Distribution = Callable[..., Any]  # one of np.random's, with all its arguments but `size`
+Stream = Any  # np.random itself, or a RandomState, which has the same methods
+Distribution = Callable[..., Any]  # one of a stream's, with all its arguments but `size`
+
+
+class Generator:
+    """A stream apart from np.random's, for the draws under `Using(generator=...)`.
+
+    An op keeps the stream that it was made with, so `stream` is reseeded and never replaced.
+    """
+
+    stream: np.random.RandomState
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        _generators.add(self := super().__new__(cls))  # here, so that copies count too
+        self.stream = np.random.RandomState()
+        return self
+
+
+_generators: WeakSet[Generator] = WeakSet()
+
+
+def current_stream() -> Stream:
+    return np.random if mode.generator is None else mode.generator.stream
+
+
+def all_streams() -> list[Stream]:
+    return [np.random, *(generator.stream for generator in _generators)]
 
 
 class Sample(KernelOp):
@@ -41,9 +69,9 @@ def sample(
     return Sample(draw, shape, dtype, devices.device(device))().requires_grad_(requires_grad)
 
 
-def _below_one(dtype: DType, size: Shape) -> HostArray:
+def _below_one(stream: Stream, dtype: DType, size: Shape) -> HostArray:
     """The last doubles below 1 would round up to it as float32."""
-    return np.minimum(np.random.random_sample(size), 1 - np.finfo(dtype).epsneg)
+    return np.minimum(stream.random_sample(size), 1 - np.finfo(dtype).epsneg)
 
 
 def rand(
@@ -54,7 +82,7 @@ def rand(
 ) -> Tensor:
     """Uniform on [0, 1)."""
     return sample(
-        partial(_below_one, as_dtype(dtype or float32)),
+        partial(_below_one, current_stream(), as_dtype(dtype or float32)),
         as_shape(*sizes),
         dtype,
         device,
@@ -69,7 +97,7 @@ def randn(
     requires_grad: bool = False,
 ) -> Tensor:
     """Normal, with mean 0 and variance 1."""
-    return sample(np.random.standard_normal, as_shape(*sizes), dtype, device, requires_grad)
+    return sample(current_stream().standard_normal, as_shape(*sizes), dtype, device, requires_grad)
 
 
 def rand_like(
@@ -129,7 +157,7 @@ def randint(
         raise TypeError("randint needs a size, as a tuple: randint(low, high, (3,))")
     check_holds("randint", dtype := as_dtype(dtype or int64), low, high)
     op = Sample(
-        partial(np.random.randint, low, high), as_shape(size), dtype, devices.device(device)
+        partial(current_stream().randint, low, high), as_shape(size), dtype, devices.device(device)
     )
     return op().requires_grad_(requires_grad)
 
@@ -157,12 +185,12 @@ def dropout_mask(a: Tensor, p: float) -> Tensor:
 
 
 def manual_seed(seed: int) -> None:
-    """Fix all randomness. This is `np.random.seed`."""
+    """Fix needle's randomness. This is `np.random.seed`."""
     np.random.seed(seed)
 
 
 def get_rng_state() -> dict[str, Any]:
-    """The state of all randomness, in a form that `save` takes."""
+    """The state of np.random, in a form that `save` takes."""
     return dict(np.random.get_state(legacy=False))
 
 

@@ -17,7 +17,7 @@ from needle.ops import (
     scatter, scatter_add, sigmoid, sign, sin, sort, split, sqrt, squeeze, stack, tanh, topk,
     transpose, tril, triu, unbind, unsqueeze,
 )  # fmt: skip
-from needle.torch import autograd, distributions, nn, optim, utils
+from needle.torch import autograd, distributions, nn, optim, random, utils
 from needle.torch.absent import explaining_absence, lacks
 from needle.torch.autograd import (
     enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled,
@@ -28,6 +28,9 @@ from needle.torch.functions import *
 from needle.torch.functions import einsum
 from needle.torch.hardware import (
     accelerator, amp, autocast, backends, cuda, device, distributed, mps, onnx, xpu,
+)  # fmt: skip
+from needle.torch.random import (
+    Generator, default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state,
 )  # fmt: skip
 from needle.torch.serialization import load, save
 from needle.torch.tensors import (

@@ -7,7 +7,7 @@ import numpy as np
 
 import needle as ndl
 from needle.torch.absent import explaining_absence, namespace
-from needle.torch.factories import randn
+from needle.torch.factories import multinomial, randn
 from needle.torch.tensors import Size, as_tensor
 
 __all__ = ["Categorical", "Normal"]
@@ -29,7 +29,7 @@ class Categorical:
 
     def sample(self, sample_shape: Any = ()) -> Any:
         rows = self.probs.reshape(-1, self.probs.shape[-1])
-        drawn = ndl.multinomial(rows, math.prod(sample_shape), replacement=True)
+        drawn = multinomial(rows, math.prod(sample_shape), replacement=True)
         return drawn.T.reshape((*sample_shape, *self.batch_shape))
 
     def log_prob(self, value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -10,48 +10,14 @@ import needle as ndl
 from needle.torch import functions, hardware
 from needle.torch.absent import meaningful
 from needle.torch.functions import Function
+from needle.torch.random import with_generator
 from needle.torch.tensors import Tensor, adopt, as_tensor
 
 __all__ = [
-    "Generator", "arange", "bernoulli", "cartesian_prod", "empty", "empty_like", "eye",
-    "from_numpy", "full", "full_like", "linspace", "manual_seed", "meshgrid", "multinomial",
-    "normal", "ones", "ones_like", "rand", "rand_like", "randint", "randn", "randn_like",
-    "randperm", "where", "zeros", "zeros_like",
+    "arange", "bernoulli", "cartesian_prod", "empty", "empty_like", "eye", "from_numpy", "full",
+    "full_like", "linspace", "meshgrid", "multinomial", "normal", "ones", "ones_like", "rand",
+    "rand_like", "randint", "randn", "randn_like", "randperm", "where", "zeros", "zeros_like",
 ]  # fmt: skip
-
-
-class Generator:
-    """A stream of random numbers apart from np.random's, which is the default."""
-
-    def __init__(self, device: Any = "cpu") -> None:
-        hardware.usable(device)
-        self.manual_seed(0)
-
-    def manual_seed(self, seed: int) -> Self:
-        self.state = np.random.RandomState(int(seed) % 2**32).get_state()
-        return self
-
-
-def manual_seed(seed: int) -> None:
-    ndl.manual_seed(int(seed) % 2**32)
-
-
-def with_generator(draw: Function) -> Function:
-    """`draw` uses np.random. Let it take `generator=`, whose state then stands in."""
-
-    @functools.wraps(draw)
-    def drawing(*args: Any, generator: Generator | None = None, **kwargs: Any) -> Any:
-        if generator is None:
-            return draw(*args, **kwargs)
-        default = np.random.get_state()
-        try:
-            np.random.set_state(generator.state)
-            return draw(*args, **kwargs)
-        finally:
-            generator.state = np.random.get_state()
-            np.random.set_state(default)
-
-    return drawing
 
 
 def _factory(make: Any) -> Function:

@@ -15,6 +15,7 @@ from needle.ops.indexing import index
 from needle.torch import functions
 from needle.torch.absent import explaining_absence, lacks, meaningful
 from needle.torch.functions import Function, in_place
+from needle.torch.random import with_default_generator
 
 __all__ = ["interpolate", "linear", "logsigmoid", "one_hot", "pad"]
 __all__ += F.__all__
@@ -47,7 +48,9 @@ def _drop_channels(input: Any, p: float, training: bool) -> Any:
     return F.dropout2d(images, p, training).reshape(input.shape)
 
 
-dropout, dropout2d = _with_inplace(F.dropout), _with_inplace(_drop_channels)
+dropout = _with_inplace(with_default_generator(F.dropout))
+dropout2d = _with_inplace(with_default_generator(_drop_channels))
+scaled_dot_product_attention = with_default_generator(F.scaled_dot_product_attention)
 
 
 def _with_implicit_dim(normalise: Function) -> Function:

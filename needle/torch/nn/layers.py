@@ -12,6 +12,7 @@ from needle.torch.nn import functional as F
 from needle.torch.nn import init
 from needle.torch.nn.containers import ModuleList
 from needle.torch.nn.module import Module, Parameter
+from needle.torch.random import with_default_generator
 from needle.torch.tensors import adopt
 
 _COUNTERPARTS: dict[type, type] = {}
@@ -56,7 +57,8 @@ class _Ported(Module):
 
     def __init__(self, *args: Any, device: Any = None, **options: Any) -> None:
         hardware.usable(device)
-        super().__init__(*args, **F.with_reduction(meaningful(options)))
+        with with_default_generator:
+            super().__init__(*args, **F.with_reduction(meaningful(options)))
         _convert_members(self)
         if hasattr(self, "reset_parameters"):  # which a subclass may have replaced
             self.reset_parameters()
@@ -200,6 +202,14 @@ class _Recurrent(_Ported):
         """This arranges a GPU's memory."""
 
 
+class _RecurrentLayers(_Recurrent):
+    forward = with_default_generator(nn.recurrent.RNNBase.forward)
+
+
+class MultiheadAttention(_Ported, nn.MultiheadAttention):
+    forward = with_default_generator(nn.MultiheadAttention.forward)
+
+
 class Upsample(Module):
     def __init__(self, size: Any = None, scale_factor: Any = None, mode: str = "nearest") -> None:
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
@@ -231,12 +241,12 @@ Conv1d, Conv2d, ConvTranspose2d = (
 )
 BatchNorm1d, BatchNorm2d = _ported(nn.BatchNorm1d, _BatchNorm), _ported(nn.BatchNorm2d, _BatchNorm)
 GroupNorm, RMSNorm = _ported(nn.GroupNorm, _Normalization), _ported(nn.RMSNorm, _Normalization)
-RNN, GRU, LSTM = (_ported(base, _Recurrent) for base in (nn.RNN, nn.GRU, nn.LSTM))
+RNN, GRU, LSTM = (_ported(base, _RecurrentLayers) for base in (nn.RNN, nn.GRU, nn.LSTM))
 RNNCell, GRUCell, LSTMCell = (
     _ported(base, _Recurrent) for base in (nn.RNNCell, nn.GRUCell, nn.LSTMCell)
 )
-MultiheadAttention, TransformerEncoderLayer, TransformerEncoder = map(
-    _ported, (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+TransformerEncoderLayer, TransformerEncoder = map(
+    _ported, (nn.TransformerEncoderLayer, nn.TransformerEncoder)
 )
 MaxPool1d, MaxPool2d, AvgPool2d = (
     _ported(base, _Pooling) for base in (nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool2d)

@@ -8,7 +8,8 @@ import numpy as np
 
 import needle as ndl
 from needle.torch.absent import explaining_absence, meaningful, namespace
-from needle.torch.factories import randint, randperm, with_generator
+from needle.torch.factories import randint, randperm
+from needle.torch.random import with_generator
 from needle.torch.tensors import adopt, tensor
 
 __all__ = [

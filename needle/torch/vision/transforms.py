@@ -8,6 +8,7 @@ import numpy as np
 
 from needle.backend import HostArray
 from needle.torch.absent import explaining_absence, lacks
+from needle.torch.random import default_generator
 from needle.torch.tensors import Tensor, as_tensor
 from needle.utils.extras import require
 
@@ -105,7 +106,9 @@ class RandomCrop:
 
     def __call__(self, img: Any) -> HostArray:
         padded = Pad(self.padding or 0)(_pixels(self, img))
-        return _cropped(padded, self.size, lambda spare: np.random.randint(spare + 1))
+        return _cropped(
+            padded, self.size, lambda spare: default_generator.stream.randint(spare + 1)
+        )
 
 
 @dataclass
@@ -113,7 +116,7 @@ class RandomHorizontalFlip:
     p: float = 0.5
 
     def __call__(self, img: Any) -> Any:
-        if np.random.random_sample() >= self.p:
+        if default_generator.stream.random_sample() >= self.p:
             return img
         return img.flip(-1) if isinstance(img, Tensor) else np.asarray(img)[:, ::-1]
 
