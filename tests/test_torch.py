@@ -91,6 +91,9 @@ def test_draws_have_pytorchs_distributions(make, torch):
         ("x.mm(x)", "mm takes 2 and 2 axes"),
         ("(x * 2).unsqueeze_(0)", "within a graph"),
         ("nn.Sequential(nn.ReLU)", "holds modules"),
+        ("setattr(nn.Linear(1, 1, False), 'bias', x)", "bias is a parameter"),
+        ("setattr(nn.Sequential(nn.ReLU()), '0', torch.relu)", "0 is a module"),
+        ("setattr(nn.BatchNorm1d(1), 'running_var', 1)", "running_var is a buffer"),
         ("torch.save(nn.ReLU(), io.BytesIO())", "state_dict"),
         ("nn.Linear(2, 2).load_state_dict({})", "weight is missing"),
     ],
@@ -101,11 +104,20 @@ def test_what_needle_cannot_do_is_refused(source, words):
         eval(source, scope)
 
 
-def test_a_layer_that_is_only_in_a_list_is_found():
-    model = nn.Module()
-    model.head = nn.Linear(1, 1, bias=False)
-    model.layers = [nn.Linear(1, 1, bias=False), model.head]
-    assert list(model.state_dict()) == ["head.weight", "layers.0.weight"]
+def test_listing_parameters_never_reads_a_plain_attribute():
+    class Vocabulary(dict):
+        items = values = __iter__ = None
+
+    model = nn.Linear(1, 1)
+    model.vocabulary = Vocabulary(word=0)
+    assert len(list(model.eval().parameters())) == len(model.state_dict()) == 2
+
+
+def test_a_jitted_layer_is_registered():
+    model = nn.Sequential(ndl.jit(nn.Linear(1, 1, bias=False)))
+    model.head = ndl.jit(nn.Linear(1, 1, bias=False))
+    assert list(model.state_dict()) == ["0.weight", "head.weight"]
+    assert [name for name, _ in model.named_children()] == ["0", "head"]
 
 
 def test_a_compiled_step_adds_to_the_gradient_that_is_there(replaying):

@@ -147,6 +147,18 @@ r = nn.Tanh(); m = nn.Sequential(r, r); m(x), [k for k, _ in m.named_children()]
 m = nn.ModuleList([nn.Linear(1, 1)]); m += [nn.Linear(1, 2)]; list(m[-1:].state_dict()), m[-1].out_features, len(m)
 m = fixed(nn.ModuleDict(dict(b=nn.Linear(1, 1), a=nn.ParameterList([a])))); m.state_dict(), m.a[0].t(), next(m.parameters())
 m = nn.Module(); m.c = None; m.register_buffer("b", a); m.d = nn.Linear(1, 1); m.c = nn.Linear(1, 1); m.p = nn.Parameter(a); list(m.state_dict())
+m, t = nn.Linear(1, 1), nn.Linear(1, 1); m.a, m.b, m.c = [t], {"k": t.bias}, {t}; m.eval().double(); list(m.state_dict()), t.training, t.weight.dtype.itemsize, len(list(m.modules()))
+m = nn.Module(); m.__dict__["a"] = nn.Linear(1, 1); object.__setattr__(m, "p", nn.Parameter(a)); m.b = m.a; list(m.state_dict())
+m = nn.Linear(1, 1); w = m.weight; m.__dict__["weight"] = a; m.weight is a, next(m.parameters()) is w
+m = nn.Module(); m.a, m.b, m.c = [nn.Linear(1, 1) for _ in "abc"]; m.a = None; del m.b; m.b = m.a = m.c; list(m.state_dict()), list(m._modules)
+m = nn.Linear(1, 1); w = m.weight; m.weight = None; m.weight = w; keys = list(m.state_dict()); del m.weight; m.weight = w; keys, list(m.state_dict())
+m = nn.Module(); m.register_buffer("b", a, False); m.c = nn.ReLU(); m.b = m.c = nn.Parameter(a); list(m.state_dict()), list(m.buffers()), list(m.children())
+m = nn.BatchNorm1d(1); del m.running_mean, m.bias; m.running_mean = m.bias = a; m.running_var = None; list(m.state_dict())
+m = nn.ModuleList([nn.ReLU(), nn.ReLU(), nn.Linear(1, 1)]); m[1] = None; m.append(None).append(nn.Linear(1, 1)); len(m), m[1], m[2].in_features, [x is None for x in m[1:]], list(m.state_dict()), len(list(m.children()))
+m = nn.Sequential(nn.ReLU(), None, nn.Tanh()); len(m), m[1], m[2](a)
+m = nn.ModuleDict({"a": None, "b": nn.ReLU(), "c": nn.Linear(1, 1)}); m.f = len; m["a"] = m["c"]; m["c"] = None; del m["b"]; list(m), m["c"], list(m.state_dict())
+m = nn.ParameterList([a]); m.hidden = [nn.Parameter(a)]; list(m.state_dict())
+m = nn.Linear(1, 1); m.t = [nn.Linear(1, 1)]; c = copy.deepcopy(m); list(c.state_dict()), next(c.parameters()) is c.weight is not m.weight
 m = nn.Module(); m.register_buffer("b", a, persistent=False); m.load_state_dict({}), m.state_dict(), list(m.double().named_buffers())
 m = nn.Module(); m.register_parameter("p", None); m.q = nn.Parameter(a); m.p = m.q; [k for k, _ in m.named_parameters(remove_duplicate=False)], len(list(m.parameters()))
 m = nn.Sequential(nn.Sequential(nn.Linear(1, 1))); [k for k, _ in m.named_modules(prefix="m")], list(m.parameters(recurse=False)), m.get_submodule("0.0") is m[0][0]

@@ -10,7 +10,8 @@ class OptimizedModule(Module):
     """Stands for a module, whose calls it replays. Its keys start with "_orig_mod."."""
 
     def __init__(self, module: Module) -> None:
-        vars(self).update(_orig_mod=module, forward=ndl.jit(module.__call__))
+        self.add_module("_orig_mod", module)
+        vars(self).update(forward=ndl.jit(module.__call__))
 
     training = property(lambda self: self._orig_mod.training)
 

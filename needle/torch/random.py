@@ -50,7 +50,7 @@ class Generator(random.Generator):
         if len(data) != _STATE.itemsize or (state := np.frombuffer(data, _STATE))["pos"] > 624:
             raise ValueError("this is no random state from needle's get_state or get_rng_state")
         self._seed, key, pos, has_gauss, gauss = state.item()
-        self.stream.set_state(("MT19937", key, pos, has_gauss, gauss))
+        self.stream.set_state(("MT19937", np.asarray(key), pos, has_gauss, gauss))
         return self
 
 

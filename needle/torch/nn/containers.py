@@ -9,11 +9,9 @@ from needle.torch.nn.module import Module, Parameter
 
 class _Ordered(Module):
     def _items(self) -> list[tuple[str, Any]]:
-        return [(name, x) for name, x in vars(self).items() if isinstance(x, ndl.nn.Module)]
+        return list(self._submodules().items())
 
     def append(self, module: Module) -> Self:
-        if module is None:
-            raise TypeError(f"{type(self).__name__} holds modules, not None; use Identity()")
         self.add_module(str(len(self)), module)
         return self
 
@@ -28,10 +26,10 @@ class _Ordered(Module):
         self.add_module(self._items()[index][0], module)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter([module for _, module in self._items()])
+        return iter(self._submodules().values())
 
     def __len__(self) -> int:
-        return len(self._items())
+        return len(self._submodules())
 
 
 class ModuleList(_Ordered):
@@ -61,10 +59,21 @@ class Sequential(_Ordered):
 
 
 class ModuleDict(Module, ndl.nn.ModuleDict):
-    pass
+    _layers = Module._submodules
+
+    def __setitem__(self, name: str, module: Any) -> None:
+        if module is not None:
+            super().__setitem__(name, module)  # which checks the name
+        self.add_module(name, module)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self, name)
 
 
 class ParameterList(Module, ndl.nn.ParameterList):
+    def _attributes(self) -> Mapping[str, Any]:
+        return {**{str(i): value for i, value in enumerate(self)}, **self._registry}
+
     def append(self, value: Any) -> Self:
         return super().append(value if isinstance(value, Parameter) else Parameter(value))
 

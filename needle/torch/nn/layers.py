@@ -41,7 +41,9 @@ def _converted(member: Any) -> Any:
 
 
 def _convert_members(module: Module) -> None:
-    vars(module).update({name: _converted(member) for name, member in vars(module).items()})
+    for name, member in list(vars(module).items()):
+        if isinstance(member, nn.Module | ndl.Tensor) or name in module._optional_parameters:
+            setattr(module, name, _converted(member))
 
 
 class _Ported(Module):

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import needle as ndl
 from needle.torch.absent import lacks, unusable
-from needle.torch.tensors import Tensor, destination, zero_grads
+from needle.torch.tensors import Tensor, as_tensor, destination, zero_grads
+from needle.tracing.jitted import Jitted
 
 Named = Iterator[tuple[str, Any]]
 
@@ -28,17 +29,18 @@ class Parameter(Tensor, ndl.nn.Parameter):
         return super().__getstate__() | {"_grad": None}
 
 
-_REGISTERED = ndl.nn.Module, Parameter
+_ASSIGNABLE: dict[str | None, str] = {
+    "parameter": "nn.Parameter(value)", "buffer": "a tensor", "module": "a Module"
+}  # fmt: skip
 
 
-def _registered(module: ndl.nn.Module, known: set[int]) -> set[int]:
-    """Add the ids of all that PyTorch would find in `module`."""
-    for x in module._attributes().values():
-        if isinstance(x, _REGISTERED) and id(x) not in known:
-            known.add(id(x))
-            if isinstance(x, ndl.nn.Module):
-                _registered(x, known)
-    return known
+def _kind_of(value: Any) -> str | None:
+    """What an attribute becomes when it is given this value."""
+    if isinstance(value, ndl.nn.Parameter):
+        return "parameter"
+    while isinstance(value, Jitted):
+        value = value.__wrapped__
+    return "module" if isinstance(value, ndl.nn.Module) else None
 
 
 def _values(named: Named) -> Iterator[Any]:
@@ -46,24 +48,59 @@ def _values(named: Named) -> Iterator[Any]:
 
 
 class Module(ndl.nn.Module):
-    """As in needle, layers that are only in plain lists, tuples and dicts are found too."""
+    """A parameter or a module is registered when it is assigned to an attribute, and only then.
 
+    It is kept in `__dict__` too, so that reading it costs no more than any attribute does.
+    """
+
+    # Replaced and never changed, so that a shallow copy's stays in step with its `__dict__`.
+    _registry: Mapping[str, Any] = {}
     _not_saved: tuple[str, ...] = ()  # buffers that are not persistent
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A layer takes its place in the order when it is assigned, not when a None was."""
-        is_placeholder = vars(self).get(name, 0) is None and name not in self._optional_parameters
-        if is_placeholder and isinstance(value, _REGISTERED):
-            delattr(self, name)
-        super().__setattr__(name, value)
+        kind, held = _kind_of(value), self._kind_at(name)
+        if kind is None and held is None:
+            object.__setattr__(self, name, value)
+        elif kind is None and (
+            value is None or (held == "buffer" and isinstance(value, ndl.Tensor))
+        ):
+            self._register(name, value, held)
+        elif kind is not None and (held != "parameter" or kind == "parameter"):
+            self._register(name, value, kind)
+        else:
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a {held}, and cannot be given a "
+                f"{type(value).__name__}; assign {_ASSIGNABLE[held]} or None, or first `del` it"
+            )
 
-    def _own(self) -> Named:
-        """What an attribute leads to has PyTorch's name, and gets no second one from a list."""
-        members = list(super()._own())
-        if any("." in name and isinstance(x, _REGISTERED) for name, x in members):
-            known = _registered(self, set())
-            members = [(name, x) for name, x in members if "." not in name or id(x) not in known]
-        return iter(members)
+    def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
+        self._unregister(name)
+
+    def _kind_at(self, name: str) -> str | None:
+        if name in self._optional_parameters:
+            return "parameter"
+        return "buffer" if name in self._buffers else "module" if name in self._registry else None
+
+    def _register(self, name: str, value: Any, kind: str | None) -> None:
+        """A name keeps its place in the order, unless its kind changes."""
+        if kind != self._kind_at(name):
+            self._unregister(name)
+            if kind == "parameter":
+                vars(self)["_optional_parameters"] += (name,)
+            elif kind == "buffer":
+                vars(self)["_buffers"] += (name,)
+        vars(self).update({name: value, "_registry": {**self._registry, name: value}})
+
+    def _unregister(self, name: str) -> None:
+        own = vars(self)
+        own["_registry"] = {k: x for k, x in self._registry.items() if k != name}
+        own["_optional_parameters"] = tuple(k for k in self._optional_parameters if k != name)
+        own["_buffers"] = tuple(k for k in self._buffers if k != name)
+        own["_not_saved"] = tuple(k for k in self._not_saved if k != name)
+
+    def _attributes(self) -> Mapping[str, Any]:
+        return self._registry
 
     def _refuse_overrides(self, *methods: str) -> None:
         """PyTorch would call these methods of every module, and needle has no such steps."""
@@ -75,24 +112,32 @@ class Module(ndl.nn.Module):
                     )
 
     def add_module(self, name: str, module: Module | None) -> None:
-        if not isinstance(module, ndl.nn.Module | None):
+        if module is not None and _kind_of(module) != "module":
             raise TypeError(f"{type(self).__name__} holds modules, such as ReLU(), not {module!r}")
-        setattr(self, name, module)
+        self._register(name, module, "module")
 
     register_module = add_module
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        self._optional_parameters = (*self._optional_parameters, name)
-        setattr(self, name, None)  # from now on, only a Parameter may be assigned
-        setattr(self, name, param)
+        if not isinstance(param, ndl.nn.Parameter | None):
+            raise TypeError(f"register_parameter takes a Parameter or None, not {param!r:.60}")
+        self._register(name, param, "parameter")
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
-        super().register_buffer(name, tensor)
-        self._not_saved = (*(x for x in self._not_saved if x != name), *[name] * (not persistent))
+        if isinstance(tensor, ndl.nn.Parameter):
+            tensor = tensor.detach()
+        self._register(name, None if tensor is None else as_tensor(tensor), "buffer")
+        others = tuple(k for k in self._not_saved if k != name)
+        self._not_saved = others if persistent else (*others, name)
 
     @property
     def _modules(self) -> MappingProxyType[str, Any]:
-        return MappingProxyType({k: v for k, v in self._own() if isinstance(v, ndl.nn.Module)})
+        return MappingProxyType(self._submodules())
+
+    def _submodules(self) -> dict[str, Any]:
+        """By name, with those that are None."""
+        tensors = self._optional_parameters + self._buffers
+        return {name: x for name, x in self._registry.items() if name not in tensors}
 
     def _named(self, prefix: str, recurse: bool, remove_duplicate: bool, buffers: bool) -> Named:
         start, seen = prefix and f"{prefix}.", set()
@@ -116,7 +161,7 @@ class Module(ndl.nn.Module):
         return ((".".join(filter(None, (prefix, k))), m) for k, m in super().named_modules())
 
     def named_children(self) -> Named:
-        first_names = {id(module): name for name, module in [*self._modules.items()][::-1]}
+        first_names = {id(module): name for name, module in [*self._own()][::-1]}
         return ((first_names[id(module)], module) for module in self.children())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
@@ -182,5 +227,6 @@ class Module(ndl.nn.Module):
 
 def _tensors_of(module: ndl.nn.Module, buffers: bool) -> Named:
     if buffers:
-        return ((k, x) for k in module._buffers if (x := vars(module).get(k)) is not None)
+        held = module._attributes()
+        return ((k, x) for k in module._buffers if (x := held.get(k)) is not None)
     return ((name, x) for name, x in module._own() if isinstance(x, ndl.nn.Parameter))
