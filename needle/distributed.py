@@ -7,6 +7,7 @@ import atexit
 import os
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from functools import partial
 from types import TracebackType
@@ -15,9 +16,8 @@ from typing import Any
 import numpy as np
 
 from needle import backend_cpu
-from needle.autograd import KernelOp, Tensor
+from needle.autograd import KernelOp, Tensor, grad_state
 from needle.autograd.modes import enable_grad, no_grad
-from needle.autograd.spent import store_grad, unspent_grad
 from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import float64, promote
 from needle.ops.factories import from_numpy, ones, zeros
@@ -40,6 +40,7 @@ world_size: int = _world.size
 # Where Open MPI, MPICH and srun say how many tasks they started. The first that is set counts,
 # since an mpiexec under Slurm starts its helpers, one to a host, with srun.
 _TASK_COUNTS = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_CHECKSUM_BYTES = 4
 
 
 def _check_launcher() -> None:
@@ -131,6 +132,11 @@ class _InPython(KernelOp):
         return device.call(self.function, *arrays)
 
 
+def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    groups = optimizer.param_groups
+    return [{k: v for k, v in g.items() if isinstance(v, int | float | tuple)} for g in groups]
+
+
 class DataParallel:
     """Wraps an optimizer, so that each step uses the gradient of all ranks' shares together.
 
@@ -147,7 +153,7 @@ class DataParallel:
         if isinstance(optimizer, LBFGS):
             raise ValueError("DataParallel cannot wrap LBFGS, which would see one rank's loss")
         params = optimizer.params
-        size = sum(p.numel() for p in params) + len(params) + 1
+        size = sum(p.numel() for p in params) + len(params) + 1 + _CHECKSUM_BYTES
         vars(self).update(
             optimizer=optimizer,
             max_norm=max_norm,
@@ -190,19 +196,23 @@ class DataParallel:
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Average the gradients of a mean loss over the ranks, and step. All must call it."""
         loss = None if closure is None else enable_grad()(closure)()
-        grads = {
-            i: grad
-            for i, p in enumerate(self.optimizer.params)
-            if (grad := unspent_grad(p)) is not None
-        }
+        states = [grad_state.read(p, pending_only=True) for p in self.optimizer.params]
+        if world_size > 1 and any(state.is_modified() for state in states):
+            raise RuntimeError(
+                "step: a gradient was changed in place, as by clip_grad_norm, while it was still "
+                "one rank's alone. To clip, pass max_norm to DataParallel; to scale, scale the "
+                "loss; for anything else, override the optimizer's `update`"
+            )
+        grads = {i: state.grad for i, state in enumerate(states) if state.grad is not None}
         # Which parameters move depends on the other ranks, so Python must decide it each time.
         _InPython(partial(self._step, tuple(grads)))(self._weight, *grads.values())
         return loss
 
     def _step(self, present: tuple[int, ...], weight: HostArray, *grads: HostArray) -> bool:
-        """One all-reduce sums the weighted gradients, then who has one, and last the weights."""
+        """One all-reduce sums the weighted gradients, who has one, the weights and a checksum."""
         params, host = self.optimizer.params, self._flat.device
-        *slots, holders, total = self._flat.split([*(p.numel() for p in params), len(params), 1])
+        sizes = [*(p.numel() for p in params), len(params), 1, _CHECKSUM_BYTES]
+        *slots, holders, total, checksums = self._flat.split(sizes)
         ours = dict(zip(present, grads, strict=True)) if weight else {}  # an empty share's are NaN
         for i, (p, slot) in enumerate(zip(params, slots, strict=True)):
             if i in ours:
@@ -211,9 +221,18 @@ class DataParallel:
                 slot.zero_()
         holders.cached_data[...] = [i in ours for i in range(len(params))]
         total.cached_data[...] = weight
+        settings = _settings(self.optimizer)
+        checksum = list(zlib.crc32(repr(settings).encode()).to_bytes(_CHECKSUM_BYTES))
+        checksums.cached_data[...] = checksum  # a byte at a time, so that float32 sums are exact
         _watch.wait(_world.Iallreduce(MPI.IN_PLACE, self._flat.cached_data))
+        if checksums.tolist() != [byte * world_size for byte in checksum]:
+            raise RuntimeError(
+                f"step: the optimizer's settings differ between ranks; rank {rank} has {settings}. "
+                "Give a schedule the same metric on all, as in step(broadcast(loss.item()))"
+            )
         for p, slot, held in zip(params, slots, holders.tolist(), strict=True):
-            store_grad(p, (slot / total).reshape(p.shape).to(p.device, p.dtype) if held else None)
+            mean = (slot / total).reshape(p.shape).to(p.device, p.dtype) if held else None
+            grad_state.store(p, mean)
         if self.max_norm is not None:
             clip_grad_norm(params, self.max_norm)
         self.optimizer.step()

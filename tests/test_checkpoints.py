@@ -122,12 +122,15 @@ def test_the_wrong_state_changes_nothing():
         for key, value in model.state_dict().items():
             identical(value, before[key])
     optimizer = optim.Adam(model.parameters())
-    snapshot = optimizer.state_dict()
-    model(ndl.ones(1, 3)).backward()
-    optimizer.step()
+    for _ in range(2):
+        snapshot = optimizer.state_dict()
+        model(ndl.ones(1, 3)).backward()
+        optimizer.step()
     close(before["bias"], [0, 0])
-    close(snapshot["state"][0]["step"], 0)
-    for other in optim.SGD(model.parameters()), optim.Adam(nn.Linear(2, 2).parameters()):
+    close(snapshot["state"][0]["step"], 1)
+    smaller = optim.Adam((layer := nn.Linear(2, 2)).parameters())
+    smaller.step(layer(ndl.ones(1, 2)).backward)
+    for other in optim.SGD(model.parameters()), smaller:
         with pytest.raises(ValueError, match="does not fit"):
             optimizer.load_state_dict(other.state_dict())
 

@@ -55,6 +55,8 @@ def test_the_weights_equal_those_of_one_process(ranks, backend):
         ("raise", "the cause"),
         ("kill", "signal 9"),
         ("differ", "models differ"),
+        ("rate", "settings differ between ranks"),
+        ("clip", "pass max_norm"),
         ("exit 0", "rank 1 has exited"),
         ("exit 3", "rank 1 has exited"),
     ],

@@ -104,11 +104,12 @@ def test_a_schedule_needs_no_new_recording(backend):
     for make in optim.SGD, optim.Adam:
         w = leaf(1)
         step = stepper(w, optimizer := make([w]))
-        for optimizer.lr in 0.1, 0.1, 0.1, 0.01:
+        for optimizer.lr in 0.1, 0.1, 0.1, 0.05, 0.01:
             step()
-        close(w, 0.69)
-        assert step.counts["recorded"] == (backend in REPLAYING)
-    assert optimizer.state[w]["step"].item() == 4
+        close(w, 0.64)
+        recordings = 2 if make is optim.Adam else 1  # its first step makes its state
+        assert step.counts["recorded"] == recordings * (backend in REPLAYING)
+    assert optimizer.state[w]["step"].item() == 5
 
 
 def test_a_rate_that_the_step_reads_is_followed():

@@ -2,7 +2,6 @@
 
 from needle.autograd import leaves as leaves
 from needle.autograd import primitives as primitives
-from needle.autograd import spent as spent
 from needle.autograd.op import Gradients, KernelOp, TensorOp
 from needle.autograd.operands import Operand, as_tensor, as_tensors
 from needle.autograd.partials import grad

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Self
 from numpy.typing import DTypeLike
 
 import needle as ndl  # see methods.py
+from needle.autograd import grad_state
 from needle.autograd.readers import Readers
 from needle.backend.devices import DeviceLike
 
 if TYPE_CHECKING:
     from needle.autograd.operands import Operand
-    from needle.autograd.spent import Lost, Use
     from needle.autograd.tensor import Tensor
 
 _NO_LEAF = (
@@ -28,8 +28,7 @@ _GRAPH_FIELDS = {
     "tracked",
     "saved",
     "retains_grad",
-    "_spent_grad",
-    "_use",
+    "_grad_state",
     "_former",
     "_detached_at",
     "_twin",
@@ -41,11 +40,8 @@ class LeafMethods(Readers):
     requires_grad: bool
     retains_grad = False
     _accumulates = True  # PyTorch's spelling
-    _grad: Tensor | None = None
-    _spent_grad: Tensor | Lost | None = None
+    _grad_state = grad_state.EMPTY
     _zeroed = False  # whether zero_grad() has ever been called for it
-    _mixed = False  # for a gradient: whether it sums passes from both sides of a step
-    _use: Use  # for a spent gradient
     _former: Tensor | None = None  # itself, before its last change in place
     _detached_at = 0  # no older tensor is a view of this one, as far as the graph goes
     _twin: Tensor | None = None  # twins.py explains these two
@@ -67,7 +63,7 @@ class LeafMethods(Readers):
     @property
     def grad(self) -> Tensor | None:
         """The gradient that `backward()` left here: on a leaf, or after `retain_grad()`."""
-        grad = ndl.autograd.spent.readable_grad(self._tensor)
+        grad = grad_state.latest_grad(self._tensor)
         if grad is None and self._tensor.op is not None and not self.retains_grad:
             warnings.warn(_NO_LEAF, stacklevel=2)
         return grad
@@ -103,12 +99,15 @@ class LeafMethods(Readers):
         ndl.autograd.leaves.assign_data(self._tensor, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Copies and pickles hold the values and the gradient, but not the graph."""
+        """Copies and pickles hold the values and a pending gradient, but not the graph."""
         state = {name: value for name, value in vars(self).items() if name not in _GRAPH_FIELDS}
         if self._tensor.op is not None:
             state["requires_grad"] = False
+        if (grad := grad_state.pending_grad(self._tensor)) is not None:
+            state["_grad"] = grad.detach()
         return state | {"_array": self._values("pickle or copy")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._adopt(ndl.autograd.leaves.copy_of(state["_array"], self.device))
+        grad_state.store(self._tensor, vars(self).pop("_grad", None))

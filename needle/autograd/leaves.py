@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from needle.autograd import twins, writes
+from needle.autograd import grad_state, twins, writes
 from needle.autograd.backward import backpropagate, youngest_first
 from needle.autograd.modes import Using, mode
 from needle.autograd.operands import Operand, as_tensor
@@ -27,7 +27,6 @@ from needle.autograd.primitives import (
     gradient_dtype,
     zero_gradient,
 )
-from needle.autograd.spent import add_to_grad, release_spent, store_grad, unspent_grad
 from needle.autograd.tensor import Tensor
 from needle.backend import Device, devices
 from needle.backend.devices import DeviceLike
@@ -96,13 +95,20 @@ def assign_data(x: Tensor, value: Operand) -> None:
 
 
 def assign_grad(x: Tensor, value: Operand | None) -> None:
-    if value is None or value is unspent_grad(x):
-        store_grad(x, value)
-        return
+    if value is None:
+        return grad_state.store(x, None)
+    if isinstance(value, Tensor) and value is grad_state.read(x).grad:  # after `x.grad *= 2`
+        return None
     grad = copy_of(as_tensor(value, beside=x), x.device, x.dtype if x.dtype.kind == "f" else None)
     if grad.shape != x.shape:
         raise ValueError(f"grad: a tensor of shape {x.shape} was given {grad.shape}")
-    store_grad(x, grad)
+    grad_state.store(x, grad)
+
+
+def zero_grad(x: Tensor, set_to_none: bool) -> None:
+    has_one = not set_to_none and grad_state.read(x) is not grad_state.EMPTY
+    grad_state.store(x, zero_gradient(x) if has_one else None)
+    x._zeroed = True
 
 
 def seed_for(root: Tensor, out_grad: Operand | None) -> Tensor:
@@ -129,7 +135,8 @@ def in_own_memory(grads: dict[Tensor, Tensor], start: int) -> dict[Tensor, Tenso
     return owned
 
 
-def backward(root: Tensor, out_grad: Operand | None) -> None:
+def backward(root: Tensor, out_grad: Operand | None, in_place: bool = False) -> None:
+    """With `in_place`, a `.grad` that is added to stays the same tensor, as in PyTorch."""
     if not root.requires_grad:
         raise RuntimeError(
             "backward: this tensor depends on nothing that requires a gradient; it was "
@@ -145,14 +152,19 @@ def backward(root: Tensor, out_grad: Operand | None) -> None:
     all_of_the_course = len(of_the_course) == len(leaves)
 
     def run() -> None:
-        start = writes.tick()
-        grads = in_own_memory(_collect(backpropagate(nodes, seed_for(root, out_grad))), start)
+        start, seed = writes.tick(), seed_for(root, out_grad)
+        with grad_state.lock:
+            for x in leaves:  # lest a model hold the consumed gradients beside the new ones
+                if grad_state.pending_grad(x) is None:
+                    grad_state.store(x, None)
+        grads = in_own_memory(_collect(backpropagate(nodes, seed)), start)
         retained = []  # whose gradients are replaced, as their leaves' are
-        for x, grad in grads.items():
-            if x.op is not None and all_of_the_course:
-                retained.append(x)
-            elif x._accumulates:
-                add_to_grad(x, grad)
+        with grad_state.lock:
+            for x, grad in grads.items():
+                if x.op is not None and all_of_the_course:
+                    retained.append(x)
+                elif x._accumulates:
+                    grad_state.accumulate(x, grad, in_place)
         if of_the_course:
             _replace(of_the_course, retained, grads)
 
@@ -167,7 +179,6 @@ def _collect(pairs: Iterable[tuple[Tensor, Tensor]]) -> dict[Tensor, Tensor]:
             x = twins.original(node) if node.op is None else node
             if x is not None and x.requires_grad:
                 grads[x] = grads[x] + grad if x in grads else grad
-                release_spent(x)
     return grads
 
 
@@ -186,4 +197,4 @@ def _replace(leaves: list[Tensor], retained: list[Tensor], grads: dict[Tensor, T
     else:
         results = [dead_end(grad, _NO_GRAPH_KEPT) for grad in results]
     for x, grad in zip(owners, results, strict=True):
-        store_grad(x, grad)
+        grad_state.store(x, grad)

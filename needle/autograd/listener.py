@@ -10,11 +10,12 @@ from needle.backend import Arrays, Device
 from needle.backend.protocol import Kernel
 
 if TYPE_CHECKING:
+    from needle.autograd.grad_state import GradState
     from needle.autograd.op import TensorOp
     from needle.autograd.tensor import Tensor
 
 Rule: TypeAlias = Callable[["Tensor", "Tensor"], Sequence[Any]]
-Field: TypeAlias = Literal["_array", "_grad", "_spent_grad", "op"]
+Field: TypeAlias = Literal["_array", "op"]
 
 
 class Listener:
@@ -51,10 +52,13 @@ class Listener:
         """A backward pass is about to look among `nodes` for the ways to these `inputs`."""
 
     def touching(self, tensor: Tensor, field: Field) -> None:
-        """A tensor's array or op is about to be replaced, or its gradient read or written."""
+        """A tensor's array or op is about to be replaced."""
 
-    def reading_spent(self, tensor: Tensor) -> None:
-        """A tensor has no unspent gradient, and its spent one, if any, is about to be read."""
+    def reading_grad(self, tensor: Tensor, state: GradState, pending_only: bool) -> None:
+        """A tensor's gradient is being read. With `pending_only`, a consumed one counts as none."""
+
+    def wrote_grad(self, tensor: Tensor, state: GradState) -> None:
+        """A tensor's gradient has been stored, consumed or dropped."""
 
     def leaving_ops(self, what: str) -> None:
         """Python is about to do what no op does, such as to read a value by `item()`."""

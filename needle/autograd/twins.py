@@ -33,7 +33,8 @@ def with_twins(roots: list[Tensor]) -> list[Tensor]:
     def copy_of(x: Tensor) -> Tensor:
         if x in copies:
             return copies[x]
-        return x if x._grad is None else wrap(x._array, x.device)  # frozen, with an old .grad
+        has_grad = x._grad_state.grad is not None  # it is frozen, and its .grad is old
+        return wrap(x._array, x.device) if has_grad else x
 
     for node in reversed(youngest_first(*roots)):
         if node.op is None:

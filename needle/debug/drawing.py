@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from needle.autograd import Tensor
+from needle.autograd import Tensor, grad_state
 from needle.autograd.modes import Using
-from needle.autograd.spent import stored_grad
 from needle.autograd.twins import original
 from needle.debug.results import check_result
 from needle.nn import Module, Parameter
@@ -79,7 +78,7 @@ def _box(node: Tensor, name: str | None, with_values: bool) -> str:
         lines.append(str(node.shape))
     if with_values and node.numel() <= MOST_VALUES:
         lines.append(f"value {_numbers(node)}")
-        if isinstance(grad := stored_grad(node), Tensor):
+        if (grad := grad_state.read(node).grad) is not None:
             lines.append(f"grad {_numbers(grad)}")
     is_weight = isinstance(node, Parameter) or node.requires_grad
     colour = "white" if node.op else "lightblue" if is_weight else "gray92"

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd import Operand, Tensor
-from needle.autograd.leaves import replace_values, tensor
+from needle.autograd.grad_state import pending_grad
+from needle.autograd.leaves import replace_values, tensor, zero_grad
 from needle.autograd.modes import no_grad
-from needle.autograd.spent import unspent_grad, zero_grad
 from needle.backend.devices import DeviceLike
 from needle.nn.blame import blame_layer
 from needle.ops.conversion import destination
@@ -225,7 +225,7 @@ class Module:
         for x in self._state().values():
             moved = x.to(device=device, dtype=dtype if x.dtype.kind == "f" else None)
             if moved is not x:
-                grad = unspent_grad(x)
+                grad = pending_grad(x)
                 replace_values(x, moved)
                 x.grad = None if grad is None else grad.clone()
         return self

@@ -101,7 +101,7 @@ class LBFGS(Optimizer):
         work = self._work()
         grads = {p: grad for p, grad, _ in work}
         flat = _flat([grads[p] if p in grads else zeros_like(p) for p in self.params])
-        self._spend(work)
+        self._consume(grads)
         self.state_beside(self.params[0])["func_evals"] += 1
         return loss, flat
 
@@ -127,6 +127,7 @@ class LBFGS(Optimizer):
         (group,) = self.param_groups
         if (search := group["line_search_fn"]) not in (None, "strong_wolfe"):
             raise ValueError(f"line_search_fn must be None or 'strong_wolfe', not {search!r}")
+        self._init_state(self.params[0], group)
         first_loss, grad = self._evaluate(closure)
         loss, calls, tolerance = as_number(first_loss), 1, group["tolerance_change"]
 

@@ -1,11 +1,12 @@
 """What all optimizers share: their parameters, their state and the step."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from needle import ops
-from needle.autograd import Tensor, spent
-from needle.autograd.leaves import tensor
+from needle.autograd import Tensor, grad_state
+from needle.autograd.leaves import tensor, zero_grad
 from needle.autograd.modes import enable_grad, no_grad
 from needle.ops.factories import zeros, zeros_like
 from needle.optim.groups import SCHEDULES_NOTES, Group, Setting, listed
@@ -26,17 +27,38 @@ def as_number(loss: Any) -> float:
     return float(loss.detach() if isinstance(loss, Tensor) else loss)
 
 
+def _consuming(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Hold a subclass's own `step`, which reads each `.grad` itself, to the rules of the base's."""
+
+    @functools.wraps(step)
+    def consuming_step(self: "Optimizer", /, *args: Any, **kwargs: Any) -> Any:
+        self._prepare()
+        reads = grad_state.count_reads()
+        result = step(self, *args, **kwargs)
+        if grad_state.count_reads() > reads:  # it may act only on every few calls
+            self._consume(self.params)
+        return result
+
+    return consuming_step
+
+
 class Optimizer:
     """`params` lists tensors, or groups: dicts of "params" and the settings that differ.
 
-    A subclass defines `update`, and `new_state` if it keeps any.
+    A subclass defines `update`, and `new_state` if it keeps any, or else a `step` of its own.
     """
 
     lr = Setting()
     _made_when_needed: tuple[str, ...] = ()  # the state of settings that can be switched on later
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        definer = next(base for base in cls.__mro__ if "step" in vars(base))
+        if definer is cls or not issubclass(definer, Optimizer):
+            cls.step = _consuming(cls.step)  # type: ignore[method-assign]
+
     def __init__(self, params: Iterable[Any], defaults: Mapping[str, Any] | None = None) -> None:
-        self._mark = object()  # left on the gradients that it has used
+        self._mark = object()  # left on the gradients that it has consumed
         self.defaults = dict(defaults or {})
         self.param_groups: list[Group] = []
         self.state: dict[Tensor, dict[str, Tensor]] = {}
@@ -65,13 +87,17 @@ class Optimizer:
                 raise ValueError(f"a parameter of shape {p.shape} is in two groups")
         group = Group({**self.defaults, **entries, "params": params})
         self.param_groups.append(group)
-        self.state.update({p: self.new_state(p, group) for p in params})
-        for p in params:  # a gradient that was used before this optimizer's time is not for it
-            spent.pass_over(p, self._mark)
+        for p in params:
+            self.state[p] = {}
+            grad_state.withhold(p, self._mark)
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
-        """The tensors to keep for one parameter."""
+        """The tensors to keep for one parameter. They are made at its first update."""
         return {}
+
+    def _init_state(self, p: Tensor, group: Group) -> None:
+        if not self.state.get(p) and (state := self.new_state(p, group)):
+            self.state[p] = state
 
     def state_beside(self, p: Tensor) -> dict[str, Tensor]:
         """The tensors kept for `p`. They follow it, if it has moved to another device."""
@@ -85,21 +111,6 @@ class Optimizer:
         """Change one parameter in place. This runs under `no_grad`."""
         raise NotImplementedError
 
-    def _gradient_to_use(self, p: Tensor, again: bool) -> Tensor | None:
-        grad = spent.unspent_grad(p)
-        if grad is None:
-            users = spent.spenders(p)
-            is_new = self._mark not in users and p.requires_grad
-            is_new |= again and spent.is_zeroed_by_hand(p)
-            return p.grad if users and is_new else None
-        if spent.may_have_leaked(p, grad):
-            raise RuntimeError(
-                f"step: the gradient of a parameter of shape {p.shape} sums backward passes from "
-                "before and after another optimizer's step, as when a generator's loss leaks into "
-                "its critic. Call zero_grad() where this optimizer's gradients should start afresh"
-            )
-        return grad
-
     def _work(self) -> Work:
         # With nothing new, a program that calls zero_grad() steps again, as it would in PyTorch.
         for again in False, True:
@@ -107,7 +118,7 @@ class Optimizer:
                 (p, grad, group)
                 for group in self.param_groups
                 for p in group["params"]
-                if (grad := self._gradient_to_use(p, again)) is not None
+                if (grad := grad_state.grad_for(p, self._mark, again)) is not None
             ]
             if work:
                 return work
@@ -116,10 +127,18 @@ class Optimizer:
             "zero_grad() between them, and give the optimizer this model's parameters"
         )
 
-    def _spend(self, work: Work) -> None:
-        use = spent.new_step(self._mark)
-        for p, grad, _ in work:
-            spent.spend_grad(p, grad, use)
+    def _prepare(self) -> None:
+        """Before a subclass's own `step`: make the state, and drop gradients that are left over."""
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.requires_grad:
+                    self._init_state(p, group)
+        idle = [p for p in self.params if grad_state.grad_for(p, self._mark) is None]
+        for p in idle if len(idle) < len(self.params) else ():
+            p.grad = None
+
+    def _consume(self, params: Iterable[Tensor]) -> None:
+        grad_state.consume(params, self._mark)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient which this optimizer has not yet used.
@@ -130,14 +149,15 @@ class Optimizer:
         with no_grad():
             work = self._work()
             for p, grad, group in work:
+                self._init_state(p, group)
                 self.update(p, grad, group)
-            self._spend(work)
+            self._consume([p for p, _, _ in work])
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, or set them to zeros. It is not needed after `step`."""
         for p in self.params:
-            spent.zero_grad(p, set_to_none)
+            zero_grad(p, set_to_none)
 
     reset_grad = zero_grad
 
@@ -179,9 +199,14 @@ class Optimizer:
             )
         pairs = zip(saved["param_groups"], self.param_groups, strict=True)
         groups = [Group({**entries, "params": group["params"]}) for entries, group in pairs]
-        state = {p: self.new_state(p, group) for group in groups for p in group["params"]}
-        for i, (p, fresh) in enumerate(state.items()):
-            held = saved["state"].get(i, {})
+        state: dict[Tensor, dict[str, Tensor]] = {}
+        group_of = {p: group for group in groups for p in group["params"]}
+        for i, (p, group) in enumerate(group_of.items()):
+            if (held := saved["state"].get(i)) == {}:  # it has not been updated yet
+                state[p] = {}
+                continue
+            held = held or {}
+            fresh = state[p] = self.new_state(p, group)
             for name in self._made_when_needed:
                 if name in held:
                     fresh[name] = zeros_like(p)
@@ -204,10 +229,10 @@ def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor
     params = _once_each(params)
     if not params:
         raise ValueError("clip_grad_norm: got no parameters; a generator can be used only once")
-    # A gradient that was spent before the new ones were made is left over from an earlier step.
-    new = {p: grad for p in params if (grad := spent.unspent_grad(p)) is not None}
-    if new and not any(map(spent.is_interrupted, new.values())):
-        params = list(new)
+    # A gradient that was consumed before the new ones were made is left over from an earlier step.
+    new = [p for p in params if grad_state.pending_grad(p) is not None]
+    if new and not any(map(grad_state.is_interrupted, new)):
+        params = new
     grads = {p: grad for p in params if (grad := p.grad) is not None}
     if not grads:
         return zeros(())
@@ -216,5 +241,5 @@ def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor
     scale = (max_norm / (norm + 1e-6)).clip(max=1)
     for p, grad in grads.items():
         grad.mul_(scale)
-        spent.keep_spent(p)
+        grad_state.excuse_write(p)
     return norm.to(params[-1].dtype)

@@ -44,7 +44,7 @@ class SGD(Optimizer):
         super().__init__(params, settings)
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
-        return {"momentum_buffer": zeros_like(p)} if group["momentum"] else {}
+        return {} if group.momentum.is_zero else {"momentum_buffer": zeros_like(p)}
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
         settings = group.entries

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
 from needle import optim
-from needle.autograd import spent
+from needle.autograd import grad_state
 from needle.optim.groups import Group, listed
 from needle.optim.optimizer import Work
 from needle.torch.absent import explaining_absence, meaningful, namespace
@@ -43,21 +43,18 @@ class Optimizer(optim.Optimizer):
     def new_state(self, p: Any, group: Group) -> dict[str, Any]:
         return trees.map_leaves(adopt, super().new_state(p, group))
 
-    def state_beside(self, p: Any) -> dict[str, Any]:
-        if not self.state.get(p):
-            group = next(g for g in self.param_groups if any(p is x for x in g["params"]))
-            self.state[p] = self.new_state(p, group)
-        return super().state_beside(p)
-
     def _work(self) -> Work:
         return [
             (p, grad, group)
             for group in self.param_groups
             for p in group["params"]
-            if (grad := spent.readable_grad(p)) is not None
+            if (grad := grad_state.latest_grad(p)) is not None
         ]
 
-    def _spend(self, work: Work) -> None:
+    def _prepare(self) -> None:
+        pass
+
+    def _consume(self, params: Iterable[Any]) -> None:
         pass
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -69,8 +66,8 @@ class Optimizer(optim.Optimizer):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         given = {i: held for i, held in state_dict["state"].items() if held}
-        fresh = [self.new_state(p, group) for group in self.param_groups for p in group["params"]]
-        super().load_state_dict({**state_dict, "state": dict(enumerate(fresh)) | given})
+        blank: dict[int, Any] = {i: {} for i in range(len(self.params))}
+        super().load_state_dict({**state_dict, "state": blank | given})
         checked, self.state = self.state, defaultdict(dict)
         for i, p in enumerate(self.params):
             for name, value in given.get(i, {}).items():  # also what needle's rules do not know of

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 import needle as ndl
-from needle.autograd import leaves, spent, writes
-from needle.autograd.backward import youngest_first
+from needle.autograd import grad_state, leaves, writes
 from needle.autograd.versions import share_memory
 from needle.backend import devices
 from needle.backend.shapes import Sizes, as_shape
@@ -97,21 +96,17 @@ class Tensor(ndl.Tensor):
             raise NotImplementedError(lacks("backward(create_graph=True)") + "; use autograd.grad")
         if gradient is None and self.numel() != 1:
             raise RuntimeError(f"backward: the shape {self.shape} is no scalar; pass its gradient")
-        keepers = [x for x in youngest_first(self) if x.op is None or x.retains_grad]
-        held = [(x, grad) for x in keepers if (grad := spent.unspent_grad(x)) is not None]
-        leaves.backward(self, gradient)
-        for x, grad in held:
-            keep_in(grad, x)
+        leaves.backward(self, gradient, in_place=True)
 
     @property
     def grad(self) -> Any:
-        return adopt(spent.readable_grad(self))
+        return adopt(grad_state.latest_grad(self))
 
     @grad.setter
     def grad(self, value: Any) -> None:
         if value is not None and value.shape != self.shape:
             raise ValueError(f"grad: a tensor of shape {self.shape} was given {value.shape}")
-        spent.store_grad(self, None if value is None else value.to(self.device, self.dtype))
+        grad_state.store(self, None if value is None else value.to(self.device, self.dtype))
 
     @property
     def data(self) -> Any:
@@ -200,20 +195,12 @@ def adopt(x: Any) -> Any:
     return x
 
 
-def keep_in(old: ndl.Tensor, x: ndl.Tensor) -> None:
-    """needle has put a new tensor in `x.grad`, where PyTorch changes the `old` one in place."""
-    new = spent.unspent_grad(x)
-    if new is not None and new is not old:
-        with ndl.no_grad():
-            spent.store_grad(x, old.copy_(new))
-
-
 def zero_grads(params: Iterable[ndl.Tensor], set_to_none: bool) -> None:
     for p in params:
-        old = None if set_to_none else spent.unspent_grad(p)
-        spent.zero_grad(p, set_to_none)
-        if old is not None:
-            keep_in(old, p)
+        old = None if set_to_none else grad_state.pending_grad(p)
+        leaves.zero_grad(p, set_to_none or old is not None)
+        if old is not None:  # PyTorch zeroes it in place
+            grad_state.store(p, ndl.no_grad().call(old.zero_))
 
 
 def destination(targets: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor, TensorOp
-from needle.autograd.spent import Lost
+from needle.autograd.grad_state import GradState
 from needle.backend.steps import Call, Ref
 from needle.fusion.trace import written
 from needle.tracing.recording import Recording
@@ -49,8 +49,8 @@ def _same(a: Any, b: Any) -> bool:
         return True
     if type(a) is not type(b) or isinstance(a, Tensor):
         return False
-    if isinstance(a, Lost):
-        return True
+    if isinstance(a, GradState):  # an optimizer that the call itself makes is another each time
+        return len(a.consumers) == len(b.consumers)
     if type(a) is Ref:
         return bool(a == b)
     if isinstance(a, (list, tuple)):

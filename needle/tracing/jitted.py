@@ -8,6 +8,7 @@ from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from needle.autograd import Tensor, writes
+from needle.autograd.grad_state import GradState
 from needle.autograd.modes import mode
 from needle.backend import Device, devices
 from needle.backend_cpu import native
@@ -245,9 +246,9 @@ def _conclude(
 
 def _as_replayed(recording: Recording, result: Any) -> Any:
     """Drop what a replay would not have kept, so that every call behaves alike."""
-    for owner, field, value in recording.effects:
-        if field == "_spent_grad" and isinstance(owner, Tensor):
-            owner._spent_grad = value
+    for owner, _, value in recording.effects:
+        if isinstance(value, GradState) and isinstance(owner, Tensor):
+            owner._grad_state = value
     if not recording.ran_backward:
         return result
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from needle.autograd import Tensor, spent
+from needle.autograd import Tensor
+from needle.autograd.grad_state import EMPTY, GradState
 from needle.backend.steps import Ref, ref_to
 from needle.utils import trees
 
@@ -21,16 +22,24 @@ class Made(NamedTuple):
     requires_grad: bool = False
     accumulates: bool = True
     had_graph: bool = False
-    grad: Any = None
+    grad_state: "GradState | MadeGrad" = EMPTY
     kind: type[Tensor] = Tensor
-    mixed: bool = False  # this and the next are for a gradient; see spent.py
-    interrupted: bool = False
 
 
 class Given(NamedTuple):
     """A tensor that was there before the call."""
 
     owner: Owner
+
+
+class MadeGrad(NamedTuple):
+    """A GradState that a replay must make, since it holds a gradient."""
+
+    grad: Made | Given
+    consumers: frozenset[object]
+    mixed: bool
+    modified: bool
+    interrupted: bool
 
 
 class Input(NamedTuple):
@@ -47,11 +56,14 @@ class Effect(NamedTuple):
     value: Any
 
 
-def grad_status(x: Tensor) -> tuple[Any, ...] | None:
-    """All that can decide what a call does with the gradient that `x` holds, but its values."""
-    if (grad := spent.unspent_grad(x)) is None:
+def grad_status(state: GradState, pending_only: bool, last_step: int) -> tuple[Any, ...] | None:
+    """All that can decide what a call does with a gradient, but its values."""
+    if state is EMPTY or (pending_only and state.consumers):
         return None
-    return ref_to(grad._array, 0), grad.requires_grad, grad._mixed, spent.is_interrupted(grad)
+    grad = state.grad
+    layout = None if grad is None else (ref_to(grad._array, 0), grad.requires_grad)
+    flags = state.mixed, state.is_modified(), state.is_interrupted(last_step)
+    return layout, state.consumers, flags
 
 
 def descriptions(tree: Any) -> list[Any]:

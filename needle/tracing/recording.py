@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from needle.autograd import Tensor, TensorOp, spent, writes
+from needle.autograd import Tensor, TensorOp, writes
+from needle.autograd.grad_state import EMPTY, GradState, history
 from needle.autograd.listener import Field, Rule
-from needle.autograd.modes import Using, listening
+from needle.autograd.modes import listening
 from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel, Storage
@@ -16,13 +17,14 @@ from needle.backend.steps import Call, Ref
 from needle.fusion.trace import Trace, written
 from needle.tracing import purity
 from needle.tracing.borrowed import Borrowed
-from needle.tracing.outcomes import Effect, Given, Input, Made, Owner, grad_status
+from needle.tracing.outcomes import Effect, Given, Input, Made, MadeGrad, Owner, grad_status
 
 _UNSTORED = (
     ".grad was used up by step() inside a jitted function, which does not store it; "
     "to see a gradient, return it from the step"
 )
 _OUTSIDE_GRAPH = "it differentiates a graph that was built outside it; build that inside"
+_SHARED_GRADIENT = "another thread changes the same gradients; return them from ndl.grad instead"
 _FLAGS = "requires_grad", "retains_grad"  # which a call may set on its arguments
 QUIETLY = ""  # a reason not to replay that is no fault of the function's, and gets no warning
 
@@ -44,21 +46,21 @@ class Recording(Trace):
 
     def __init__(self, device: Device, arguments: Sequence[Tensor]) -> None:
         super().__init__(device)
-        self.start = writes.tick()
+        self.start, self._last_step = writes.tick(), history.last_step
         self.refusal: str | None = None  # why it cannot be replayed
         self.ran_backward = self.stepped = self.followed_writes = self.in_callback = False
         self.inputs: list[Input] = []
         self.borrowed = Borrowed()
         self.effects: list[Effect] = []
         self.result: Any = None
-        # What the gradients that the call touched must be like beforehand.
-        self.grads: dict[Owner, tuple[Any, ...] | None] = {}
-        self.spenders: dict[Owner, set[object]] = {}
+        # For each gradient that the call found: whether it read only a pending one, and its status.
+        self.grads: dict[Owner, tuple[bool, Any]] = {}
 
         self._ran_kernels = False
-        self._before: dict[tuple[Tensor, Field], Any] = {}
-        self._left_to_callback: set[Tensor] = set()  # whose gradients it touched last
-        self._peeked: set[Tensor] = set()  # whose .grad was read, and was None
+        self._old_arrays: dict[Tensor, Array] = {}  # which the call has replaced
+        self._found: dict[Tensor, tuple[GradState, Any]] = {}  # with the status of all of it
+        self._written: dict[Tensor, GradState] = {}
+        self._left_to_callback: set[Tensor] = set()  # whose gradients it wrote last
         self._positions: dict[Tensor, int] = {}
         self._flags = [[getattr(x, flag) for flag in _FLAGS] for x in arguments]
         # Ops get a view of an argument's array, whose own views can be told from all others.
@@ -82,8 +84,8 @@ class Recording(Trace):
 
     def release(self) -> None:
         """Let go of the call's arguments and tensors."""
-        self._aliases, self._positions, self._before = {}, {}, {}
-        self._left_to_callback, self._peeked = set(), set()
+        self._aliases, self._positions, self._old_arrays = {}, {}, {}
+        self._found, self._written, self._left_to_callback = {}, {}, set()
 
     # What the core tells it
 
@@ -113,38 +115,36 @@ class Recording(Trace):
 
     def touching(self, tensor: Tensor, field: Field) -> None:
         if self.in_callback:
-            self._left_to_callback.add(tensor)
             return
-        self._left_to_callback.discard(tensor)
         if field == "op":
             self.followed_writes = True
             if not (self._is_allocated(tensor) or tensor._detached_at > self.start):
                 self.refuse(
                     "it makes a tensor from outside part of its graph, by a change in place"
                 )
-        elif self.is_from_outside(tensor) and (tensor, field) not in self._before:
-            self._note_before(tensor, field)
+        elif self.is_from_outside(tensor):
+            self._old_arrays.setdefault(tensor, tensor._array)
 
-    @Using(listeners=())
-    def _note_before(self, tensor: Tensor, field: Field) -> None:
+    def reading_grad(self, tensor: Tensor, state: GradState, pending_only: bool) -> None:
+        if self.in_callback or not self.is_from_outside(tensor):
+            return
         owner = self.owner(tensor)
-        if field == "_array":
-            self._before[tensor, field] = tensor._array
-        elif field == "_grad":
-            self._before[tensor, field] = tensor._grad, tensor._spent_grad
-            self.grads[owner] = grad_status(tensor)
-        elif self._is_as_it_came(tensor):
-            self.spenders[owner] = set(spent.spenders(tensor))
+        if (expected := self._written.get(tensor)) is None:
+            if tensor not in self._found:
+                self._found[tensor] = state, grad_status(state, False, self._last_step)
+                self.grads[owner] = True, grad_status(state, True, self._last_step)
+            expected, status = self._found[tensor]
+            if not pending_only:
+                self.grads[owner] = False, status
+        if state is not expected:
+            self.refuse(_SHARED_GRADIENT)
 
-    def _is_as_it_came(self, tensor: Tensor) -> bool:
-        """For a tensor with no unspent gradient: whether the call has left it just so."""
-        grad, spent_grad = self._before.get((tensor, "_grad"), (tensor, None))
-        return grad is None and tensor._spent_grad is spent_grad
-
-    def reading_spent(self, tensor: Tensor) -> None:
-        if not self.in_callback and self._is_as_it_came(tensor):
-            self._note_before(tensor, "_spent_grad")
-            self._peeked.add(tensor)
+    def wrote_grad(self, tensor: Tensor, state: GradState) -> None:
+        if self.is_from_outside(tensor):
+            self._written[tensor] = state
+            self._left_to_callback.discard(tensor)
+            if self.in_callback:
+                self._left_to_callback.add(tensor)
 
     def wrap_rule(self, rule: Rule) -> Rule:
         def heard(grad: Tensor, node: Tensor) -> Sequence[Any]:
@@ -231,7 +231,7 @@ class Recording(Trace):
         return bool(shared) and not shared.isdisjoint(written(self.calls))
 
     def replaces_array_of(self, tensor: Tensor) -> bool:
-        return (tensor, "_array") in self._before
+        return tensor in self._old_arrays
 
     def describe(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -244,22 +244,23 @@ class Recording(Trace):
             self.refuse(QUIETLY)
             return None
         flags = value.requires_grad, value._accumulates, value.op is not None
-        if value._spent_grad is not None:
+        if value._grad_state.consumers:
             self.refuse("it returns a tensor that it has made and optimized; make that outside")
         kind = value.result_class or Tensor
-        return Made(self.ref(value._array), *flags, self.describe(value._grad), kind)
+        return Made(self.ref(value._array), *flags, self._describe_grad(value._grad_state), kind)
 
-    def _describe_grad(self, grad: Tensor | None) -> Any:
-        made = self.describe(grad)
-        if grad is None or not isinstance(made, Made):
-            return made
-        return made._replace(mixed=grad._mixed, interrupted=spent.is_interrupted(grad))
+    def _describe_grad(self, state: GradState) -> GradState | MadeGrad:
+        if state.grad is None:
+            return state
+        if state.consumers and not self.is_from_outside(state.grad):  # so it need not be stored
+            return GradState(None, 0, state.consumers, lost=_UNSTORED)
+        flags = state.mixed, state.is_modified(), state.is_interrupted(history.last_step)
+        return MadeGrad(self.describe(state.grad), state.consumers, *flags)
 
     def _describe_given(self, value: Tensor) -> Given | Made:
         """A gradient that came with a tensor is another object on each call."""
-        for (_, field), before in self._before.items():
-            if field == "_grad" and before[0] is value:
-                return Made(self.ref(value._array))
+        if any(state.grad is value for state, _ in self._found.values()):
+            return Made(self.ref(value._array))
         return Given(self.owner(value))
 
     def _take_anew(self, tensor: Tensor, of_grad: bool, array: Array) -> None:
@@ -270,34 +271,28 @@ class Recording(Trace):
             if self.fixed.pop(buffer, None) is not array:
                 self.refuse(QUIETLY)
 
-    @Using(listeners=())
     def note_effects(self) -> None:
         """Note what the call has done to the tensors from outside."""
-        self.stepped = spent.steps.latest > self.start
-        if any(x.device is not self.device for x, _ in self._before):
+        self.stepped = history.last_step > self.start
+        with_grads = [x for x, state in self._written.items() if state is not EMPTY]
+        if any(x.device is not self.device for x in (*self._old_arrays, *self._found, *with_grads)):
             self.refuse(QUIETLY)  # a replay can only hand over what is on its own device
-        if any(x._spent_grad is not None for x in self._peeked):
-            self.refuse("it reads a .grad that an earlier step used up; read that before step()")
         if self.refusal is not None:
             return
         for x, position in self._positions.items():
             for flag, was in zip(_FLAGS, self._flags[position], strict=True):
                 if getattr(x, flag) != was:
                     self.effects.append(Effect(position, flag, not was))
-        for (tensor, field), before in self._before.items():
-            owner = self.owner(tensor)
-            if field == "_array":
-                self.effects.append(Effect(owner, field, self.ref(tensor._array)))
-            elif tensor not in self._left_to_callback:
-                if spent.unspent_grad(tensor) is not before[0]:
-                    self.effects.append(Effect(owner, field, self._describe_grad(tensor._grad)))
-                if (now := tensor._spent_grad) is not before[1] or before[0] is not None:
-                    lost = spent.Lost(_UNSTORED, now._use) if isinstance(now, Tensor) else now
-                    self.effects.append(Effect(owner, "_spent_grad", lost))
-                elif now is None:  # it may have been dropped
-                    self.effects.append(Effect(owner, "_spent_grad", None))
-        for (tensor, field), before in self._before.items():
-            if field == "_array":
-                self._take_anew(tensor, False, before)
-            elif before[0] is not None:
-                self._take_anew(tensor, True, before[0]._array)
+        for x in self._old_arrays:
+            self.effects.append(Effect(self.owner(x), "_array", self.ref(x._array)))
+        for x, state in self._written.items():
+            if x not in self._left_to_callback:
+                self.effects.append(
+                    Effect(self.owner(x), "_grad_state", self._describe_grad(state))
+                )
+        for x, array in self._old_arrays.items():
+            self._take_anew(x, False, array)
+        for x, (state, _) in self._found.items():
+            _, status = self.grads[self.owner(x)]
+            if status is not None and state.grad is not None:
+                self._take_anew(x, True, state.grad._array)

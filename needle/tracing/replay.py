@@ -4,14 +4,24 @@ from collections.abc import Collection, Sequence
 from itertools import starmap
 from typing import Any
 
-from needle.autograd import Tensor, spent, writes
+from needle.autograd import Tensor, writes
+from needle.autograd.grad_state import GradState, history
 from needle.autograd.modes import mode
 from needle.autograd.primitives import dead_end
 from needle.autograd.tensor import wrap
 from needle.backend import Array
 from needle.backend.steps import Ref
 from needle.fusion.compiled import Compiled
-from needle.tracing.outcomes import Effect, Given, Input, Made, descriptions, rebuild, tensor_of
+from needle.tracing.outcomes import (
+    Effect,
+    Given,
+    Input,
+    Made,
+    MadeGrad,
+    descriptions,
+    rebuild,
+    tensor_of,
+)
 from needle.tracing.recording import Recording
 
 DECLINED: Any = object()
@@ -23,13 +33,15 @@ def without_graph(x: Tensor) -> Tensor:
         "kept; differentiate it inside that function"
     )
     result = dead_end(x, reason)
-    result._grad = x._grad
+    result._grad_state = x._grad_state
     return result
 
 
 def _refs(value: Any) -> list[Ref]:
     if isinstance(value, Made):
-        return [value.ref, *_refs(value.grad)]
+        return [value.ref, *_refs(value.grad_state)]
+    if isinstance(value, MadeGrad):
+        return _refs(value.grad)
     return [value] if isinstance(value, Ref) else []
 
 
@@ -38,13 +50,13 @@ def _arrays(inputs: Sequence[Input], arguments: Sequence[Any]) -> tuple[Array, .
     for owner, of_grad, _ in inputs:
         source = tensor_of(owner, arguments)
         if of_grad:
-            source = source._grad
+            source = source._grad_state.grad
         arrays.append(source._array if isinstance(source, Tensor) else source)
     return tuple(arrays)
 
 
 def _is_constant(effect: Effect) -> bool:
-    return isinstance(effect.owner, Tensor) and type(effect.value) not in (Made, Given, Ref)
+    return isinstance(effect.owner, Tensor) and type(effect.value) not in (MadeGrad, Ref)
 
 
 class Replay(Compiled):
@@ -52,7 +64,7 @@ class Replay(Compiled):
 
     def __init__(self, recording: Recording, known: Collection[Tensor] = ()) -> None:
         self.result, self.known = recording.result, known  # the tensors that it reads from outside
-        # The commonest effect, using up a parameter's gradient, needs nothing from the run.
+        # The commonest effect, consuming a parameter's gradient, needs nothing from the run.
         self.constant_effects = [x for x in recording.effects if _is_constant(x)]
         self.effects = [x for x in recording.effects if not _is_constant(x)]
         count = sum(type(x.owner) is int and not x.of_grad for x in recording.inputs)
@@ -97,14 +109,13 @@ class Replay(Compiled):
                 listener.timed(zip(self.names, seconds, strict=True))
 
         if self.stepped:
-            spent.steps.latest = self.stamp.time
+            history.last_step = self.stamp.time
         for owner, field, value in self.constant_effects if batches is None else ():
             setattr(owner, field, value)
         for owner, field, value in self.effects:
-            if type(value) in (Made, Given, Ref):
-                value = self._make(value, arrays, arguments)
-                if field == "_array":
-                    writes.note_write(value, self.device)
+            value = self._make(value, arrays, arguments)
+            if field == "_array":
+                writes.note_write(value, self.device)
             if isinstance(target := tensor_of(owner, arguments), Tensor):  # and not an array
                 setattr(target, field, value)
         return None if self.result is None else self._make(self.result, arrays, arguments)
@@ -114,11 +125,16 @@ class Replay(Compiled):
             made = wrap(self.view(value.ref, arrays), self.device, value.kind)
             if value.requires_grad or not value.accumulates:
                 made.requires_grad, made._accumulates = value.requires_grad, value.accumulates
-                made._grad = self._make(value.grad, arrays, arguments)
-            if value.mixed or value.interrupted:
-                made._mixed = value.mixed
-                made.born = 0 if value.interrupted else made.born  # so, before the last step
+                made._grad_state = self._make(value.grad_state, arrays, arguments)
             return without_graph(made) if value.had_graph and value.requires_grad else made
+        if type(value) is GradState:
+            return value
+        if type(value) is MadeGrad:
+            grad = self._make(value.grad, arrays, arguments)
+            time = 0 if value.interrupted else writes.tick()  # so, before the last step or after
+            if value.modified:
+                writes.note_write(grad._array, grad.device)
+            return GradState(grad, time, value.consumers, value.mixed)
         if type(value) is Given:
             source = tensor_of(value.owner, arguments)
             return source if isinstance(source, Tensor) else wrap(source, self.device)

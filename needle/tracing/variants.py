@@ -1,17 +1,17 @@
 """One recording of a jitted function, with the state in which it holds."""
 
 from collections.abc import Callable, Sequence
-from itertools import product, starmap
+from itertools import starmap
 from typing import Any, NamedTuple
 
-from needle.autograd import Tensor, spent
+from needle.autograd import Tensor, grad_state
 from needle.autograd.modes import mode
 from needle.backend import Array, Device
 from needle.backend_cpu import native
 from needle.tracing.calls import Arguments
 from needle.tracing.differentiable import Replayed
 from needle.tracing.guards import ATTRIBUTES, TENSOR_FIELDS, Guards
-from needle.tracing.outcomes import grad_status, tensor_of
+from needle.tracing.outcomes import MadeGrad, grad_status, tensor_of
 from needle.tracing.recording import QUIETLY, Recording
 from needle.tracing.replay import DECLINED, Replay
 
@@ -57,6 +57,9 @@ class Variant:
             snapshots.append(native.snapshot(tensor, "_array" if by_array else "device"))
         self.snapshots = tuple(snapshots)
         self._terms: Terms | None = None
+        changes = {x.owner: x.value for x in recording.effects if x.field == "_grad_state"}
+        self._with_grads = {*recording.grads, *changes}
+        self._accumulates = MadeGrad in map(type, changes.values())
 
     def _shared_among(self, tensors: Sequence[Any]) -> list[int]:
         """The arguments that the function also reads from elsewhere, and so cannot tell apart."""
@@ -72,16 +75,13 @@ class Variant:
         return self._shared_among(tensors) == self._shared and self._gradients_fit(tensors)
 
     def _gradients_fit(self, tensors: Sequence[Any]) -> bool:
-        recording = self.recording
-        for owner, status in recording.grads.items():
+        last_step = grad_state.history.last_step
+        for owner, (pending_only, status) in self.recording.grads.items():
             x = tensor_of(owner, tensors)
-            if (grad_status(x) if isinstance(x, Tensor) else None) != status:
+            state = x._grad_state if isinstance(x, Tensor) else grad_state.EMPTY
+            if grad_status(state, pending_only, last_step) != status:
                 return False
-        return all(
-            set(spent.spenders(x) if isinstance(x := tensor_of(owner, tensors), Tensor) else ())
-            == users
-            for owner, users in recording.spenders.items()
-        )
+        return True
 
     def has_moved(self) -> bool:
         """After a call that it fitted: whether Python code that is not followed changed state."""
@@ -91,7 +91,11 @@ class Variant:
         """`batches` are the arrays of the tensors, if the call has met the terms."""
         if self.replay is None:
             return DECLINED
-        result = self.replay.run(tensors, batches)
+        if self._accumulates:
+            with grad_state.lock:  # another thread may have added to a gradient since `fits`
+                result = self.replay.run(tensors) if self._gradients_fit(tensors) else DECLINED
+        else:
+            result = self.replay.run(tensors, batches)
         if self.recording.borrowed.ops and self.has_moved():
             self.replay, self.recording.refusal = None, QUIETLY
             raise RuntimeError(
@@ -118,8 +122,7 @@ class Variant:
     def _is_ready_again(self, tensors: Sequence[Any]) -> bool:
         """Whether the replay has left no gradient, and all is as the next one needs to find it."""
         return all(
-            isinstance(x, Tensor) and x._grad is None and not isinstance(x._spent_grad, Tensor)
-            for x in self.recording.grads
+            isinstance(x, Tensor) and x._grad_state.grad is None for x in self._with_grads
         ) and self._gradients_fit(tensors)
 
     def _make_terms(self, replay: Replay, arity: int) -> Terms:
@@ -132,12 +135,12 @@ class Variant:
 
     def _steady_snapshots(self, replay: Replay) -> tuple[Any, ...]:
         """Tensors that only this step should touch are compared whole, which is the quickest."""
-        recording, fixed = self.recording, self.recording.fixed
+        fixed = self.recording.fixed
         written = {id(fixed[buffer]) for buffer in replay.written & fixed.keys()}
         whole = {x for x in self.known if id(x._array) in written}
         covered = {(id(x), name) for x in whole for name in ("requires_grad", "_array")}
         places: list[tuple[Any, Any]] = [(mode, "grad"), (mode, "every_op")]
         places += [(x, ATTRIBUTES) for x in whole]
-        places += product(recording.grads.keys() - whole, ("_grad", "_spent_grad"))
+        places += [(x, "_grad_state") for x in self._with_grads - whole]
         others = [x for x in self.snapshots if (id(x[0]), x[1]) not in covered]
         return (*others, *starmap(native.snapshot, places))

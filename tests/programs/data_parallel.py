@@ -34,7 +34,7 @@ def train(make_optimizer, parallel, wrap):
     def closure(x, y, marked, any_marked):
         prediction = model(x) + marked * model.rare if any_marked else model(x)
         nn.MSELoss()(prediction, y).backward()
-        if not parallel:
+        if not parallel or mishap == "clip":
             optim.clip_grad_norm(model.parameters(), 1.0)
 
     @wrap
@@ -50,6 +50,8 @@ def train(make_optimizer, parallel, wrap):
         if parallel and i == 3:
             if mishap == "raise":
                 raise KeyError("the cause")
+            if mishap == "rate":
+                optimizer.lr *= 0.5
             if mishap == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             if mishap in ("exit 0", "exit 3"):
