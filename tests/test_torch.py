@@ -94,6 +94,7 @@ def test_draws_have_pytorchs_distributions(make, torch):
         ("setattr(nn.Linear(1, 1, False), 'bias', x)", "bias is a parameter"),
         ("setattr(nn.Sequential(nn.ReLU()), '0', torch.relu)", "0 is a module"),
         ("setattr(nn.BatchNorm1d(1), 'running_var', 1)", "running_var is a buffer"),
+        ("setattr(torch.utils.data.DataLoader(x), 'dataset', [])", "make a new DataLoader"),
         ("torch.save(nn.ReLU(), io.BytesIO())", "state_dict"),
         ("nn.Linear(2, 2).load_state_dict({})", "weight is missing"),
     ],

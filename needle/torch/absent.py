@@ -8,9 +8,8 @@ from typing import Any, NoReturn
 
 # Options that steer PyTorch's speed or memory, and cannot change a result.
 _HINTS = {
-    "capturable", "foreach", "fused", "in_order", "memory_format", "multiprocessing_context",
-    "non_blocking", "persistent_workers", "pin_memory", "pin_memory_device", "prefetch_factor",
-    "timeout",
+    "capturable", "foreach", "fused", "in_order", "memory_format", "non_blocking", "pin_memory",
+    "pin_memory_device",
 }  # fmt: skip
 # Options for which needle may have only the default. Its own functions refuse any other value.
 _DEFAULTS = {

@@ -59,17 +59,19 @@ class _Images(Dataset):
             label if self.target_transform is None else self.target_transform(label),
         )
 
-    def _batch(self, keys: list[Any]) -> Any:
+    def _steps(self) -> Any:
+        return self.transform.transforms if type(self.transform) is Compose else [self.transform]
+
+    def _can_batch(self) -> bool:
         """ToTensor and Normalize can take a whole batch at once."""
-        steps: Any = (
-            self.transform.transforms if type(self.transform) is Compose else [self.transform]
-        )
-        kinds = [type(step) for step in steps]
-        if self.target_transform or kinds != [ToTensor] + [Normalize] * (len(steps) - 1):
-            return None
-        rows = np.array(keys, np.int64)
-        images = Compose(steps[1:])(steps[0].batch(np.asarray(self.data[rows])))
-        return [images, tensor([int(self.targets[key]) for key in keys])]
+        kinds = [type(step) for step in self._steps()]
+        is_plain = kinds == [ToTensor] + [Normalize] * (len(kinds) - 1)
+        return is_plain and self.target_transform is None
+
+    def _batch(self, keys: list[Any]) -> Any:
+        to_tensor, *others = self._steps()
+        images = to_tensor.batch(np.asarray(self.data[np.array(keys, np.int64)]))
+        return [Compose(others)(images), tensor([int(self.targets[key]) for key in keys])]
 
 
 class MNIST(_Images):
