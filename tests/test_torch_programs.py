@@ -48,6 +48,29 @@ sys.exit(7)
     assert (result.returncode, result.stderr) == (7, "")
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_child_process_gets_needle_too(run, method):
+    source = """
+import multiprocessing, subprocess, sys
+from concurrent.futures import ProcessPoolExecutor
+import torch.nn.functional as F, torch, torchvision
+
+def show(x):
+    print(torch.__name__, torchvision.__name__, F.relu(x).item())
+
+if __name__ == "__main__":
+    subprocess.run([sys.executable, "-c", "import torchvision.utils as u; print(u.__name__)"])
+    context = multiprocessing.get_context(sys.argv[1])
+    context.set_forkserver_preload(["torch"])
+    pool = ProcessPoolExecutor(1, context)
+    for i in range(4):  # most are still waiting when the script ends
+        pool.submit(show, torch.tensor(i))
+"""
+    lines = [f"needle.torch needle.torch.vision {i}" for i in range(4)]
+    result = run(source, method)
+    assert result.stdout.splitlines() == ["needle.torch.vision.utils", *lines], result.stderr
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [

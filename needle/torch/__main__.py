@@ -1,35 +1,13 @@
 """`python -m needle.torch script.py ARGS` runs a script with needle in PyTorch's place."""
 
 import os
-import runpy
 import sys
-from typing import Any
+from pathlib import Path
+from types import ModuleType
 
-from needle.torch import nn, vision
+from needle.torch import aliases, nn
 from needle.torch.absent import lacks
 from needle.torch.tensors import Tensor
-
-PACKAGES = {vision.__name__: "torchvision", "needle.torch": "torch"}
-
-
-class Absent:
-    """Answers the imports that are left, so that none reaches an installed PyTorch."""
-
-    @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
-        if name.startswith(("torch.", "torchvision.", "needle.torch.")):
-            beside = getattr(sys.modules[name.rpartition(".")[0]], "__all__", ())
-            raise ModuleNotFoundError(lacks(name, beside))
-
-
-def stand_in() -> None:
-    """From now on, `torch` and `torchvision` are needle's, in this process."""
-    for name, module in list(sys.modules.items()):
-        ours = next((x for x in PACKAGES if f"{name}.".startswith(f"{x}.")), None)
-        if ours is not None:
-            sys.modules[name.replace(ours, PACKAGES[ours])] = module
-            vars(module).setdefault("__path__", [])  # or Python would not ask `Absent`
-    sys.meta_path.insert(0, Absent)
 
 
 def report(error: Exception, script: str) -> None:
@@ -51,10 +29,14 @@ def main() -> None:
     del sys.argv[0]
     if not os.path.isfile(script := sys.argv[0]):
         sys.exit(f"needle.torch: there is no script {script}")
-    stand_in()
+    aliases.stand_in()
+    aliases.pass_on_to_children()
     sys.path[0] = os.path.dirname(os.path.realpath(script))
+    # runpy would take the module away at the last line, while a pool may still pickle from it.
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = script
     try:
-        runpy.run_path(script, run_name="__main__")
+        exec(compile(Path(script).read_bytes(), script, "exec"), vars(module))
     except Exception as error:
         report(error, script)
         sys.exit(1)

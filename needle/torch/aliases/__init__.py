@@ -1,0 +1,40 @@
+"""Makes `torch` and `torchvision` needle's, in this process and in those that it starts.
+
+A new interpreter inherits no modules, only the search path. So this folder goes on that path, and
+its two files call `stand_in` when a child process imports either name.
+"""
+
+import os
+import sys
+from typing import Any
+
+from needle.torch import vision
+from needle.torch.absent import lacks
+
+PACKAGES = {vision.__name__: "torchvision", "needle.torch": "torch"}
+
+
+class Absent:
+    """Answers the imports that are left, so that none reaches an installed PyTorch."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+        if name.startswith(("torch.", "torchvision.", "needle.torch.")):
+            beside = getattr(sys.modules[name.rpartition(".")[0]], "__all__", ())
+            raise ModuleNotFoundError(lacks(name, beside))
+
+
+def stand_in() -> None:
+    for name, module in list(sys.modules.items()):
+        ours = next((x for x in PACKAGES if f"{name}.".startswith(f"{x}.")), None)
+        if ours is not None:
+            sys.modules[name.replace(ours, PACKAGES[ours])] = module
+            vars(module).setdefault("__path__", [])  # or Python would not ask `Absent`
+    sys.meta_path.insert(0, Absent)
+
+
+def pass_on_to_children() -> None:
+    """multiprocessing hands a child `sys.path`. A fork server or a subprocess reads PYTHONPATH."""
+    folder = os.path.dirname(__file__)
+    sys.path.insert(1, folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.getenv("PYTHONPATH")]))

@@ -1,0 +1,5 @@
+"""What `import torchvision` finds in a child process. It replaces itself in `sys.modules`."""
+
+from needle.torch.aliases import stand_in
+
+stand_in()
