@@ -35,6 +35,31 @@ def test_a_whole_batch_is_what_its_items_would_give(mnist, tmp_path, backend):
     close(batches[0][0], (mnist[0][8:10].reshape(2, 1, 28, 28) - 0.1) / 0.3)
 
 
+def test_a_subclass_of_mnist_reads_its_own_files(mnist, tmp_path):
+    class Letters(datasets.MNIST):
+        pass
+
+    class Kana(datasets.MNIST):
+        resources = (("train-images-idx3-ubyte.gz", None),)
+
+    class Elsewhere(datasets.MNIST):
+        raw_folder = property(lambda self: f"{self.root}/Letters/raw")
+
+    class Loaded(datasets.MNIST):
+        def _load_data(self):
+            return torch.zeros(3, 2, 2), torch.zeros(3)
+
+    assert len(Letters(tmp_path, train=False, download=True)) == 10_000  # it names no other source
+    (tmp_path / "Letters/raw").mkdir(parents=True)
+    write_idx_set(tmp_path / "Letters/raw", mnist, train=10)
+    assert [len(kind(tmp_path)) for kind in (Letters, Elsewhere, Loaded)] == [10, 10, 3]
+    for kind in Kana, datasets.FashionMNIST:
+        with pytest.raises(FileNotFoundError, match=kind.__name__):
+            kind(tmp_path, download=True)
+    with pytest.raises(NotImplementedError, match=r"Mine\.base_folder"):
+        type("Mine", (datasets.CIFAR10,), {"base_folder": "mine"})(tmp_path)
+
+
 def test_cifar10_is_read_from_its_binary_version(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"downloads nothing; put test_batch\.bin"):
         datasets.CIFAR10(tmp_path, train=False, download=True)
@@ -64,6 +89,32 @@ def test_the_transforms():
         T.Normalize([0.5] * 3, [0.5] * 3)(torch.ones(1, 2, 2))
     with pytest.raises(TypeError, match="Resize of a tensor"):
         T.Resize(4)(torch.ones(1, 2, 2))
+
+
+@pytest.mark.parametrize(
+    "before",
+    [T.Compose([]), T.Pad(1), T.CenterCrop(3), T.RandomCrop(5, 1), T.RandomHorizontalFlip(1)],
+)
+def test_resizing_a_palette_mask_makes_up_no_labels(before):
+    import PIL.Image
+
+    mask = PIL.Image.fromarray(np.eye(4, dtype=np.uint8) * 13)
+    mask.putpalette(range(60))
+    resized = T.Resize(15)(before(mask))
+    assert np.unique(resized).tolist() == [0, 13] and resized.getpalette() == list(range(60))
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "RGB", "RGBA", "CMYK", "I", "F"])
+def test_a_pil_image_keeps_its_mode_until_it_is_a_tensor(mode):
+    import PIL.Image
+
+    image = PIL.Image.fromarray(IMAGE * 10).convert(mode)
+    steps = T.Compose([T.Pad((2, 1, 0, 1)), T.CenterCrop((4, 4)), T.RandomHorizontalFlip(1)])
+    assert steps(image).mode == mode
+    identical(steps(image), steps(np.array(image)))
+    expected = np.atleast_3d(image).transpose(2, 0, 1) / (1 if mode in ("1", "I", "F") else 255)
+    close(result := T.ToTensor()(image), expected)
+    assert result.dtype == (torch.int32 if mode == "I" else torch.float32)
 
 
 def test_images_are_saved_as_a_grid(tmp_path):

@@ -35,10 +35,19 @@ class _Images(Dataset):
     ) -> None:
         self.root, self.train = Path(root).expanduser(), train
         self.transform, self.target_transform = transform, target_transform
-        self._read()
+        if download:
+            self.download()
+        self.data, self.targets = self._load_data()
 
-    def _read(self) -> None:
+    def download(self) -> None:
+        """Only a subclass of your own downloads anything."""
+
+    def _load_data(self) -> tuple[Any, Any]:
         raise NotImplementedError
+
+    def _overrides(self, *names: str) -> list[str]:
+        """Those of torchvision's attributes that a subclass has set, to name files of its own."""
+        return [x for x in names if getattr(type(self), x, None) is not getattr(MNIST, x, None)]
 
     def _file(self, folder: Path, *names: str) -> Path:
         for name in names:
@@ -75,17 +84,28 @@ class _Images(Dataset):
 
 
 class MNIST(_Images):
-    """The files in root/MNIST/raw if there are any, and else the copy that ships with needle."""
+    """The files in root/MNIST/raw if there are any, and else the copy that ships with needle.
+
+    A subclass's folder has the subclass's name. It gets that copy only if it has neither such a
+    folder nor another source.
+    """
 
     classes = tuple(f"{digit} - {name}" for digit, name in enumerate(_DIGITS.split()))
     train_data = test_data = property(lambda self: self.data)  # the old names
     train_labels = test_labels = property(lambda self: self.targets)
 
-    def _folder(self) -> Path:
-        own = self.root / "MNIST/raw"
-        return own if any(own.glob("*-ubyte*")) else Path(idx.__file__).parent / "mnist"
+    raw_folder = property(lambda self: str(Path(self.root, type(self).__name__, "raw")))
 
-    def _read(self) -> None:
+    def _folder(self) -> Path:
+        own = Path(self.raw_folder)
+        if type(self) is MNIST:
+            is_bundled = not any(own.glob("*-ubyte*"))
+        else:
+            sources = self._overrides("raw_folder", "resources", "mirrors", "urls", "download")
+            is_bundled = not (sources or own.parent.exists() or isinstance(self, FashionMNIST))
+        return Path(idx.__file__).parent / "mnist" if is_bundled else own
+
+    def _load_data(self) -> tuple[Any, Any]:
         part, folder = "train" if self.train else "t10k", self._folder()
         images, labels = (
             idx.read_idx(self._file(folder, name, f"{name}.gz"), kind)
@@ -94,7 +114,7 @@ class MNIST(_Images):
                 ("labels", f"{part}-labels-idx1-ubyte"),
             ]
         )
-        self.data, self.targets = as_tensor(images), as_tensor(labels, np.int64)
+        return as_tensor(images), as_tensor(labels, np.int64)
 
 
 class FashionMNIST(MNIST):
@@ -102,20 +122,21 @@ class FashionMNIST(MNIST):
 
     classes = tuple(_CLOTHES.split(","))
 
-    def _folder(self) -> Path:
-        return self.root / "FashionMNIST/raw"
-
 
 class CIFAR10(_Images):
     """From root/cifar-10-batches-bin, the binary version. The Python version is a pickle."""
 
     classes = tuple(_THINGS.split())
 
-    def _read(self) -> None:
+    def _load_data(self) -> tuple[Any, Any]:
+        if own := self._overrides("base_folder", "train_list", "test_list", "url"):
+            raise NotImplementedError(
+                f"{type(self).__name__}.{own[0]} names pickles, which needle does not read; "
+                "load them in a Dataset of your own"
+            )
         names = [f"data_batch_{i}" for i in range(1, 6)] if self.train else ["test_batch"]
         files = [self._file(self.root / "cifar-10-batches-bin", f"{name}.bin") for name in names]
         rows = np.concatenate(
             [np.fromfile(x, np.uint8).reshape(-1, 1 + 3 * 32 * 32) for x in files]
         )
-        self.data = rows[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-        self.targets = rows[:, 0].tolist()
+        return rows[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), rows[:, 0].tolist()
