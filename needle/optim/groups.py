@@ -9,6 +9,7 @@ from needle.backend import Device
 from needle.backend.dtypes import float64
 from needle.ops.factories import full
 from needle.ops.mutation import Write
+from needle.utils import trees
 
 _ONLY_IN_TORCH = ("amsgrad", "dampening", "decoupled_weight_decay", "maximize")
 _SCHEDULED = ("lr", "momentum", "betas")
@@ -30,6 +31,10 @@ def listed(params: Iterable[Any]) -> list[Any]:
 
 def _checked(name: str, value: Any) -> Any:
     """Settings are kept as Python numbers, which every backend reads alike."""
+    if name in ("betas", "momentum", "weight_decay", "eps") and any(
+        isinstance(x, Tensor) for x in trees.leaves(value)
+    ):
+        raise TypeError(f"{name} would not follow a tensor's changes, as lr does; use float()")
     if name == "betas":
         if (
             isinstance(value, int | float)
@@ -48,12 +53,16 @@ def _checked(name: str, value: Any) -> Any:
 class Dial:
     """A number that kernels read from a tensor, so that changing it changes no kernel call."""
 
+    source: Tensor | None = None  # the program's own tensor, if it gave one
+
     def __init__(self) -> None:
         self._value, self.is_zero = 0.0, True
         self._tensors: dict[Device, Tensor] = {}
 
     def on(self, device: Device) -> Tensor:
         """The number, as a tensor on this device."""
+        if self.source is not None:
+            return self.source.to(device, float64).reshape(())
         if device not in self._tensors:
             self._tensors[device] = full((), self._value, dtype=float64, device=device)
         return self._tensors[device]
@@ -68,6 +77,7 @@ class Group(MutableMapping[str, Any]):
     """A dict of "params" and their settings.
 
     Schedules change the rate, the momentum and beta1 at every step, so rules read those from dials.
+    A learning rate that is given as a tensor follows that tensor's changes in place.
     """
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
@@ -82,18 +92,22 @@ class Group(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name in _SCHEDULED and name in self.entries:
+            if name == "lr" and self.rate.source is not None:
+                return float(self.rate.source)
             return self._scheduled[name]
         return self.entries[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name in _ONLY_IN_TORCH and name not in self.entries:
             raise ValueError(f"this optimizer has no setting {name!r}, and would ignore it")
-        value = _checked(name, value)
+        source = value.detach() if name == "lr" and isinstance(value, Tensor) else None
+        value = _checked(name, value if source is None else source)
         if name in _SCHEDULED:
             self._scheduled[name], self.entries[name] = value, None
         else:
             self.entries[name] = value
         if name == "lr":
+            self.rate.source = source
             self.rate.turn_to(value)
         elif name == "momentum":
             self.momentum.turn_to(value)
@@ -101,6 +115,13 @@ class Group(MutableMapping[str, Any]):
             beta1, self.beta2 = value
             self.beta1.turn_to(beta1)
             self.one_minus_beta1.turn_to(1 - beta1)
+
+    def schedule(self, lr: float) -> None:
+        """Set the learning rate. If it is a tensor, that changes in place."""
+        if self.rate.source is None:
+            self["lr"] = lr
+        else:
+            Write("copy", _checked("lr", lr))(self.rate.source)
 
     def __delitem__(self, name: str) -> None:
         del self.entries[name]

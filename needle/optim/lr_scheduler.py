@@ -82,7 +82,7 @@ class LRScheduler:
                 f"{len(groups)}. Make the schedule after the last add_param_group, or make it anew"
             )
         for group, lr in zip(groups, lrs, strict=True):
-            group["lr"] = lr
+            group.schedule(lr)
         self.last_lrs = self._rates()
 
     def get_last_lr(self) -> list[float]:

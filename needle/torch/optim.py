@@ -90,6 +90,7 @@ class LRScheduler(optim.LRScheduler):
         held = [(group, dict(group)) for group in self.optimizer.param_groups]
         super().load_state_dict(state_dict)
         for group, settings in held:
+            group.schedule(settings.pop("lr"))
             group.update(settings)
 
 
