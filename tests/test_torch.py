@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from helpers import close, identical
 
 import needle as ndl
 import needle.torch as ours
-from needle.torch import nn
+from needle.torch import nn, vision
 
 
 def drawn(name, *args, **options):
@@ -95,6 +96,7 @@ def test_draws_have_pytorchs_distributions(make, torch):
         ("setattr(nn.Sequential(nn.ReLU()), '0', torch.relu)", "0 is a module"),
         ("setattr(nn.BatchNorm1d(1), 'running_var', 1)", "running_var is a buffer"),
         ("setattr(torch.utils.data.DataLoader(x), 'dataset', [])", "make a new DataLoader"),
+        ("torch.optim.Adam([x], betas=(x[0] / 2, 0.9))", "betas would not follow"),
         ("torch.save(nn.ReLU(), io.BytesIO())", "state_dict"),
         ("nn.Linear(2, 2).load_state_dict({})", "weight is missing"),
     ],
@@ -128,6 +130,72 @@ def test_a_compiled_step_adds_to_the_gradient_that_is_there(replaying):
     for i in range(6):
         step(ours.full((2,), float(i)))
     assert total.tolist() == w.grad.tolist() == [15, 15] and step.counts["replayed"] >= 3
+
+
+def test_a_replay_follows_a_learning_rate_that_is_a_tensor(replaying):
+    w, lr = ours.zeros(1, requires_grad=True), ours.tensor(0.0)
+    optimizer = ours.optim.SGD([w], lr)
+
+    @ours.compile
+    def step():
+        optimizer.zero_grad()
+        w.sum().backward()
+        optimizer.step()
+
+    for i in range(8):
+        lr.fill_(i)
+        step()
+    assert w.item() == -28 and step.counts["replayed"] >= 4
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "Normal(0, -1)",
+        "Normal(0.0, tensor([1.0, 0.0]))",
+        "Normal(nan, 1)",
+        "Normal(0, 1).log_prob(tensor([nan]))",
+        "Categorical(tensor([-1, 3, 0.5]))",
+        "Categorical(tensor([0.0, 0.0]))",
+        "Categorical(logits=tensor([0.0, nan]))",
+        "Categorical(logits=tensor([-inf, -inf]))",
+        "Categorical(logits=tensor([0.0, inf]))",
+        "Categorical(tensor([0.5, 0.5])).log_prob(tensor(-1))",
+        "Categorical(tensor([0.5, 0.5])).log_prob(tensor(0.5))",
+        "Categorical(tensor([0.5, 0.5])).log_prob(tensor([2]))",
+    ],
+)
+def test_a_distribution_refuses_what_pytorchs_does(source, torch, backend):
+    for library in torch, ours:
+        with pytest.raises(ValueError):
+            eval(source, vars(library) | vars(library.distributions))
+
+
+def test_a_distribution_is_checked_in_a_replay_too(replaying):
+    entropy = ours.compile(lambda scale: ours.distributions.Normal(0, scale).entropy())
+    for _ in range(4):
+        entropy(ours.ones(2))
+    assert entropy.counts["replayed"] == 2
+    with pytest.raises(ValueError, match=r"scale must be above 0, not -1\.0"):
+        entropy(-ours.ones(2))
+    assert ours.distributions.Normal(0, -1, validate_args=False).scale == -1
+
+
+def public_callables(module):
+    for member in (getattr(module, name) for name in module.__all__):
+        if isinstance(member, ModuleType):
+            yield from public_callables(member)
+        elif hasattr(member, "__qualname__"):
+            yield member
+
+
+def test_every_function_and_class_can_be_pickled():
+    methods = [x for x in vars(ours.Tensor).values() if callable(x)]
+    found = [*public_callables(ours), *public_callables(vision), *methods]
+    assert len(found) > 400 and pickle.loads(pickle.dumps(found)) == found
+    x, change = pickle.loads(pickle.dumps((x := -ours.ones(1), x.abs_)))
+    assert change() is x and x.item() == 1
+    assert pickle.loads(pickle.dumps(ours.device("cuda:1"))) == ours.device("cuda", 1)
 
 
 def test_no_accelerator_is_claimed():

@@ -155,6 +155,9 @@ m = nn.Linear(1, 1); w = m.weight; m.weight = None; m.weight = w; keys = list(m.
 m = nn.Module(); m.register_buffer("b", a, False); m.c = nn.ReLU(); m.b = m.c = nn.Parameter(a); list(m.state_dict()), list(m.buffers()), list(m.children())
 m = nn.BatchNorm1d(1); del m.running_mean, m.bias; m.running_mean = m.bias = a; m.running_var = None; list(m.state_dict())
 m = nn.ModuleList([nn.ReLU(), nn.ReLU(), nn.Linear(1, 1)]); m[1] = None; m.append(None).append(nn.Linear(1, 1)); len(m), m[1], m[2].in_features, [x is None for x in m[1:]], list(m.state_dict()), len(list(m.children()))
+F.interpolate(images, scale_factor=2.1), F.interpolate(images, scale_factor=(1.1, 2.1)), F.interpolate(images.detach(), scale_factor=(2.1, 20.0)), F.interpolate(z.detach(), scale_factor=2.2)
+m = fixed(nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 2, nn.LayerNorm(4))).eval(); p = torch.arange(3) > i[1:, None]; m(z, None, p), torch.no_grad()(m)(z, None, p), torch.no_grad()(m)(z, None, p * -1e9), torch.no_grad()(m)(z, None, p.flip(1))
+ms = [fixed(nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, 0, f, batch_first=True), 1, None, nested, False)).eval().requires_grad_(False) for f, nested in [("gelu", True), ("relu", False), (torch.relu, True)]]; [m(z.detach(), None, torch.arange(3) == i[:2, None]) for m in ms]
 m = nn.Sequential(nn.ReLU(), None, nn.Tanh()); len(m), m[1], m[2](a)
 m = nn.ModuleDict({"a": None, "b": nn.ReLU(), "c": nn.Linear(1, 1)}); m.f = len; m["a"] = m["c"]; m["c"] = None; del m["b"]; list(m), m["c"], list(m.state_dict())
 m = nn.ParameterList([a]); m.hidden = [nn.Parameter(a)]; list(m.state_dict())
@@ -190,6 +193,9 @@ list(data.DataLoader(data.Subset(data.TensorDataset(a), i), 2, num_workers=0, pe
 list(data.DataLoader(list(range(5)), 2, sampler=data.SequentialSampler(range(3)), collate_fn=sum))
 sorted(torch.cat(list(data.DataLoader(range(5), 2, True, generator=torch.Generator()))).tolist())
 sorted(data.SubsetRandomSampler([4, 2])), len(list(data.RandomSampler(range(3), True, 7))), list(map(len, data.random_split(a, [2, 1])))
+lr = torch.tensor(0.5); o = torch.optim.SGD([x], lr); x.sum().backward(); o.step(); lr.fill_(2); o.step(); x.detach(), float(o.param_groups[0]["lr"])
+lr = torch.tensor(0.5); o = torch.optim.AdamW([x], lr); s = torch.optim.lr_scheduler.StepLR(o, 1); x.sum().backward(); o.step(); s.step(); s.load_state_dict(s.state_dict()); lr.mul_(3); o.step(); o.param_groups[0]["lr"] = 1.0; o.step(); x.detach(), lr
+v = torch.__version__; [(v < w, v == w, v >= w) for w in ["2.2", "2.13.0", "2.13.1", "10", (2, 4), "2.13.0rc1", "2.13.post1", "1.x"]], v[:4], "2.2" < v
 D = type("D", (data.IterableDataset,), {"__iter__": lambda self: iter(range(5))}); list(data.DataLoader(D(), 2))
 """
 

@@ -121,12 +121,10 @@ class TransformerEncoder(Layer):
         src_key_padding_mask: Operand | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        x: Any = src
-        for layer in self.layers:
-            x = layer(
-                x,
-                src_mask=mask,
-                src_key_padding_mask=src_key_padding_mask,
-                is_causal=bool(is_causal),
-            )
+        x = self._run_layers(src, mask, src_key_padding_mask, bool(is_causal))
         return x if self.norm is None else self.norm(x)
+
+    def _run_layers(self, x: Any, mask: Any, padding: Any, is_causal: bool) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, src_mask=mask, src_key_padding_mask=padding, is_causal=is_causal)
+        return x

@@ -5,6 +5,7 @@ it changes nothing there.
 """
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from needle.torch.functions import einsum
 from needle.torch.hardware import (
     accelerator, amp, autocast, backends, cuda, device, distributed, mps, onnx, xpu,
 )  # fmt: skip
+from needle.torch.naming import name_members
 from needle.torch.random import (
     Generator, default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state,
 )  # fmt: skip
@@ -37,8 +39,9 @@ from needle.torch.tensors import (
     BoolTensor, ByteTensor, DoubleTensor, FloatTensor, IntTensor, LongTensor, Size, Tensor,
     as_tensor, tensor,
 )  # fmt: skip
+from needle.torch.torch_version import TorchVersion
 
-__version__ = "2.13.0+needle"  # the PyTorch whose meanings these are
+__version__ = TorchVersion("2.13.0+needle")  # the PyTorch whose meanings these are
 
 dtype, finfo, iinfo = np.dtype, np.finfo, np.iinfo
 float32, float64, bool = map(dtype, ("float32", "float64", "bool"))
@@ -76,8 +79,10 @@ def use_deterministic_algorithms(mode: Any, *, warn_only: Any = False) -> None:
 
 
 _NOT_PYTORCHS = {
-    "Any", "absent", "compiler", "explaining_absence", "factories", "functions", "hardware",
-    "indexing", "lacks", "math", "np", "serialization", "tensors",
+    "Any", "TorchVersion", "absent", "compiler", "explaining_absence", "factories", "functions",
+    "hardware", "indexing", "lacks", "math", "name_members", "naming", "np", "serialization", "sys",
+    "tensors", "torch_version",
 }  # fmt: skip
 __all__ = [name for name in dir() if name[0] != "_" and name not in _NOT_PYTORCHS]
 __getattr__ = explaining_absence(__name__)
+name_members(sys.modules[__name__], set())

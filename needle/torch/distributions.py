@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 import needle as ndl
+from needle.backend import HostArray
+from needle.ops.on_host import OnHost
 from needle.torch.absent import explaining_absence, namespace
 from needle.torch.factories import multinomial, randn
 from needle.torch.tensors import Size, as_tensor
@@ -14,17 +16,40 @@ __all__ = ["Categorical", "Normal"]
 __getattr__ = explaining_absence(__name__)
 
 
-class Categorical:
+def _refuse_invalid(requirement: str, valid: HostArray, values: HostArray) -> HostArray:
+    if not valid.all():
+        raise ValueError(f"{requirement}, not {values[~valid][0]}")
+    return np.empty(0)
+
+
+class _Distribution:
+    batch_shape: Size
+
+    def __init__(self, validate_args: bool | None) -> None:
+        self._validate_args = validate_args is None or validate_args
+
+    def _require(self, requirement: str, valid: Any, values: Any) -> None:
+        """The check is an op, so that `compile` can replay it."""
+        if self._validate_args:
+            OnHost(_refuse_invalid, f"{type(self).__name__}: {requirement}")(valid, values)
+
+
+class Categorical(_Distribution):
     """Over the last axis of `probs` or of `logits`, which need not be normalised."""
 
-    def __init__(self, probs: Any = None, logits: Any = None) -> None:
+    def __init__(
+        self, probs: Any = None, logits: Any = None, validate_args: bool | None = None
+    ) -> None:
+        super().__init__(validate_args)
         if (probs is None) == (logits is None):
             raise ValueError("Categorical takes either probs or logits")
         if probs is None:
             self.probs, self.logits = logits.softmax(-1), logits.log_softmax(-1)
+            self._require("logits must give probabilities", self.logits <= 0, self.logits)
         else:
             self.probs, tiny = probs / probs.sum(-1, True), float(np.finfo(probs.dtype).eps)
             self.logits = self.probs.clamp(tiny, 1 - tiny).log()
+            self._require("probs must be from 0 up, with a sum above 0", self.probs >= 0, probs)
         self.batch_shape = Size(self.probs.shape[:-1])
 
     def sample(self, sample_shape: Any = ()) -> Any:
@@ -33,25 +58,31 @@ class Categorical:
         return drawn.T.reshape((*sample_shape, *self.batch_shape))
 
     def log_prob(self, value: Any) -> Any:
+        index, count = value.long(), self.probs.shape[-1]
+        is_class = (index == value) & (index >= 0) & (index < count)
+        self._require(f"a value must be an integer from 0 to {count - 1}", is_class, value)
         shape = np.broadcast_shapes(value.shape, self.batch_shape)
         logits = self.logits.expand(*shape, -1)
-        return logits.gather(-1, value.long().broadcast_to(shape)[..., None])[..., 0]
+        return logits.gather(-1, index.broadcast_to(shape)[..., None])[..., 0]
 
     def entropy(self) -> Any:
         finite = self.logits.clamp(min=float(np.finfo(self.logits.dtype).min))
         return -(finite * self.probs).sum(-1)
 
 
-class Normal:
+class Normal(_Distribution):
     mean = property(lambda self: self.loc)
     stddev = property(lambda self: self.scale)
     variance = property(lambda self: self.scale**2)
 
-    def __init__(self, loc: Any, scale: Any) -> None:
+    def __init__(self, loc: Any, scale: Any, validate_args: bool | None = None) -> None:
+        super().__init__(validate_args)
         dtype = next((x.dtype for x in (loc, scale) if isinstance(x, ndl.Tensor)), ndl.float32)
         pair: Any = [x if isinstance(x, ndl.Tensor) else as_tensor(x, dtype) for x in (loc, scale)]
         self.batch_shape = Size(np.broadcast_shapes(*(x.shape for x in pair)))
         self.loc, self.scale = (x.expand(self.batch_shape) for x in pair)
+        self._require("loc must be a number", self.loc == self.loc, self.loc)
+        self._require("scale must be above 0", self.scale > 0, self.scale)
 
     def rsample(self, sample_shape: Any = ()) -> Any:
         """A draw through which gradients pass."""
@@ -63,6 +94,8 @@ class Normal:
             return self.rsample(sample_shape)
 
     def log_prob(self, value: Any) -> Any:
+        if isinstance(value, ndl.Tensor):
+            self._require("a value must be a number", value == value, value)
         z = (value - self.loc) / self.scale
         return -(z**2 + math.log(2 * math.pi)) / 2 - self.scale.log()
 

@@ -96,4 +96,5 @@ def _bernoulli_(self: Tensor, p: Any = 0.5, **source: Any) -> Tensor:
 
 
 for _method in _uniform_, _normal_, _bernoulli_, bernoulli, multinomial:
-    setattr(Tensor, _method.__name__.lstrip("_"), _method)
+    _method.__name__ = _method.__name__.lstrip("_")
+    setattr(Tensor, _method.__name__, _method)

@@ -29,6 +29,9 @@ class device(ABC):
         vars(self).update(type=name, index=int(number) if number else index)
         return self
 
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.type, self.index
+
     def __repr__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"
 

@@ -108,8 +108,12 @@ def interpolate(
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate takes either a size or a scale_factor")
     wanted = np.broadcast_to(size or scale_factor, input.ndim - 2).tolist()
-    for axis, (n, new) in enumerate(zip(input.shape[2:], wanted, strict=True), 2):
-        count, step = (new, n / new) if size else (int(n * new), 1 / new)
+    lengths = input.shape[2:]
+    counts = wanted if size else [int(n * scale) for n, scale in zip(lengths, wanted, strict=True)]
+    # PyTorch's kernel for small images ignores the scale along an axis that stays or doubles.
+    is_small_image = len(counts) == 2 and sum(counts) <= 128
+    for axis, (n, count, scale) in enumerate(zip(lengths, counts, wanted, strict=True), 2):
+        step = n / count if size or (is_small_image and count in (n, 2 * n)) else 1 / scale
         sources = (np.arange(count, dtype=np.float32) * np.float32(step)).astype(int)
         input = index(input, (*[slice(None)] * axis, np.minimum(sources, n - 1)))
     return input

@@ -1,9 +1,11 @@
 """needle's layers, with PyTorch's Module, starting weights and weight layouts."""
 
+import math
 from typing import Any
 
 import needle as ndl
 from needle import nn
+from needle.autograd.modes import mode
 from needle.backend.shapes import as_shape
 from needle.torch import hardware
 from needle.torch.absent import lacks, meaningful
@@ -212,6 +214,72 @@ class MultiheadAttention(_Ported, nn.MultiheadAttention):
     forward = with_default_generator(nn.MultiheadAttention.forward)
 
 
+class TransformerEncoderLayer(_Ported, nn.TransformerEncoderLayer):
+    def __init__(
+        self,
+        d_model: int,
+        nhead: int,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        activation: Any = F.relu,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        activation = F.relu if activation == "relu" else activation
+        super().__init__(d_model, nhead, dim_feedforward, dropout, activation, *args, **options)
+
+
+def _takes_nested_tensors(layer: Any) -> bool:
+    return (
+        isinstance(layer, nn.TransformerEncoderLayer)
+        and not layer.norm_first
+        and layer.self_attn.batch_first
+        and layer.self_attn.in_proj_bias is not None
+        and layer.self_attn.num_heads % 2 == 0
+        and layer.norm1.eps == layer.norm2.eps
+        and (
+            layer.activation in (F.relu, F.gelu) or isinstance(layer.activation, nn.ReLU | nn.GELU)
+        )
+    )
+
+
+class TransformerEncoder(_Ported, nn.TransformerEncoder):
+    """In inference, PyTorch may pack a padded batch in a nested tensor. The padding then comes
+    back as zeros, and so it does here, under the same conditions.
+    """
+
+    def __init__(
+        self,
+        encoder_layer: Any,
+        num_layers: int,
+        norm: Any = None,
+        enable_nested_tensor: bool = True,
+        mask_check: bool = True,
+    ) -> None:
+        super().__init__(encoder_layer, num_layers, norm)
+        self.use_nested_tensor = enable_nested_tensor and _takes_nested_tensors(encoder_layer)
+        self.mask_check = mask_check
+
+    def _run_layers(self, x: Any, mask: Any, padding: Any, is_causal: bool) -> Any:
+        first = self.layers[0]
+        if (
+            not self.use_nested_tensor
+            or first.training
+            or padding is None
+            or mask is not None
+            or x.ndim != 3
+            or (mode.grad and any(y.requires_grad for y in (x, *first.parameters())))
+        ):
+            return super()._run_layers(x, mask, padding, is_causal)
+        # Packing takes the padding to be at the end of each row, and `mask_check` makes sure.
+        is_padding = padding != 0
+        dropped = ndl.arange(x.shape[1], device=x.device) >= (~is_padding).sum(1, keepdim=True)
+        is_packed = (dropped == is_padding).all() | (not self.mask_check)
+        hidden = dropped if padding.dtype == ndl.bool else ndl.where(dropped, -math.inf, 0.0)
+        y = super()._run_layers(x, None, ndl.where(is_packed, hidden, padding), is_causal)
+        return y.masked_fill((dropped & is_packed)[..., None], 0)
+
+
 class Upsample(Module):
     def __init__(self, size: Any = None, scale_factor: Any = None, mode: str = "nearest") -> None:
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
@@ -246,9 +314,6 @@ GroupNorm, RMSNorm = _ported(nn.GroupNorm, _Normalization), _ported(nn.RMSNorm, 
 RNN, GRU, LSTM = (_ported(base, _RecurrentLayers) for base in (nn.RNN, nn.GRU, nn.LSTM))
 RNNCell, GRUCell, LSTMCell = (
     _ported(base, _Recurrent) for base in (nn.RNNCell, nn.GRUCell, nn.LSTMCell)
-)
-TransformerEncoderLayer, TransformerEncoder = map(
-    _ported, (nn.TransformerEncoderLayer, nn.TransformerEncoder)
 )
 MaxPool1d, MaxPool2d, AvgPool2d = (
     _ported(base, _Pooling) for base in (nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool2d)
