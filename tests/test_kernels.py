@@ -153,11 +153,12 @@ def test_maps_in_random_layouts(threads):
         identical(ours, expected)
 
 
-@pytest.mark.parametrize("op", ["sum", "max", "min", "argmax"])
+@pytest.mark.parametrize("op", ["sum", "max", "min", "argmax", "norm"])
 def test_reductions_in_random_layouts(op, threads):
     rng = np.random.default_rng(0)
     for _ in range(400):
-        a = scrambled(rng, random_shape(rng), rng.choice(list("fdlfdl?bBhHiIL")))
+        dtypes = "fd" if op == "norm" else "fdlfdl?bBhHiIL"
+        a = scrambled(rng, random_shape(rng), rng.choice(list(dtypes)))
         kept = tuple(n if rng.random() < 0.5 else 1 for n in a.shape)
         dtype = a.dtype if a.dtype.kind == "f" and op != "argmax" else "l"
         results = [scrambled(rng, kept, dtype) for _ in range(3)]

@@ -30,13 +30,16 @@ class Kernels(Protocol):
         """out = op(*inputs), elementwise. The inputs broadcast, and may have any dtypes.
 
         The arithmetic runs in out's dtype if that is a float, and otherwise in the widest float
-        among the input arrays, or in float64 for a Python float, or in int64.
+        among the input arrays, or in float64 for a Python float, or in int64. A uint64 that
+        int64 cannot hold raises ValueError, unless the result is right modulo 2^64.
         """
 
     def reduce(self, op: str, out: Array, a: Array, /) -> None:
-        """Take the sum, max, min or argmax over the axes where out has length 1.
+        """Take the sum, max, min, argmax or norm over the axes where out has length 1.
 
-        Integers and bools are summed as int64. argmax counts in row-major order over those axes.
+        Integers and bools are reduced as int64, and raise ValueError if they do not fit. argmax
+        counts in row-major order over those axes. norm is the Euclidean norm of floats, and
+        overflows or underflows only if its result does.
         """
 
     def matmul(self, out: Array, a: Array, b: Array, /) -> None:

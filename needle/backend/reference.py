@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from needle.backend.dtypes import check_fit_in_int64
 from needle.backend.protocol import Array, DType
 
 empty = np.empty
@@ -49,6 +50,7 @@ MAPS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
     "multiply": np.multiply,
+    "multiply_no_nan": lambda x, by: np.where(by == 0, 0, x * by),
     "divide": np.divide,
     "power": _power,
     "remainder": np.remainder,
@@ -79,17 +81,30 @@ def _working_dtype(out: Array, inputs: tuple[Array | float, ...]) -> DType:
     return np.result_type(*floats) if floats else np.dtype(np.int64)
 
 
+# In int64, these give the right bits for any uint64 values, as long as no operand is signed.
+_MODULAR = {"copy", "where", "negate", "add", "subtract", "multiply", "equal", "not_equal"}
+
+
 def map(op: str, out: Array, *inputs: Array | float) -> None:
     dtype = _working_dtype(out, inputs)
+    if dtype.kind == "i":
+        arrays = [x for x in inputs if isinstance(x, np.ndarray)]
+        if op not in _MODULAR or any(x.dtype.kind == "i" for x in (out, *arrays)):
+            check_fit_in_int64(*arrays)
     with np.errstate(all="ignore"):
         out[...] = MAPS[op](*(np.asarray(x).astype(dtype, copy=False) for x in inputs))
 
 
 def reduce(op: str, out: Array, a: Array) -> None:
+    check_fit_in_int64(a)
     axes = tuple(i for i, n in enumerate(out.shape) if n == 1)
     with np.errstate(all="ignore"):
         if op == "sum":
             out[...] = a.sum(axes, np.float64 if a.dtype.kind == "f" else np.int64, keepdims=True)
+        elif op == "norm":
+            largest = abs(a).max(axes, keepdims=True, initial=0)
+            scale = np.ldexp(a.dtype.type(0.5), np.frexp(largest)[1])  # a power of two is exact
+            out[...] = np.sqrt(((a / scale) ** 2).sum(axes, np.float64, keepdims=True)) * scale
         elif op == "argmax":
             rows = np.moveaxis(a, axes, range(-len(axes), 0))
             count = math.prod(a.shape[i] for i in axes)

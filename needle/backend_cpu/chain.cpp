@@ -1,5 +1,6 @@
 #include "chain.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <unordered_map>
 #include <utility>
@@ -27,6 +28,16 @@ Dtype lane_type(const View* operands, int count) {
   for (int i = 1; i < count; ++i)
     if (lane == i64 && is_float(operands[i].dtype)) lane = f64;
   return lane;
+}
+
+// Whether int64 lanes give this op's result on any uint64 values, as they do modulo 2^64.
+bool is_exact_on_uint64(std::string_view name, std::span<const View> operands) {
+  constexpr std::string_view ops[] = {"copy",     "where",    "negate", "add",
+                                      "subtract", "multiply", "equal",  "not_equal"};
+  auto is_signed = [](const View& v) {
+    return v.kind != View::scalar && is_signed_integer(v.dtype);
+  };
+  return std::ranges::count(ops, name) && std::ranges::none_of(operands, is_signed);
 }
 
 Block block_of(Scalar& value) { return {reinterpret_cast<char*>(&value), 0, 0}; }
@@ -126,6 +137,10 @@ char* own_tiles() {
   return tiles ? tiles : tiles = scratch(Scratch::tiles, kMaxTiles * kTileBytes);
 }
 
+[[gnu::noinline]] void check_uint64(Index rows, Index cols, Block block) {
+  require_fit_in_int64(block.data, Axes({rows, cols}, {block.row, block.col}));
+}
+
 // An operand that the loop cannot read as it lies, for its dtype or its strides, has its bit set in
 // `unfit`. It is staged: converted into a contiguous tile of the lane type first, or out of one
 // after.
@@ -169,7 +184,9 @@ void Map::plan(std::string_view name) {
   require(count == op.inputs + 1, "map: wrong number of inputs");
   lane = lane_type(views, count), loop = op.loops[lane], cost = op.cost, is_copy = name == "copy";
   require(loop, "map: this op needs floating-point values");
+  checks_uint64 = false;
   for (View& input : operands().subspan(1)) {
+    if (input.dtype == u64) checks_uint64 = lane == i64 && !is_exact_on_uint64(name, operands());
     broadcast(input, out());
     if (input.kind == View::scalar && input.dtype != lane) {
       input.value = in_lane_type(lane, input.dtype, block_of(input.value).data);
@@ -224,6 +241,8 @@ void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Inde
       }
       if (view.dtype == map.lane && (block.col == size_of(map.lane) || (i > 0 && block.col == 0)))
         continue;
+      if (map.checks_uint64 && i > 0 && view.dtype == u64) [[unlikely]]
+        check_uint64(rows, cols, block);
       if (i > 0 && block.row == 0 && (block.col == 0 || cols == 1)) {
         singles[i] = in_lane_type(map.lane, view.dtype, block.data);
         block = block_of(singles[i]);

@@ -21,6 +21,7 @@ struct Map {
   Dtype lane;
   int cost;
   bool is_copy;
+  bool checks_uint64;  // whether an input of 2^63 or more could give a wrong result
   View views[kMaxOperands];
 
   // Checks the operands, broadcasts them to the output's shape, and chooses the loop.

@@ -31,7 +31,7 @@ struct ReduceOp {
   void (*loop)(void* results, Index rows, Index cols, Block from, const Axes& reduced);
   Dtype result;
 };
-enum Reduction { sum, max, min, argmax, kReductions };
+enum Reduction { sum, max, min, argmax, norm, kReductions };
 
 // to = addend + scale A B, for a few rows and one panel of columns. A is read through tables of
 // offsets, which serve a transposed matrix and a convolution's windows alike.

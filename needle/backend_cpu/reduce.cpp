@@ -14,7 +14,7 @@ constexpr Index kSlices = 16;
 constexpr double kGrain = 32768;
 
 Reduction find_reduction(std::string_view name) {
-  constexpr std::string_view names[kReductions] = {"sum", "max", "min", "argmax"};
+  constexpr std::string_view names[kReductions] = {"sum", "max", "min", "argmax", "norm"};
   const auto found = std::find(names, names + kReductions, name);
   require(found != names + kReductions, "reduce: no such op");
   return Reduction(found - names);
@@ -106,6 +106,7 @@ struct Reduce {
   void operator()(Bases bases) const {
     const Index results = to.size(), values = a.size();
     if (results == 0) return;
+    if (a.dtype == u64) require_fit_in_int64(a.data(bases), a.merged(0, a.ndim));
     const ReduceOp op = loops().reductions[a.dtype][kind];
     const ConvertLoop write = loops().from_lanes[op.result][out.dtype];
     const bool side_by_side = std::abs(from.strides[1]) <= std::abs(reduced.strides[0]);
@@ -124,6 +125,7 @@ Step plan_reduce(std::string_view op, const View& out, const View& a, bool in_lo
   require(out.ndim == a.ndim, "reduce: the output must keep every axis");
   Reduce plan;
   plan.out = out, plan.a = a, plan.kind = find_reduction(op), plan.in_loop = in_loop;
+  require(plan.kind != norm || is_float(a.dtype), "reduce: norm needs floating-point values");
   plan.sort_axes();
   require(plan.kind != argmax || plan.reduced.size() <= INT32_MAX,
           "argmax: at most 2^31 - 1 values");

@@ -21,6 +21,9 @@ constexpr Index size_of(Dtype dtype) {
   return sizes[dtype];
 }
 constexpr bool is_float(Dtype dtype) { return dtype <= f64; }
+constexpr bool is_signed_integer(Dtype dtype) {
+  return dtype == i64 || dtype == i32 || dtype == i16 || dtype == i8;
+}
 constexpr Index ceil_div(Index a, Index b) { return a <= b ? a > 0 : (a + b - 1) / b; }
 
 // The address of each of a program's buffers. An eager call has one buffer, at address 0.
@@ -117,6 +120,21 @@ struct View : Place, Axes {};
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
+}
+
+// Integer arithmetic runs in int64, which would take these uint64 values for negative.
+inline void require_fit_in_int64(const char* data, const Axes& axes) {
+  const int inner = axes.ndim - 1;
+  const Index cols = axes.shape[inner], rows = cols ? axes.size() / cols : 0;
+  Index bits = 0;
+  for (Index r = 0; r < rows; ++r) {
+    const char* row = data + axes.offset_of(r, inner);
+    for (Index c = 0; c < cols; ++c)
+      bits |= *reinterpret_cast<const Index*>(row + c * axes.strides[inner]);
+  }
+  require(bits >= 0,
+          "a uint64 of 2^63 or more does not fit in int64, in which this op computes; "
+          "convert the tensor with .double(), or use numpy");
 }
 
 }  // namespace needle

@@ -1,7 +1,8 @@
 """Losses for a choice of one class among several.
 
 Scores are (n, classes), (n, classes, ...) or (classes,), and labels have that shape without the
-classes. `weight` has a factor for each class, and labels equal to `ignore_index` do not count.
+classes. `weight` has a factor for each class, and labels equal to `ignore_index` do not count. A
+term whose weight or probability is 0 adds 0 to the loss and the gradient, even if it is infinite.
 """
 
 import numpy as np
@@ -11,6 +12,7 @@ from needle.autograd import Operand, Tensor, as_tensor, as_tensors
 from needle.backend import Shape
 from needle.backend.dtypes import floating
 from needle.nn.losses import Loss, reduced
+from needle.ops.elementwise import multiply_no_nan
 from needle.ops.factories import ClassIndices
 from needle.ops.softmaxes import SoftmaxCrossEntropy
 
@@ -83,7 +85,7 @@ def _total(
 def _surprises(rows: Tensor, weights: Tensor | None) -> Tensor:
     """What each class would cost, if it were the label."""
     surprises = -ops.log_softmax(rows)
-    return surprises if weights is None else surprises * weights
+    return surprises if weights is None else multiply_no_nan(surprises, weights)
 
 
 def cross_entropy(
@@ -117,10 +119,10 @@ def cross_entropy(
     losses, shares = SoftmaxCrossEntropy()(rows, indices), None
     if weights is not None:
         shares = weights[indices]
-        losses = losses * shares
+        losses = multiply_no_nan(losses, shares)
     if label_smoothing:
         spread = _surprises(rows, weights).mean(1)
-        losses = losses * (1 - label_smoothing) + spread * label_smoothing
+        losses = multiply_no_nan(losses, 1 - label_smoothing) + spread * label_smoothing
     return _total(losses, shares, counts, y.shape, reduction)
 
 
@@ -129,7 +131,7 @@ def _soft_cross_entropy(z: Tensor, y: Tensor, weight: Operand | None, smoothing:
     if smoothing:
         chances = chances * (1 - smoothing) + smoothing / rows.shape[1]
     surprises = _surprises(rows, _class_weights("cross_entropy", weight, rows))
-    return (chances * surprises).sum(1).reshape(z.shape[:1] + z.shape[2:])
+    return multiply_no_nan(surprises, chances).sum(1).reshape(z.shape[:1] + z.shape[2:])
 
 
 def nll_loss(
@@ -149,7 +151,7 @@ def nll_loss(
     losses, shares = -rows[np.arange(len(rows)), indices], None
     if weights is not None:
         shares = weights[indices]
-        losses = losses * shares
+        losses = multiply_no_nan(losses, shares)
     return _total(losses, shares, counts, y.shape, reduction)
 
 

@@ -9,6 +9,7 @@ from needle.backend.dtypes import floating
 from needle.backend.shapes import broadcast_shapes
 from needle.nn.layer import Layer
 from needle.ops.binary_entropy import BinaryCrossEntropy
+from needle.ops.elementwise import multiply_no_nan
 from needle.ops.reductions import Mean
 from needle.ops.softmaxes import SigmoidCrossEntropy
 
@@ -77,13 +78,14 @@ def kl_div(
 ) -> Tensor:
     """target * (log(target) - input), where `input` holds log-probabilities.
 
+    A class whose target probability is 0 adds 0, even if its input is -inf.
     The mean divergence of a batch's rows is `reduction="batchmean"`: the sum, divided by n.
     """
     log_q, p = _alike("kl_div", input, target)
     if log_target:
-        losses = ops.exp(p) * (p - log_q)
+        losses = multiply_no_nan(p - log_q, ops.exp(p))
     else:
-        losses = p * (ops.log(ops.where(p == 0, 1, p)) - log_q)
+        losses = multiply_no_nan(ops.log(ops.where(p == 0, 1, p)) - log_q, p)
     if check_reduction(reduction, "batchmean") == "batchmean":
         return losses.sum() / (len(losses) if losses.ndim else 1)
     return reduced(losses, reduction)
@@ -96,13 +98,17 @@ def _factor(name: str, weight: Operand, like: Tensor) -> Tensor:
     return weight.to(like.dtype)
 
 
+def _weighted(losses: Tensor, weight: Operand | None) -> Tensor:
+    return losses if weight is None else multiply_no_nan(losses, _factor("weight", weight, losses))
+
+
 def binary_cross_entropy(
     input: Operand, target: Operand, weight: Operand | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """-y log(p) - (1 - y) log(1 - p), from probabilities p. No log goes below -100."""
     p, y = _alike("binary_cross_entropy", input, target)
     losses = BinaryCrossEntropy()(p, y if y.dtype.kind == "f" else y.to(p.dtype))
-    return reduced(losses if weight is None else losses * _factor("weight", weight, p), reduction)
+    return reduced(_weighted(losses, weight), reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -119,8 +125,8 @@ def binary_cross_entropy_with_logits(
         losses = SigmoidCrossEntropy()(z, y)
     else:
         yes, no = _factor("pos_weight", pos_weight, z) * y, 1.0 - y
-        losses = yes * ops.softplus(-z) + no * ops.softplus(z)
-    return reduced(losses if weight is None else losses * _factor("weight", weight, z), reduction)
+        losses = multiply_no_nan(ops.softplus(-z), yes) + multiply_no_nan(ops.softplus(z), no)
+    return reduced(_weighted(losses, weight), reduction)
 
 
 class Loss(Layer):

@@ -128,22 +128,22 @@ def batch_norm(
     mean, var = _fitted(
         "batch_norm", x, *shapes, running_mean=running_mean, running_var=running_var
     )
-    axes = (0, *range(2, x.ndim))
     if not training:
         mean, var = norms.held_still(mean), norms.held_still(var)
-        return norms.StandardiseChannels(axes, float(eps))(x, mean, var, *_affine(scale, shift))
+        return norms.StandardiseChannels(float(eps))(x, mean, var, *_affine(scale, shift))
 
     if (count := len(x) * math.prod(x.shape[2:])) < 2:
         raise ValueError(
             f"batch_norm: a batch size of {len(x)} has no variance to train on, in the shape "
             f"{x.shape}; use drop_last=True, or eval()"
         )
-    mean, var = norms.Moments(axes)(x)
+    axes = (0, *range(2, x.ndim))
+    mean, var, divisor = norms.Moments(axes, float(eps))(x)
     if running_mean is not None and running_var is not None:
         with no_grad():
             running_mean.add_((mean.flatten() - running_mean) * momentum)
             running_var.add_((var.flatten() * (count / (count - 1)) - running_var) * momentum)
-    return norms.StandardiseByOwn(axes, float(eps))(x, mean, var, *_affine(scale, shift))
+    return norms.StandardiseByOwn(axes, float(eps))(x, mean, divisor, *_affine(scale, shift))
 
 
 class Normalization(Layer):

@@ -12,6 +12,7 @@ from needle.backend.dtypes import (
     SCALAR_TYPES,
 )
 from needle.ops.choices import where
+from needle.ops.comparisons import isfinite
 from needle.ops.functions import log
 from needle.ops.shapes import sum_to
 
@@ -74,6 +75,27 @@ def multiply(a: Operand, b: Operand) -> Tensor:
     if type(b) in SCALAR_TYPES:
         return MulScalar(b)(a)
     return MulScalar(a)(b) if type(a) in SCALAR_TYPES else Multiply()(a, b)
+
+
+class MultiplyNoNan(KernelOp):
+    """a * b, but 0 wherever b is 0, even if a is infinite or NaN. So a weight of 0 masks a term."""
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
+        return device.apply("multiply_no_nan", a, b)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        da = db = None
+        if for_a:
+            da = sum_to(self(b, grad), a.shape)
+        if for_b:
+            db = sum_to(self(where((b == 0) & ~isfinite(a), 0, a), grad), b.shape)
+        return da, db
+
+
+def multiply_no_nan(a: Operand, b: Operand) -> Tensor:
+    return MultiplyNoNan()(a, b)
 
 
 class Divide(KernelOp):

@@ -59,7 +59,10 @@ def full(
     number = np.asarray(value).item()
     if dtype is None:
         dtype = float32 if isinstance(number, float) else type(number)
-    result = Full(as_shape(shape), number, as_dtype(dtype), devices.device(device))()
+    dtype = as_dtype(dtype)
+    if dtype.kind in "iu" and isinstance(number, int) and not -(2**63) <= number < 2**63:
+        raise OverflowError(f"full: {number} does not fit in int64; pass an array to tensor()")
+    result = Full(as_shape(shape), number, dtype, devices.device(device))()
     return result.requires_grad_(requires_grad)
 
 

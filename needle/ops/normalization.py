@@ -3,23 +3,84 @@
 import math
 from collections.abc import Sequence
 
-from needle.autograd import Gradients, Tensor
+from needle.autograd import Gradients, KernelOp, Tensor
 from needle.autograd.modes import mode
-from needle.backend import Shape
+from needle.backend import Array, Arrays, Device, Shape
+from needle.backend.dtypes import float64, floating
 from needle.fusion import Composite
-from needle.ops.functions import rsqrt
-from needle.ops.reductions import Mean, Summation
-from needle.ops.shapes import stack
+from needle.ops.choices import minimum
+from needle.ops.functions import rsqrt, sqrt
+from needle.ops.reductions import Mean, Summation, reduced_sizes
+from needle.ops.shapes import MIN_SUM_IN_BLOCKS, in_blocks, stack
 
 
-def _moments(x: Tensor, axes: Shape) -> tuple[Tensor, Tensor]:
-    mean = Mean(axes, keepdims=True)(x)
-    return mean, Mean(axes, keepdims=True)((x - mean) ** 2)
+def _reduce_and_divide(device: Device, op: str, a: Array, axes: Shape, divisor: float) -> Array:
+    """In float64, where no total of float32s overflows, and the mean of equal ones is exact."""
+    kept = reduced_sizes(a.shape, axes).kept
+    total = device.empty(kept, float64)
+    device.reduce(op, total, in_blocks(device, op, a, kept) if a.size >= MIN_SUM_IN_BLOCKS else a)
+    return device.cast(device.apply("divide", total, divisor), floating(a.dtype))
+
+
+class PreciseMean(Mean):
+    def __init__(self, axes: Shape) -> None:
+        super().__init__(axes, keepdims=True)
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        count = reduced_sizes(a.shape, self.axes).values
+        return _reduce_and_divide(device, "sum", a, self.axes, count)
+
+
+class QuadraticMean(KernelOp):
+    """sqrt(mean(a^2)), also where the squares overflow."""
+
+    differentiable = False
+
+    def __init__(self, axes: Shape) -> None:
+        self.axes = axes
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        divisor = math.sqrt(reduced_sizes(a.shape, self.axes).values)
+        if a.dtype == float64 and divisor:  # whose norm has no wider dtype to stay in range in
+            a, divisor = device.apply("multiply", a, 1 / divisor), 1
+        return _reduce_and_divide(device, "norm", a, self.axes, divisor)
+
+
+def _with_eps(root: Tensor, eps: float) -> Tensor:
+    """sqrt(root^2 + eps). Where the square overflows, the upper bound is the result."""
+    return minimum(sqrt(root * root + eps), root + math.sqrt(eps))
+
+
+class RootMeanSquare(Composite):
+    """sqrt(mean(x^2) + eps). Its rule is smooth at 0, where QuadraticMean has a kink."""
+
+    def __init__(self, axes: Shape, eps: float) -> None:
+        self.axes, self.eps = axes, eps
+
+    def formula(self, x: Tensor) -> Tensor:
+        return _with_eps(QuadraticMean(self.axes)(x), self.eps)
+
+    def pull_back(
+        self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> Gradients:
+        (x,) = inputs
+        return [x / result * (grad / reduced_sizes(x.shape, self.axes).values)]
+
+
+def _mean_and_divisor(x: Tensor, axes: Shape, eps: float) -> tuple[Tensor, Tensor]:
+    mean = PreciseMean(axes)(x)
+    return mean, RootMeanSquare(axes, eps)(x - mean)
 
 
 def _affine(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
+
+
+def _standardised(x: Tensor, mean: Tensor, scale: Tensor, *affine: Tensor) -> Tensor:
+    return _affine(x - mean, _affine(scale, *affine[:1]), *affine[1:])
 
 
 def held_still(statistic: Tensor) -> Tensor:
@@ -28,48 +89,50 @@ def held_still(statistic: Tensor) -> Tensor:
 
 
 class Moments(Composite):
-    """The mean and the biased variance, stacked."""
+    """The mean, the biased variance and the divisor sqrt(variance + eps), stacked."""
 
     differentiable = False
-
-    def __init__(self, axes: Shape) -> None:
-        self.axes = axes
-
-    def formula(self, x: Tensor) -> Tensor:
-        return stack(_moments(x, self.axes))
-
-
-class Standardise(Composite):
-    """By a given mean and variance. Any weight and bias have their shape."""
 
     def __init__(self, axes: Shape, eps: float) -> None:
         self.axes, self.eps = axes, eps
 
-    def formula(self, x: Tensor, mean: Tensor, variance: Tensor, *affine: Tensor) -> Tensor:
-        return _affine(x - mean, _affine(rsqrt(variance + self.eps), *affine[:1]), *affine[1:])
+    def formula(self, x: Tensor) -> Tensor:
+        mean = PreciseMean(self.axes)(x)
+        std = QuadraticMean(self.axes)(x - mean)
+        return stack([mean, std * std, _with_eps(std, self.eps)])
 
 
-class StandardiseChannels(Standardise):
+class StandardiseChannels(Composite):
     """By a given mean and variance, which like any weight and bias are vectors for axis 1."""
 
+    def __init__(self, eps: float) -> None:
+        self.eps = eps
+
     def formula(self, x: Tensor, *vectors: Tensor) -> Tensor:
-        return super().formula(x, *(v.reshape(len(v), *[1] * (x.ndim - 2)) for v in vectors))
+        mean, variance, *affine = (v.reshape(len(v), *[1] * (x.ndim - 2)) for v in vectors)
+        return _standardised(x, mean, rsqrt(variance + self.eps), *affine)
 
 
-class StandardiseByOwn(Standardise):
-    """The mean and the variance are those of x, detached, and this rule accounts for them.
+class StandardiseByOwn(Composite):
+    """The mean and the divisor are those of x, detached, and this rule accounts for them.
 
     It takes two sums over x, where differentiating the formula step by step would take six.
     """
 
+    def __init__(self, axes: Shape, eps: float) -> None:
+        self.axes, self.eps = axes, eps
+
+    def formula(self, x: Tensor, mean: Tensor, divisor: Tensor, *affine: Tensor) -> Tensor:
+        return _standardised(x, mean, 1 / divisor, *affine)
+
     def pull_back(
         self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
     ) -> Gradients:
-        x, mean, variance, *affine = inputs
+        x, mean, divisor, *affine = inputs
         if mode.grad:  # the next order needs them as functions of x
-            mean, variance = _moments(x, self.axes)
+            mean, divisor = _mean_and_divisor(x, self.axes, self.eps)
         total, count = Summation(self.axes, keepdims=True), math.prod(x.shape[i] for i in self.axes)
-        scale = rsqrt(variance + self.eps)
+        scale = 1 / divisor
         for_bias, for_weight = total(grad), total(grad * (x - mean)) * scale
         level, tilt, gain = (
             for_bias / count,
@@ -89,10 +152,26 @@ class LayerNorm(Composite):
         self.axes, self.eps = axes, eps
 
     def formula(self, x: Tensor, *affine: Tensor) -> Tensor:
-        moments = _moments(x.detach(), self.axes)
+        moments = _mean_and_divisor(x.detach(), self.axes, self.eps)
         return _affine(StandardiseByOwn(self.axes, self.eps)(x, *moments), *affine)
+
+
+class DivideByRootMeanSquare(RootMeanSquare):
+    """Its rule avoids the derivative of the reciprocal, which underflows for a large x."""
+
+    def _scale(self, x: Tensor) -> Tensor:
+        return 1 / RootMeanSquare(self.axes, self.eps)(x)
+
+    def formula(self, x: Tensor) -> Tensor:
+        return x * self._scale(x)
+
+    def pull_back(
+        self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> Gradients:
+        stretch = Mean(self.axes, keepdims=True)(grad * result)
+        return [(grad - result * stretch) * self._scale(*inputs)]
 
 
 class RMSNorm(LayerNorm):
     def formula(self, x: Tensor, *affine: Tensor) -> Tensor:
-        return _affine(x * rsqrt(Mean(self.axes, keepdims=True)(x**2) + self.eps), *affine)
+        return _affine(DivideByRootMeanSquare(self.axes, self.eps)(x), *affine)

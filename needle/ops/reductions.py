@@ -50,7 +50,7 @@ class Reduction(KernelOp):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (a,) = arrays
         kept, dropped, values = reduced_sizes(a.shape, self.axes)
-        if values == 0 and self.kernel != "sum":
+        if values == 0 and self.kernel not in ("sum", "norm"):
             raise ValueError(f"{self.kernel}: the input of shape {a.shape} is empty")
         return reduce_to(device, self.kernel, a, kept, kept if self.keepdims else dropped)
 

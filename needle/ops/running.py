@@ -6,7 +6,7 @@ import numpy as np
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
 from needle.backend import Array, Arrays, Device, HostArray
-from needle.backend.dtypes import float64, int64
+from needle.backend.dtypes import check_fit_in_int64, float64, int64
 from needle.backend.shapes import Axes, as_axis
 from needle.ops.factories import ones
 from needle.ops.reductions import reduced_sizes, with_axes
@@ -15,6 +15,7 @@ from needle.ops.shapes import cat
 
 def _running_sums(axis: int, a: HostArray) -> HostArray:
     if a.dtype.kind != "f":
+        check_fit_in_int64(a)
         return np.cumsum(a, axis, int64)
     with np.errstate(all="ignore"):
         return np.cumsum(a, axis, float64).astype(a.dtype, copy=False)

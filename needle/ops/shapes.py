@@ -66,21 +66,23 @@ def broadcast_to(a: Operand, shape: Sizes) -> Tensor:
 def reduce_to(device: Device, op: str, a: Array, kept: Shape, shape: Shape) -> Array:
     """Reduce `a` over the axes where `kept` is 1, and give the result this shape."""
     out = device.empty(shape, a.dtype if a.dtype.kind == "f" and op != "argmax" else int64)
-    if op == "sum" and a.size >= MIN_SUM_IN_BLOCKS and a.dtype == float32 and kept[0] == 1:
-        a = _summed_in_blocks(device, a, kept)
+    if a.size >= MIN_SUM_IN_BLOCKS:
+        a = in_blocks(device, op, a, kept)
     device.reduce(op, out.reshape(kept), a)
     return out
 
 
-def _summed_in_blocks(device: Device, a: Array, kept: Shape) -> Array:
-    """The sums of blocks of rows. Unlike the whole sum, they can join a loop over those rows."""
-    in_a_row = a.size // len(a) // math.prod(kept)  # values for each sum
+def in_blocks(device: Device, op: str, a: Array, kept: Shape) -> Array:
+    """`a`, or the reductions of its blocks of rows, which can join a loop over those rows."""
+    if op not in ("sum", "norm") or a.dtype != float32 or kept[0] > 1:
+        return a
+    in_a_row = a.size // len(a) // math.prod(kept)  # values for each result
     rows = 1 if in_a_row >= BLOCK_VALUES else BLOCK_VALUES
     if len(a) % rows or not 1 < len(a) // rows <= MAX_BLOCKS or a.strides[0] < max(a.strides):
         return a
-    sums = device.empty((len(a) // rows, *kept), float64)
-    device.reduce("sum", sums, a.reshape(len(sums), rows, *a.shape[1:]))
-    return sums[:, 0]
+    blocks = device.empty((len(a) // rows, *kept), float64)
+    device.reduce(op, blocks, a.reshape(len(blocks), rows, *a.shape[1:]))
+    return blocks[:, 0]
 
 
 class SumTo(KernelOp):

@@ -12,6 +12,7 @@ from needle.backend.dtypes import floating
 from needle.backend.shapes import Axes, as_axes, one_axis
 from needle.fusion import Composite
 from needle.ops.choices import where
+from needle.ops.elementwise import multiply_no_nan
 from needle.ops.functions import exp, log, sigmoid
 from needle.ops.reductions import Max, Summation, summation, with_axes
 from needle.ops.shapes import reshape
@@ -66,7 +67,7 @@ class LogSoftmax(Softmax):
         return shifted - log(summation(exp(shifted), self.axes, True))
 
     def pull_back(self, grad: Tensor, result: Tensor, *unused: object) -> Gradients:
-        return [grad - exp(result) * summation(grad, self.axes, True)]
+        return [grad - multiply_no_nan(exp(result), summation(grad, self.axes, True))]
 
 
 def logsoftmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
@@ -93,11 +94,11 @@ class SoftmaxCrossEntropy(KernelOp):
             return ScaleRows(node.saved)(grad), None
         # The saved slopes are constants, which would make the next order 0.
         slopes = softmax(logits) - (labels[:, None] == np.arange(logits.shape[1]))
-        return slopes * grad[:, None], None
+        return multiply_no_nan(slopes, grad[:, None]), None
 
 
 class ScaleRows(KernelOp):
-    """A constant matrix, with each row multiplied by its own factor."""
+    """A constant matrix, with each row multiplied by its own factor. A factor of 0 gives zeros."""
 
     differentiable = False
 
@@ -106,7 +107,7 @@ class ScaleRows(KernelOp):
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (factors,) = arrays
-        return device.apply("multiply", self.matrix, factors[:, None])
+        return device.apply("multiply_no_nan", self.matrix, factors[:, None])
 
 
 class SigmoidCrossEntropy(KernelOp):
@@ -115,11 +116,13 @@ class SigmoidCrossEntropy(KernelOp):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         z, y = arrays
         miss = device.apply("subtract", device.apply_as(z.dtype, "less", 0, z), y)
-        # An infinite logit costs nothing if it is right, but 0 * inf is NaN.
-        cost = device.apply("multiply", miss, device.apply("where", miss, z, 0))
+        cost = device.apply("multiply_no_nan", z, miss)  # a correct infinite logit costs nothing
         tail = device.apply("softplus", device.apply("negate", device.apply("abs", z)))
         return device.apply("add", cost, tail)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (z, y), (for_z, for_y) = node.inputs, needed(node)
-        return grad * (sigmoid(z) - y) if for_z else None, -grad * z if for_y else None
+        return (
+            multiply_no_nan(sigmoid(z) - y, grad) if for_z else None,
+            multiply_no_nan(z, -grad) if for_y else None,
+        )

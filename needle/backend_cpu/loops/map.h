@@ -94,6 +94,7 @@ constexpr MapOp kMapOps[] = {
     op<2, numbers>("add", [](auto a, auto b) { return a + b; }),
     op<2, numbers>("subtract", [](auto a, auto b) { return a - b; }),
     op<2, numbers>("multiply", [](auto a, auto b) { return a * b; }),
+    op<2, numbers>("multiply_no_nan", []<class V>(V x, V by) { return by == 0 ? V{} : x * by; }),
     op<2, floats, 2>("divide", [](auto a, auto b) { return a / b; }),
     op<2, numbers, 1>("power", [](auto a, auto b) { return power(a, b); }),
     op<2, numbers, 1>("remainder",
@@ -137,6 +138,7 @@ NEEDLE_INLINE To cast(From x) {
   } else if constexpr (std::is_same_v<To, Flag>) {
     return Flag(x != 0);
   } else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
+    if (std::is_same_v<To, std::uint64_t> && x >= From(0x1p63) && x < From(0x1p64)) return To(x);
     return To(std::abs(x) < From(0x1p63) ? Index(x) : std::numeric_limits<Index>::min());
   } else {
     return To(x);

@@ -46,6 +46,49 @@ struct Sum<double> {
   double combined() const { return sum_lanes(corrected()); }
 };
 
+// The square root of the sum of squares, with no overflow or underflow on the way.
+template <class T>
+struct Norm;
+
+// The square of any float is within the range of a double.
+template <>
+struct Norm<float> {
+  using Result = double;
+  static constexpr float identity = 0;
+  Vec<double> low{}, high{};
+  void add(Vec<float> x) {
+    const Vec<double> a = widened<0>(x), b = widened<1>(x);
+    low = fma(a, a, low), high = fma(b, b, high);
+  }
+  void write(double* to) const { store(to, sqrt(low)), store(to + kLanes<double>, sqrt(high)); }
+  double combined() const { return std::sqrt(sum_lanes(low + high)); }
+};
+
+// Doubles are also summed scaled down and scaled up, for when the plain sum is out of range.
+template <>
+struct Norm<double> {
+  using Result = double;
+  using V = Vec<double>;
+  static constexpr double identity = 0, kUp = 0x1p600, kDown = 0x1p-600;
+  Sum<double> plain;
+  V large{}, small{};
+  void add(V x) {
+    // The floor is negligible beside a sum that overflows, and avoids slow subnormal squares.
+    const V down = at_least(splat<V>(0x1p100), abs(x)) * kDown, up = x * kUp;
+    plain.add(x * x), large = fma(down, down, large), small = fma(up, up, small);
+  }
+  static V root(V plain, V large, V small) {
+    const auto overflows = plain > Limits<V>::max(), underflows = plain < 0x1p-900;
+    const V scale = overflows ? splat<V>(kUp) : underflows ? splat<V>(kDown) : splat<V>(1);
+    return sqrt(overflows ? large : underflows ? small : plain) * scale;
+  }
+  void write(double* to) const { store(to, root(plain.corrected(), large, small)); }
+  double combined() const {
+    auto total = [](V v) { return splat<V>(sum_lanes(v)); };
+    return root(total(plain.corrected()), total(large), total(small))[0];
+  }
+};
+
 template <class T>
 constexpr T kHighest =
     std::is_integral_v<T> ? std::numeric_limits<T>::max() : std::numeric_limits<T>::infinity();

@@ -24,6 +24,8 @@ constexpr void add_reductions(Loops& loops, Dtype dtype) {
   loops.reductions[dtype][max] = {reduce_loop<T, Stored, Extreme<T, true>>, lane};
   loops.reductions[dtype][min] = {reduce_loop<T, Stored, Extreme<T, false>>, lane};
   loops.reductions[dtype][argmax] = {reduce_loop<T, Stored, Argmax<T>>, i64};
+  if constexpr (std::is_floating_point_v<T>)
+    loops.reductions[dtype][norm] = {reduce_loop<T, T, Norm<T>>, f64};
 }
 
 template <class T>
