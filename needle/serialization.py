@@ -2,44 +2,36 @@
 
 Format 1: each array is stored under its path in the state, joined with "/". The metadata holds
 "needle_format": "1", and in "needle_state" the nesting as JSON, where a container or an array is
-one of {"dict": [[key, value], ...]}, {"list": [...]}, {"tuple": [...]} and {"tensor": name}.
+one of {"dict": [[key, value], ...]}, {"list": [...]}, {"tuple": [...]} and {"tensor": name}, or
+{"foreign": name} for an array that may not have needle's layout.
 """
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from needle.autograd import Tensor
+from needle.autograd.tensor import wrap
 from needle.backend import HostArray, devices
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import as_host_array
 from needle.ops.factories import from_numpy
+from needle.utils import safetensors_io
 from needle.utils.files import replace_file
 
 FORMAT = "1"
-_READABLE = {
-    "F64",
-    "F32",
-    "F16",
-    "BF16",
-    "BOOL",
-    "I64",
-    "I32",
-    "I16",
-    "I8",
-    "U64",
-    "U32",
-    "U16",
-    "U8",
-}
 
 
 class ForeignTensor(Tensor):
     """A tensor that may not have needle's layout, as one from a file that needle did not write."""
+
+
+def _foreign(x: Tensor) -> Tensor:
+    return wrap(x.cached_data, x.device, ForeignTensor)
 
 
 def _encode(value: Any, name: str, arrays: dict[str, HostArray]) -> Any:
@@ -52,9 +44,10 @@ def _encode(value: Any, name: str, arrays: dict[str, HostArray]) -> Any:
         while name in arrays or name in ("", "__metadata__"):
             name += "_"
         values = value.detach() if isinstance(value, Tensor) else value
-        # safetensors would write a strided array's memory in the wrong order.
-        arrays[name] = np.asarray(as_host_array(values), order="C")
-        return {"foreign" if isinstance(value, ForeignTensor) else "tensor": name}
+        arrays[name] = as_host_array(values)
+        # Saving a numpy matrix does not make it one of needle's Linear weights.
+        is_matrix = isinstance(value, np.ndarray) and value.ndim == 2
+        return {"foreign" if is_matrix or isinstance(value, ForeignTensor) else "tensor": name}
     if isinstance(value, Mapping):
         return {"dict": [[key, child(key, item)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
@@ -72,7 +65,7 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
         case {"tensor": str(name)} if name in tensors:
             return tensors[name]
         case {"foreign": str(name)} if name in tensors:
-            return ForeignTensor(tensors[name], requires_grad=False)
+            return _foreign(tensors[name])
         case {"dict": list(items)}:
             return {key: _decode(item, tensors) for key, item in items}
         case {"list": list(items)}:
@@ -89,62 +82,29 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
 
     The file is replaced in one step: if this fails or is killed, the old one is still there.
     """
-    import safetensors.numpy
-
     arrays: dict[str, HostArray] = {}
     metadata = {"needle_format": FORMAT, "needle_state": json.dumps(_encode(state, "", arrays))}
-    contents = safetensors.numpy.save(arrays, metadata)
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {path}: it is not a regular file")
     try:
-        replace_file(target, contents)
+        replace_file(target, safetensors_io.chunks(arrays, metadata))
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
 
 
-def _arrays(file: Any, path: Path) -> Iterator[tuple[str, HostArray]]:
-    """What an open safetensors file holds. Half precision widens to float32, which is exact."""
-    import safetensors
-
-    names = file.keys()
-    kinds = {name: file.get_slice(name).get_dtype() for name in names}
-    raw = {}
-    if "BF16" in kinds.values():  # which numpy lacks
-        raw = dict(safetensors.deserialize(path.read_bytes()))  # type: ignore[no-untyped-call]
-    for name, kind in kinds.items():
-        if kind not in _READABLE:
-            raise ValueError(f"the tensor {name!r} has the dtype {kind}; convert it to float32")
-        if kind == "BF16":  # the upper half of a float32
-            halves = np.frombuffer(raw[name]["data"], "<u2").astype(np.uint32)
-            yield name, (halves << 16).view(np.float32).reshape(raw.pop(name)["shape"])
-        else:
-            array = file.get_tensor(name)
-            yield name, array.astype(np.float32) if kind == "F16" else array
-
-
 def load(path: str | os.PathLike[str], device: DeviceLike = None) -> Any:
     """Read what `save` wrote, with tensors for arrays. Any other safetensors file gives a dict."""
-    import safetensors
-
     device = devices.device(device)
-    open(path, "rb").close()  # for Python's own errors, which name the file
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            tensors = {name: from_numpy(a, device) for name, a in _arrays(file, Path(path))}
+        arrays, metadata = safetensors_io.read(path, devices.cpu().empty)
+        tensors = {name: from_numpy(a, device) for name, a in arrays.items()}
         if (version := metadata.get("needle_format")) is None:
-            return {name: ForeignTensor(x, requires_grad=False) for name, x in tensors.items()}
+            return {name: _foreign(x) for name, x in tensors.items()}
         if version != FORMAT:
             raise ValueError(f"it has format {version!r}, and this needle reads format {FORMAT}")
         return _decode(json.loads(metadata.get("needle_state", "")), tensors)
-    except (
-        safetensors.SafetensorError,
-        ValueError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-    ) as e:
+    except (ValueError, TypeError, AttributeError, RecursionError) as e:
         raise ValueError(f"cannot load {path} as a safetensors checkpoint: {e}") from e
 
 

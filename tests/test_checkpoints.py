@@ -1,11 +1,13 @@
 import json
 import os
+import pickle
 import pkgutil
+import sys
 
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import ROOT, close, identical, python
+from helpers import ROOT, close, host_only, identical, python
 
 import needle as ndl
 from needle import nn, optim
@@ -106,6 +108,72 @@ def test_damaged_files_are_named(tmp_path, damage, message):
         ndl.load(path)
 
 
+@pytest.mark.parametrize(
+    ("write", "words"),
+    [
+        (lambda file: np.savez(file, w=np.ones(2)), r"\.npz archive.*numpy\.load"),
+        (lambda file: np.savez_compressed(file, np.ones(2)), r"\.npz archive"),
+        (lambda file: np.save(file, np.ones(2)), r"\.npy file"),
+        (lambda file: pickle.dump({"w": 1}, file), "is a pickle"),
+    ],
+)
+def test_a_file_of_another_format_is_named(tmp_path, write, words):
+    with open(tmp_path / "weights", "wb") as file:
+        write(file)
+    with pytest.raises(ValueError, match=words):
+        ndl.load(tmp_path / "weights")
+
+
+LIMITED = """
+import resource, sys
+import numpy as np, safetensors, needle as ndl
+
+def leave_spare(megabytes):
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), resource.RLIM_INFINITY))
+
+MEGABYTE = 1 << 18  # in float32s
+"""
+limits_memory = pytest.mark.skipif(
+    sys.platform != "linux" or "asan" in os.environ.get("LD_PRELOAD", ""),
+    reason="needs a limit on the address space",
+)
+
+
+@limits_memory
+@host_only
+def test_saving_and_loading_make_no_second_copy(tmp_path, backend):
+    program = """
+state = {"a": ndl.ones(50 * MEGABYTE), "transposed": ndl.ones(50, MEGABYTE).T}
+leave_spare(20)
+ndl.save(state, sys.argv[1])
+try:
+    ndl.load(sys.argv[1])
+except MemoryError:
+    leave_spare(125)
+    print([x[-1].max().item() for x in ndl.load(sys.argv[1]).values()])
+"""
+    options = {"NEEDLE_BACKEND": str(ndl.device()), "NEEDLE_NUM_THREADS": "1"}
+    result = python("-c", LIMITED + program, tmp_path / "f", **options)
+    assert result.stdout == "[1.0, 1.0]\n", result.stderr
+
+
+@limits_memory
+@pytest.mark.parametrize("backend", ["cpu"], indirect=True)
+def test_idle_memory_makes_room_for_an_allocation(backend):
+    program = """
+large = ndl.ones(200 * MEGABYTE)
+del large
+kept = ndl.ones(40 * MEGABYTE)
+idle = ndl.ones(60 * MEGABYTE)
+del idle
+leave_spare(10)
+ndl.ones(40 * MEGABYTE)
+"""
+    result = python("-c", LIMITED + program, NEEDLE_BACKEND="cpu", NEEDLE_NUM_THREADS="1")
+    assert result.returncode == 0, result.stderr
+
+
 def test_the_wrong_state_changes_nothing():
     model = nn.Linear(3, 2)
     before = model.state_dict()
@@ -155,6 +223,12 @@ def test_plain_weights_that_fit_pytorchs_layout_need_a_layout(form, weight):
         model.load_state_dict({"weight": form(weight)})
     model.load_state_dict({"weight": form(weight)}, layout="torch")
     identical(model.weight, np.float32(weight).T)
+
+
+def test_a_saved_numpy_weight_still_needs_a_layout(tmp_path):
+    ndl.save({"weight": np.eye(2, k=1)}, tmp_path / "f")
+    with pytest.raises(ValueError, match="layout='torch'"):
+        nn.Linear(2, 2, bias=False).load_state_dict(ndl.load(tmp_path / "f"))
 
 
 def three_layers(nn, outputs=2):

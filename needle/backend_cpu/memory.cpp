@@ -72,7 +72,12 @@ void* allocate(std::size_t bytes) {
     // A large size that is new marks a new phase, such as training after loading.
     const bool new_phase = !std::exchange(asked_before[size_class], true) && bytes >= kHugePage;
     if (new_phase || idle_bytes + used_bytes > most_used + most_used / 2 + kSlack) free_idle();
-    char* fresh = aligned(kLine + (kReuse ? steps << shift : bytes));
+    const std::size_t total = kLine + (kReuse ? steps << shift : bytes);
+    char* fresh = aligned(total);
+    if (!fresh) {
+      free_idle();
+      fresh = aligned(total);
+    }
     if (!fresh) return nullptr;
     block = new (fresh) Header{nullptr, steps << shift, size_class};
   }

@@ -3,6 +3,7 @@
 import glob
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -26,7 +27,7 @@ def _remove_abandoned_drafts(target: Path) -> None:
                 draft.unlink()
 
 
-def replace_file(target: Path, contents: bytes) -> None:
+def replace_file(target: Path, chunks: Iterable[bytes | memoryview]) -> None:
     """If this fails or is killed, the old file is still there."""
     _remove_abandoned_drafts(target)
     draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
@@ -36,7 +37,7 @@ def replace_file(target: Path, contents: bytes) -> None:
                 _lock(file)
             if target.exists():
                 draft.chmod(target.stat().st_mode)
-            file.write(contents)
+            file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
             if sys.platform == "win32":  # which cannot rename an open file
