@@ -217,6 +217,9 @@ class Blend(Composite):
         return a + b.tanh() * self.share
 
 
+del Blend.__call__  # so that it is planned, as needle's own are
+
+
 def test_a_plan_serves_only_its_own_settings_layouts_and_inputs(backend, planning):
     planning(0)
     x, y = ndl.randn(3, 3), ndl.randn(3, 3)
@@ -241,3 +244,50 @@ def test_a_plan_gives_the_gradients_that_are_wanted_in_their_own_memory(backend,
         close(seed, np.ones(2))
         for x, slope, want in zip((a, b), (2, 6), wanted, strict=True):
             assert x.grad.tolist() == [slope, slope] if want else x.grad is None
+
+
+def test_a_users_composite_trains_the_layer_that_it_calls(backend, planning):
+    planning(0)
+    layer, x = nn.Linear(2, 1), ndl.ones(3, 2)
+
+    class Projected(Composite):
+        def formula(self, x):
+            return layer(x) * 2
+
+    Projected()(x).sum().backward()
+    close(layer.weight.grad, np.full((2, 1), 6))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, ndl.jit])
+def test_a_users_composite_follows_the_values_that_it_reads(backend, planning, wrap):
+    planning(0)
+    settings = {}
+
+    class Scaled(Composite):
+        def formula(self, x):
+            return x * settings["scale"]
+
+    function = wrap(lambda x: Scaled()(x))
+    for scale in 1, 1, 1, 2, 3:
+        x, settings["scale"] = leaf(1), scale
+        y = function(x)
+        settings["scale"] = 0  # which the gradient of y must not see
+        y.backward()
+        assert (y.item(), x.grad.item()) == (scale, scale)
+
+
+def test_a_users_composite_may_draw_random_numbers(backend, planning):
+    class Dropped(Composite):
+        def formula(self, x):
+            return F.dropout(x, 0.5)
+
+    x = leaf(np.ones(64))
+    (y := Dropped()(x)).sum().backward()
+    identical(x.grad, y)
+
+
+@pytest.mark.parametrize("method", ["gradient", "pull_back", "__call__"])
+def test_a_users_composite_cannot_replace_its_gradient(method):
+    mixin = type("Mixin", (), {method: lambda *args: None})
+    with pytest.raises(TypeError, match=f"overrides {method}.*TensorOp"):
+        type("Rounded", (mixin, Composite), {})

@@ -1,10 +1,12 @@
 """An op that is defined by a formula in other ops, and costs about as much as one of them."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from needle.autograd import Gradients, KernelOp, Tensor
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors
 from needle.autograd.backward import backpropagate, needed, youngest_first
 from needle.autograd.listener import Listener
 from needle.autograd.modes import Using, mode
@@ -32,12 +34,36 @@ def on_arrays(function: Callable[..., Gradients], device: Device, arrays: Arrays
     return [None if x is None else x._array for x in results]
 
 
+def _is_part_of_needle(definition: object) -> bool:
+    source = getattr(inspect.getmodule(definition), "__file__", None)
+    return source is not None and Path(source).is_relative_to(Path(__file__).parents[1])
+
+
 class Composite(KernelOp):
     """One node of the graph, which keeps nothing but its inputs. Its settings can be hashed.
 
     Its gradient runs the formula again, and differentiates that. Both directions become plans, so
-    they may depend on the inputs' shapes but on no values.
+    they may depend on the settings and the inputs' shapes, but on nothing else.
+
+    Plans do not check that. So a subclass from outside needle, whose formula may call a layer, read
+    a global or draw random numbers, is not one node: its formula runs as ordinary ops.
     """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if _is_part_of_needle(cls):
+            return
+        for name in "gradient", "pull_back", "__call__":
+            if not _is_part_of_needle(getattr(cls, name)):
+                raise TypeError(
+                    f"{cls.__name__} overrides {name}, but a Composite is defined by its formula "
+                    "alone; for a gradient rule of your own, subclass TensorOp"
+                )
+        cls.__call__ = cls._call_formula  # type: ignore[method-assign, assignment]
+
+    def _call_formula(self, *operands: Operand) -> Tensor:
+        result = self.formula(*as_tensors(*operands))
+        return result if self.differentiable else result.detach()
 
     def formula(self, *inputs: Any, **unused: Any) -> Tensor:
         raise NotImplementedError
