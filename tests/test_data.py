@@ -182,6 +182,13 @@ def test_transforms_draw_as_the_course_does(files):
     assert labels.tolist() == [1, 2, 3] and dataset[:2][0].shape == (2, 784)
 
 
+@pytest.mark.parametrize(("size", "shape"), [(28, (28, 28, 1)), (24, (32, 32, 3)), (8, (16, 99))])
+def test_random_crop_refuses_the_size_of_a_crop(size, shape):
+    with pytest.raises(ValueError, match="largest shift, not the size"):
+        data.RandomCrop(size)(np.ones(shape))
+    assert data.RandomCrop(4)(np.ones(shape)).shape == shape
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match=r"\[2, 3\]"):
         data.NDArrayDataset(np.ones(2), np.ones(3))

@@ -5,6 +5,8 @@ import numpy as np
 from needle.backend import HostArray
 from needle.utils.reprs import with_settings
 
+DEFAULT_SHIFT = 3  # too small to be meant as the size of a crop
+
 
 class RandomFlipHorizontal:
     """Mirrors left and right, with probability p."""
@@ -24,7 +26,7 @@ class RandomFlipHorizontal:
 class RandomCrop:
     """Shifts by up to `padding` pixels along each axis, and fills with zeros."""
 
-    def __init__(self, padding: int = 3) -> None:
+    def __init__(self, padding: int = DEFAULT_SHIFT) -> None:
         if padding < 0:
             raise ValueError(f"RandomCrop: padding must be from 0 up, not {padding}")
         self.padding = padding
@@ -34,6 +36,12 @@ class RandomCrop:
 
     def __call__(self, image: HostArray) -> HostArray:
         pad, (height, width) = self.padding, image.shape[:2]
+        if pad > DEFAULT_SHIFT and 2 * pad >= min(height, width):
+            raise ValueError(
+                "RandomCrop: its argument is the largest shift, not the size of the result, and a "
+                f"shift of {pad} would blank half or more of a {height}x{width} image; "
+                "give a few pixels"
+            )
         top, left = pad + np.random.randint(-pad, pad + 1, size=2)
         padded = np.pad(image, [(pad, pad)] * 2 + [(0, 0)] * (image.ndim - 2))
         return padded[top : top + height, left : left + width]
