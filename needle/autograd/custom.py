@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from needle.autograd.modes import mode
 from needle.autograd.tensor import Tensor
 from needle.autograd.writes import check_current
 from needle.backend import Array, Arrays, Device
@@ -31,6 +32,8 @@ class Calls:
 
 
 _calls: weakref.WeakValueDictionary[int, Calls] = weakref.WeakValueDictionary()
+# For each class of op, the attributes that its `compute` has been seen to change.
+_stored: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
 
 def _state(op: TensorOp, copies: State) -> State:
@@ -64,8 +67,11 @@ def _changes(state: State, other: State) -> State:
 def compute_on_host(op: TensorOp, device: Device, arrays: Arrays) -> tuple[Array, Any]:
     calls = _calls.setdefault(id(op), Calls(op))
     with calls.lock:
+        before = _state(op, calls.latest)
         result = device.call(op.compute, *arrays)
-        calls.latest = after = _state(op, calls.latest)
+        calls.latest = after = _state(op, before)
+    if changed := {name for name, x in after.items() if x is not before.get(name)}:
+        _stored.setdefault(type(op), set()).update(changed)
     return result, (calls, after)
 
 
@@ -83,9 +89,17 @@ def _gradient_as_it_ran(op: TensorOp, grad: Tensor, node: Tensor) -> Gradients:
                 setattr(op, name, value)
 
 
+def _gradient_with_graph(op: TensorOp, grad: Tensor, node: Tensor) -> Gradients:
+    from needle.autograd import first_order  # which builds on TensorOp
+
+    (_, state), names = node.saved, _stored.get(type(op), ())
+    stored = {name: x for name, x in state.items() if name in names}
+    return first_order.guarded(lambda: _gradient_as_it_ran(op, grad, node), stored, grad, node)
+
+
 def checked_gradient(op: TensorOp, grad: Tensor, node: Tensor) -> Gradients:
     check_current(type(op).__name__, (*node.inputs, node))  # it may read them without any op
-    parts = _gradient_as_it_ran(op, grad, node)
+    parts = (_gradient_with_graph if mode.grad else _gradient_as_it_ran)(op, grad, node)
     rule = f"{type(op).__name__}.gradient"
     if len(parts) != len(node.inputs):
         raise ValueError(f"{rule} returned {len(parts)} gradients for {len(node.inputs)} inputs")
