@@ -11,8 +11,9 @@ SECTIONS = {
     for section in (
         races.training, model_races.models, model_races.inference, model_races.long_lstm,
         model_races.large_model, races.one_thread, races.avx2, races.limits, ablation.passes,
-        races.matmul, races.overheads, races.convolution, strain.ten_times, strain.busy_core,
-        programs.whole_run, programs.language_model, programs.footprint, programs.mpi,
+        races.matmul, races.overheads, races.convolution, strain.ten_times, strain.peak_memory,
+        strain.busy_core, programs.whole_run, programs.language_model, programs.footprint,
+        programs.mpi,
     )
 }  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""The races under strain: at ten times the size, and with a core that others use too."""
+"""The races under strain: at ten times the size, for memory, and with a busy core."""
 
 import contextlib
 import multiprocessing
@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from benchmarks import model_races, races
-from benchmarks.harness import Arena, Score, memory, milliseconds, speedup, table
+from benchmarks.harness import Arena, Entry, Score, memory, milliseconds, speedup, table
 from benchmarks.models import MODELS
 from benchmarks.workloads import NETWORKS
 
@@ -43,6 +43,22 @@ def ten_times(rounds: int) -> None:
         rows.append(_against_the_best(f"{name}, 10x the batch", scores))
     header = ["", "jit, ms", "fastest peer, ms", "jit vs that", "eager vs PyTorch"]
     table("At ten times the size", [*header, "jit, MB", "PyTorch, MB", "JAX, MB"], rows)
+
+
+def peak_memory(rounds: int) -> None:
+    rows = []
+    for title, keeps_loss in ("an ordinary loop", False), ("with `total += loss`", True):
+        entries = {
+            "needle": Entry("with_needle", "plain_loop", (keeps_loss,)),
+            "needle.torch": Entry("with_needle", "plain_loop", (keeps_loss, True)),
+            "PyTorch": Entry("with_torch", "plain_loop", (keeps_loss,)),
+        }
+        with Arena(rounds) as arena:
+            scores = arena.race(entries, model_races.LOSS_TOLERANCE)
+        *ours, theirs = (x.peak_megabytes - x.import_megabytes for x in scores.values())
+        rows.append([title, *(f"{x:.0f} ({x / theirs:.2f}x)" for x in ours), f"{theirs:.0f}"])
+    title = "Peak MB that six conv-BatchNorm-ReLU layers add, at batch 256 and without jit"
+    table(title, ["", *entries], rows)
 
 
 def _spin(core: int) -> None:

@@ -33,7 +33,7 @@ def test_a_second_backward_adds_or_replaces_by_the_spelling(make, second):
     x = make(3.0)
     y = (h := 2 * x) * h
     for expected in 24, second:
-        y.backward()
+        y.backward(retain_graph=make is leaf)
         close(x.grad, expected)
     with pytest.warns(UserWarning, match="retain_grad"):
         assert h.grad is None
@@ -87,7 +87,7 @@ def test_a_changed_result_and_a_step_are_noticed():
     y.data.zero_()
     with pytest.raises(RuntimeError, match="result"):
         y.backward()
-    z.backward()
+    z.backward(retain_graph=True)
     ndl.optim.SGD([w], 0.1).step()
     with pytest.raises(RuntimeError, match="changed in place"):
         z.backward()

@@ -81,7 +81,7 @@ def test_explain():
 
     loss = x.log().sum()
     gone = ndl.explain(loss.detach())
-    loss.backward()
+    loss.backward(retain_graph=True)
     ndl.optim.SGD([x]).step()
     for text, reason in (gone, "graph is gone"), (ndl.explain(loss), "since been changed"):
         assert reason in text and "detect_anomaly" in text

@@ -31,7 +31,7 @@ def test_a_jitted_model_trains_as_the_plain_one_does(calls):
                 x = forward(x)
             (x * x).mean().backward()
             optimizer.step()
-        return model.state_dict(), forward, x
+        return model.state_dict(), forward, forward(ndl.randn(5, 3))
 
     (expected, *_), (state, forward, x) = train(lambda f: f), train(ndl.jit)
     for key, value in state.items():

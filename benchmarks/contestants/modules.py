@@ -162,3 +162,25 @@ def inference(
         return sum(tokens)
 
     return sample, sample
+
+
+def plain_loop(lib: Any, keeps_loss: bool) -> Callable[[], None]:
+    """Five steps of a convolutional network as people write them, with `loss` in a variable."""
+    nn, layers, batch, width = lib.nn, [], 256, 32
+    for i in range(6):
+        convolution = nn.Conv2d(width if i else 3, width, 3, padding=1)
+        layers += [convolution, nn.BatchNorm2d(width), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
+    optimizer, criterion = lib.optim.SGD(model.parameters(), 0.01, 0.9), nn.CrossEntropyLoss()
+    images, labels = lib.tensor(normal(batch, 3, 32, 32)), lib.tensor(np.arange(batch) % 10)
+
+    def run() -> None:
+        total = 0
+        for _ in range(5):
+            optimizer.zero_grad()
+            loss = criterion(model(images), labels)
+            loss.backward()
+            optimizer.step()
+            total += loss if keeps_loss else loss.item()
+
+    return run

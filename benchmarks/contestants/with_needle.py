@@ -1,3 +1,4 @@
+import importlib
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -158,3 +159,8 @@ def model_step(sizes: models.Model, jit: bool) -> Job:
 
 def infer(task: str) -> Job:
     return Job(*modules.inference(ndl, task, _load, ndl.tensor), ndl.no_grad)
+
+
+def plain_loop(keeps_loss: bool, as_torch: bool = False) -> Job:
+    lib = importlib.import_module("needle.torch") if as_torch else ndl
+    return Job(modules.plain_loop(lib, keeps_loss))

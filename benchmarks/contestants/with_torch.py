@@ -167,3 +167,7 @@ def model_step(sizes: models.Model, compiled: bool) -> Job:
 def infer(task: str) -> Job:
     place = partial(_placed, channels_last=True)
     return Job(*modules.inference(torch, task, _load, place), torch.inference_mode)
+
+
+def plain_loop(keeps_loss: bool) -> Job:
+    return Job(modules.plain_loop(torch, keeps_loss))

@@ -25,21 +25,48 @@ from needle.autograd import versions, writes
 from needle.autograd.listener import Rule
 from needle.autograd.modes import mode
 from needle.autograd.postponed import Postponed
+from needle.autograd.primitives import Freed
 from needle.autograd.tensor import Tensor
 
+_FREED = Freed()
 
-def backpropagate(nodes: list[Tensor], seed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield each node with its gradient. `nodes` is youngest first, and the first's is `seed`."""
+
+def backpropagate(
+    nodes: list[Tensor], seed: Tensor, retain_graph: bool = True
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each node with its gradient. `nodes` is youngest first, and the first's is `seed`.
+
+    It empties the list, so that a freed node's values can go as soon as the pass has left it.
+    """
     pending: dict[Tensor, Tensor | Postponed] = {nodes[0]: seed}
-    for node in nodes:
-        grad = pending.pop(node, None)
+    nodes.reverse()
+    kept = None if retain_graph else reusable(nodes)
+    while nodes:
+        grad = pending.pop(node := nodes.pop(), None)
         if grad is None:  # nothing depends on it with any slope
             continue
         if not isinstance(grad, Tensor):
             grad = grad.assemble()
         yield node, grad
-        for x, part in chain_rule(node, grad):
+        for x, part in (parts := chain_rule(node, grad)):
             pending[x] = pending[x] + part if x in pending else part
+        if parts and kept is not None and node not in kept:
+            node.op, node.inputs, node.tracked, node.saved = _FREED, (), (), None
+        del parts
+
+
+def reusable(oldest_first: list[Tensor]) -> set[Tensor]:
+    """The leaves, and their views, sums and concatenations, which programs make before a loop.
+
+    These hold no activations, so as in PyTorch a backward pass does not free them.
+    """
+    found: set[Tensor] = set()
+    for node in oldest_first:
+        if node.op is None or (
+            node.op.needs_only_shapes and found.issuperset(compress(node.inputs, node.tracked))
+        ):
+            found.add(node)
+    return found
 
 
 def youngest_first(*roots: Tensor, ends: Sequence[Tensor] = ()) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 import weakref
 from typing import TYPE_CHECKING, Any, Self
@@ -10,6 +11,8 @@ from numpy.typing import DTypeLike
 
 import needle as ndl  # see methods.py
 from needle.autograd import grad_state
+from needle.autograd.leaks import has_gradient_to_lose
+from needle.autograd.modes import mode
 from needle.autograd.readers import Readers
 from needle.backend.devices import DeviceLike
 
@@ -56,9 +59,13 @@ class LeafMethods(Readers):
     def _adopt(self, fresh: Tensor) -> None:
         self._array, self.device, self.born = fresh._array, fresh.device, fresh.born
 
-    def backward(self, out_grad: Operand | None = None) -> None:
-        """Leave on each leaf the gradient of `(self * out_grad).sum()`, or of `self.sum()`."""
-        ndl.autograd.leaves.backward(self._tensor, out_grad)
+    def backward(self, out_grad: Operand | None = None, retain_graph: bool | None = None) -> None:
+        """Leave on each leaf the gradient of `(self * out_grad).sum()`, or of `self.sum()`.
+
+        It frees the graph as it goes, unless `retain_graph` is True, all the leaves are the
+        course's `Tensor`s, or a node has asked for `retain_grad()`.
+        """
+        ndl.autograd.leaves.backward(self._tensor, out_grad, retain_graph)
 
     @property
     def grad(self) -> Tensor | None:
@@ -98,8 +105,22 @@ class LeafMethods(Readers):
     def data(self, value: Operand) -> None:
         ndl.autograd.leaves.assign_data(self._tensor, value)
 
+    def __copy__(self) -> Tensor:
+        return self.__deepcopy__({})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """A copy of a leaf is a new leaf. Any other stays in the graph, as a `clone()` does."""
+        x = self._tensor
+        is_in_graph = x.inputs or x in (mode.variables or ())
+        if is_in_graph and has_gradient_to_lose(x):
+            return x.clone()
+        result = memo[id(x)] = object.__new__(type(x))
+        state = x.__getstate__()
+        result.__setstate__({"_array": state.pop("_array")} | copy.deepcopy(state, memo))
+        return result
+
     def __getstate__(self) -> dict[str, Any]:
-        """Copies and pickles hold the values and a pending gradient, but not the graph."""
+        """The values and a pending gradient, but not the graph."""
         state = {name: value for name, value in vars(self).items() if name not in _GRAPH_FIELDS}
         if self._tensor.op is not None:
             state["requires_grad"] = False

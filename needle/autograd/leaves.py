@@ -135,7 +135,9 @@ def in_own_memory(grads: dict[Tensor, Tensor], start: int) -> dict[Tensor, Tenso
     return owned
 
 
-def backward(root: Tensor, out_grad: Operand | None, in_place: bool = False) -> None:
+def backward(
+    root: Tensor, out_grad: Operand | None, retain_graph: bool | None, in_place: bool = False
+) -> None:
     """With `in_place`, a `.grad` that is added to stays the same tensor, as in PyTorch."""
     if not root.requires_grad:
         raise RuntimeError(
@@ -150,6 +152,9 @@ def backward(root: Tensor, out_grad: Operand | None, in_place: bool = False) -> 
     leaves = [x for x in nodes if x.op is None and x.requires_grad]
     of_the_course = [x for x in leaves if not x._accumulates]
     all_of_the_course = len(of_the_course) == len(leaves)
+    if retain_graph is None:
+        retain_graph = any(x.retains_grad for x in nodes)
+    retain_graph = retain_graph or all_of_the_course  # whose .grad leads back into the graph
 
     def run() -> None:
         start, seed = writes.tick(), seed_for(root, out_grad)
@@ -157,7 +162,7 @@ def backward(root: Tensor, out_grad: Operand | None, in_place: bool = False) -> 
             for x in leaves:  # lest a model hold the consumed gradients beside the new ones
                 if grad_state.pending_grad(x) is None:
                     grad_state.store(x, None)
-        grads = in_own_memory(_collect(backpropagate(nodes, seed)), start)
+        grads = in_own_memory(_collect(backpropagate(nodes, seed, retain_graph)), start)
         retained = []  # whose gradients are replaced, as their leaves' are
         with grad_state.lock:
             for x, grad in grads.items():

@@ -36,6 +36,7 @@ class TensorOp:
 
     differentiable = True  # False keeps the result out of the graph, as for a comparison
     reads_values = True  # False if the gradient is right even after a change in place
+    needs_only_shapes = False  # True if it only moves or adds values; see backward.reusable
     needs_current_inputs = True  # False if it may take a stale view; see versions.py
     stands_for_leaf = False  # True if its result is what a transform differentiates by
     output_device: Device | None = None  # by default, that of the inputs

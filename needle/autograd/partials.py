@@ -30,7 +30,10 @@ def root_above(outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> Tensor:
 
 
 def partials(
-    outputs: Sequence[Tensor], seeds: Sequence[Operand | None], inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor],
+    seeds: Sequence[Operand | None],
+    inputs: Sequence[Tensor],
+    retain_graph: bool = True,
 ) -> dict[Tensor, Tensor]:
     """The gradient of the sum of all `output * seed`, by each input that the outputs come from."""
     if not outputs or not inputs:
@@ -49,7 +52,7 @@ def partials(
             wanted.add(node)
     totals: dict[Tensor, Tensor] = {}
     with Using(wanted=wanted):
-        for node, part in backpropagate(nodes, root.saved[0]):
+        for node, part in backpropagate(nodes, root.saved[0], retain_graph):
             if node in ends:
                 x = ends[node]
                 totals[x] = totals[x] + part if x in totals else part
@@ -74,8 +77,8 @@ def grad(
 
     An output that is no scalar needs its own gradient in `grad_outputs`. With `create_graph`, the
     results can be differentiated in their turn. An input that no output comes from is an error,
-    or gets None with `allow_unused`, or zeros with `materialize_grads`. `retain_graph` and
-    `only_inputs` change nothing: the graph always stays, and no `.grad` is touched.
+    or gets None with `allow_unused`, or zeros with `materialize_grads`. The graph stays
+    unless `retain_graph` is False. `only_inputs` changes nothing: no `.grad` is touched.
 
     >>> x = Tensor(2.0)
     >>> (slope,) = grad(x**3, x, create_graph=True)
@@ -84,7 +87,7 @@ def grad(
     """
     ys, xs = _tracked("output", outputs), _tracked("input", inputs)
     with Using(grad=create_graph):
-        found = partials(ys, _seeds(ys, grad_outputs), xs)
+        found = partials(ys, _seeds(ys, grad_outputs), xs, retain_graph is not False)
         for i, x in enumerate(xs):
             if x not in found and materialize_grads:
                 found[x] = zero_gradient(x)

@@ -37,6 +37,8 @@ class Upload(KernelOp):
 class Convert(KernelOp):
     """A copy of a tensor on the device `source`, in this dtype and on the device `target`."""
 
+    needs_only_shapes = True
+
     def __init__(self, source: Device, target: Device, dtype: DType) -> None:
         self.source, self.output_device, self.dtype = source, target, dtype
 
@@ -97,7 +99,17 @@ class DeadEnd(KernelOp):
         raise RuntimeError(self.reason)
 
     def __repr__(self) -> str:
-        return "DeadEnd()"
+        return f"{type(self).__name__}()"
+
+
+class Freed(DeadEnd):
+    """The op of a node whose inputs a backward pass has let go of."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "backward: an earlier backward pass has freed this part of the graph. Give that pass "
+            "retain_graph=True, or detach() a tensor that is carried from one step to the next"
+        )
 
 
 def dead_end(x: Tensor, reason: str) -> Tensor:

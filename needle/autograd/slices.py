@@ -19,6 +19,8 @@ Key = tuple[Any, ...]  # of integers, slices, None and an Ellipsis
 
 
 class Slice(KernelOp):
+    needs_only_shapes = True
+
     def __init__(self, key: Key) -> None:
         self.key = key
 
@@ -52,6 +54,8 @@ def _are_a_split(keys: Sequence[Key], shape: Shape) -> bool:
 
 class Unslice(KernelOp):
     """Zeros of this shape, with each input added at its key."""
+
+    needs_only_shapes = True
 
     def __init__(self, shape: Shape, keys: Sequence[Key]) -> None:
         self.shape, self.keys = shape, keys

@@ -13,7 +13,7 @@ import numpy as np
 from needle.autograd import Tensor, TensorOp
 from needle.autograd.listener import Listener, Rule
 from needle.autograd.modes import Using, listening, mode
-from needle.autograd.primitives import DeadEnd
+from needle.autograd.primitives import DeadEnd, Freed
 from needle.autograd.writes import changed_in_place
 from needle.backend import HostArray
 from needle.debug.results import check_result
@@ -86,6 +86,11 @@ def explain(tensor: Tensor) -> str:
     trail, stack = {id(tensor): tensor}, [tensor]
     while stack:
         node = stack.pop()
+        if isinstance(node.op, Freed):
+            return (
+                "This tensor is not finite, but its graph is gone: backward() has freed it. Call "
+                f"explain before backward(), or pass retain_graph=True. {_ADVICE}"
+            )
         if (node is tensor and node.op is None) or isinstance(node.op, DeadEnd):
             return (
                 "This tensor is not finite, but its graph is gone: it is a leaf, or comes from "

@@ -80,6 +80,8 @@ class Assigned(KernelOp):
             dvalues = take(grad, self.chosen)
             if self.chosen.indices:
                 dvalues = where(_last_written(grad, self.chosen), dvalues, 0)
+            elif for_former:  # a view would keep each of a loop's copies of `grad` alive
+                dvalues = dvalues.clone()
             dvalues = sum_to(dvalues, values.shape)
         return da, dvalues
 

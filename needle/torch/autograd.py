@@ -48,8 +48,18 @@ class set_grad_enabled(Using):
         return super().__call__(function)
 
 
-def grad(outputs: Any, inputs: Any, *args: Any, **options: Any) -> tuple[Any, ...]:
-    return tuple(map(adopt, ndl.autograd.grad(outputs, inputs, *args, **options)))
+def grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *args: Any,
+    **options: Any,
+) -> tuple[Any, ...]:
+    retain_graph = bool(create_graph if retain_graph is None else retain_graph)
+    given = outputs, inputs, grad_outputs, retain_graph, create_graph, *args
+    return tuple(map(adopt, ndl.autograd.grad(*given, **options)))
 
 
 class _AnyTensor(type):

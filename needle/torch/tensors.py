@@ -91,12 +91,11 @@ class Tensor(ndl.Tensor):
     def backward(
         self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False
     ) -> None:
-        """The graph stays until its result is dropped, whatever `retain_graph` says."""
         if create_graph:
             raise NotImplementedError(lacks("backward(create_graph=True)") + "; use autograd.grad")
         if gradient is None and self.numel() != 1:
             raise RuntimeError(f"backward: the shape {self.shape} is no scalar; pass its gradient")
-        leaves.backward(self, gradient, in_place=True)
+        leaves.backward(self, gradient, bool(retain_graph), in_place=True)
 
     @property
     def grad(self) -> Any:
