@@ -1,6 +1,7 @@
 """What the apps' command lines share."""
 
 import argparse
+import io
 import math
 import os
 import shlex
@@ -73,6 +74,8 @@ def check_distinct(**files: Path | None) -> None:
 
 def run(main: Callable[[], None]) -> None:
     """Run an app. What a user can put right ends it with one line, and no traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The input may have letters that it cannot show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except KeyboardInterrupt:

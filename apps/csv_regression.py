@@ -1,9 +1,7 @@
 """Learns to predict one column of a CSV file from the others."""
 
-import io
 import math
 import os
-import sys
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,11 +36,14 @@ def parse(arguments: list[str] | None = None) -> Namespace:
     add("--separator", type=separator, help="one character, or tab or space")
     add("--encoding", default="utf-8", help="such as cp1252 or utf-16")
     add("--header", action=BooleanOptionalAction, help="whether the first row names the columns")
+    add("--header-rows", type=cli.count, metavar="N", help="how many rows the names take up")
     add("--decimal", choices=[".", ","], metavar="MARK", help="a point or a comma")
     add("--dates", choices=["dmy", "mdy", "ymd"], help="the order of day, month and year")
     options = flags.parse_args(arguments)
     if (options.predict is None) != (options.out is None):
         flags.error("--predict and --out go together")
+    if options.header_rows and options.header is False:
+        flags.error("--header-rows contradicts --no-header")
     return options
 
 
@@ -105,8 +106,6 @@ def main() -> None:
     data = table_dataset.load(options)
     y = data.target
     held_out, used = split(len(y), options.seed)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that it cannot show.
-        sys.stdout.reconfigure(errors="backslashreplace")
     print(*data.summary, sep="\n")
     print(
         f"predicting {data.target_label} from {len(data.columns)} columns: "

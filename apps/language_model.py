@@ -119,7 +119,8 @@ def sample(
 def parser() -> cli.Parser:
     flags = cli.Parser(__doc__)
     add = flags.add_argument
-    add("text", nargs="?", type=Path, help="a UTF-8 file; without one, Python's manual")
+    add("text", nargs="?", type=Path, help="a text file; without one, Python's manual")
+    add("--encoding", default="utf-8", help="such as cp1252, shift_jis or utf-16")
     add("--model", choices=MODELS, default="gpt", help="the network")
     add("--steps", type=cli.count, default=2000, help="batches to learn from")
     add("--batch", type=cli.count, default=12, help=f"windows of {CONTEXT} characters a step")
@@ -141,7 +142,7 @@ def main() -> None:
     cli.check_distinct(text=options.text, checkpoint=options.checkpoint, plot=options.plot)
     plots.check(options.plot)
 
-    text = texts.read(options.text) if options.text else texts.python_manual()
+    text = texts.read(options.text, options.encoding) if options.text else texts.python_manual()
     alphabet = texts.Alphabet(text)
     tokens = alphabet.encode(text)
     if len(tokens) < (least := math.ceil((CONTEXT + 1) / TRAINING_SHARE)):

@@ -59,14 +59,14 @@ class Reader:
     def fault(self, column: int, problem: str) -> None:
         self.faults.append(f"{self.table.label(column)} {problem}")
 
-    def read(self, column: int, kind: str | None = None, order: str | None = None) -> Column:
-        """Read a column as `kind`, or as what it seems to hold."""
+    def read(self, column: int, kind: str | None = None, like: Column | None = None) -> Column:
+        """Read a column as `kind`, or as what it seems to hold. A test column is `like` another."""
         codes, texts = pd.factorize(self.cells[column].to_numpy())
         _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
         # Each text is read once, and known by the first line that has it.
         distinct = pd.Series(texts, self.cells.index[firsts], dtype=object)
         filled = ~self.is_gap(distinct).to_numpy()
-        cells, order = distinct[filled], order or self.order
+        cells, order = distinct[filled], (like and like.order) or self.order
         if kind is None and self._holds_labels(column, cells):
             kind = "categories"
         elif kind is None and table_cells.are_dates_in_digits(cells):
@@ -83,9 +83,21 @@ class Reader:
         if reading.doubt:
             self.fault(column, reading.doubt)
         signs = self._signs(column, cells) if tried == "numbers" else set()
+        if tried == "categories":
+            reading = self._parse(distinct[filled | self._is_category(distinct, like)], tried, None)
         values = reading.values.reindex(distinct.index)
         values = values.fillna("") if tried == "categories" else values.astype(float)
         return Column(tried, values.to_numpy()[codes], signs, reading.order)
+
+    def _is_category(self, cells: pd.Series, like: Column | None) -> np.ndarray:
+        """Whether each would be a gap among numbers, but names a category among words.
+
+        `none` always does. NA (Namibia) and a minus sign do if the gaps are empty cells.
+        """
+        words = cells.str.casefold()
+        meant = words.isin(like.values) if like else (cells == "").any()
+        is_word = (words == "none") | (words.isin(["na", "-"]) & meant)
+        return (is_word & ~cells.isin(self.missing)).to_numpy()
 
     def _holds_labels(self, column: int, cells: pd.Series) -> bool:
         named = LABEL_NAME.search(self.table.names[column])
@@ -111,7 +123,10 @@ class Reader:
     def summary(self) -> list[str]:
         table = self.table
         shape = f"{len(table.cells)} rows of {len(table.names)} columns {table.layout()}"
-        lines = [f"{table.path}: {shape}, with {'a' if table.has_header else 'no'} header"]
+        header = {0: "no header", 1: "a header"}.get(
+            rows := table.header_rows, f"{rows} header rows"
+        )
+        lines = [f"{table.path}: {shape}, with {header}"]
         for what, items in self.notes.items():
             lines.append(f"  {what}: {listed(items, 50 if 'left out' in what else 6)}")
         return lines

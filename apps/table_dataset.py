@@ -23,7 +23,7 @@ class Dataset:
 
 
 def load(options: Namespace) -> Dataset:
-    table = Table(options.train, options.separator, options.encoding, options.header)
+    table = Table(options.train, options)
     train = Reader(table, options)
     dropped, labels = (
         {i for name in names for i in table.find(name)}
@@ -46,7 +46,7 @@ def load(options: Namespace) -> Dataset:
 
     readers = [train]
     if options.predict:
-        test = Table(options.predict, options.separator, options.encoding, table.has_header, table)
+        test = Table(options.predict, options, like=table)
         readers.append(Reader(test, options))
         _add_test_rows(readers[1], train, columns, target)
     if faults := [f"{x.table.path}: {'; '.join(x.faults)}" for x in readers if x.faults]:
@@ -132,7 +132,7 @@ def _add_test_rows(test: Reader, train: Reader, columns: dict[int, Column], targ
         except ValueError as error:
             test.faults += {str(error)} - set(test.faults)
             continue
-        new = test.read(j, column.kind, column.order)
+        new = test.read(j, column.kind, like=column)
         known, gaps = column.values[~_gaps(column)], _gaps(new)
         if not gaps.all() and _differ(new.signs, column.signs):
             test.fault(j, f"is in {_unit(new)} here, and in {_unit(column)} for training")

@@ -3,18 +3,21 @@
 import csv
 import io
 import re
+from argparse import Namespace
 from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from needle.apps import table_cells
+from needle.apps import table_cells, text_files
 
 MAX_CELLS = 100_000_000
 SAMPLE = 200  # rows that show how a file is laid out
+MAX_HEADER_ROWS = 4  # that are recognized without a flag
 # A tie goes to the first, since the others' files may have commas and spaces in every row.
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+_YEAR = re.compile(r"(19|20)\d\d")
 _DECIMAL_COMMAS = re.compile(r" *-?\d+(,\d+)?( +-?\d+(,\d+)?)+ *")  # such as 1,5 2,25
 
 csv.field_size_limit(2**31 - 1)  # One cell may hold a whole document.
@@ -27,16 +30,10 @@ class Table:
     A test table is `like` its training table.
     """
 
-    def __init__(
-        self,
-        path: Path,
-        separator: str | None = None,
-        encoding: str = "utf-8",
-        header: bool | None = None,
-        like: "Table | None" = None,
-    ) -> None:
-        self.path = path
-        lines = self._read_lines(encoding)
+    def __init__(self, path: Path, options: Namespace, like: "Table | None" = None) -> None:
+        self.path, separator = path, options.separator
+        header = like.has_header if like else bool(options.header_rows) or options.header
+        lines = self._read_lines(options.encoding)
         # A single column has no separator to find, only the one in 2,5 or New York.
         if like and (lines[0].strip('"') in like.names if header else len(like.names) == 2):
             separator = like.separator
@@ -63,7 +60,7 @@ class Table:
             raise ValueError(f"{path} has no rows of data")
         # Above a header, they may also be padded to the full width, or have a few cells.
         top = (remark | (wordy & (alone | (widths < used - 1)))).idxmin()
-        self.has_header = self._is_header(cells.loc[top:]) if header is None else header
+        self.has_header: bool = self._is_header(cells.loc[top:]) if header is None else header
         keep = (cells.index >= (top if self.has_header else body[0])) & (cells.index <= body[-1])
         self.remarks = list(cells.index[~keep & text.any(axis=1)])
 
@@ -73,24 +70,29 @@ class Table:
             self._check_even(widths[uneven], width)
         self.cells = cells.loc[keep, : width - 1]
         self.names: list[str] = [str(i + 1) for i in range(width)]
+        if self.has_header and not (like or options.header_rows):
+            self._check_single_header(options.missing)
+        self.header_rows = options.header_rows or int(self.has_header)
+        headings, self.cells = (
+            self.cells.iloc[: self.header_rows],
+            self.cells.iloc[self.header_rows :],
+        )
+        if self.header_rows > 1 and any(line < top for line in self.remarks):
+            self._check_not_data(headings)
         if self.has_header:
-            self.names, self.cells = list(self.cells.iloc[0]), self.cells.iloc[1:]
+            self.names = [" ".join(filter(None, headings[i])) for i in headings]
         if len(self.cells) == 0:
             raise ValueError(f"{path} has no rows of data")
         self.exact: dict[str, list[int]] = defaultdict(list)
         self.loose: dict[str, list[int]] = defaultdict(list)
         for i, name in enumerate(self.names):
             self.exact[name].append(i)
-            self.loose[_loosely(name)].append(i)
+            # A column is also found by any one row of its header.
+            for spelling in set(map(_loosely, [name, *filter(None, headings[i])])):
+                self.loose[spelling].append(i)
 
     def _read_lines(self, encoding: str) -> list[str]:
-        advice = "name its --encoding, such as cp1252 or utf-16, or save it as CSV UTF-8"
-        try:
-            text = self.path.read_text(encoding).removeprefix("\ufeff")
-        except (UnicodeError, LookupError) as error:
-            raise ValueError(f"{self.path} is not {encoding} text; {advice}") from error
-        if "\0" in text:
-            raise ValueError(f"{self.path} is not {encoding} text; {advice}")
+        text = text_files.read(self.path, encoding, "CSV UTF-8")
         if not text.strip():
             raise ValueError(f"{self.path} has no rows of data")
         return [line if line.strip(" ") else "" for line in text.rstrip("\n").split("\n")]
@@ -144,7 +146,7 @@ class Table:
         if named >= len(numbers) or (named and (steps > 0).all()):
             return True
         counting = len(numbers) > (2 if 0 in numbers else 4) and (steps == 1).all()
-        is_year = sample.iloc[:2].map(lambda cell: bool(re.fullmatch(r"(19|20)\d\d", cell)))
+        is_year = sample.iloc[:2].map(lambda cell: bool(_YEAR.fullmatch(cell)))
         years = (is_year.iloc[0] & ~is_year.iloc[-1]).sum() > 1
         if named or counting or years:
             raise ValueError(
@@ -152,6 +154,34 @@ class Table:
                 "say which with --header or --no-header"
             )
         return False
+
+    def _check_single_header(self, missing: list[str]) -> None:
+        """A further row of the header has words or years above columns of other figures."""
+        sample = self.cells.iloc[:SAMPLE]
+        figures = sample.map(lambda cell: bool(table_cells.FIGURE.fullmatch(cell))).to_numpy()
+        years = sample.map(lambda cell: bool(_YEAR.fullmatch(cell))).to_numpy()
+        words = ~figures & ~sample.isin([*table_cells.GAPS, *missing]).to_numpy()
+        for rows in range(min(MAX_HEADER_ROWS, len(sample) - 1), 1, -1):
+            numeric = figures[rows:].any(axis=0) & ~words[rows:].any(axis=0)
+            lone_years = years[1:rows] & ~years[rows:].any(axis=0) & numeric
+            lone_years &= lone_years.sum(axis=1, keepdims=True) > 1
+            named = (words[1:rows] & numeric | lone_years).sum(axis=1)
+            data = (figures[1:rows] & numeric & ~lone_years).sum(axis=1)
+            if named[-1] > data[-1] and (named >= data).all():
+                raise ValueError(
+                    f"{self.path}: the header seems to take up {rows} rows, lines "
+                    f"{sample.index[0]} to {sample.index[rows - 1]}; give --header-rows {rows}, "
+                    f"or --header-rows 1 if line {sample.index[1]} is data"
+                )
+
+    def _check_not_data(self, headings: pd.DataFrame) -> None:
+        """What was skipped as a title may have been counted in --header-rows."""
+        last = headings.iloc[-1]
+        if (last.str.fullmatch(table_cells.FIGURE) & ~last.str.fullmatch(_YEAR)).any():
+            raise ValueError(
+                f"{self.path}: line {last.name} looks like data; --header-rows counts from line "
+                f"{headings.index[0]}, below the title"
+            )
 
     def layout(self) -> str:
         return f"between {SEPARATORS.get(self.separator, repr(self.separator))}"

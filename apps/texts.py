@@ -6,21 +6,16 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from needle.apps import text_files
+
 
 def composed(text: str) -> str:
     """An accented letter is one character, however it was typed."""
     return unicodedata.normalize("NFC", text)
 
 
-def read(path: Path) -> str:
-    advice = "save it as plain text, with the encoding UTF-8"
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text; {advice}") from error
-    if "\0" in text:
-        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do; {advice}")
-    return composed(text)
+def read(path: Path, encoding: str = "utf-8") -> str:
+    return composed(text_files.read(path, encoding, "plain UTF-8 text"))
 
 
 def python_manual() -> str:

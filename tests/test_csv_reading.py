@@ -7,7 +7,6 @@ import pytest
 from helpers import ROOT, python
 
 from needle.apps import csv_regression, table_dataset
-from needle.apps.tables import Table
 
 NAN = np.nan
 PLAIN = "a,b,y\n1,7,3\n2,5,1\n4,9,4\n8,6,1\n3,8,5\n"
@@ -256,10 +255,9 @@ def test_a_test_file_keeps_to_the_training_units(load):
         load(table_of(["5%", "6%", "7%"]), test="x,z\n0.05,1\n")
 
 
-def test_a_file_that_would_fill_memory_is_refused(tmp_path):
-    (path := tmp_path / "wide.csv").write_text("1,2\n" * 10_000 + "," * 20_000)
+def test_a_file_that_would_fill_memory_is_refused(load):
     with pytest.raises(ValueError, match="limit of 100,000,000 cells"):
-        Table(path)
+        load("1,2\n" * 10_000 + "," * 20_000)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -267,3 +265,58 @@ def test_damaged_files_give_only_clear_errors():
     result = python(ROOT / "tests/programs/fuzz_readers.py", "csv", 100)
     assert result.returncode == 0 and not result.stderr, result.stderr
     assert min(map(int, result.stdout.split()[::2])) > 3
+
+
+@pytest.mark.parametrize(
+    ("cells", "flags", "expected"),
+    [
+        (["none", "bank", "", "None", "n/a"], [], ["none", "bank", "", "none", ""]),
+        (["none", "bank", "family"], [], ["none", "bank", "family"]),
+        (["none", "bank", "family"], ["--missing", "none"], ["", "bank", "family"]),
+        (["NA", "ZA", "", "-"], [], ["na", "za", "", "-"]),
+        (["NA", "ZA", "BW"], [], ["", "za", "bw"]),
+    ],
+)
+def test_a_word_for_a_gap_can_be_a_category(load, cells, flags, expected):
+    data = load(table_of(cells), *flags, test=table_of([cells[0], ""]))
+    assert list(data.columns[0].values) == expected * 2 + [expected[0], ""] * 2
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "a,b,y\nm2,years,EUR\n",
+        "a,b,y\n,%,EUR\n",
+        "flat,flat,rent\na,b,y\n[m],[s],1000 $\n",
+        "flat,,rent\na,b,y\n",
+        "a,b,y\n2023,2024,2024\n",
+        "flat,flat,rent\na,b,y\nkey,,\n",
+    ],
+)
+def test_a_header_of_several_rows_gets_one_message_and_a_flag(load, header):
+    rows, text = header.count("\n"), PLAIN.replace("a,b,y\n", header)
+    with pytest.raises(ValueError, match=f"header seems .* lines 1 to {rows}; .*-rows {rows},"):
+        load(text)
+    data = load(text, "--header-rows", str(rows), "--target", "y", test=header + "6,0,0\n")
+    same([column.values for column in data.columns], [[1, 2, 4, 8, 3, 6], [7, 5, 9, 6, 8, 0]])
+    same(data.target, [3, 1, 4, 1, 5])
+
+
+def test_a_first_row_of_declared_gaps_is_no_header(load):
+    data = load(PLAIN.replace("y\n", "y\nlost,lost,2\n"), "--missing", "lost")
+    same(data.target, [2, 3, 1, 4, 1, 5])
+
+
+def test_header_rows_never_swallow_data(load):
+    text = PLAIN.replace("y\n", "y\nm,s,EUR\n")
+    with pytest.raises(ValueError, match="no column 'a m'"):
+        load(text, "--header-rows", "2", test=PLAIN)
+    with pytest.raises(ValueError, match="line 3 looks like data"):
+        load("Flats,,\n" + PLAIN + "9,9,9\n", "--header-rows", "2")
+
+
+@pytest.mark.parametrize("start", [b"PK\x03\x04\x14\0", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"])
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_a_workbook_is_named(load, start, encoding):
+    with pytest.raises(ValueError, match=r"is a workbook.*save its contents as CSV"):
+        load(start + bytes(range(256)), "--encoding", encoding)

@@ -209,9 +209,9 @@ def test_text_is_the_same_however_it_was_saved(path, saved):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (TEXT.encode("utf-16"), "not UTF-8"),
-        (("plain " * 50).encode("utf-16-le"), "NUL bytes"),
-        (("café " * 50).encode("cp1252"), "not UTF-8"),
+        (TEXT.encode("utf-16"), "not utf-8 text; name its --encoding"),
+        (("plain " * 50).encode("utf-16-le"), "--encoding"),
+        (("café " * 50).encode("cp1252"), "not utf-8 text; name its --encoding"),
         (b"", "too short: it has 0"),
         (b"ab" * 36, "has 72 characters, and needs 73"),
     ],
@@ -220,6 +220,16 @@ def test_text_is_the_same_however_it_was_saved(path, saved):
 def test_a_bad_text_gets_one_line(run, path, content, words):
     path.write_bytes(content)
     assert words in run(path, fails=True)
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "utf-16", "euc-jp"])
+def test_a_text_is_read_in_the_encoding_that_is_named(run, path, encoding):
+    text = "吾輩は猫である。名前はまだ無い。\n" * 9
+    path.write_text(text, "utf-8")
+    expected = run(path)
+    path.write_text(text, encoding)
+    assert run(path, "--encoding", encoding) == expected
+    assert "not a text encoding" in run(path, "--encoding", "rot13", fails=True)
 
 
 def test_the_shortest_text_trains(run, path):
