@@ -98,7 +98,20 @@ esac >>calls
 """
 
 
-TOOLS = "bash", "cat", "cksum", "cp", "dirname", "find", "grep", "mkdir", "rm", "sort", "touch"
+TOOLS = (
+    "bash",
+    "cat",
+    "cksum",
+    "cp",
+    "dirname",
+    "find",
+    "grep",
+    "mkdir",
+    "mv",
+    "rm",
+    "sort",
+    "touch",
+)
 
 
 class Clone:
@@ -146,6 +159,16 @@ def test_setup_finds_a_newer_python_and_replaces_an_old_environment(clone):
     clone.add_python("my bin/python3.12", 12)
     assert clone.setup(PYTHON="python3") == [] and (clone.folder / ".venv").exists()
     assert clone.setup() == ["venv 12", "pip"]
+
+
+def test_setup_keeps_each_old_environment(clone):
+    clone.add_python("my bin/python3", 12)
+    for number in "1", "2":
+        clone.add_python(".venv/bin/python", 9)
+        (clone.folder / ".venv/installed by the user").write_text(number)
+        assert clone.setup() == ["venv 12", "pip"] and f".venv.old{number}" in clone.result.stderr
+    for number in "1", "2":
+        assert (clone.folder / f".venv.old{number}/installed by the user").read_text() == number
 
 
 def test_setup_installs_again_only_when_something_has_changed(clone):
