@@ -116,13 +116,6 @@ class Group(MutableMapping[str, Any]):
             self.beta1.turn_to(beta1)
             self.one_minus_beta1.turn_to(1 - beta1)
 
-    def schedule(self, lr: float) -> None:
-        """Set the learning rate. If it is a tensor, that changes in place."""
-        if self.rate.source is None:
-            self["lr"] = lr
-        else:
-            Write("copy", _checked("lr", lr))(self.rate.source)
-
     def __delitem__(self, name: str) -> None:
         del self.entries[name]
 
@@ -134,6 +127,14 @@ class Group(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+
+def set_lr(group: MutableMapping[str, Any], lr: float) -> None:
+    """As a schedule does: a learning rate that is a tensor changes in place."""
+    if isinstance(group, Group) and group.rate.source is not None:
+        Write("copy", _checked("lr", lr))(group.rate.source)
+    else:
+        group["lr"] = lr
 
 
 class Setting:

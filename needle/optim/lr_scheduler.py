@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from needle.optim.groups import Group
+from needle.optim.groups import Group, set_lr
 from needle.optim.optimizer import Optimizer, as_number
 from needle.utils.arguments import explains_arguments
 from needle.utils.reprs import with_settings
@@ -82,7 +82,7 @@ class LRScheduler:
                 f"{len(groups)}. Make the schedule after the last add_param_group, or make it anew"
             )
         for group, lr in zip(groups, lrs, strict=True):
-            group.schedule(lr)
+            set_lr(group, lr)
         self.last_lrs = self._rates()
 
     def get_last_lr(self) -> list[float]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from needle import optim
 from needle.autograd import grad_state
-from needle.optim.groups import Group, listed
+from needle.optim.groups import Group, listed, set_lr
 from needle.optim.optimizer import Work
 from needle.torch.absent import explaining_absence, meaningful, namespace
 from needle.torch.tensors import Tensor, adopt, zero_grads
@@ -90,7 +90,7 @@ class LRScheduler(optim.LRScheduler):
         held = [(group, dict(group)) for group in self.optimizer.param_groups]
         super().load_state_dict(state_dict)
         for group, settings in held:
-            group.schedule(settings.pop("lr"))
+            set_lr(group, settings.pop("lr"))
             group.update(settings)
 
 
