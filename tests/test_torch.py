@@ -7,11 +7,12 @@ from types import ModuleType
 
 import numpy as np
 import pytest
-from helpers import close, identical
+from helpers import close, host_only, identical
 
 import needle as ndl
 import needle.torch as ours
 from needle.torch import nn, vision
+from needle.utils import trees
 
 
 def drawn(name, *args, **options):
@@ -319,6 +320,43 @@ def test_a_checkpoint_comes_back_as_it_went(backend, tmp_path):
             identical(a, b)
             assert type(a) is type(b)
             assert getattr(a, "requires_grad", None) == getattr(b, "requires_grad", None)
+
+
+@host_only
+def test_tensors_that_shared_memory_share_it_after_loading(torch, backend):
+    def changed_after_loading(torch):
+        x, p = torch.arange(12.0).reshape(3, 4), torch.nn.Parameter(torch.ones(2))
+        state = [
+            x[1:],
+            {"t": x.t(), "alone": x.clone()},
+            (x[0, 1].expand(2), x[:, 2]),
+            p,
+            p,
+            p.data,
+        ]
+        torch.save(state, file := io.BytesIO())
+        state = torch.load(io.BytesIO(file.getvalue()))
+        state[1]["t"].mul_(2)
+        state[5].zero_()
+        assert state[3] is state[4] and type(state[3]) is torch.nn.Parameter
+        return [(y.tolist(), y.requires_grad) for y in trees.leaves(state)]
+
+    assert changed_after_loading(ours) == changed_after_loading(torch)
+
+
+def test_tied_weights_keep_their_keys_for_other_readers(tmp_path, native):
+    import safetensors.numpy
+
+    model = nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False))
+    model[1].weight = model[0].weight
+    ours.save(model.state_dict(), path := tmp_path / "tied.pt")
+    assert list(ours.load(path)) == sorted(safetensors.numpy.load_file(path))
+    assert list(ours.load(path)) == ["0.weight", "1.weight"]
+    state = ndl.load(path)
+    state["__sharing__"]["blocks"][0]["size"] = 4
+    ndl.save(state, path)
+    with pytest.raises(ValueError, match="damaged"):
+        ours.load(path)
 
 
 def test_weights_go_to_pytorch_and_back(torch, tmp_path):

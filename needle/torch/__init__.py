@@ -80,8 +80,8 @@ def use_deterministic_algorithms(mode: Any, *, warn_only: Any = False) -> None:
 
 _NOT_PYTORCHS = {
     "Any", "TorchVersion", "absent", "compiler", "explaining_absence", "factories", "functions",
-    "hardware", "indexing", "lacks", "math", "name_members", "naming", "np", "serialization", "sys",
-    "tensors", "torch_version",
+    "hardware", "indexing", "lacks", "math", "name_members", "naming", "np", "serialization",
+    "sharing", "sys", "tensors", "torch_version",
 }  # fmt: skip
 __all__ = [name for name in dir() if name[0] != "_" and name not in _NOT_PYTORCHS]
 __getattr__ = explaining_absence(__name__)

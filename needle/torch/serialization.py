@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 import needle as ndl
 from needle.serialization import ForeignTensor
-from needle.torch import hardware
+from needle.torch import hardware, sharing
 from needle.torch.nn.module import Parameter
 from needle.torch.tensors import as_tensor
 from needle.utils import trees
@@ -20,7 +21,15 @@ _MARKERS: dict[str, Any] = {
     "__parameter__": Parameter,
     "__frozen_parameter__": lambda x: Parameter(x, requires_grad=False),
     "__requires_grad__": lambda x: x.requires_grad_(),
+    "__value__": lambda x: x,
 }
+# Every tensor is stored whole. If some share memory, this key of the outermost dict says how.
+_SHARING = "__sharing__"
+
+
+def _with_dicts(x: Any) -> Any:
+    """Any other mapping is loaded as a dict, and its leaves must be counted as a dict's are."""
+    return trees.map_leaves(_with_dicts, dict(x)) if isinstance(x, Mapping) else x
 
 
 def _marked(x: Any) -> Any:
@@ -46,7 +55,11 @@ def _restored(x: Any) -> Any:
 def save(obj: Any, f: Any) -> None:
     """Write tensors, arrays, numbers and strings, in dicts and lists, to a path or an open file."""
     if isinstance(f, str | os.PathLike):
-        return ndl.save(trees.map_leaves(_marked, obj), f)
+        obj = trees.map_leaves(_with_dicts, obj)
+        state = trees.map_leaves(_marked, obj)
+        if shared := sharing.describe(trees.leaves(obj)):
+            state = (state if isinstance(obj, dict) else {"__value__": state}) | {_SHARING: shared}
+        return ndl.save(state, f)
     with tempfile.TemporaryDirectory() as folder:
         save(obj, copy := Path(folder, "checkpoint"))
         f.write(copy.read_bytes())
@@ -71,4 +84,12 @@ def load(f: Any, map_location: Any = None, *, weights_only: Any = None, mmap: An
             f"    safetensors.torch.save_file({{k: v.clone().contiguous() for k, v in "
             f"torch.load({str(f)!r}).items()}}, 'weights.safetensors')"
         )
-    return _restored(ndl.load(f))
+    state = ndl.load(f)
+    shared = state.pop(_SHARING, None) if isinstance(state, dict) else None
+    obj = _restored(state)
+    if shared is None:
+        return obj
+    try:
+        return trees.with_leaves(obj, sharing.restore(trees.leaves(obj), shared))
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"cannot load {f}: its entry {_SHARING} is damaged: {error}") from error
