@@ -173,7 +173,11 @@ def test_a_distribution_refuses_what_pytorchs_does(source, torch, backend):
 
 
 def test_a_distribution_is_checked_in_a_replay_too(replaying):
-    entropy = ours.compile(lambda scale: ours.distributions.Normal(0, scale).entropy())
+    @ours.compile
+    def entropy(scale):
+        choice = ours.distributions.Categorical(logits=scale)
+        return ours.distributions.Normal(0, scale).entropy() + choice.log_prob(choice.sample())
+
     for _ in range(4):
         entropy(ours.ones(2))
     assert entropy.counts["replayed"] == 2

@@ -10,14 +10,15 @@ from needle.backend import HostArray
 from needle.ops.on_host import OnHost
 from needle.torch.absent import explaining_absence, namespace
 from needle.torch.factories import multinomial, randn
+from needle.torch.functions import Function
 from needle.torch.tensors import Size, as_tensor
 
 __all__ = ["Categorical", "Normal"]
 __getattr__ = explaining_absence(__name__)
 
 
-def _refuse_invalid(requirement: str, valid: HostArray, values: HostArray) -> HostArray:
-    if not valid.all():
+def _refuse_invalid(requirement: str, is_valid: Function, values: HostArray) -> HostArray:
+    if not (valid := is_valid(values)).all():
         raise ValueError(f"{requirement}, not {values[~valid][0]}")
     return np.empty(0)
 
@@ -28,10 +29,10 @@ class _Distribution:
     def __init__(self, validate_args: bool | None) -> None:
         self._validate_args = validate_args is None or validate_args
 
-    def _require(self, requirement: str, valid: Any, values: Any) -> None:
-        """The check is an op, so that `compile` can replay it."""
+    def _require(self, requirement: str, is_valid: Function, values: Any) -> None:
+        """`is_valid` tests an array's elements. It runs as an op, which `compile` can replay."""
         if self._validate_args:
-            OnHost(_refuse_invalid, f"{type(self).__name__}: {requirement}")(valid, values)
+            OnHost(_refuse_invalid, f"{type(self).__name__}: {requirement}", is_valid)(values)
 
 
 class Categorical(_Distribution):
@@ -45,11 +46,11 @@ class Categorical(_Distribution):
             raise ValueError("Categorical takes either probs or logits")
         if probs is None:
             self.probs, self.logits = logits.softmax(-1), logits.log_softmax(-1)
-            self._require("logits must give probabilities", self.logits <= 0, self.logits)
+            self._require("logits must give probabilities", lambda x: x <= 0, self.logits)
         else:
             self.probs, tiny = probs / probs.sum(-1, True), float(np.finfo(probs.dtype).eps)
             self.logits = self.probs.clamp(tiny, 1 - tiny).log()
-            self._require("probs must be from 0 up, with a sum above 0", self.probs >= 0, probs)
+            self._require("probs / probs.sum() must be from 0 up", lambda x: x >= 0, self.probs)
         self.batch_shape = Size(self.probs.shape[:-1])
 
     def sample(self, sample_shape: Any = ()) -> Any:
@@ -58,12 +59,15 @@ class Categorical(_Distribution):
         return drawn.T.reshape((*sample_shape, *self.batch_shape))
 
     def log_prob(self, value: Any) -> Any:
-        index, count = value.long(), self.probs.shape[-1]
-        is_class = (index == value) & (index >= 0) & (index < count)
-        self._require(f"a value must be an integer from 0 to {count - 1}", is_class, value)
+        last = self.probs.shape[-1] - 1
+        self._require(
+            f"a value must be an integer from 0 to {last}",
+            lambda x: (x >= 0) & (x <= last) & (np.floor(x) == x),
+            value,
+        )
         shape = np.broadcast_shapes(value.shape, self.batch_shape)
         logits = self.logits.expand(*shape, -1)
-        return logits.gather(-1, index.broadcast_to(shape)[..., None])[..., 0]
+        return logits.gather(-1, value.long().broadcast_to(shape)[..., None])[..., 0]
 
     def entropy(self) -> Any:
         finite = self.logits.clamp(min=float(np.finfo(self.logits.dtype).min))
@@ -81,8 +85,8 @@ class Normal(_Distribution):
         pair: Any = [x if isinstance(x, ndl.Tensor) else as_tensor(x, dtype) for x in (loc, scale)]
         self.batch_shape = Size(np.broadcast_shapes(*(x.shape for x in pair)))
         self.loc, self.scale = (x.expand(self.batch_shape) for x in pair)
-        self._require("loc must be a number", self.loc == self.loc, self.loc)
-        self._require("scale must be above 0", self.scale > 0, self.scale)
+        self._require("loc must be a number", lambda x: ~np.isnan(x), self.loc)
+        self._require("scale must be above 0", lambda x: x > 0, self.scale)
 
     def rsample(self, sample_shape: Any = ()) -> Any:
         """A draw through which gradients pass."""
@@ -95,7 +99,7 @@ class Normal(_Distribution):
 
     def log_prob(self, value: Any) -> Any:
         if isinstance(value, ndl.Tensor):
-            self._require("a value must be a number", value == value, value)
+            self._require("a value must be a number", lambda x: ~np.isnan(x), value)
         z = (value - self.loc) / self.scale
         return -(z**2 + math.log(2 * math.pi)) / 2 - self.scale.log()
 
