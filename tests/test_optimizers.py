@@ -134,11 +134,23 @@ def test_a_plateau_is_judged_as_in_pytorch(options, torch):
         Run(lib, ("SGD", {"lr": 0.1}), ("ReduceLROnPlateau", options)).schedule
         for lib in (ndl, torch)
     )
-    for metric in [*np.random.randn(40).cumsum() / 4, np.nan, *np.zeros(12)]:
+    for metric in [*np.exp(np.random.randn(40).cumsum() / 4), np.nan, *np.zeros(12)]:
         ours.step(leaf(metric, dtype="float64") * 1)
         theirs.step(metric)
         assert (ours.get_last_lr(), ours.best) == (theirs.get_last_lr(), theirs.best)
     assert ours.get_last_lr()[0] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("mode", "metric", "improves"),
+    [("min", -0.95, False), ("min", -1.05, False), ("min", -1.2, True),
+     ("max", -1.05, False), ("max", -0.95, False), ("max", -0.8, True)],
+)  # fmt: skip
+def test_a_negative_metric_must_improve_by_the_relative_threshold(mode, metric, improves):
+    schedule = optim.ReduceLROnPlateau(optim.SGD([leaf(1)], 1), mode, patience=0, threshold=0.1)
+    schedule.step(-1)
+    schedule.step(metric)
+    assert (schedule.best, schedule.get_last_lr()) == ((metric, [1]) if improves else (-1, [0.1]))
 
 
 @pytest.mark.parametrize("options", QUASI_NEWTON, ids=str)

@@ -298,8 +298,9 @@ class OneCycleLR(LRScheduler):
 class ReduceLROnPlateau(LRScheduler):
     """Multiplies the rate by `factor` when a metric has not improved for over `patience` epochs.
 
-    To improve is to beat the best by `threshold`. The `cooldown` epochs after a cut do not count.
-    No cut goes below `min_lr`, and one of `eps` or less is skipped.
+    To improve is to beat the best by `threshold`, times the best's magnitude if `threshold_mode` is
+    "rel". The `cooldown` epochs after a cut do not count. No cut goes below `min_lr`, and one of
+    `eps` or less is skipped.
     """
 
     def __init__(
@@ -327,10 +328,12 @@ class ReduceLROnPlateau(LRScheduler):
         self.last_lrs = self._rates()
 
     def _improves(self, value: float) -> bool:
-        best, margin, is_relative = self.best, self.threshold, self.threshold_mode == "rel"
-        if self.mode == "min":
-            return value < (best * (1 - margin) if is_relative else best - margin)
-        return value > (best * (1 + margin) if is_relative else best + margin)
+        margin = -self.threshold if self.mode == "min" else self.threshold
+        goal = self.best + margin if self.threshold_mode == "abs" else self._relative_goal(margin)
+        return value < goal if self.mode == "min" else value > goal
+
+    def _relative_goal(self, margin: float) -> float:
+        return self.best * (1 + margin if self.best >= 0 else 1 - margin)
 
     def _cut(self, lr: float, floor: float) -> float:
         lower = max(lr * self.factor, floor)
