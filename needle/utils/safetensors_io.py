@@ -88,19 +88,33 @@ def _widened(a: NDArray[Any], dtype: str) -> NDArray[Any]:
     return a.astype(np.float32) if dtype == "F16" else a
 
 
-def _other_format(file: BinaryIO) -> str | None:
-    """What a file that is no safetensors file is instead, and what to do with it."""
+def _start_and_members(file: BinaryIO) -> tuple[bytes, list[str]]:
+    """A file's first bytes, and the names in it if it is a zip archive."""
+    file.seek(0)
     start, members = file.read(9), []
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
         members = archive.namelist()
+    return start, members
+
+
+def is_pickle(file: BinaryIO) -> bool:
+    """Whether it is a pickle, or a zip archive around one, as PyTorch writes."""
+    start, members = _start_and_members(file)
+    if start.endswith(b"{"):  # where a safetensors header begins
+        return False
+    return start.startswith(b"\x80") or any(name.endswith("data.pkl") for name in members)
+
+
+def _other_format(file: BinaryIO) -> str | None:
+    """What a file that is no safetensors file is instead, and what to do with it."""
+    start, members = _start_and_members(file)
     if start.startswith(b"\x93NUMPY"):
         return "it is a numpy .npy file; read it with numpy.load"
     if members and all(name.endswith(".npy") for name in members):
         return "it is a numpy .npz archive; read it with dict(numpy.load(path))"
     if start.startswith(b"\x89HDF"):
         return "it is an HDF5 file; read it with h5py"
-    is_pickle = start.startswith(b"\x80") and not start.endswith(b"{")  # as a header would begin
-    if is_pickle or any(name.endswith("data.pkl") for name in members):
+    if is_pickle(file):
         return (
             "it is a pickle, which can run code. If PyTorch wrote it, convert it there with "
             "safetensors.torch.save_file"
