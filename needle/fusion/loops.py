@@ -70,7 +70,9 @@ def _by_rows(group: Group) -> Group | None:
 
         return _with_shares(call, merge)
 
-    for axes in range(_separate_axes(group[0]) if 0 not in shape else 0, 0, -1):
+    if any(0 in ref.shape for call in group for ref in call.refs):
+        return None
+    for axes in range(_separate_axes(group[0]), 0, -1):
         try:
             return [merged(call, axes) for call in group]
         except ValueError:
