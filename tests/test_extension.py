@@ -196,24 +196,22 @@ def test_an_overlap_is_found_however_the_arrays_lay_before():
         assert program((parts[i], parts[j], parts[k]), None) is are_apart
 
 
-def test_an_interrupt_leaves_a_replay_part_way_and_the_next_runs_whole():
-    products, count = 200, np.array(0)
-    arrays = np.eye(300, dtype=F), np.zeros((300, 300), F), count, np.array(signal.SIGINT)
-    (w, out, counter, signal_number), buffers = described(*arrays)
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_an_interrupt_stops_a_program_only_before_it_writes_to_outside_memory(writes_first):
+    count, eye = np.array(0), np.eye(300, dtype=F)
+    (w, out, counter, signal_number), buffers = described(eye, eye.copy(), count, count)
     # interrupt_main only marks the signal as pending. It is written in C, so no Python code runs
     # during the replay, and nothing but the replay's own check can notice the signal.
     ctrl_c = Callback(_thread.interrupt_main, signal_number, ())
     bump = Chain((map_("add", counter, counter, 1),))
-    program = native.plan(buffers, [ctrl_c, *[Product(out, w, w), bump] * products])
+    steps = [*[bump] * writes_first, *[Product(out, w, w)] * 200, bump]
+    program = native.plan(buffers, [ctrl_c, *steps])
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            program(arrays, None)
-        assert 0 < count < products
-        count[...] = 0
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        assert program(arrays, None) and count == products
+            program((eye, eye.copy(), count, np.array(signal.SIGINT)), None)
+        assert count == 2 * writes_first
     finally:
         signal.signal(signal.SIGINT, previous)
 

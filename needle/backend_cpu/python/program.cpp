@@ -76,8 +76,10 @@ Extent::Extent(const View& view) {
 // Reads the records of backend/steps.py, and checks that each operand stays inside its buffer.
 class Program::Planner {
  public:
-  explicit Planner(const std::vector<Buffer>& buffers, Index turns = 1)
+  explicit Planner(std::vector<Buffer>& buffers, Index turns = 1)
       : buffers_(buffers), turns_(turns) {}
+
+  std::size_t position = 0;  // in the program, of the step that is being read
 
   Buffer buffer(py::handle record) const {
     expect(record, "Buffer");
@@ -114,7 +116,7 @@ class Program::Planner {
     expect(record, "Ref");
     const View view = read_ref(record);
     require(std::size_t(view.slot) < buffers_.size(), "program: no such buffer");
-    const Buffer& buffer = buffers_[view.slot];
+    Buffer& buffer = buffers_[view.slot];
     const Extent extent(view);
     require(view.size() == 0 || (view.offset + extent.low >= buffer.extent.low &&
                                  view.offset + extent.high <= buffer.extent.high),
@@ -122,6 +124,7 @@ class Program::Planner {
     require(size_of(view.dtype) <= size_of(buffer.layout.dtype),
             "program: an operand is not aligned");
     require(buffer.written || !written, "program: writes to a buffer that is only read");
+    if (written) buffer.first_writer = std::min(buffer.first_writer, position);
     return view;
   }
 
@@ -202,7 +205,7 @@ class Program::Planner {
     return result;
   }
 
-  const std::vector<Buffer>& buffers_;
+  std::vector<Buffer>& buffers_;
   const Index turns_;  // of the loop that the steps are in
   const py::module_ records_ = py::module_::import("needle.backend.steps");
   const ReadView read_ = [this](py::handle record, bool written) {
@@ -211,7 +214,7 @@ class Program::Planner {
 };
 
 Program::Program(const py::sequence& buffers, const py::sequence& steps) {
-  const Planner planner(buffers_);
+  Planner planner(buffers_);
   for (py::handle record : py::tuple(buffers)) {
     require(!scratch_shape_, "program: only the last buffer may be scratch");
     buffers_.push_back(planner.buffer(record));
@@ -222,6 +225,7 @@ Program::Program(const py::sequence& buffers, const py::sequence& steps) {
     }
   }
   for (py::handle record : py::tuple(steps)) {
+    planner.position = steps_.size();
     steps_.push_back(planner.step(record));
     if (const Step* step = std::get_if<Step>(&steps_.back())) work_ += step->work;
   }
@@ -230,7 +234,7 @@ Program::Program(const py::sequence& buffers, const py::sequence& steps) {
 bool Program::bind(Arguments arrays, std::intptr_t* bases) const {
   require(arrays.size() == buffers_.size(), "program: wrong number of arrays");
   for (std::size_t i = 0; i < buffers_.size(); ++i) {
-    const auto& [layout, extent, written] = buffers_[i];
+    const auto& [layout, extent, written, first_writer] = buffers_[i];
     const View given = view_of(arrays[i], written);
     if (given.dtype != layout.dtype || given.ndim != layout.ndim) return false;
     for (int axis = 0; axis < given.ndim; ++axis)
@@ -245,12 +249,21 @@ bool Program::bind(Arguments arrays, std::intptr_t* bases) const {
     std::sort(by_address_.begin(), by_address_.end(), starts_lower);
   Index covered = 0, covered_by_writes = 0;
   for (int i : by_address_) {
-    const auto& [layout, extent, written] = buffers_[i];
+    const auto& [layout, extent, written, first_writer] = buffers_[i];
     if (bases[i] + extent.low < (written ? covered : covered_by_writes)) return false;
     covered = std::max(covered, bases[i] + extent.high);
     if (written) covered_by_writes = bases[i] + extent.high;
   }
   return true;
+}
+
+// An array that only the caller's tuple refers to is a new result, which an interrupt would
+// discard.
+std::size_t Program::first_visible_write(Arguments arrays) const {
+  std::size_t first = steps_.size();
+  for (std::size_t i = 0; i < arrays.size(); ++i)
+    if (Py_REFCNT(arrays[i]) > 1) first = std::min(first, buffers_[i].first_writer);
+  return first;
 }
 
 void Program::call_back(const Callback& callback, Arguments arrays, Bases bases) const {
@@ -276,17 +289,22 @@ bool Program::run(py::handle given, py::handle seconds) const {
   if (!bind(arrays, bases.data())) return false;
   std::vector<double> times;
   const bool timed = !seconds.is_none();
+  const std::size_t interruptible =
+      work_ < kWorkBetweenSignalChecks ? 0 : first_visible_write(listed);
   {
     std::optional<py::gil_scoped_release> released;
     if (work_ >= kWorkWorthReleasingGil) released.emplace();
     double work = 0;
-    for (const auto& entry : steps_) {
+    for (std::size_t i = 0; i < steps_.size(); ++i) {
       const auto start = timed ? Clock::now() : Clock::time_point{};
-      if (const Step* step = std::get_if<Step>(&entry)) {
+      const Step* step = std::get_if<Step>(&steps_[i]);
+      if (!step) {
+        call_back(std::get<Callback>(steps_[i]), arrays, bases.data());
+      } else if (i < interruptible) {
         run_interruptibly(step->work, step->run, bases.data());
         work += step->work;
       } else {
-        call_back(std::get<Callback>(entry), arrays, bases.data());
+        step->run(bases.data());
       }
       if (timed) times.push_back(std::chrono::duration<double>(Clock::now() - start).count());
       if (work > kWorkBetweenSignalChecks) {

@@ -20,6 +20,8 @@ class Program {
 
   // Returns false, and runs nothing, if the arrays differ from the layouts or if a written one
   // overlaps another. A list given as `seconds` gets the time of each step.
+  // Signals wait from the first write to memory that anyone else can see, so that Ctrl-C never
+  // leaves half an update.
   bool run(py::handle arrays, py::handle seconds) const;
 
  private:
@@ -27,6 +29,7 @@ class Program {
     View layout;
     Extent extent;
     bool written;
+    std::size_t first_writer = SIZE_MAX;  // a step
   };
   struct Callback {
     py::object function;
@@ -35,6 +38,7 @@ class Program {
   class Planner;
 
   bool bind(Arguments arrays, std::intptr_t* bases) const;
+  std::size_t first_visible_write(Arguments arrays) const;
   void call_back(const Callback& callback, Arguments arrays, Bases bases) const;
 
   std::vector<Buffer> buffers_;
