@@ -4,6 +4,7 @@ Its arrays describe and view themselves, and do nothing else. Its kernels take n
 """
 
 import itertools
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,8 +12,9 @@ import numpy as np
 from needle.backend import Device, host, reference
 from needle.backend.protocol import KERNELS
 from needle.backend.steps import Call, Callback, Loop, Product, Ref, Tile, ref_to
+from needle.tracing import origins
 
-__name__ = "needle.backend_sealed"  # where a real one would live, whose Python jit does not follow
+origins.PLACES[Path(__file__)] = origins.Origin.CORE  # like a real backend, it is not followed
 
 
 class Sealed:

@@ -1,6 +1,7 @@
 """Writes training steps at random, as source code, with changes to make between their calls."""
 
 import collections
+import dataclasses
 import math
 import random
 from types import SimpleNamespace
@@ -50,6 +51,38 @@ SECOND_RESULTS = ["p", "p * 2", "p.detach()", "p.detach()", "p * q + w0 * w2", "
 ZERO = ["first.zero_grad()", "second.zero_grad()"]
 
 
+# Each program also uses a class that is made as it runs, and that may claim any module's name.
+CLASS_READS = [
+    "made.k", "made.gain", "made.scaled()", "Made().k", "getattr(made, 'new', 2)", "Made.gain",
+    "(1 if made else 2)", "[made][0].gain",
+]  # fmt: skip
+CLASS_CHANGES = [
+    "made = Made(made.k + 1)", "Made.gain += 1", "Made.new = 0.5", "Made.scaled = lambda self: 3",
+    "Made.__bool__ = lambda self: False", "Made.__getattr__ = lambda self, name: 4",
+    "if Made.__dictoffset__: made.gain = 0.5",
+]  # fmt: skip
+CLASS = """
+class Made:
+    def __init__(self, k=1.5):
+        self.k = k
+"""
+MODULE_NAMES = ["builtins", "types", "abc", "numpy", "needle.ops", "needle.nn", "program"]
+
+
+def _by_exec(module):
+    exec(CLASS, scope := {"__name__": module})
+    return scope["Made"]
+
+
+CLASS_MAKERS = {
+    "exec": _by_exec,
+    "type": lambda _: type("Made", (), {"__init__": lambda self, k=1.5: setattr(self, "k", k)}),
+    "dataclass": lambda _: dataclasses.make_dataclass("Made", [("k", float, 1.5)]),
+    "slots": lambda _: dataclasses.make_dataclass("Made", [("k", float, 1.5)], slots=True),
+    "namedtuple": lambda _: collections.namedtuple("Made", "k", defaults=[1.5]),
+}
+
+
 class Program:
     """`zeroes` says whether it calls `zero_grad()` wherever PyTorch needs that."""
 
@@ -59,18 +92,23 @@ class Program:
         body += [self._fill(rng.choice(STATEMENTS)) for _ in range(rng.randint(1, 5))]
         if rng.random() < 0.2:
             body.insert(rng.randint(2, len(body)), rng.choice(UNREPEATABLE))
-        body.append("loss = (p * q + w0 * w2).tanh().sum()")
+        body.append("loss = (p * q + w0 * w2).tanh().sum() * gain")
 
         self.zeroes, self.trains_inside = rng.random() < 0.6, rng.random() < 0.7
         training = ["loss.backward()", *rng.choice(UPDATES), *ZERO * self.zeroes]
         body += training * self.trains_inside
         body.append(f"return loss, {rng.choice(SECOND_RESULTS)}")
-        self.step = "\n    ".join(["def step(x, z):", *body])
         self.calls = []
         for _ in range(10):
             lines = [self._fill(rng.choice(CHANGES))] if rng.random() < 0.2 else []
             lines.append(f"loss, p = step({rng.choice(ARGUMENTS)})")
             self.calls.append("\n".join(lines + training * (not self.trains_inside)))
+
+        self.maker, self.module = rng.choice(list(CLASS_MAKERS)), rng.choice(MODULE_NAMES)
+        gain = " + ".join(rng.sample(CLASS_READS, 3))
+        self.step = "\n    ".join(["def step(x, z):", f"gain = ({gain}) / 6", *body])
+        call = "\n".join(["loss, p = step(new(), new())", *training * (not self.trains_inside)])
+        self.calls += [call, call, "\n".join([*rng.sample(CLASS_CHANGES, 2), call])]
 
     def _fill(self, template):
         choices = {
@@ -86,7 +124,7 @@ class Program:
         return template.replace("{{", "{").replace("}}", "}")
 
     def __str__(self):
-        return "\n".join([self.step, *self.calls])
+        return "\n".join([f"# Made: {self.maker} in {self.module}", self.step, *self.calls])
 
     def start(self, lib, clip, wrap=lambda f: f):
         """The program's globals, with `step` defined."""
@@ -99,6 +137,8 @@ class Program:
             return helper.k
 
         helper.k = 1.5
+        kind = CLASS_MAKERS[self.maker](self.module)
+        kind.__module__, kind.gain, kind.scaled = self.module, 2.0, lambda self: self.k * self.gain
         w0, w1, w2 = (new().requires_grad_() for _ in range(3))
         world = dict(
             __name__="program", lib=lib, clip=clip, math=math, SimpleNamespace=SimpleNamespace,
@@ -107,6 +147,7 @@ class Program:
             items=[1.0, 0.5], queue=collections.deque([1.0]), names=set(), a=np.ones(3),
             mask=np.array([True, False, True]), objects=[SimpleNamespace(k=0.5) for _ in range(2)],
             rng=random.Random(0), generator=np.random.default_rng(0), numbers=iter(range(99)),
+            Made=kind, made=kind(),
             first=lib.optim.SGD([w0, w1], 0.125, momentum=0.5),
             second=lib.optim.SGD([w1, w2], 0.25),
         )  # fmt: skip

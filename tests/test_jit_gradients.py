@@ -39,6 +39,7 @@ def test_a_jitted_model_trains_as_the_plain_one_does(calls):
     assert type(x.op).__name__ == "Replayed" and forward.counts["replayed"] >= 8 * calls - 4
 
 
+@pytest.mark.filterwarnings("ignore:jit.*transform")
 def test_it_is_right_to_any_order():
     w = leaf(2).double().detach().requires_grad_()
     f = ndl.jit(lambda x: (x * w).sin() * x)

@@ -47,6 +47,12 @@ class Arguments:
         arrays = [id(x._array) for x in self.tensors if isinstance(x, Tensor)]
         return len(set(arrays)) < len(arrays)
 
+    def descriptions(self) -> dict[int | str, Any]:
+        """The signature's part for each argument, by its position or its keyword."""
+        by_position, keywords = self.signature
+        by_keyword = {key: part for _, key, part in keywords[1:]} if keywords else {}
+        return dict(enumerate(by_position)) | by_keyword
+
     def _describe(self, value: Any) -> Any:
         position = len(self.tensors)
         if isinstance(value, Tensor):
@@ -67,7 +73,7 @@ class Arguments:
             self.others.append(value)
             return id(value)
         self.containers[id(value)] = value
-        if type(value).__module__ != "builtins":
+        if type(value) not in (list, tuple, dict):
             self.others.append(type(value))
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return type(value), *[(type(key), key, self._describe(item)) for key, item in items]

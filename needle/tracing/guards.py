@@ -7,6 +7,8 @@ container is then guarded, and an object that could hide state is the culprit: i
 
 import functools
 import inspect
+import math
+import operator
 from collections import OrderedDict, defaultdict
 from types import (
     CodeType,
@@ -23,11 +25,14 @@ import numpy as np
 
 from needle.autograd import Tensor
 from needle.backend_cpu import native
-from needle.tracing import purity
+from needle.tracing import origins, purity
+from needle.tracing.origins import OURS, TRUSTED, Origin
 
 # In the place of a name, for `native.snapshot`: an object's contents, all that is in its __dict__,
-# its length, its class, and a number that changes whenever a class does.
-ALL, ATTRIBUTES, LENGTH, CLASS, VERSION = None, dict, ..., type, NotImplemented
+# its length, and its class. For a class and its bases: all their members, or else the outline,
+# which is the names of the members, and the special methods that Python calls unasked.
+ALL, ATTRIBUTES, LENGTH, CLASS = None, dict, ..., type
+MEMBERS, OUTLINE = NotImplemented, object
 UNKNOWN: Any = object()  # the result of a look-up that Python code or an error would decide
 # All that needle itself stores on a tensor.
 TENSOR_FIELDS = frozenset(
@@ -38,6 +43,7 @@ TENSOR_FIELDS = frozenset(
 )
 
 _NO_ATTRIBUTES: Any = MappingProxyType({})
+_PYTHONS = Origin.STANDARD, Origin.TYPING
 _LAYOUT = {"shape", "ndim", "dtype", "size"}
 _BYTES_AN_ITEM = 64  # comparing this much of an array costs about as much as one item of a list
 
@@ -51,12 +57,14 @@ def _in_class(kind: type, name: str) -> Any:
 
 def _attributes(owner: Any) -> Any:
     """The object's `__dict__`, without asking its `__getattr__`."""
-    return vars(owner) if _in_class(type(owner), "__dict__") is not UNKNOWN else _NO_ATTRIBUTES
+    if _in_class(type(owner), "__dict__") is UNKNOWN:
+        return _NO_ATTRIBUTES
+    return object.__getattribute__(owner, "__dict__")
 
 
-def _is_ours(kind: type) -> bool:
-    """needle's own tensors, devices and the like, which no program changes."""
-    return kind.__module__.startswith("needle.") and purity.is_trusted(kind.__module__)
+def _is_builtin(kind: type) -> bool:
+    """A class such as `list` or `str`, whose instances have no attributes of their own."""
+    return origins.is_immutable(kind) and kind.__module__ == "builtins" and not kind.__dictoffset__
 
 
 class Guards:
@@ -103,7 +111,28 @@ class Guards:
 
     def watch_methods(self, kind: type[Tensor]) -> None:
         """No line names an operator's method, so this guards all of a tensor's class at once."""
-        self.watch(kind, VERSION)
+        self.watch(kind, MEMBERS)
+
+    def watch_member(self, kind: type, name: str) -> None:
+        self._watch_outline(kind)
+        member = _in_class(kind, name)
+        is_outlined = member is UNKNOWN or (name[:2] == name[-2:] == "__" and callable(member))
+        if not (
+            origins.is_immutable(kind) or (is_outlined and (id(kind), OUTLINE) in self.snapshots)
+        ):
+            self.watch(kind, name)
+
+    def _watch_outline(self, kind: type) -> None:
+        if not origins.is_immutable(kind) and origins.of_class(kind) not in TRUSTED:
+            self.watch(kind, OUTLINE)
+
+    def _watch_defaults(self, function: Any) -> None:
+        """This is all that is guarded of needle's own functions."""
+        if isinstance(function, FunctionType):
+            if function.__defaults__ or function.__kwdefaults__:
+                self.watch(function, ALL)
+            if function.__kwdefaults__:
+                self.watch(function.__kwdefaults__, ALL)
 
     def may_have_read(self, name: str) -> bool:
         """Whether the call may have read this attribute of something that was not followed."""
@@ -145,6 +174,7 @@ class Guards:
                 self.let_loose(self.found(getattr(owner, name, UNKNOWN)))
             return self.entry(vars(owner), name)
         if isinstance(owner, Tensor) and (name in TENSOR_FIELDS or hasattr(Tensor, name)):
+            self._watch_defaults(_in_class(kind, name))
             return UNKNOWN  # the recording follows those
         if kind is np.ndarray and name in _LAYOUT:
             if is_outside:
@@ -152,9 +182,7 @@ class Guards:
             return UNKNOWN
         if isinstance(owner, type):
             return self._class_attribute(owner, name)
-        if isinstance(owner, np.ndarray) or (
-            kind.__module__ == "builtins" and kind is not FunctionType
-        ):
+        if isinstance(owner, np.ndarray) or _is_builtin(kind):
             if name in purity.IMPURE_METHODS:
                 self.blame("has effects")
             self.spelling = self.spelling.removesuffix(f".{name}")
@@ -167,18 +195,23 @@ class Guards:
         return self._own_attribute(owner, name, is_outside)
 
     def _class_attribute(self, kind: type, name: str) -> Any:
-        if purity.is_standard(kind.__module__) or purity.is_trusted(kind.__module__):
+        if origins.is_immutable(kind) or origins.of_class(kind) in (*TRUSTED, Origin.STANDARD):
             value = getattr(kind, name, UNKNOWN)
             if not purity.is_pure(kind) and not purity.shows_its_state(kind):
                 self.blame("may hide state")
             return self.found(value)
-        self.watch(kind, name)
+        self.watch_member(kind, name)
+        self._watch_outline(type(kind))
         value = _in_class(kind, name)
         return self.found(_in_class(type(kind), name) if value is UNKNOWN else value)
 
     def _own_attribute(self, owner: Any, name: str, is_outside: bool) -> Any:
         kind, own = type(owner), _attributes(owner)
         member = _in_class(kind, name)
+        self._watch_outline(kind)
+        if isinstance(_in_class(kind, "__getattribute__"), FunctionType):  # which will be followed
+            self.let_loose(owner)
+            return UNKNOWN
         is_slot = type(member) is MemberDescriptorType
         if is_slot or (name in own and not hasattr(type(member), "__set__")):
             if is_outside:
@@ -189,9 +222,9 @@ class Guards:
             return self.found(value) if is_outside else value
         if is_outside and own is not _NO_ATTRIBUTES:
             self.watch(own, (name,))  # which would hide the class's
-        if is_outside:
+        if is_outside and kind is not FunctionType:
             self.watch(owner, CLASS)
-        self.watch(kind, name)
+        self.watch_member(kind, name)
         if member is UNKNOWN:  # so a `__getattr__` may get the whole object
             self.let_loose(owner)
         if not hasattr(type(member), "__get__"):
@@ -206,6 +239,7 @@ class Guards:
             self.reflect(UNKNOWN)
         elif (name, assigned) not in self._strays:
             self._strays.add((name, assigned))
+            self._watch_defaults(_in_class(Tensor, name))
             for owner in self._objects.copy():
                 self._try_attribute(owner, name, assigned)
 
@@ -215,6 +249,8 @@ class Guards:
             self.let_loose(self.attribute(owner, name))
         elif assigned:
             self.attribute(owner, name)
+        elif _has_fallback(owner) and type(own := _attributes(owner)) is dict:
+            self.watch(own, (name,))  # which `__getattr__` would no longer be asked for
 
     def reflect(self, owner: Any) -> None:
         """Guard all the attributes of `owner`, or if that is unknown, of everything loose."""
@@ -225,7 +261,7 @@ class Guards:
                     self.reflect(each)
         elif isinstance(owner, ModuleType):
             self.watch(vars(owner), ALL)
-            if owner.__name__.partition(".")[0] not in ("needle", "math", "operator"):
+            if owner not in (math, operator) and origins.of_module(owner) not in OURS:
                 self.blame("may look up any name in a module")
         elif isinstance(owner, Tensor):
             self.watch(vars(owner), LENGTH)
@@ -235,10 +271,10 @@ class Guards:
             if not isinstance(owner, type) and _attributes(owner) is not _NO_ATTRIBUTES:
                 self.let_loose(self.found(_attributes(owner)))
             kind = owner if isinstance(owner, type) else type(owner)
+            if not origins.is_immutable(kind):
+                self.watch(kind, MEMBERS)
             for base in kind.__mro__:
-                if not purity.is_standard(base.__module__):
-                    if not base.__module__.startswith("needle."):
-                        self.watch(vars(base), LENGTH)
+                if not origins.is_immutable(base) and origins.of_class(base) not in _PYTHONS:
                     for name, member in list(vars(base).items()):
                         is_data = not name.startswith(("__", "_abc_")) and not callable(member)
                         if is_data or type(member) is MemberDescriptorType:
@@ -268,12 +304,17 @@ class Guards:
             self._let_builtin_loose(value)
         elif _is_read_unseen(value):
             self.reflect(value)
-        elif not (isinstance(value, ModuleType) or purity.shows_its_state(kind) or _is_ours(kind)):
+        elif not (
+            isinstance(value, ModuleType)
+            or purity.shows_its_state(kind)
+            or origins.of_class(kind) is Origin.CORE  # a tensor or a device, say
+        ):
             self.blame(f"is a {kind.__name__}, which may hide state")
         if _has_attributes(value):
             self._objects.append(value)
             if not isinstance(value, Tensor | ModuleType | FunctionType | type):
                 self.watch(value, CLASS)
+                self._watch_outline(kind)
             for name, assigned in list(self._strays):
                 self._try_attribute(value, name, assigned)
             if self._reflective:
@@ -297,11 +338,13 @@ class Guards:
             self._let_all_loose([items.default_factory])
 
     def _let_function_loose(self, function: FunctionType) -> None:
-        if not purity.is_trusted(function.__globals__.get("__name__")):
+        if (origin := origins.of_code(function.__code__)) not in TRUSTED:
             self.functions.setdefault(function.__code__, []).append(function)
         elif not purity.is_pure(function) and not hasattr(function, "__wrapped__"):
             self.blame("has state of its own")
         else:  # such as a decorator's, which calls what it closes over
+            if origin is Origin.CORE:
+                self._watch_defaults(function)
             self._let_all_loose(inspect.getclosurevars(function).nonlocals.values())
 
     def _let_class_loose(self, kind: type) -> None:
@@ -312,6 +355,10 @@ class Guards:
         if hasattr(kind, "_fields") and isinstance(new := kind.__new__, FunctionType):
             self.watch(new, ALL)  # a named tuple's constructor is not followed
             self._let_all_loose(new.__defaults__ or ())
+        if origins.of_class(kind) is Origin.CORE:
+            self._watch_defaults(_in_class(kind, "__init__"))
+        self._watch_outline(kind)
+        self._watch_outline(type(kind))
         self._let_all_loose(kind.__bases__)
 
     def _let_builtin_loose(self, function: Any) -> None:
@@ -328,10 +375,9 @@ class Guards:
 
     def enter(self, function: FunctionType) -> None:
         """Guard what a function from outside holds, now that it runs."""
-        if not function.__globals__.get("__name__", "").startswith("needle."):
+        if origins.of_code(function.__code__) not in OURS:
             self.watch(function, ALL)
-        if function.__kwdefaults__:
-            self.watch(function.__kwdefaults__, ALL)
+        self._watch_defaults(function)
         for value in *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values():
             self.found(value)
         for name, cell in zip(
@@ -361,15 +407,23 @@ def _wrapped(value: Any) -> tuple[Any, ...] | None:
 def _is_read_unseen(value: Any) -> bool:
     """Whether its methods read its attributes, but are not followed, as with an np.poly1d."""
     kind = type(value)
-    is_numpys = kind.__module__.startswith("numpy") and purity.is_trusted(kind.__module__)
+    is_numpys = any(origins.of_class(base) is Origin.NUMPY for base in kind.__mro__)
     is_plain = purity.shows_its_state(kind) and not isinstance(value, purity.CONSTANTS)
     return isinstance(value, SimpleNamespace) or (is_numpys and is_plain)
 
 
+def _has_fallback(owner: Any) -> bool:
+    return "__getattr__" in _attributes(owner) or hasattr(type(owner), "__getattr__")
+
+
 def _has_attributes(value: Any) -> bool:
     """Whether `value` may have attributes that a program can change."""
-    if isinstance(value, Tensor | ModuleType | FunctionType):
+    if isinstance(value, FunctionType):
+        return bool(vars(value)) or origins.of_code(value.__code__) not in OURS
+    if isinstance(value, Tensor | ModuleType):
         return True
+    if isinstance(value, type) and origins.is_immutable(value):
+        return False
     kind = value if isinstance(value, type) else type(value)
-    is_fixed = kind.__module__ == "builtins" or purity.is_trusted(kind.__module__)
+    is_fixed = _is_builtin(kind) or origins.of_class(kind) in TRUSTED
     return not is_fixed and purity.shows_its_state(kind)

@@ -2,8 +2,12 @@
 
 import functools
 import math
+import sys
+import traceback
 import warnings
+import weakref
 from collections.abc import Callable
+from itertools import takewhile
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -12,12 +16,13 @@ from needle.autograd.grad_state import GradState
 from needle.autograd.modes import mode
 from needle.backend import Device, devices
 from needle.backend_cpu import native
-from needle.tracing import audit
+from needle.tracing import audit, origins
 from needle.tracing.calls import Arguments, Signature, added_attributes
 from needle.tracing.differentiable import Replayed, is_differentiable
 from needle.tracing.guards import Guards
+from needle.tracing.misses import Misses, Sighting
 from needle.tracing.placing import device_near
-from needle.tracing.reads import Reads
+from needle.tracing.reads import Reads, obstacle
 from needle.tracing.recording import QUIETLY, Recording
 from needle.tracing.replay import DECLINED, Replay, without_graph
 from needle.tracing.variants import ShortCut, Variant
@@ -28,7 +33,8 @@ MAX_FOR_ONE_SIGNATURE = 8  # each call may check them all
 
 # A recording can cost 60 eager calls, so a function has to earn them. It starts with credit for
 # a few, and gets a little more for each call: enough to try again now and then, at a cost of a few
-# percent. A replay earns much more, since it saves time.
+# percent. A replay earns much more, since it saves time. A signature that recurs has credit of its
+# own, as long as all the signatures so far would fit among the recordings.
 FIRST_CREDIT, CREDIT_FOR_A_CALL, CREDIT_FOR_A_REPLAY = 20, 1 / 2000, 1 / 64
 MAX_MISSES = 32  # after this many calls in a row with no replay, it stops looking for a while
 MIN_REST, MAX_REST = 200, 4000  # calls
@@ -37,6 +43,7 @@ MAX_UNSETTLED = 3  # recordings in a row that changed Python's state, before tha
 # Checking this many guarded values costs about as much as an eager call spends on one kernel.
 VALUES_FOR_A_KERNEL, VALUES_FOR_A_CALL = 200, 2000
 
+_IN_A_TRANSFORM = "a transform must see each op; put jit outside it, as in jit(grad(f))"
 _NEED_NO_CONVERTING = {Tensor, int, float, bool, str, type(None)}
 
 P = ParamSpec("P")
@@ -54,8 +61,9 @@ class Jitted(Generic[P, R]):
         self.counts = dict.fromkeys(("recorded", "audited", "replayed", "eager"), 0)
         self._variants: dict[Signature, list[Variant]] = {}
         self._short_cut: ShortCut | None = None
-        self._misses = self._rest_until = self._unsettled = 0
-        self._warned = False
+        self._history = Misses(MAX_RECORDINGS)
+        self._misses = self._rest_until = self._spent = 0
+        self._warned: set[str | None] = set()
         functools.update_wrapper(self, function, updated=())
 
     @overload
@@ -98,6 +106,8 @@ class Jitted(Generic[P, R]):
                 self.counts["replayed"] += 1
                 return result
         if self.counts["eager"] < self._rest_until or mode.every_op:
+            if mode.variables is not None and _IN_A_TRANSFORM not in self._warned:
+                self._warn_of_transform(Arguments(args, kwargs))
             if not kwargs and _NEED_NO_CONVERTING.issuperset(map(type, args)):
                 self.counts["eager"] += 1
                 return self.__wrapped__(*args)
@@ -106,38 +116,50 @@ class Jitted(Generic[P, R]):
             run = self._dispatch
         call, start = Arguments(args, kwargs), writes.tick()
         result = run(call)
-        if mode.grad and not any(isinstance(x, Recording) for x in mode.listeners):
+        if mode.grad and not _is_recording():
             call.part_with_arrays(result, start)
         return result
 
     def _dispatch(self, call: Arguments) -> Any:
         signature = mode.grad, call.signature
         variant = next((x for x in self._variants.get(signature, ()) if x.fits(call.tensors)), None)
-        if variant and variant.replay:
-            if (result := variant.run(call.tensors)) is not DECLINED:
-                self.counts["replayed"] += 1
-                self._misses, self._short_cut = 0, variant.short_cut(call)
-                return result
-        elif (
-            variant is None or variant.recording.refusal is None
-        ) and self._can_afford_to_record():
-            return self._record(call, signature, variant)
-        self._misses, self._short_cut = self._misses + 1, None
+        if variant and variant.replay and (result := variant.run(call.tensors)) is not DECLINED:
+            self.counts["replayed"] += 1
+            self._misses, self._short_cut = 0, variant.short_cut(call)
+            return result
+        seen = self._history.note(call, sum(self.counts.values()))
+        is_settled = variant and (variant.replay or variant.recording.refusal is not None)
+        if not is_settled and self._pay_for_recording(seen):
+            return self._record(call, signature, variant, seen)
+        self._short_cut = None
+        self._misses += bool(is_settled) or not self._history.may_yet_recur(seen)
         if self._misses >= MAX_MISSES:
             self._rest()
             if variant is None:
-                self._warn("its arguments' shapes, or the values that it reads, keep changing")
+                self._warn(self._what_keeps_changing(call, signature))
         return self._run_eagerly(call, variant.device if variant else None)
+
+    def _what_keeps_changing(self, call: Arguments, signature: Signature) -> str:
+        for variant in self._variants.get(signature, ()):
+            if name := variant.changed():
+                return f"`{name}` keeps changing; keep what changes in a tensor, and write to that"
+        return self._history.explain(self.__wrapped__, call) or "its arguments keep changing"
 
     def _rest(self) -> None:
         """Stop looking for a replay, and for longer the more often that has been in vain."""
         eager = self.counts["eager"]
         self._misses, self._rest_until = 0, eager + min(MIN_REST + eager // 2, MAX_REST)
 
-    def _can_afford_to_record(self) -> bool:
+    def _pay_for_recording(self, seen: Sighting) -> bool:
         counts = self.counts
         earned = counts["eager"] * CREDIT_FOR_A_CALL + counts["replayed"] * CREDIT_FOR_A_REPLAY
-        return counts["recorded"] + counts["audited"] < FIRST_CREDIT + earned
+        if seen.recurs and seen.credit:
+            seen.credit -= 1
+        elif self._spent < FIRST_CREDIT + earned:
+            self._spent += 1
+        else:
+            return False
+        return True
 
     def _device_for(self, call: Arguments) -> Device:
         """Where array arguments go: beside the tensor arguments, or else the nearest tensor."""
@@ -153,9 +175,14 @@ class Jitted(Generic[P, R]):
         device = device or self._device_for(call)
         return call.run(self.__wrapped__, call.as_tensors(device), device)
 
-    def _record(self, call: Arguments, signature: Signature, earlier: Variant | None) -> Any:
+    def _record(
+        self, call: Arguments, signature: Signature, earlier: Variant | None, seen: Sighting
+    ) -> Any:
         device = earlier.device if earlier else self._device_for(call)
         if device.plan is None:
+            return self._run_eagerly(call, device)
+        if reason := obstacle():
+            self._warn(reason, is_lasting=False)
             return self._run_eagerly(call, device)
         tensors = call.watch().as_tensors(device)
         recording = Recording(device, tensors)
@@ -176,8 +203,8 @@ class Jitted(Generic[P, R]):
         recording.release()
         self.counts["audited" if earlier else "recorded"] += 1
 
-        self._unsettled = self._unsettled + 1 if changed else 0
-        if self._unsettled >= MAX_UNSETTLED:
+        seen.unsettled = seen.unsettled + 1 if changed else 0
+        if seen.unsettled >= MAX_UNSETTLED:
             self._rest()
             self._warn(
                 recording.refusal or f"it changes `{changed}` on every call; do that outside it"
@@ -192,20 +219,42 @@ class Jitted(Generic[P, R]):
             return result
         return _as_replayed(recording, result)
 
-    def _warn(self, reason: str) -> None:
-        if reason is not QUIETLY and not self._warned:
-            self._warned = True
-            frames = 4 if reason.startswith("its arguments") else 5
-            warnings.warn(f"jit: {self._name()} runs eagerly, since {reason}", stacklevel=frames)
+    def _warn(self, reason: str, is_lasting: bool = True) -> None:
+        """Warn once of the function's own faults, and once of each circumstance of a call."""
+        topic = None if is_lasting else reason
+        if reason is not QUIETLY and topic not in self._warned:
+            self._warned.add(topic)
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            ours = list(takewhile(lambda x: origins.of_code(x.f_code) in origins.OURS, frames))
+            message = f"jit: {self._name()} runs eagerly, since {reason}"
+            warnings.warn(message, stacklevel=len(ours) + 1)
+
+    def _warn_of_transform(self, call: Arguments) -> None:
+        if not _is_recording() and self._device_for(call).plan is not None:
+            self._warn(_IN_A_TRANSFORM, is_lasting=False)
 
     def _remember(self, signature: Signature, variant: Variant, replaced: Variant | None) -> None:
         """The signatures are in order of their last recording, and the oldest go first."""
+        variant.hold_weakly(functools.partial(_forget, weakref.ref(self), signature, id(variant)))
         variants = self._variants.copy()
         others = [x for x in variants.pop(signature, ()) if x is not replaced]
         variants[signature] = [variant, *others][:MAX_FOR_ONE_SIGNATURE]
         while sum(map(len, variants.values())) > MAX_RECORDINGS:
             del variants[next(iter(variants))]
         self._variants = variants
+
+
+def _forget(owner: "weakref.ref[Jitted[..., Any]]", signature: Signature, key: int, _: Any) -> None:
+    """Drop a variant that can never fit again, and with it the weights that it holds."""
+    if (jitted := owner()) is not None:
+        variants = jitted._variants.copy()
+        variants[signature] = [x for x in variants.get(signature, ()) if id(x) != key]
+        jitted._variants = {signature: kept for signature, kept in variants.items() if kept}
+        jitted._short_cut = None
+
+
+def _is_recording() -> bool:
+    return any(isinstance(x, Recording) for x in mode.listeners)
 
 
 def _conclude(

@@ -9,6 +9,8 @@ import functools
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
+from needle.tracing import opcodes
+
 
 class Step(NamedTuple):
     """An attribute, or an item whose key is a constant or the value of a local variable."""
@@ -18,18 +20,14 @@ class Step(NamedTuple):
 
 
 class Path(NamedTuple):
-    scope: Literal["local", "global", "constant", "import", "unknown"]
+    scope: Literal["local", "global", "constant", "import", "unknown", "unsupported"]
     name: Any
     steps: tuple[Step, ...] = ()
     assigned: bool = False  # whether the line writes there, and does not read
     # The global that is called with this path as its first argument, as in `len(self.items)`.
     passed_to: str | None = None
     spelling: str = ""
-
-
-_LOCALS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")
-_FILLERS = ("EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL", "NOT_TAKEN")
+    is_late: bool = False  # whether its line may have changed a container before it is read
 
 
 class _Instruction(NamedTuple):
@@ -46,7 +44,7 @@ def _instructions(code: CodeType) -> list[_Instruction]:
     for x in dis.get_instructions(code):
         is_target |= x.is_jump_target
         name, line = x.opname.replace("_BORROW", ""), x.positions and x.positions.lineno
-        if name in _FILLERS:
+        if name in opcodes.FILLERS:
             continue
         if name == "LOAD_ATTR" and not is_target and result[-1][:2] == ("COPY", 1):
             is_target = result.pop().is_target  # `a.b += 1` reads just what `a.b` does
@@ -57,21 +55,24 @@ def _instructions(code: CodeType) -> list[_Instruction]:
             parts = [("BINARY_SUBSCR", None)]
         elif name == "LOAD_SMALL_INT":
             parts = [("LOAD_CONST", x.argval)]
+        elif name == "IMPORT_NAME":  # which comes after its level, and the names that it takes
+            parts = [(name, "." * result[-2].value + x.argval)]
         for name, value in parts:
             result.append(_Instruction(name, value, line, is_target))
             is_target = False
     return result
 
 
-def _start(x: _Instruction, rebound: set[str]) -> Path | None:
-    """A local that the line itself assigns, as a loop does, has no value yet when it begins."""
-    if x.name.startswith(_LOCALS):
-        return Path("unknown" if x.value in rebound else "local", x.value)
-    if x.name in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"):
+def _start(x: _Instruction) -> Path | None:
+    if x.name not in opcodes.KNOWN:
+        return Path("unsupported", x.name)
+    if x.name in opcodes.LOCALS:
+        return Path("local", x.value)
+    if x.name in opcodes.GLOBALS:
         return Path("global", x.value, assigned=not x.name.startswith("LOAD"))
     if x.name == "IMPORT_NAME":
         return Path("import", x.value)
-    if x.name in (*_ATTRIBUTES, "IMPORT_FROM", "LOAD_SUPER_ATTR"):
+    if x.name in (*opcodes.ATTRIBUTES, "IMPORT_FROM", "LOAD_SUPER_ATTR"):
         return Path("unknown", None, (Step("attribute", x.value),))
     if x.name == "MATCH_CLASS":  # which reads attributes by name
         return Path("constant", getattr)
@@ -84,7 +85,7 @@ def _follow(path: Path, rest: list[_Instruction], rebound: set[str]) -> tuple[Pa
     while not path.assigned and taken < len(rest) and not rest[taken].is_target:
         x, after = rest[taken], rest[taken + 1 : taken + 2]
         is_key = after and after[0].name == "BINARY_SUBSCR" and not after[0].is_target
-        if x.name in _ATTRIBUTES:
+        if x.name in opcodes.ATTRIBUTES:
             step, taken = Step("attribute", x.value), taken + 1
         elif is_key and path.scope != "unknown" and x.name == "LOAD_CONST":
             step, taken = Step("item", x.value), taken + 2
@@ -112,25 +113,39 @@ def paths_by_line(code: CodeType, filename: str) -> dict[int | None, list[Path]]
     instructions = _instructions(code)
     rebound: dict[int | None, set[str]] = {x.line: set() for x in instructions}
     for x in instructions:
-        if x.name.startswith(("STORE_FAST", "STORE_DEREF")):
+        if x.name in ("STORE_FAST", "STORE_DEREF"):
             rebound[x.line].add(x.value)
 
     paths: dict[int | None, list[Path]] = {line: [] for line in rebound}
+    # What each line has done so far: the globals and attributes it assigned, and whether it has
+    # made a call or assigned to an item.
+    assigned: dict[int | None, set[str]] = {line: set() for line in rebound}
+    acting: set[int | None] = set()
     i, callee = 0, None
     while i < len(instructions):
         x, i = instructions[i], i + 1
-        if (path := _start(x, rebound[x.line])) is None:
+        if (path := _start(x)) is None:
+            if x.name in (*opcodes.CALLS, "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
+                acting.add(x.line)
             callee = None
             continue
         path, taken = _follow(path, instructions[i : i + 32], rebound[x.line])
         i += taken
+        path = path._replace(spelling=_spelled(path), is_late=x.line in acting)
+        names = [path.name, *(key for kind, key in path.steps if kind == "attribute")]
+        # What the line itself assigns, as a loop does, was not yet there when it began.
+        is_rebound = path.scope == "local" and path.name in rebound[x.line]
+        if may_differ := is_rebound or not assigned[x.line].isdisjoint(names):
+            paths[x.line].append(path._replace(scope="unknown"))
+        if path.assigned:
+            assigned[x.line].add(names[-1])
         following = instructions[i : i + 2]
         is_plain = not any(y.is_target for y in (x, *following[:1]))
-        if callee and is_plain and path.scope != "unknown":
+        if callee and is_plain and path.scope != "unknown" and not may_differ:
             on_this_line = paths[x.line][-1:] == [callee]
             if on_this_line and following[0].name == "CALL" and following[0].value == 1:
                 paths[x.line].pop()
                 path = path._replace(passed_to=callee.name)
-        paths[x.line].append(path := path._replace(spelling=_spelled(path)))
+        paths[x.line].append(path)
         callee = path if path.scope == "global" and not (path.steps or path.passed_to) else None
     return paths

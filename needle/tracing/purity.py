@@ -5,29 +5,26 @@ import functools
 import inspect
 import operator
 import re
-import sys
 import types
 import typing
+import weakref
 from typing import Any
 
 import numpy as np
 
-# Code that is not followed line by line. It reads nothing but its arguments, or else tells the
-# recording. needle's layers, optimizers and data are followed, like any user's code.
-_TRUSTED = re.compile(
-    r"(needle\.(autograd|backend\w*|fusion|ops|tracing|transforms|utils|init|debug\.profiler)"
-    r"|needle\.optim\.moves|numpy|abc|typing|namedtuple_\w+)(\.|$)"
-)
+from needle.tracing import origins
+from needle.tracing.origins import TRUSTED, Origin
+
 _PURE_MODULES = {
     "builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools",
     "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "types", "copy",
 }  # fmt: skip
-# The exceptions, in those two kinds of module.
+# The exceptions, in those modules of Python's and in trusted code.
 _IMPURE = {
     "id", "print", "input", "open", "eval", "exec", "globals", "locals", "breakpoint", "__import__",
     "manual_seed", "get_rng_state", "set_rng_state", "set_num_threads", "get_num_threads",
     "load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "save", "savetxt", "savez",
-    "savez_compressed", "empty", "empty_like", "seterr", "datetime64", "profile", "Profile",
+    "savez_compressed", "empty", "empty_like", "seterr", "datetime64",
 }  # fmt: skip
 
 NUMPY_FUNCTIONS = np.ufunc, type(np.sum)
@@ -59,22 +56,10 @@ _TRANSPARENT = {
     object, types.SimpleNamespace, typing.Generic, collections.OrderedDict, collections.defaultdict,
     *CONSTANTS, *CONTAINERS, bool,
 }  # fmt: skip
+_WEAK = {weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet, weakref.finalize}
+_PYTHONS_TYPES = {x for x in vars(types).values() if isinstance(x, type)}
 _IN_C = types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType
 _FIELD = type(vars(collections.namedtuple("Record", "field"))["field"])  # of any named tuple
-
-
-@functools.lru_cache(maxsize=4096)
-def is_trusted(module: str | None) -> bool:
-    return bool(module and _TRUSTED.match(module) and not module.startswith("numpy.random"))
-
-
-@functools.lru_cache(maxsize=4096)
-def is_standard(module: str | None) -> bool:
-    """Whether a module comes with Python, and is not a user's own of the same name."""
-    package = (module or "").partition(".")[0]
-    path = getattr(sys.modules.get(package), "__file__", None)
-    home = types.__file__.removesuffix("types.py")
-    return package in sys.stdlib_module_names and (not path or path.startswith(home))
 
 
 def is_in_c(function: Any) -> bool:
@@ -94,12 +79,12 @@ def shows_its_state(kind: type) -> bool:
 
     A class that is written in C can keep more, as a random generator, an iterator or a file does.
     """
-    return kind.__module__ not in ("weakref", "_weakrefset") and _hide_nothing(kind.__mro__)
+    return _hide_nothing(kind.__mro__)
 
 
 @functools.lru_cache(maxsize=1024)
 def _hide_nothing(bases: tuple[type, ...]) -> bool:
-    return all(
+    return _WEAK.isdisjoint(bases) and all(
         base in _TRANSPARENT
         or issubclass(base, BaseException | np.generic | np.dtype)
         or not any(isinstance(x, _IN_C) and _owner(x) is base for x in vars(base).values())
@@ -109,9 +94,16 @@ def _hide_nothing(bases: tuple[type, ...]) -> bool:
 
 def is_pure(function: Any) -> bool:
     """For a function or a class whose code is not followed: whether only its arguments count."""
-    if type(function) is _FIELD:
+    if type(function) is _FIELD or isinstance(function, np.ufunc):
         return True
+    if getattr(function, "__name__", None) in _IMPURE:
+        return False
+    if isinstance(function, types.FunctionType):
+        return origins.of_code(function.__code__) in TRUSTED
     owner = getattr(function, "__objclass__", function)
-    module = "numpy" if isinstance(function, np.ufunc) else getattr(owner, "__module__", None)
-    listed = module in _PURE_MODULES or is_trusted(module)
-    return listed and getattr(function, "__name__", None) not in _IMPURE
+    if isinstance(owner, type) and owner in _PYTHONS_TYPES:
+        return True
+    if (module := origins.module_of(owner)) is None:
+        return False
+    origin = origins.of_module(module)
+    return origin in TRUSTED or (origin is Origin.STANDARD and module.__name__ in _PURE_MODULES)

@@ -1,17 +1,46 @@
 """Follows a call's Python line by line, and has each thing that a line looks up guarded."""
 
-import builtins
+import functools
 import gc
+import importlib.util
+import inspect
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from needle.tracing import purity
+from needle.autograd.modes import mode
+from needle.tracing import opcodes, origins
 from needle.tracing.guards import UNKNOWN, Guards
+from needle.tracing.origins import OURS, TRUSTED, Origin
 from needle.tracing.paths import Path, paths_by_line
+
+_CACHED = type(functools.cache(len))
+_IMPORTER = importlib.util.module_from_spec.__code__.co_filename
+
+
+def obstacle() -> str | None:
+    """Why no call can be followed just now, if so."""
+    if not opcodes.is_tested_python():
+        return f"it has not been tested on Python {sys.version.split()[0]}; use another, or upgrade"
+    events: list[str] = []
+
+    def hook(frame: FrameType, event: str, argument: Any) -> Any:
+        events.append(event)
+        return hook
+
+    previous = sys.gettrace()
+    try:
+        sys.settrace(hook)
+        (lambda: None)()
+    finally:
+        sys.settrace(previous)
+    if "line" not in events:
+        return "Python has suspended tracing, as at a debugger's prompt; later calls may replay"
+    return None
 
 
 def _functions_in(member: Any) -> Iterator[FunctionType]:
@@ -27,9 +56,20 @@ def _functions_in(member: Any) -> Iterator[FunctionType]:
         yield from _functions_in(getattr(member, "__wrapped__", None))
 
 
-def _stays_put(scope: dict[str, Any]) -> bool:
-    """Whether these are the globals of needle's layers or optimizers, which no program changes."""
-    return str(scope.get("__name__")).startswith(("needle.nn", "needle.optim"))
+def _stays_put(frame: FrameType) -> bool:
+    return origins.of_code(frame.f_code) is Origin.LAYERS
+
+
+def _is_called_by_followed_code(frame: FrameType) -> bool:
+    return frame.f_back is not None and frame.f_back.f_trace is not None
+
+
+def _shadowed(code: CodeType) -> set[str]:
+    """The names that are both an inlined comprehension's and an enclosing function's.
+
+    `f_locals` has only one of the two, and Python 3.12 would then write that one back to both.
+    """
+    return set(code.co_freevars).intersection(code.co_varnames)
 
 
 class Reads:
@@ -39,35 +79,52 @@ class Reads:
         self._entered: set[int] = set()  # functions, by their ids
         self._methods: set[tuple[int, type]] = set()
         self._inner: set[int] = set()  # the code of functions that the call itself may define
+        # Those of needle's tools that are listening, such as the profiler, change no result.
+        kinds = (type(x) for x in mode.listeners)
+        self._tools = {inspect.getfile(x) for x in kinds if origins.of_class(x) in OURS}
 
     def follow(self, function: Callable[[], Any], roots: list[Any]) -> Any:
         """Run `function`, which gets all its state from `roots`. A debugger misses this call."""
         for root in roots:
             self.guards.let_loose(self.guards.found(root))
-        previous, collects = sys.gettrace(), gc.isenabled()
+        hook, previous, collects = self._on_call, sys.gettrace(), gc.isenabled()
         try:
             gc.disable()  # which would run others' code in the middle of the call
-            sys.settrace(self._on_call)
+            sys.settrace(hook)
             return function()
         finally:
-            sys.settrace(previous)
+            if (current := sys.gettrace()) is not hook:
+                self.guards.spelling = "sys.settrace"
+                self.guards.blame("replaced the hook by which jit follows the call")
+            if current is hook or current is None:  # or else a debugger has started, and stays
+                sys.settrace(previous)
             if collects:
                 gc.enable()
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        module = frame.f_globals.get("__name__")
-        if purity.is_trusted(module) or self.guards.culprit or self._importing or self._is_paused():
+        code, guards = frame.f_code, self.guards
+        origin = origins.of_file(file := code.co_filename)
+        if origin in TRUSTED or guards.culprit or self._importing or self._is_paused():
             return None
-        if module == "importlib._bootstrap":  # a module's code runs once, and not in later calls
+        if frame.f_globals.get("_tuple_new") is tuple.__new__ and code.co_name == "<lambda>":
+            return None  # a named tuple's constructor
+        if file == _IMPORTER:  # a module's code runs once, and not in later calls
             self._importing = True
             return self._on_import
-        code, guards = frame.f_code, self.guards
-        if code.co_name == "__setattr__" and _stays_put(frame.f_globals):
+        if code.co_name == "__setattr__" and origin is Origin.LAYERS:
             return None  # the line that assigns has guarded the attribute
-        if purity.is_standard(module) and code not in guards.functions:
-            is_asked_for = frame.f_back is not None and frame.f_back.f_trace is not None
-            if not is_asked_for or module == "weakref":  # a finalizer can start anywhere
+        if (origin is Origin.STANDARD or file in self._tools) and code not in guards.functions:
+            is_finalizer = file == weakref.__file__  # which can start anywhere
+            if is_finalizer or not _is_called_by_followed_code(frame):
                 return None
+        if shadowed := _shadowed(code):
+            guards.spelling = shadowed.pop()
+            guards.blame("is both a comprehension's variable and a closure's")
+            return None
+        if type(frame.f_globals) is not dict:
+            guards.spelling = code.co_qualname
+            guards.blame("has globals that are no plain dict")
+            return None
         if not self._enter(frame) and id(code) not in self._inner:
             guards.spelling = code.co_qualname
             guards.blame("was called in a way that jit cannot follow")
@@ -107,29 +164,43 @@ class Reads:
         for base, name in itertools.chain(by_its_name, by_any_name):
             member = vars(base)[name]
             if any(function.__code__ is code for function in _functions_in(member)):
-                guards.watch(kind, name)
+                guards.watch_member(kind, name)
                 if getattr(kind, name, None) is not member:  # it may be reached by super()
-                    guards.watch(base, name)
+                    guards.watch_member(base, name)
                 for function in _functions_in(member):
                     guards.let_loose(guards.found(function))
                 return
 
     def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if event == "line" and not self.guards.culprit:
-            code, variables = frame.f_code, frame.f_locals
-            for path in paths_by_line(code, code.co_filename).get(frame.f_lineno, ()):
-                self._look_up(path, frame, variables)
+        if self.guards.culprit:
+            return self._on_line
+        if event == "line":
+            self._look_up_line(frame)
+        elif event == "return":  # this call may have changed where the rest of the line leads
+            caller = frame.f_back
+            while caller is not None and caller.f_trace != self._on_line:
+                caller = caller.f_back
+            if caller is not None and not _stays_put(frame):
+                self._look_up_line(caller)
+        elif issubclass(argument[0], AttributeError):  # the attribute may be added later
+            self.guards.spelling = frame.f_code.co_qualname
+            self.guards.reflect(UNKNOWN)
         return self._on_line
 
+    def _look_up_line(self, frame: FrameType) -> None:
+        code, variables = frame.f_code, frame.f_locals
+        for path in paths_by_line(code, code.co_filename).get(frame.f_lineno, ()):
+            self._look_up(path, frame, variables)
+
     def _global(self, name: str, frame: FrameType) -> Any:
-        scope = frame.f_globals
-        if _stays_put(scope):
-            if name == "id" or isinstance(scope.get(name), ContextVar):  # they only find cycles
-                return UNKNOWN
-            value = self.guards.found(scope.get(name, UNKNOWN))
-        else:
-            value = self.guards.entry(scope, name)
-        return self.guards.found(getattr(builtins, name, UNKNOWN)) if value is UNKNOWN else value
+        guards = self.guards
+        if not _stays_put(frame):
+            value = guards.entry(frame.f_globals, name)
+            return guards.entry(frame.f_builtins, name) if value is UNKNOWN else value
+        value = frame.f_globals.get(name, frame.f_builtins.get(name, UNKNOWN))
+        if value is id or isinstance(value, ContextVar):  # they only find cycles
+            return UNKNOWN
+        return guards.found(value.__wrapped__ if type(value) is _CACHED else value)
 
     def _look_up(self, path: Path, frame: FrameType, variables: Any) -> None:
         guards = self.guards
@@ -139,8 +210,12 @@ class Reads:
         elif path.scope == "global":
             value = self._global(path.name, frame)
         elif path.scope == "import":
-            value = guards.found(sys.modules.get(path.name, UNKNOWN))
-            guards.let_loose(guards.found(sys.modules.get(path.name.partition(".")[0])))
+            name = importlib.util.resolve_name(path.name, frame.f_globals.get("__package__") or "?")
+            value = guards.entry(sys.modules, name)
+            guards.let_loose(guards.found(sys.modules.get(name.partition(".")[0])))
+        elif path.scope == "unsupported":
+            guards.spelling = frame.f_code.co_qualname
+            return guards.blame(f"has the instruction {path.name}, which jit does not know")
         else:
             value = guards.found(path.name) if path.scope == "constant" else UNKNOWN
 
@@ -151,12 +226,14 @@ class Reads:
             if value is UNKNOWN:
                 if kind == "attribute":
                     guards.stray_attribute(key, is_assigned)
-            elif type(value) is ModuleType and _stays_put(frame.f_globals):
+            elif type(value) is ModuleType and _stays_put(frame):
                 value = guards.found(getattr(value, key, UNKNOWN))
             elif kind == "attribute":
                 value = guards.attribute(value, key)
             else:
                 value = guards.item(value, key)
+                if path.is_late:  # so that another item may be there by now, as after `pop()`
+                    self._look_up(path._replace(scope="unknown", steps=path.steps[i:]), frame, {})
 
         callee = self._global(path.passed_to, frame) if path.passed_to else None
         if callee is len:

@@ -86,6 +86,7 @@ class Recording(Trace):
         """Let go of the call's arguments and tensors."""
         self._aliases, self._positions, self._old_arrays = {}, {}, {}
         self._found, self._written, self._left_to_callback = {}, {}, set()
+        self._roots = {}  # numpy will not resize an array that has a weak reference
 
     # What the core tells it
 
@@ -158,20 +159,30 @@ class Recording(Trace):
         def heard(*args: Any) -> Any:
             if self.in_callback:
                 return kernel(*args)
-            if device.name != self.device.name:
-                self._change_device(devices.device(device.name))
-            self._ran_kernels = True
-            if self.refusal is not None:
-                return kernel(*args)
-            if name == "empty":
-                self.add_buffer(array := kernel(*args))
-                return array
-            if name == "call":
-                return self._hear_callback(kernel, *args)
-            self.add_call(name, args)
-            return kernel(*args)
+            try:
+                return self._hear(device, name, kernel, args)
+            except Exception as error:  # the refusal only counts if the function goes on
+                self.refuse(
+                    f"it catches an error that depends on a tensor's values ({error!r}); "
+                    "use `where`, or check outside"
+                )
+                raise
 
         return heard
+
+    def _hear(self, device: Device, name: str, kernel: Kernel, args: tuple[Any, ...]) -> Any:
+        if device.name != self.device.name:
+            self._change_device(devices.device(device.name))
+        self._ran_kernels = True
+        if self.refusal is not None:
+            return kernel(*args)
+        if name == "empty":
+            self.add_buffer(array := kernel(*args))
+            return array
+        if name == "call":
+            return self._hear_callback(kernel, *args)
+        self.add_call(name, args)
+        return kernel(*args)
 
     def _change_device(self, device: Device) -> None:
         """The first kernel decides, so a step may begin by moving its batch to another device."""

@@ -12,6 +12,8 @@ from needle.autograd.tensor import wrap
 from needle.backend import Array
 from needle.backend.steps import Ref
 from needle.fusion.compiled import Compiled
+from needle.fusion.pruning import new_checks
+from needle.fusion.trace import written
 from needle.tracing.outcomes import (
     Effect,
     Given,
@@ -59,6 +61,14 @@ def _is_constant(effect: Effect) -> bool:
     return isinstance(effect.owner, Tensor) and type(effect.value) not in (MadeGrad, Ref)
 
 
+def _fails_cleanly(recording: Recording) -> bool:
+    """Whether a replay that raises has run no Python, and written to no memory from outside."""
+    calls, checks = recording.calls, new_checks(recording.calls)
+    risky = calls[: max((i + 1 for i, call in enumerate(calls) if id(call) in checks), default=0)]
+    runs_python = any(call.kernel == "call" for call in risky)
+    return not runs_python and written(risky).isdisjoint(recording.given_buffers())
+
+
 class Replay(Compiled):
     """A recording's program, and what the call does besides: its effects and its result."""
 
@@ -69,7 +79,7 @@ class Replay(Compiled):
         self.effects = [x for x in recording.effects if not _is_constant(x)]
         count = sum(type(x.owner) is int and not x.of_grad for x in recording.inputs)
         self.given, self.others = recording.inputs[:count], recording.inputs[count:]
-        self.stepped = recording.stepped
+        self.stepped, self.fails_cleanly = recording.stepped, _fails_cleanly(recording)
         inputs = [x.layout.buffer for x in recording.inputs]
         visible = [*descriptions(self.result), *(effect.value for effect in self.effects)]
         super().__init__(recording, inputs, [ref for value in visible for ref in _refs(value)])
@@ -81,6 +91,7 @@ class Replay(Compiled):
 
     def run(self, arguments: Sequence[Any], batches: tuple[Array, ...] | None = None) -> Any:
         """Return DECLINED, having done nothing, if a layout differs or written memory overlaps.
+        It also does so at a bad index, if it can: the function itself may catch that error.
 
         `batches` are given in a steady state, where the last run's constant effects still stand.
         """
@@ -94,23 +105,39 @@ class Replay(Compiled):
             arrays += tuple(starmap(self.device.empty, self.allocations))
 
         seconds: list[float] | None = [] if mode.listeners else None
-        ran = True  # if it raises, it may have run in part
+        ran = None
         try:
-            ran = self.program(arrays, seconds)
-        finally:
-            if ran:
-                self.stamp.renew()
-                for slot in self.written_inputs:
-                    writes.note_write(arrays[slot], self.device)
-        if not ran:
-            return DECLINED
+            # After a plain call, a waiting Ctrl-C would be raised before `ran` is assigned.
+            (ran,) = map(self.program, (arrays,), (seconds,))
+            if not ran:
+                return DECLINED
+            self._apply_effects(arrays, arguments, batches is not None)
+        except BaseException as error:
+            if ran:  # the weights have moved, so the rest must follow
+                self._apply_effects(arrays, arguments, batches is not None)
+            elif self.fails_cleanly and isinstance(error, IndexError):
+                return DECLINED
+            else:
+                self._date_writes(arrays)
+            raise
         if seconds:
             for listener in mode.listeners:
                 listener.timed(zip(self.names, seconds, strict=True))
+        return None if self.result is None else self._make(self.result, arrays, arguments)
 
+    def _date_writes(self, arrays: Sequence[Array]) -> None:
+        self.stamp.renew()
+        for slot in self.written_inputs:
+            writes.note_write(arrays[slot], self.device)
+
+    def _apply_effects(
+        self, arrays: Sequence[Array], arguments: Sequence[Any], is_steady: bool
+    ) -> None:
+        """Doing this twice is the same as doing it once."""
+        self._date_writes(arrays)
         if self.stepped:
             history.last_step = self.stamp.time
-        for owner, field, value in self.constant_effects if batches is None else ():
+        for owner, field, value in () if is_steady else self.constant_effects:
             setattr(owner, field, value)
         for owner, field, value in self.effects:
             value = self._make(value, arrays, arguments)
@@ -118,7 +145,6 @@ class Replay(Compiled):
                 writes.note_write(value, self.device)
             if isinstance(target := tensor_of(owner, arguments), Tensor):  # and not an array
                 setattr(target, field, value)
-        return None if self.result is None else self._make(self.result, arrays, arguments)
 
     def _make(self, value: Any, arrays: Sequence[Array], arguments: Sequence[Any]) -> Any:
         if type(value) is Made:

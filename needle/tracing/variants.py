@@ -1,16 +1,19 @@
 """One recording of a jitted function, with the state in which it holds."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import starmap
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from needle.autograd import Tensor, grad_state
 from needle.autograd.modes import mode
 from needle.backend import Array, Device
 from needle.backend_cpu import native
+from needle.tracing import origins
 from needle.tracing.calls import Arguments
 from needle.tracing.differentiable import Replayed
-from needle.tracing.guards import ATTRIBUTES, TENSOR_FIELDS, Guards
+from needle.tracing.guards import ATTRIBUTES, CLASS, TENSOR_FIELDS, Guards
 from needle.tracing.outcomes import MadeGrad, grad_status, tensor_of
 from needle.tracing.recording import QUIETLY, Recording
 from needle.tracing.replay import DECLINED, Replay
@@ -33,6 +36,15 @@ class Terms(NamedTuple):
 ShortCut = tuple[Terms, Callable[..., Any]]  # the second takes the arguments, and their arrays
 
 
+def _is_programs_own(value: Any) -> bool:
+    """A function, or an object such as a model. A replay needs tensors, and so must hold them."""
+    kind = type(value)
+    if kind is FunctionType:
+        return True
+    is_instance = not (origins.is_immutable(kind) or issubclass(kind, Tensor | type))
+    return is_instance and bool(kind.__weakrefoffset__)
+
+
 class Variant:
     def __init__(
         self,
@@ -44,13 +56,16 @@ class Variant:
     ) -> None:
         self.recording, self.node = recording, node
         self.device = device  # where array arguments go
-        self.others = call.others  # holding them keeps their ids taken
         self.replay: Replay | None = None
         self.known = set(guards.tensors.values())
         self._known_ids = {id(x) for tensor in self.known for x in (tensor, tensor._array)}
         self._shared = self._shared_among(call.tensors)
 
         snapshots = [*guards.snapshots.values(), *recording.borrowed.snapshots()]
+        self._names = [*guards.names.values()]
+        # The signature has only their ids, which another object may come to have.
+        unguarded = (x for x in call.others if (id(x), CLASS) not in guards.snapshots)
+        snapshots += [native.snapshot(x, CLASS) for x in unguarded]
         for tensor in self.known:
             # Moving a module to another device replaces its arrays too.
             by_array = recording.refusal is None and not recording.replaces_array_of(tensor)
@@ -60,6 +75,17 @@ class Variant:
         changes = {x.owner: x.value for x in recording.effects if x.field == "_grad_state"}
         self._with_grads = {*recording.grads, *changes}
         self._accumulates = MadeGrad in map(type, changes.values())
+
+    def hold_weakly(self, on_death: Callable[[Any], None]) -> None:
+        """Let the program free the models and other objects that are guarded."""
+        found = {id(x): x for snapshot in self.snapshots for x in snapshot if _is_programs_own(x)}
+        weak = {key: weakref.ref(x, on_death) for key, x in found.items()}
+        self.snapshots = tuple(tuple(weak.get(id(x), x) for x in row) for row in self.snapshots)
+
+    def changed(self) -> str | None:
+        """The spelling of a place that no longer holds what it did."""
+        pairs = zip(self._names, self.snapshots, strict=False)
+        return next((name for name, snapshot in pairs if not native.unchanged((snapshot,))), None)
 
     def _shared_among(self, tensors: Sequence[Any]) -> list[int]:
         """The arguments that the function also reads from elsewhere, and so cannot tell apart."""

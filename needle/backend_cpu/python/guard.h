@@ -26,7 +26,16 @@ inline bool are_equal(PyObject* a, PyObject* b) {
          PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
-inline bool same(PyObject* a, PyObject* b) { return a == b || are_equal(a, b); }
+// A snapshot may hold a weak reference in an object's place. This is null once that object is gone.
+[[gnu::always_inline]] inline PyObject* referent(PyObject* held) {
+  if (!PyWeakref_CheckRefExact(held)) return held;
+  PyObject* object = reinterpret_cast<PyWeakReference*>(held)->wr_object;
+  return object != Py_None && Py_REFCNT(object) > 0 ? object : nullptr;
+}
+
+inline bool same(PyObject* now, PyObject* held) {
+  return now == held || now == referent(held) || are_equal(now, held);
+}
 
 // Takes over the result of a look-up, which is null if that failed: a place may well be empty.
 [[gnu::always_inline]] inline py::object if_found(PyObject* result) {
@@ -43,8 +52,8 @@ template <class F>
   for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) f(key), f(value);
 }
 
-// A dict's keys and values, a function's code and defaults, a cell's value, an array's bytes, or
-// the items of anything else.
+// A dict's keys and values, a function's code and defaults, a cell's value, an array's bytes and
+// layout, or the items of anything else.
 template <class F>
 [[gnu::always_inline]] inline void each_item(PyObject* owner, F f) {
   if (PyList_Check(owner)) {
@@ -59,17 +68,14 @@ template <class F>
     if (PyCell_GET(owner)) f(PyCell_GET(owner));
   } else if (PyObject_CheckBuffer(owner)) {
     if (const auto bytes = if_found(PyObject_CallMethod(owner, "tobytes", nullptr))) f(bytes.ptr());
+    static PyObject* const layout[] = {PyUnicode_InternFromString("shape"),
+                                       PyUnicode_InternFromString("strides"),
+                                       PyUnicode_InternFromString("dtype")};
+    for (PyObject* name : layout)
+      if (const auto value = if_found(PyObject_GetAttr(owner, name))) f(value.ptr());
   } else {
     for (py::handle item : py::iter(owner)) f(item.ptr());
   }
-}
-
-// Python's own caches rest on this tag, which it drops at any change to a class or its bases, and
-// draws anew at the next look-up. Should it run out of tags, this gives what equals nothing.
-inline py::object version_of(PyTypeObject* type) {
-  static PyObject* const any_name = PyUnicode_InternFromString("__init__");
-  _PyType_Lookup(type, any_name);
-  return type->tp_version_tag ? py::object(py::int_(type->tp_version_tag)) : py::list();
 }
 
 // What `name` stands for in `owner`, or null: an attribute for a string, an item for (key,), and
@@ -81,8 +87,6 @@ inline py::object version_of(PyTypeObject* type) {
     return if_found(Py_XNewRef(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(owner), name)));
   }
   if (name == Py_Ellipsis) return py::int_(py::len(owner));
-  if (name == Py_NotImplemented && PyType_Check(owner))
-    return version_of(reinterpret_cast<PyTypeObject*>(owner));
   if (!PyTuple_Check(name) || PyTuple_GET_SIZE(name) != 1) throw py::type_error("not a name");
   PyObject* key = PyTuple_GET_ITEM(name, 0);
   if (!PyDict_Check(owner)) return if_found(PyObject_GetItem(owner, key));
@@ -103,18 +107,73 @@ template <class F>
   }
 }
 
+inline bool names_members(PyObject* owner, PyObject* name) {
+  return (name == Py_NotImplemented || name == reinterpret_cast<PyObject*>(&PyBaseObject_Type)) &&
+         PyType_Check(owner);
+}
+
+inline bool is_special(PyObject* name) {
+  return PyUnicode_Check(name) && PyUnicode_GET_LENGTH(name) > 4 &&
+         PyUnicode_READ_CHAR(name, 0) == '_' && PyUnicode_READ_CHAR(name, 1) == '_';
+}
+
+// Lists the version tag of a class, and then the names in it and in its bases, with the values of
+// all of them or else of the special methods. Python drops the tag at any change to these classes,
+// and draws another at the next look-up. It is 0 if Python has run out of tags.
+inline py::list members(PyObject* owner, PyObject* name) {
+  static PyObject* const any_name = PyUnicode_InternFromString("__init__");
+  auto* type = reinterpret_cast<PyTypeObject*>(owner);
+  _PyType_Lookup(type, any_name);
+  py::list found;
+  found.append(type->tp_version_tag);
+  for (PyObject* item : items(type->tp_mro)) {
+    found.append(py::handle(item));
+    auto* base = reinterpret_cast<PyTypeObject*>(item);
+    if (PyType_HasFeature(base, Py_TPFLAGS_IMMUTABLETYPE)) continue;
+    for (const auto [key, value] : py::reinterpret_borrow<py::dict>(base->tp_dict)) {
+      const bool special = is_special(key.ptr());
+      // Python fills in caches such as __slotnames__ when an instance is first copied.
+      if (special && (PyList_Check(value.ptr()) || PyDict_Check(value.ptr()))) continue;
+      found.append(key);
+      if (special || name == Py_NotImplemented) found.append(value);
+    }
+  }
+  return found;
+}
+
+// Only a new tag makes this compare the members. If they are the same, `held` takes that tag.
+inline bool members_hold(PyObject* owner, PyObject* name, Arguments values) {
+  if (values.size() != 1 || !PyList_Check(values[0]) || !PyList_GET_SIZE(values[0]))
+    throw py::type_error("not a snapshot");
+  PyObject* held = values[0];
+  const unsigned long tag = reinterpret_cast<PyTypeObject*>(owner)->tp_version_tag;
+  if (tag && tag == py::handle(PyList_GET_ITEM(held, 0)).cast<unsigned long>()) return true;
+  const py::list now = members(owner, name);
+  if (PyList_GET_SIZE(now.ptr()) != PyList_GET_SIZE(held)) return false;
+  for (Py_ssize_t i = 1; i < PyList_GET_SIZE(held); ++i)
+    if (!same(PyList_GET_ITEM(now.ptr(), i), PyList_GET_ITEM(held, i))) return false;
+  py::reinterpret_borrow<py::list>(held)[0] = now[0];
+  return true;
+}
+
 // Returns (owner, name, *values).
 inline py::tuple snapshot(const py::object& owner, const py::object& name) {
+  if (names_members(owner.ptr(), name.ptr()))
+    return py::make_tuple(owner, name, members(owner.ptr(), name.ptr()));
   py::list fields;
   fields.append(owner), fields.append(name);
-  each_value(owner.ptr(), name.ptr(), [&](PyObject* value) { fields.append(py::handle(value)); });
+  if (const auto object = py::reinterpret_borrow<py::object>(referent(owner.ptr())))
+    each_value(object.ptr(), name.ptr(), [&](PyObject* x) { fields.append(py::handle(x)); });
   return py::tuple(fields);
 }
 
-[[gnu::always_inline]] inline bool holds(PyObject* owner, PyObject* name, Arguments values) {
+[[gnu::always_inline]] inline bool holds(PyObject* held, PyObject* name, Arguments values) {
+  const auto owner = py::reinterpret_borrow<py::object>(referent(held));
+  if (!owner) return false;
+  if (names_members(owner.ptr(), name)) return members_hold(owner.ptr(), name, values);
   std::size_t count = 0;
   bool equal = true;
-  each_value(owner, name, [&](PyObject* now) __attribute__((always_inline)) {
+  each_value(owner.ptr(), name, [&](PyObject* now) __attribute__((always_inline)) {
     equal = equal && count < values.size() && same(now, values[count++]);
   });
   return equal && count == values.size();
