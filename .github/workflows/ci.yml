@@ -9,7 +9,10 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          # The last is the default. scripts/pythons runs jit's tests on the other.
+          python-version: |
+            3.15
+            3.11
       - name: Install PyTorch for the CPU, since the usual build brings gigabytes of CUDA
         run: |
           python -m venv .venv
