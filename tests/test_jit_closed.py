@@ -145,6 +145,13 @@ def test_a_made_dataclass_is_followed():
     follows(lambda x: x * kind().k, lambda: setattr(kind.__init__, "__defaults__", (2.0,)))
 
 
+def test_a_slot_is_followed_however_it_is_reached():
+    kind = dataclasses.make_dataclass("Config", [("k", float, 1.0)], slots=True)
+    config = kind()
+    for read in lambda: kind().k + config.k, lambda: kind.k.__get__(config):
+        follows(lambda x, read=read: x * read(), lambda: setattr(config, "k", config.k + 1))
+
+
 def test_builtins_are_those_of_the_function():
     scope = {"__builtins__": {"abs": lambda x: x}}
     exec("def f(x): return abs(-x)", scope)

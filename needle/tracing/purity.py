@@ -43,7 +43,7 @@ REFLECTIVE = (
 )
 REFLECTIVE_ATTRIBUTES = {
     "__dict__", "__getattribute__", "__setattr__", "__delattr__", "__getstate__", "__reduce__",
-    "__reduce_ex__", "format", "format_map",
+    "__reduce_ex__", "__get__", "__set__", "format", "format_map",
 }  # fmt: skip
 
 CONSTANTS = (
@@ -94,7 +94,7 @@ def _hide_nothing(bases: tuple[type, ...]) -> bool:
 
 def is_pure(function: Any) -> bool:
     """For a function or a class whose code is not followed: whether only its arguments count."""
-    if type(function) is _FIELD or isinstance(function, np.ufunc):
+    if type(function) in (_FIELD, types.MemberDescriptorType, np.ufunc):
         return True
     if getattr(function, "__name__", None) in _IMPURE:
         return False
