@@ -15,8 +15,9 @@ from numpy.typing import DTypeLike
 
 from needle.autograd import grad_state, twins, writes
 from needle.autograd.backward import backpropagate, youngest_first
+from needle.autograd.leaks import has_gradient_to_lose
 from needle.autograd.modes import Using, mode
-from needle.autograd.operands import Operand, as_tensor
+from needle.autograd.operands import Operand, Proxy, as_tensor
 from needle.autograd.primitives import (
     Copy,
     Detach,
@@ -41,6 +42,11 @@ _NO_GRAPH_KEPT = (
 def copy_of(data: Any, device: DeviceLike = None, dtype: DTypeLike | None = None) -> Tensor:
     """A new leaf with the values of a tensor, an array, a list or a number."""
     wanted = None if dtype is None else as_dtype(dtype)
+    if isinstance(data, Proxy) and has_gradient_to_lose(data := data.tensor):
+        raise RuntimeError(
+            "a new leaf made from this array would drop its gradient. Use the array as it is, "
+            "since ops and layers take it, or for the values alone pass array.detach()"
+        )
     if isinstance(data, Tensor):
         target = devices.device(device or data.device)
         return Copy(data.device, target, data.dtype if wanted is None else wanted)(data)

@@ -8,7 +8,7 @@ from needle.autograd.backward import backpropagate, youngest_first
 from needle.autograd.leaves import in_own_memory, seed_for
 from needle.autograd.modes import Using, mode
 from needle.autograd.op import Gradients, KernelOp
-from needle.autograd.operands import Operand
+from needle.autograd.operands import Operand, unwrapped
 from needle.autograd.primitives import DeadEnd, Tie, zero_gradient
 from needle.autograd.tensor import Tensor, wrap
 
@@ -85,7 +85,7 @@ def grad(
     >>> slope.item(), grad(slope, x)[0].item()
     (12.0, 12.0)
     """
-    ys, xs = _tracked("output", outputs), _tracked("input", inputs)
+    ys, xs = _tracked("output", unwrapped(outputs)), _tracked("input", unwrapped(inputs))
     with Using(grad=create_graph):
         found = partials(ys, _seeds(ys, grad_outputs), xs, retain_graph is not False)
         for i, x in enumerate(xs):

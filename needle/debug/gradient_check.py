@@ -156,7 +156,8 @@ def gradcheck(f: Function, *inputs: Any) -> bool:
     rewind = _random_rewinder()
     with Using(grad=True, every_op=True), np.errstate(all="ignore"):
         # A function that goes round its arguments would pass with zeros; a transform refuses it.
-        passed = trees.leaves(inputs)
+        pairs = zip(trees.leaves(inputs), flat, strict=True)
+        passed = [given if isinstance(given, Tensor) else x for given, x in pairs]
         vjp(_restricted(unflattened, flat, varied), *(passed[i] for i in varied))
         rewind()
         if problem := _check(unflattened, flat, varied, names):

@@ -79,7 +79,7 @@ def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     A NaN that is not chosen does not reach the value, but the op that made it may still send NaN
     to the gradient: mask that op's input too.
     """
-    if not isinstance(condition, Tensor):
+    if not hasattr(condition, "dtype"):
         condition = np.asarray(condition)
     return Where()(condition if condition.dtype == bool_ else condition != 0, a, b)
 
@@ -125,7 +125,7 @@ def minimum(a: Operand, b: Operand) -> Tensor:
 
 
 def _limited(a: Tensor, beyond: Callable[..., Tensor], limit: Operand) -> Tensor:
-    if isinstance(limit, SCALARS) and limit == limit:
+    if issubclass(type(limit), SCALARS) and limit == limit:
         return where(beyond(a, limit), limit, a)
     limit = as_tensor(limit, beside=a)
     return where(beyond(a, limit) | (limit != limit), limit, a)

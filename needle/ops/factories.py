@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.leaks import check_array
 from needle.autograd.leaves import shared_with, tensor
+from needle.autograd.operands import unwrapped
 from needle.autograd.primitives import Full
 from needle.autograd.tensor import wrap
 from needle.backend import Array, Arrays, Device, HostArray, devices
@@ -31,7 +32,7 @@ def from_numpy(array: HostArray | Tensor, device: DeviceLike = None) -> Tensor:
 
     The tensor is on the CPU, unless `device` names one with its own memory, which gets a copy.
     """
-    if isinstance(array, Tensor):  # an array that a caller has already turned into a tensor
+    if isinstance(array := unwrapped(array), Tensor):
         check_array(array)
         return shared_with(array, devices.device(device or array.device))
     if not isinstance(array, np.ndarray):

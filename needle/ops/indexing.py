@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.leaves import copy_of
+from needle.autograd.operands import Proxy
 from needle.autograd.postponed import Postponed
 from needle.autograd.readers import values_for
 from needle.autograd.slices import Key, Slice, Unslice
@@ -106,6 +107,8 @@ def _key_part(part: Any) -> Any:
         return slice(_bound(part.start), _bound(part.stop), _bound(part.step))
     if isinstance(part, int | np.integer) and not isinstance(part, bool):
         return int(part)
+    if isinstance(part, Proxy):
+        part = part.tensor
     if isinstance(part, Tensor) and part.dtype == bool:
         return values_for("indexing by a mask", part)
     listed = part if isinstance(part, Tensor) else as_host_array(part)

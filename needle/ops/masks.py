@@ -10,7 +10,7 @@ from needle.ops.choices import where
 
 def as_filling(op: str, values: Operand, a: Tensor) -> Tensor:
     """Values to put into `a`, in its dtype. As in PyTorch, only a number may lose its fraction."""
-    if isinstance(values, SCALARS):
+    if issubclass(type(values), SCALARS):  # and no proxy for one
         try:
             values = a.dtype.type(values)
         except (OverflowError, ValueError):

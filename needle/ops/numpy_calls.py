@@ -11,7 +11,7 @@ from needle.autograd.readers import values_for
 from needle.ops import choices, comparisons, elementwise, functions, linalg, rounding
 from needle.utils import trees
 
-_UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
+UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.add: elementwise.add,
     np.subtract: elementwise.subtract,
     np.multiply: elementwise.multiply,
@@ -47,8 +47,8 @@ _WRITERS = {"at", "copyto", "put", "place", "putmask", "put_along_axis"}
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    if ufunc in _UFUNCS and method == "__call__" and not kwargs:
-        return _UFUNCS[ufunc](*args)
+    if ufunc in UFUNCS and method == "__call__" and not kwargs:
+        return UFUNCS[ufunc](*args)
     if method == "at" and isinstance(args[0], Tensor):  # numpy lets it write to read-only arrays
         raise TypeError(f"np.{ufunc.__name__}.at cannot write to a tensor")
     return call_on_arrays(getattr(ufunc, method), ufunc.__name__, args, kwargs)

@@ -10,10 +10,12 @@ from needle.autograd import Tensor
 from needle.autograd.backward import youngest_first
 from needle.autograd.leaves import tensor
 from needle.autograd.modes import Using, mode
+from needle.autograd.operands import unwrapped
 from needle.autograd.partials import partials
 from needle.autograd.primitives import Variable, zero_gradient
 from needle.backend import Device, devices
-from needle.backend.dtypes import float64
+from needle.backend.dtypes import SCALARS, float64
+from needle.ops.array_proxy import as_proxy, check_plain
 from needle.utils import trees
 
 Function = Callable[..., Any]
@@ -26,6 +28,15 @@ def _variable(value: Any, device: Device) -> Tensor:
     return Variable()(x) if x.requires_grad and mode.grad else x.detach().requires_grad_()
 
 
+def _in_place_of(value: Any, variable: Tensor) -> Any:
+    """What the function gets. An array or a number keeps numpy's meaning."""
+    if isinstance(value, Tensor):
+        return variable
+    if not isinstance(value, SCALARS):
+        check_plain("a transform", value)
+    return as_proxy(variable, isinstance(value, SCALARS))
+
+
 def gradients(
     outputs: list[Tensor], seeds: list[Any], variables: list[Tensor], keep_graph: bool
 ) -> list[Tensor]:
@@ -36,7 +47,8 @@ def gradients(
 
 class Linearisation:
     def __init__(self, f: Function, primals: Sequence[Any]) -> None:
-        given = trees.leaves(list(primals))
+        passed = trees.leaves(list(primals))
+        given = unwrapped(passed)
         device = next((x.device for x in given if isinstance(x, Tensor)), devices.device())
         self.variables = [_variable(x, device) for x in given]
         self.primals = trees.with_leaves(list(primals), self.variables)
@@ -44,7 +56,8 @@ class Linearisation:
         made.update(zip(self.variables, given, strict=True))
         before_f = len(made)
         with Using(grad=True, every_op=True, variables=made):
-            self.result = f(*trees.with_leaves(self.primals, self.variables))
+            arguments = map(_in_place_of, passed, self.variables)
+            self.result = unwrapped(f(*trees.with_leaves(self.primals, arguments)))
         self.outputs = trees.leaves(self.result)
         for y in self.outputs:
             if not isinstance(y, Tensor):

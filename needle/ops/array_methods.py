@@ -1,0 +1,212 @@
+"""numpy's meanings of an array's methods and ufuncs, in needle's ops.
+
+Each takes tensors in the place of arrays. What one cannot do it declines, by NotImplemented.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from needle.autograd import Tensor
+from needle.backend import DType, Shape
+from needle.backend.dtypes import as_dtype, bool_
+from needle.ops import choices, comparisons, extremes, reductions, running
+from needle.ops.gathering import gather
+from needle.ops.numpy_calls import UFUNCS
+from needle.ops.on_host import OnHost
+from needle.ops.shapes import along, reshape
+
+Function = Callable[..., Any]
+
+_ON_BOOLS: dict[np.ufunc, Function] = {
+    np.bitwise_and: comparisons.logical_and,
+    np.bitwise_or: comparisons.logical_or,
+    np.bitwise_xor: comparisons.not_equal,
+    np.invert: comparisons.logical_not,
+}
+IN_PLACE: dict[np.ufunc, Function] = {
+    np.add: Tensor.__iadd__,
+    np.subtract: Tensor.__isub__,
+    np.multiply: Tensor.__imul__,
+    np.divide: Tensor.__itruediv__,
+    np.floor_divide: Tensor.__ifloordiv__,
+    np.remainder: Tensor.__imod__,
+    np.power: Tensor.__ipow__,
+}
+
+
+def _can_hold(dtype: DType) -> bool:
+    try:
+        return as_dtype(dtype) == dtype
+    except TypeError:
+        return False
+
+
+def _dummy(x: Any) -> Any:
+    """One element of the same dtype, from which numpy works out dtypes, and raises its errors."""
+    return x if x is None or type(x) in (int, float, bool) else np.ones(1, x.dtype)
+
+
+def _promoted(numpys: Function, ours: Function, *operands: Any) -> Any:
+    """`ours`, in the dtypes that numpy chooses. Python's numbers do not widen them."""
+    with np.errstate(all="ignore"):
+        dummies = list(map(_dummy, operands))
+        result = numpys(*dummies).dtype
+    working = np.result_type(*dummies) if result == bool_ else result
+    if not (_can_hold(result) and _can_hold(working)):
+        return NotImplemented
+    return ours(*(_cast(x, working) for x in operands)).to(result)
+
+
+def _cast(x: Any, dtype: DType) -> Any:
+    if isinstance(x, np.generic):
+        return x.astype(dtype).item()
+    return x.astype(dtype) if hasattr(x, "dtype") and x.dtype != dtype else x
+
+
+def apply_ufunc(ufunc: np.ufunc, *operands: Any) -> Any:
+    """The operands are tensors, arrays and numbers."""
+    if ufunc in UFUNCS:
+        dtypes = {x.dtype for x in operands if type(x) not in (int, float, bool)}
+        if len(dtypes) == 1 and dtypes.pop().kind == "f":  # nothing to promote
+            return UFUNCS[ufunc](*operands)
+        return _promoted(ufunc, UFUNCS[ufunc], *operands)
+    if ufunc in _ON_BOOLS and all(np.result_type(_dummy(x)) == bool_ for x in operands):
+        return _ON_BOOLS[ufunc](*operands)
+    return operands[0].clone() if ufunc is np.positive else NotImplemented
+
+
+def check_in_place(ufunc: np.ufunc, target: Tensor, operand: Any) -> None:
+    """Raise if numpy would not cast the result to the target's dtype."""
+    with np.errstate(all="ignore"):
+        ufunc(_dummy(target), _dummy(operand), out=_dummy(target))
+
+
+def _accumulator(name: str, a: Tensor, dtype: Any) -> DType:
+    return as_dtype(getattr(_dummy(a), name)(dtype=dtype).dtype)
+
+
+def _accumulating(name: str, reduce: Function) -> Function:
+    def method(a: Tensor, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        dtype = _accumulator(name, a, dtype)
+        return reduce(a.to(dtype), axis=axis, keepdims=keepdims).to(dtype)
+
+    return method
+
+
+def _spread(name: str, reduce: Function) -> Function:
+    def method(a: Tensor, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
+        floats = a.to(_accumulator(name, a, None))
+        return reduce(floats, axis=axis, keepdims=keepdims, correction=ddof)
+
+    return method
+
+
+def _selecting(reduce: Function) -> Function:
+    return lambda a, axis=None, *, keepdims=False: reduce(a, axis=axis, keepdims=keepdims)
+
+
+def _along(a: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """With no axis, numpy works on the flattened array."""
+    if axis is None:
+        return reshape(a, -1), 0
+    return a, np.lib.array_utils.normalize_axis_index(axis, a.ndim)
+
+
+def _cumsum(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
+    dtype = _accumulator("cumsum", a, dtype)
+    return running.cumsum(*_along(a.to(dtype), axis)).to(dtype)
+
+
+def _repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Any:
+    if isinstance(repeats, Tensor):  # the result's shape depends on its values
+        return NotImplemented
+    a, axis = _along(a, axis)
+    return a[along(axis, np.arange(a.shape[axis]).repeat(repeats))]  # type: ignore[arg-type]
+
+
+def _argsort(a: Tensor, axis: int | None = -1, kind: str | None = None) -> Tensor:
+    """By numpy itself, whose order of equal values is its own."""
+    return OnHost(partial(np.argsort, axis=axis, kind=kind))(a)
+
+
+def _sort(a: Tensor, axis: int = -1, kind: str | None = None) -> None:
+    a.copy_(gather(a.clone(), axis, _argsort(a, axis, kind)))
+
+
+def _fill(a: Tensor, value: Any) -> None:
+    a.copy_(value)
+
+
+def _astype(a: Tensor, dtype: Any, *, copy: bool = True) -> Any:
+    if not _can_hold(dtype := np.dtype(dtype)):
+        return NotImplemented
+    return a.clone() if copy and a.dtype == dtype else a.to(dtype)
+
+
+def _flatten(a: Tensor, order: Any = "C") -> Any:
+    if order not in ("C", "F"):
+        return NotImplemented
+    return reshape((a if order == "C" else a.T).clone(), -1)
+
+
+def _ravel(a: Tensor) -> Tensor:
+    return reshape(a, -1) if a._array.flags.c_contiguous else _flatten(a)  # noqa: SLF001
+
+
+def _transpose(a: Tensor, *axes: Any) -> Tensor:
+    return a.T if not axes or axes[0] is None else a.permute(*axes)
+
+
+def _squeeze(a: Tensor, axis: Any = None) -> Tensor:
+    shape: Shape = np.broadcast_to(0, a.shape).squeeze(axis).shape
+    return reshape(a, shape)
+
+
+def _clip(a: Tensor, min: Any = None, max: Any = None) -> Any:
+    if min is None and max is None:
+        return NotImplemented
+    return _promoted(np.clip, choices.clip, a, min, max)
+
+
+def _round(a: Tensor, decimals: int = 0) -> Any:
+    return a.round(decimals=decimals) if a.dtype.kind == "f" else NotImplemented
+
+
+def _dot(a: Tensor, b: Any) -> Any:
+    if not hasattr(b, "ndim") or max(a.ndim, b.ndim) > 2:
+        return NotImplemented
+    return apply_ufunc(np.matmul if a.ndim and b.ndim else np.multiply, a, b)
+
+
+METHODS: dict[str, Function] = {
+    "sum": _accumulating("sum", reductions.summation),
+    "mean": _accumulating("mean", reductions.mean),
+    "prod": _accumulating("prod", running.prod),
+    "var": _spread("var", reductions.var),
+    "std": _spread("std", reductions.std),
+    "max": _selecting(extremes.max),
+    "min": _selecting(extremes.min),
+    "argmax": _selecting(extremes.argmax),
+    "argmin": _selecting(extremes.argmin),
+    "any": _selecting(reductions.any),
+    "all": _selecting(reductions.all),
+    "cumsum": _cumsum,
+    "repeat": _repeat,
+    "argsort": _argsort,
+    "sort": _sort,
+    "fill": _fill,
+    "astype": _astype,
+    "copy": lambda a: a.clone(),
+    "flatten": _flatten,
+    "ravel": _ravel,
+    "reshape": lambda a, *shape: a.reshape(*shape),
+    "transpose": _transpose,
+    "swapaxes": lambda a, axis1, axis2: a.transpose(axis1, axis2),
+    "squeeze": _squeeze,
+    "clip": _clip,
+    "round": _round,
+    "dot": _dot,
+}
