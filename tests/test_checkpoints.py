@@ -10,6 +10,7 @@ import safetensors.numpy
 from helpers import ROOT, close, host_only, identical, python
 
 import needle as ndl
+import needle.torch
 from needle import nn, optim
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -314,3 +315,9 @@ def test_half_precision_loads_exactly_as_float32(tmp_path, dtype, name, torch):
 def test_a_tensor_of_another_dtype_is_named(tmp_path, dtype, size):
     with pytest.raises(ValueError, match=f"'fc.weight' has the dtype {dtype}"):
         ndl.load(write_raw(tmp_path / "f", dtype, [1], bytes(size)))
+
+
+def test_needle_torch_does_not_take_an_npz_file_for_a_pickle(tmp_path):
+    np.savez(tmp_path / "w.npz", w=np.ones(2))
+    with pytest.raises(ValueError, match=r"\.npz archive"):
+        needle.torch.load(tmp_path / "w.npz")

@@ -5,6 +5,7 @@ import pytest
 from helpers import REPLAYING, close, identical, leaf
 
 import needle as ndl
+import needle.torch
 from needle import optim
 
 RULES = [
@@ -343,3 +344,17 @@ def test_a_closure_runs_with_gradients_on():
 def test_a_mistake_is_named(call, words):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=words):
         call([leaf(1)])
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_needle_torch_judges_negative_metrics_as_pytorch_does(mode, torch):
+    ours, theirs = (
+        lib.optim.lr_scheduler.ReduceLROnPlateau(
+            lib.optim.SGD([lib.ones(1, requires_grad=True)], 1), mode, patience=1, threshold=0.1
+        )
+        for lib in (needle.torch, torch)
+    )
+    for metric in -1, -0.95, -1.02, -1.05, -0.97, -1.3:
+        ours.step(metric)
+        theirs.step(metric)
+        assert (ours.get_last_lr(), ours.best) == (theirs.get_last_lr(), theirs.best)

@@ -109,11 +109,19 @@ class CosineAnnealingLR(LRScheduler, optim.CosineAnnealingLR):
         return [floor + (lr - floor) * now / before for lr, _ in pairs]
 
 
-_SAME = "ExponentialLR LambdaLR MultiStepLR OneCycleLR ReduceLROnPlateau StepLR"
+class ReduceLROnPlateau(LRScheduler, optim.ReduceLROnPlateau):
+    """The relative threshold scales the best metric, so it loosens if that is negative."""
+
+    def _relative_goal(self, margin: float) -> float:
+        return self.best * (1 + margin)
+
+
+_SAME = "ExponentialLR LambdaLR MultiStepLR OneCycleLR StepLR"
 lr_scheduler = namespace(
     "optim.lr_scheduler",
     CosineAnnealingLR=CosineAnnealingLR,
     LRScheduler=LRScheduler,
+    ReduceLROnPlateau=ReduceLROnPlateau,
     _LRScheduler=LRScheduler,
     **{
         name: type(

@@ -14,6 +14,7 @@ from needle.torch import hardware, sharing
 from needle.torch.nn.module import Parameter
 from needle.torch.tensors import as_tensor
 from needle.utils import trees
+from needle.utils.safetensors_io import is_pickle
 
 # What is more than a plain tensor is stored as {marker: values}, and restored by this function.
 _MARKERS: dict[str, Any] = {
@@ -75,8 +76,8 @@ def load(f: Any, map_location: Any = None, *, weights_only: Any = None, mmap: An
     if isinstance(map_location, str | hardware.device):  # a dict or a function moves from a GPU
         hardware.usable(map_location)
     with open(f, "rb") as file:
-        start = file.read(9)
-    if start.startswith((b"PK\x03\x04", b"\x80")) and not start.endswith(b"{"):
+        pickled = is_pickle(file)
+    if pickled:
         raise ValueError(
             f"{f} is a pickle, which can run code, and needle reads only safetensors. "
             "Convert it where PyTorch is installed:\n"
