@@ -76,6 +76,15 @@ def test_the_courses_data_do_not_keep_a_parameters_graph():
     assert y.inputs == ()
 
 
+@libraries
+def test_a_view_of_a_leaf_that_is_made_before_a_loop_serves_every_pass(lib):
+    x = lib.ones(2, requires_grad=True)
+    points = lib.cat([x.reshape(-1, 1).double(), (1 - x)[:, None].double() + 1], 1).T
+    for _ in range(3):
+        (points * points * lib.tensor([[2.0], [1.0]])).sum().backward()
+    close(x.grad, [6, 6])
+
+
 def test_autograd_grad_frees_when_asked_or_in_pytorchs_style():
     for lib, options in (ndl, {"retain_graph": False}), (torch, {}):
         w, v = (lib.ones(1, requires_grad=True) for _ in range(2))

@@ -83,11 +83,10 @@ def conv_transpose2d(
     axes = [
         _transposed_axis(*each) for each in zip(x.shape[-2:], w.shape[2:], *settings, strict=True)
     ]
-    y = Convolution("x", axes, groups)(w, channels_last(x))
-    if bias is not None:
-        if (bias := as_tensor(bias, beside=w)).shape != y.shape[3:]:
-            raise ValueError(f"{op}: the bias must be {y.shape[3:]}, not {bias.shape}")
-        y = y + bias
+    channels = w.shape[1] * groups
+    if bias is not None and (bias := as_tensor(bias, beside=w)).shape != (channels,):
+        raise ValueError(f"{op}: the bias must be {(channels,)}, not {bias.shape}")
+    y = Convolution("x", axes, groups).with_bias(w, channels_last(x), bias)
     return channels_first(y, x.ndim)
 
 

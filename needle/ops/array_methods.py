@@ -127,12 +127,12 @@ def _repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Any:
     return a[along(axis, np.arange(a.shape[axis]).repeat(repeats))]  # type: ignore[arg-type]
 
 
-def _argsort(a: Tensor, axis: int | None = -1, kind: str | None = None) -> Tensor:
+def _argsort(a: Tensor, axis: int | None = -1, kind: Any = None) -> Tensor:
     """By numpy itself, whose order of equal values is its own."""
     return OnHost(partial(np.argsort, axis=axis, kind=kind))(a)
 
 
-def _sort(a: Tensor, axis: int = -1, kind: str | None = None) -> None:
+def _sort(a: Tensor, axis: int = -1, kind: Any = None) -> None:
     a.copy_(gather(a.clone(), axis, _argsort(a, axis, kind)))
 
 

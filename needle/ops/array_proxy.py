@@ -218,7 +218,7 @@ class ArrayProxy(_Numpylike):
 class ScalarProxy(_Numpylike):
     """Such as `x.sum()` or `x[0]`. It cannot change, so `s += 1` makes another."""
 
-    __class__ = property(lambda self: self.dtype.type)  # type: ignore[assignment]
+    __class__ = property(lambda self: self.dtype.type)
     __iter__ = None
 
     def _values(self) -> Any:

@@ -32,6 +32,7 @@ class Convolution(KernelOp):
 
     Its derivative by any one of them is a bilinear function of the other two: the convolution
     itself, and its two gradients. So this op, given two of the three, has itself for a gradient.
+    A third input is a bias, which it adds in place, so that the graph holds one result and not two.
     """
 
     def __init__(self, wanted: str, axes: Sequence[Axis], groups: int) -> None:
@@ -39,10 +40,14 @@ class Convolution(KernelOp):
 
     @planned
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
+        a, b, *bias = arrays
         dtype = floating(promote(a.dtype, b.dtype))
         solve = {"y": self.results, "x": self.images, "w": self.weights}[self.wanted]
-        return solve(device, device.cast(a, dtype), device.cast(b, dtype))
+        out = solve(device, device.cast(a, dtype), device.cast(b, dtype))
+        if bias:
+            pixels = out.reshape(math.prod(out.shape[:3]), out.shape[3])
+            device.map("add", pixels, pixels, bias[0])
+        return out
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         first, second = (name for name in "xwy" if name != self.wanted)
@@ -52,8 +57,18 @@ class Convolution(KernelOp):
             others = [known[other] for other in "xwy" if other != name]
             return Convolution(name, self.axes, self.groups)(*others)
 
-        for_first, for_second = needed(node)
-        return solve_for(first) if for_first else None, solve_for(second) if for_second else None
+        for_first, for_second, *for_bias = needed(node)
+        return (
+            solve_for(first) if for_first else None,
+            solve_for(second) if for_second else None,
+            *(grad.flatten(0, 2).sum(0) if wanted else None for wanted in for_bias),
+        )
+
+    def with_bias(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        if bias is None:
+            return self(a, b)
+        fits = bias.dtype in (a.dtype, b.dtype) and bias.dtype.kind == "f"
+        return self(a, b, bias) if fits else self(a, b) + bias
 
     def patches(
         self, device: Device, images: Array, axes: Sequence[Axis]
@@ -153,9 +168,7 @@ def conv2d(
             f"conv2d: the input {x.shape} has {x.shape[-3]} channels, which do not fit the "
             f"weights {w.shape} with groups={groups}"
         )
-    y = Convolution("y", axes, groups)(channels_last(x), w)
-    if bias is not None:
-        if (bias := as_tensor(bias, beside=w)).shape != w.shape[:1]:
-            raise ValueError(f"conv2d: the bias {bias.shape} does not fit the weights {w.shape}")
-        y = (y.flatten(0, 2) + bias).reshape(y.shape)
+    if bias is not None and (bias := as_tensor(bias, beside=w)).shape != w.shape[:1]:
+        raise ValueError(f"conv2d: the bias {bias.shape} does not fit the weights {w.shape}")
+    y = Convolution("y", axes, groups).with_bias(channels_last(x), w, bias)
     return channels_first(y, x.ndim)

@@ -18,6 +18,8 @@ from needle.ops.shapes import sum_to
 
 
 class Add(KernelOp):
+    needs_only_shapes = True
+
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         a, b = arrays
         return device.apply("add", a, b)
@@ -38,6 +40,8 @@ def add(a: Operand, b: Operand) -> Tensor:
 
 
 class Subtract(KernelOp):
+    needs_only_shapes = True
+
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         a, b = arrays
         return device.apply("subtract", a, b)
@@ -142,6 +146,8 @@ def power(a: Operand, b: Operand) -> Tensor:
 
 
 class Negate(KernelOp):
+    needs_only_shapes = True
+
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (a,) = arrays
         return device.apply("negate", a)
@@ -177,6 +183,7 @@ class WithScalar(KernelOp):
 
 class AddScalar(WithScalar):
     kernel = "add"
+    needs_only_shapes = True
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return grad
@@ -192,6 +199,8 @@ class SubScalar(AddScalar):
 
 
 class SubFromScalar(WithScalar):
+    needs_only_shapes = True
+
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         return device.apply("subtract", self.scalar, arrays[0])
 

@@ -14,7 +14,7 @@ def as_filling(op: str, values: Operand, a: Tensor) -> Tensor:
         try:
             values = a.dtype.type(values)
         except (OverflowError, ValueError):
-            raise ValueError(f"{op}: a tensor of {a.dtype} cannot hold {values}") from None
+            raise ValueError(f"{op}: a tensor of {a.dtype} cannot hold {values!s}") from None
     filling = as_tensor(values, beside=a)
     if not np.can_cast(filling.dtype, a.dtype, "same_kind"):
         raise TypeError(f"{op}: a tensor of {a.dtype} cannot hold values of {filling.dtype}")

@@ -25,6 +25,8 @@ BLOCK_VALUES = 32  # that go into each sum of a block, at least
 
 
 class Reshape(KernelOp):
+    needs_only_shapes = True
+
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
@@ -45,6 +47,8 @@ def reshape(a: Operand, shape: Sizes) -> Tensor:
 
 
 class BroadcastTo(KernelOp):
+    needs_only_shapes = True
+
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
 
@@ -104,6 +108,8 @@ def sum_to(grad: Tensor, shape: Shape) -> Tensor:
 
 
 class Permute(KernelOp):
+    needs_only_shapes = True
+
     def __init__(self, axes: Shape) -> None:
         self.axes = axes
 
@@ -124,6 +130,8 @@ def permute(a: Operand, axes: Axes) -> Tensor:
 
 
 class Transpose(KernelOp):
+    needs_only_shapes = True
+
     def __init__(self, axes: Shape = (-2, -1)) -> None:
         self.axes = axes
 
@@ -182,6 +190,8 @@ def consecutive(axis: int, sizes: Sequence[int]) -> list[Key]:
 
 
 class Cat(KernelOp):
+    needs_only_shapes = True
+
     def __init__(self, axis: int) -> None:
         self.axis = axis
 
