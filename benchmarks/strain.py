@@ -1,6 +1,7 @@
 """The races under strain: at ten times the size, for memory, and with a busy core."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 from collections.abc import Iterator
@@ -47,18 +48,19 @@ def ten_times(rounds: int) -> None:
 
 def peak_memory(rounds: int) -> None:
     rows = []
-    for title, keeps_loss in ("an ordinary loop", False), ("with `total += loss`", True):
+    networks = (32, 32, 64, 64, 128, 128), (16,) * 6, (32,) * 6
+    for widths, keeps_loss in itertools.product(networks, (False, True)):
         entries = {
-            "needle": Entry("with_needle", "plain_loop", (keeps_loss,)),
-            "needle.torch": Entry("with_needle", "plain_loop", (keeps_loss, True)),
-            "PyTorch": Entry("with_torch", "plain_loop", (keeps_loss,)),
+            "needle": Entry("with_needle", "plain_loop", (widths, keeps_loss)),
+            "needle.torch": Entry("with_needle", "plain_loop", (widths, keeps_loss, True)),
+            "PyTorch": Entry("with_torch", "plain_loop", (widths, keeps_loss)),
         }
-        with Arena(rounds) as arena:
+        with Arena(min(rounds, 2)) as arena:
             scores = arena.race(entries, model_races.LOSS_TOLERANCE)
-        *ours, theirs = (x.peak_megabytes - x.import_megabytes for x in scores.values())
-        rows.append([title, *(f"{x:.0f} ({x / theirs:.2f}x)" for x in ours), f"{theirs:.0f}"])
-    title = "Peak MB that six conv-BatchNorm-ReLU layers add, at batch 256 and without jit"
-    table(title, ["", *entries], rows)
+        total = "`total += loss`" if keeps_loss else "`total += loss.item()`"
+        rows.append(["-".join(map(str, widths)), total, *map(memory, scores.values())])
+    title = "Peak MB of the process (the part added after its imports), without jit"
+    table(title, ["channels", "the loop keeps", *entries], rows)
 
 
 def _spin(core: int) -> None:

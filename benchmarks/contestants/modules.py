@@ -164,13 +164,14 @@ def inference(
     return sample, sample
 
 
-def plain_loop(lib: Any, keeps_loss: bool) -> Callable[[], None]:
+def plain_loop(lib: Any, widths: tuple[int, ...], keeps_loss: bool) -> Callable[[], None]:
     """Five steps of a convolutional network as people write them, with `loss` in a variable."""
-    nn, layers, batch, width = lib.nn, [], 256, 32
-    for i in range(6):
-        convolution = nn.Conv2d(width if i else 3, width, 3, padding=1)
-        layers += [convolution, nn.BatchNorm2d(width), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 10))
+    nn, layers, batch = lib.nn, [], 256
+    for before, after in itertools.pairwise((3, *widths)):
+        layers += [nn.MaxPool2d(2)] if after == 2 * before else []
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)
+    model = nn.Sequential(*layers, *head)
     optimizer, criterion = lib.optim.SGD(model.parameters(), 0.01, 0.9), nn.CrossEntropyLoss()
     images, labels = lib.tensor(normal(batch, 3, 32, 32)), lib.tensor(np.arange(batch) % 10)
 

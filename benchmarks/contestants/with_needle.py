@@ -161,6 +161,6 @@ def infer(task: str) -> Job:
     return Job(*modules.inference(ndl, task, _load, ndl.tensor), ndl.no_grad)
 
 
-def plain_loop(keeps_loss: bool, as_torch: bool = False) -> Job:
+def plain_loop(widths: tuple[int, ...], keeps_loss: bool, as_torch: bool = False) -> Job:
     lib = importlib.import_module("needle.torch") if as_torch else ndl
-    return Job(modules.plain_loop(lib, keeps_loss))
+    return Job(modules.plain_loop(lib, widths, keeps_loss))

@@ -169,5 +169,5 @@ def infer(task: str) -> Job:
     return Job(*modules.inference(torch, task, _load, place), torch.inference_mode)
 
 
-def plain_loop(keeps_loss: bool) -> Job:
-    return Job(modules.plain_loop(torch, keeps_loss))
+def plain_loop(widths: tuple[int, ...], keeps_loss: bool) -> Job:
+    return Job(modules.plain_loop(torch, widths, keeps_loss))
