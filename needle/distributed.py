@@ -165,7 +165,7 @@ class DataParallel:
             raise ValueError(f"the models differ: rank 0 has {first}, and rank {rank} has {ours}")
         with no_grad():
             for p in optimizer.params:
-                p.copy_(broadcast(p.numpy()))
+                p.copy_(broadcast(Tensor.numpy(p)))
         optimizer.load_state_dict(broadcast(optimizer.state_dict()))
         set_rng_state(broadcast(get_rng_state()))
 

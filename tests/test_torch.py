@@ -80,8 +80,6 @@ def test_draws_have_pytorchs_distributions(make, torch):
         ("torch.exp(x, out=x)", "out"),
         ("torch.optim.SGD([x, x])", "listed twice"),
         ("torch.optim.SGD([{'params': x}, {'params': x}])", "two groups"),
-        ("nn.Conv2d(1, 2, 1)(torch.ones(1, 2, 2)).data.view(-1).zero_()", "had to copy"),
-        ("torch.einsum('ii->i', torch.eye(2)).zero_()", "had to copy"),
         ("type('C', (nn.Conv2d,), {'_conv_forward': print})", "would ignore C's; override forward"),
         ("type('M', (nn.Module,), {'get_extra_state': print})().state_dict()", "would ignore M's"),
         ("type('M', (nn.Module,), {'_load_from_state_dict': print})().load_state_dict({})", "M's"),

@@ -47,6 +47,7 @@ class LeafMethods(Readers):
     _zeroed = False  # whether zero_grad() has ever been called for it
     _former: Tensor | None = None  # itself, before its last change in place
     _detached_at = 0  # no older tensor is a view of this one, as far as the graph goes
+    _layout: Any = None  # its strides in PyTorch; see needle/torch/layouts.py
     _twin: Tensor | None = None  # twins.py explains these two
     _original: weakref.ref[Tensor] | None = None
 

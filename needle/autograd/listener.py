@@ -54,6 +54,9 @@ class Listener:
     def touching(self, tensor: Tensor, field: Field) -> None:
         """A tensor's array or op is about to be replaced."""
 
+    def repeating_write(self, owners: Arrays) -> None:
+        """A write to the memory of one of these is about to be copied to the other's."""
+
     def reading_grad(self, tensor: Tensor, state: GradState, pending_only: bool) -> None:
         """A tensor's gradient is being read. With `pending_only`, a consumed one counts as none."""
 

@@ -73,6 +73,11 @@ class TensorOp:
         if True in tracked and self.differentiable and mode.grad:
             node.op, node.inputs = self, inputs
             node.requires_grad, node.tracked = True, tracked
+        if kind is not Tensor:
+            for x in inputs:
+                if x._layout:
+                    x._layout.pass_on(self, inputs, node)
+                    break
         if listeners:
             announce(listeners, self, inputs, node)
         return node

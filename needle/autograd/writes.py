@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from needle.autograd.mirrors import linked, mirrored, repeat_write
 from needle.backend import Array, Device
 
 if TYPE_CHECKING:
@@ -45,6 +46,10 @@ def _stamps_of(array: Array, device: Device) -> list[Stamp]:
 
 def note_write(array: Array, device: Device) -> None:
     (_stamps.get(id(array)) or _stamps_of(array, device))[0].renew()
+    if mirrored:
+        repeat_write(device.owner(array), device)
+        for owner in linked(device.owner(array)):
+            _stamps_of(owner, device)[0].renew()
 
 
 def share_stamp(array: Array, device: Device, stamp: Stamp, writer: object) -> None:
@@ -105,14 +110,15 @@ followed: dict[int, list[range]] = {}
 
 
 def note_followed_write(x: Tensor) -> None:
-    owner = x.device.owner(x._array)
-    if id(owner) not in followed:
-        weakref.finalize(owner, followed.pop, id(owner), None).atexit = False
-    spans = followed.get(id(owner), [])
-    earlier = [range(min(span.start for span in spans), spans[-1].stop)] if spans else []
-    followed[id(owner)] = [*earlier, range(x._detached_at, tick())]
-    if x._detached_at:  # to what it was detached from, this is a write like any other
-        note_write(x._array, x.device)
+    stale = range(x._detached_at, tick())
+    for owner in linked(x.device.owner(x._array)):
+        if id(owner) not in followed:
+            weakref.finalize(owner, followed.pop, id(owner), None).atexit = False
+        spans = followed.get(id(owner), [])
+        earlier = [range(min(span.start for span in spans), spans[-1].stop)] if spans else []
+        followed[id(owner)] = [*earlier, stale]
+        if x._detached_at:  # to what it was detached from, this is a write like any other
+            _stamps_of(owner, x.device)[0].renew()
 
 
 def forget_followed_write(x: Tensor, after: int, before: int) -> None:

@@ -25,7 +25,7 @@ _ADVICE = "Run the step again under `with ndl.detect_anomaly():`, which raises a
 @Using(listeners=())
 def _values(x: Tensor) -> HostArray:
     """Looking for a fault is no part of the program, so no listener hears of it."""
-    return x.numpy()
+    return Tensor.numpy(x)
 
 
 def _is_finite(x: Tensor) -> bool:

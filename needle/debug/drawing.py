@@ -64,7 +64,8 @@ def _nearest(root: Tensor, limit: int) -> dict[Tensor, int]:
 
 
 def _numbers(x: Tensor) -> str:
-    text = np.array2string(x.numpy(), separator=", ", formatter={"float_kind": "{:z.4g}".format})
+    values = Tensor.numpy(x)
+    text = np.array2string(values, separator=", ", formatter={"float_kind": "{:z.4g}".format})
     return " ".join(text.split())
 
 

@@ -28,14 +28,14 @@ def _flat(result: Any) -> Tensor:
 
 
 def _central_differences(f: Function, inputs: Sequence[Tensor], i: int, step: float) -> HostArray:
-    x, columns = inputs[i].numpy(), []
+    x, columns = Tensor.numpy(inputs[i]), []
     for position in np.ndindex(x.shape):
         sides = x.copy(), x.copy()
         h = step * max(1.0, abs(x[position].item()))
         sides[0][position] += h
         sides[1][position] -= h
         above, below = (
-            f(*inputs[:i], tensor(side, device=inputs[i].device), *inputs[i + 1 :]).numpy()
+            Tensor.numpy(f(*inputs[:i], tensor(side, device=inputs[i].device), *inputs[i + 1 :]))
             for side in sides
         )
         columns.append((above - below) / (2 * h))
@@ -45,11 +45,11 @@ def _central_differences(f: Function, inputs: Sequence[Tensor], i: int, step: fl
 def _worst_error(
     f: Function, inputs: Sequence[Tensor], names: Sequence[str], of: str
 ) -> str | None:
-    size = abs(f(*inputs).numpy())[:, None]
+    size = abs(Tensor.numpy(f(*inputs)))[:, None]
     for i, (x, name) in enumerate(zip(inputs, names, strict=True)):
         if x.numel() == 0 or size.size == 0:
             continue
-        exact = jacobian(f, i)(*inputs).numpy().reshape(len(size), -1)
+        exact = Tensor.numpy(jacobian(f, i)(*inputs)).reshape(len(size), -1)
         coarse, fine = (_central_differences(f, inputs, i, h) for h in (2 * STEP, STEP))
         # Allow for the differences' own errors: rounding, and some of what halving the step shows.
         curvature = np.minimum(abs(coarse - fine), 1e-2 * abs(fine))

@@ -47,7 +47,7 @@ def _as_rows(z: Tensor) -> Tensor:
     """A matrix with a row of scores for each label."""
     if z.ndim < 3:
         return z if z.ndim == 2 else z[None]
-    return z.permute(0, *range(2, z.ndim), 1).flatten(0, -2)
+    return ops.flatten(ops.permute(z, (0, *range(2, z.ndim), 1)), 0, -2)
 
 
 def _class_weights(op: str, weight: Operand | None, rows: Tensor) -> Tensor | None:

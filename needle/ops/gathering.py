@@ -68,7 +68,7 @@ class Overwrite(KernelOp):
         return da, dvalues, None
 
 
-def _values_and_positions(
+def values_and_positions(
     op: str, a: Tensor, dim: int, index: Operand, src: Operand
 ) -> tuple[Tensor, Tensor]:
     index, src = as_tensor(index, beside=a), as_filling(op, src, a)
@@ -95,12 +95,12 @@ def scatter(
     a, source = as_tensor(a), src if value is None else value
     if source is None or not (src is None or value is None):
         raise TypeError("scatter: give either src or value")
-    values, positions = _values_and_positions("scatter", a, dim, index, source)
+    values, positions = values_and_positions("scatter", a, dim, index, source)
     return Overwrite()(a.flatten(), values, positions).reshape(a.shape)
 
 
 def scatter_add(a: Operand, dim: int, index: Operand, src: Operand) -> Tensor:
     """A copy of `a` in which, for dim=1, each src[i, j] is added to out[i, index[i, j]]."""
     a = as_tensor(a)
-    values, positions = _values_and_positions("scatter_add", a, dim, index, src)
+    values, positions = values_and_positions("scatter_add", a, dim, index, src)
     return a + ScatterAdd((a.numel(),))(values, positions).reshape(a.shape)

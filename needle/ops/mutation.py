@@ -6,6 +6,7 @@ from typing import Any
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, versions
 from needle.autograd.backward import needed
 from needle.autograd.leaves import copy_of
+from needle.autograd.mirrors import mirrored, repeat_write
 from needle.autograd.modes import mode
 from needle.autograd.slices import Slice
 from needle.autograd.writes import note_write
@@ -44,8 +45,8 @@ class Update(KernelOp):
         target, values, *indices = arrays
         if not device.storage.is_writable(target):
             raise ValueError(
-                "cannot write to a broadcast, to a view() that had to copy its base, or to a "
-                "tensor that shares a read-only array; change the base, or a clone()"
+                "cannot write to a broadcast, or to a tensor that shares a read-only array; "
+                "change the base, or a clone()"
             )
         if device.storage.may_overlap(values, target):  # writing could change them on the way
             values = device.copy(values)
@@ -57,6 +58,8 @@ class Update(KernelOp):
             device.map(self.kernel, target, target, values)
         if not self.followed:
             note_write(target, device)
+        elif mirrored:
+            repeat_write(device.owner(target), device)
         return target
 
 
@@ -65,8 +68,8 @@ class Assigned(KernelOp):
 
     reads_values = False
 
-    def __init__(self, chosen: Selection) -> None:
-        self.chosen = chosen
+    def __init__(self, chosen: Selection, last_only: bool = True) -> None:
+        self.chosen, self.last_only = chosen, last_only
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         return arrays[0]  # it has been written already
@@ -78,10 +81,10 @@ class Assigned(KernelOp):
             da = _put(grad.clone(), self.chosen, as_tensor(0, beside=grad))
         if for_values:
             dvalues = take(grad, self.chosen)
-            if self.chosen.indices:
+            if self.chosen.indices and self.last_only:
                 dvalues = where(_last_written(grad, self.chosen), dvalues, 0)
-            elif for_former:  # a view would keep each of a loop's copies of `grad` alive
-                dvalues = dvalues.clone()
+            elif for_former and not self.chosen.indices:
+                dvalues = dvalues.clone()  # a view would keep each of a loop's copies of `grad`
             dvalues = sum_to(dvalues, values.shape)
         return da, dvalues
 
@@ -131,7 +134,7 @@ def _source(op: str, a: Tensor, given: Tensor, shape: Shape) -> Tensor:
     return values
 
 
-def _put(a: Tensor, chosen: Selection, value: Tensor) -> Tensor:
+def _put(a: Tensor, chosen: Selection, value: Tensor, last_only: bool = True) -> Tensor:
     target, followed = Slice(chosen.slices)(a), _is_followed(a, value)
     shape = tuple(chosen.gathered[i] for i in chosen.put_back) if chosen.indices else target.shape
     rows = values = _source("assignment", a, value, shape)
@@ -142,17 +145,17 @@ def _put(a: Tensor, chosen: Selection, value: Tensor) -> Tensor:
     Update("copy", followed)(target, rows, *chosen.indices)
     if followed:
         former = versions.set_aside(a, a)
-        versions.become(a, former, Assigned(chosen)(former, values))
+        versions.become(a, former, Assigned(chosen, last_only)(former, values))
     return a
 
 
-def assign(a: Tensor, key: Any, value: Operand) -> Tensor:
-    """a[key] = value"""
+def assign(a: Tensor, key: Any, value: Operand, last_only: bool = True) -> Tensor:
+    """a[key] = value. Unless `last_only`, a value that another overwrites gets a gradient too."""
     value = as_tensor(value, beside=a)
     chosen = select(a.detach(), key)
     if _is_followed(a, value) and not chosen.indices:
         versions.excuse_last_write(a, Slice(chosen.slices)(a.detach()), value)
-    return _put(a, chosen, value)
+    return _put(a, chosen, value, last_only)
 
 
 def update(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) -> Tensor:

@@ -12,11 +12,10 @@ import numpy as np
 
 from needle.backend_cpu import get_num_threads, set_num_threads
 from needle.ops import (
-    abs, all, allclose, any, argmax, argmin, argsort, broadcast_to, cat, chunk, cos, diag, equal,
-    erf, exp, expm1, flatten, flip, floor, floor_divide, gather, isfinite, isnan, log, log1p,
-    logsumexp, masked_fill, matmul, norm, permute, relu, remainder, reshape, roll, round, rsqrt,
-    scatter, scatter_add, sigmoid, sign, sin, sort, split, sqrt, squeeze, stack, tanh, topk,
-    transpose, tril, triu, unbind, unsqueeze,
+    abs, allclose, argmax, argmin, broadcast_to, cat, chunk, cos, diag, equal, erf, exp, expm1,
+    flip, floor, floor_divide, gather, isfinite, isnan, log, log1p, logsumexp, matmul, norm, relu,
+    remainder, roll, round, rsqrt, sigmoid, sign, sin, split, sqrt, squeeze, stack, tanh, topk,
+    unbind, unsqueeze,
 )  # fmt: skip
 from needle.torch import autograd, distributions, nn, optim, random, utils
 from needle.torch.absent import explaining_absence, lacks
@@ -80,8 +79,8 @@ def use_deterministic_algorithms(mode: Any, *, warn_only: Any = False) -> None:
 
 _NOT_PYTORCHS = {
     "Any", "TorchVersion", "absent", "compiler", "explaining_absence", "factories", "functions",
-    "hardware", "indexing", "lacks", "math", "name_members", "naming", "np", "serialization",
-    "sharing", "sys", "tensors", "torch_version",
+    "hardware", "indexing", "lacks", "layouts", "math", "name_members", "naming", "np",
+    "serialization", "sharing", "sys", "tensors", "torch_version",
 }  # fmt: skip
 __all__ = [name for name in dir() if name[0] != "_" and name not in _NOT_PYTORCHS]
 __getattr__ = explaining_absence(__name__)

@@ -9,6 +9,7 @@ from needle.autograd.modes import Using, mode
 from needle.backend import Array, Arrays, Device
 from needle.ops.shapes import sum_to
 from needle.torch.absent import explaining_absence
+from needle.torch.layouts import in_order_of
 from needle.torch.tensors import Tensor, adopt
 
 __all__ = ["Function", "Variable", "enable_grad", "grad", "no_grad", "set_grad_enabled"]
@@ -58,7 +59,7 @@ def grad(
     **options: Any,
 ) -> tuple[Any, ...]:
     retain_graph = bool(create_graph if retain_graph is None else retain_graph)
-    given = outputs, inputs, grad_outputs, retain_graph, create_graph, *args
+    given: tuple[Any, ...] = outputs, inputs, grad_outputs, retain_graph, create_graph, *args
     return tuple(map(adopt, ndl.autograd.grad(*given, **options)))
 
 
@@ -109,7 +110,9 @@ class Applied(KernelOp):
         """Cut `joined` into the shapes of the results. One that holds no floats gets None."""
         parts = iter(joined.split([y.numel() for y in self.results if _has_slope(y)]))
         return [
-            adopt(next(parts).reshape(y.shape).to(y.dtype)) if _has_slope(y) else None
+            in_order_of(y, adopt(next(parts).reshape(y.shape).to(y.dtype)))
+            if _has_slope(y)
+            else None
             for y in self.results
         ]
 
@@ -157,7 +160,7 @@ class Function:
             if cls.setup_context:
                 cls.setup_context(ctx, args, result)
             results = _as_tuple(result)
-            floats = [y.flatten() for y in results if _has_slope(y)]
+            floats = [ndl.flatten(y) for y in results if _has_slope(y)]
         if not (any(ctx.needs_input_grad) and floats):
             return result
         joined, op = ndl.cat(floats), Applied(cls, ctx, args, results)

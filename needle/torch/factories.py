@@ -10,6 +10,7 @@ import needle as ndl
 from needle.torch import functions, hardware
 from needle.torch.absent import meaningful
 from needle.torch.functions import Function
+from needle.torch.layouts import keeps_order
 from needle.torch.random import with_generator
 from needle.torch.tensors import Tensor, adopt, as_tensor
 
@@ -44,11 +45,15 @@ def _randint(*args: Any, **options: Any) -> Any:
 
 arange, eye, linspace = map(_factory, (ndl.arange, ndl.eye, ndl.linspace))
 zeros, ones, full = map(_factory, (ndl.zeros, ndl.ones, _full))
-zeros_like, ones_like, full_like = map(_factory, (ndl.zeros_like, ndl.ones_like, _full_like))
+zeros_like, ones_like, full_like = (
+    keeps_order(_factory(make)) for make in (ndl.zeros_like, ndl.ones_like, _full_like)
+)
 empty, empty_like = zeros, zeros_like
-rand, randn, randint, randperm, rand_like, randn_like = (
-    with_generator(_factory(draw))
-    for draw in (ndl.rand, ndl.randn, _randint, ndl.randperm, ndl.rand_like, ndl.randn_like)
+rand, randn, randint, randperm = (
+    with_generator(_factory(draw)) for draw in (ndl.rand, ndl.randn, _randint, ndl.randperm)
+)
+rand_like, randn_like = (
+    keeps_order(with_generator(_factory(draw))) for draw in (ndl.rand_like, ndl.randn_like)
 )
 bernoulli, multinomial = with_generator(ndl.bernoulli), with_generator(ndl.multinomial)
 
@@ -68,8 +73,9 @@ def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tenso
 
 def meshgrid(*tensors: Any, indexing: Any = "ij") -> tuple[Tensor, ...]:
     vectors = tensors[0] if isinstance(tensors[0], Sequence) else tensors
-    places = np.meshgrid(*(np.arange(x.numel()) for x in vectors), indexing=indexing)
-    return tuple(x.flatten()[place] for x, place in zip(vectors, places, strict=True))
+    lines = np.meshgrid(*(np.zeros(x.numel()) for x in vectors), indexing=indexing, sparse=True)
+    shape = np.broadcast_shapes(*(line.shape for line in lines))
+    return tuple(x.reshape(y.shape).expand(shape) for x, y in zip(vectors, lines, strict=True))
 
 
 def cartesian_prod(*tensors: Tensor) -> Any:

@@ -11,23 +11,30 @@ from typing import Any
 import numpy as np
 
 from needle import ops
-from needle.autograd import Tensor
+from needle.autograd import Gradients, Tensor
 from needle.autograd.modes import mode
+from needle.autograd.primitives import zero_gradient
 from needle.autograd.readers import values_for
-from needle.autograd.versions import share_memory
+from needle.backend.dtypes import floating, promote
 from needle.backend.shapes import Axes, Sizes, as_axis, as_shape
+from needle.ops import gathering
+from needle.ops.indexing import Gather
+from needle.ops.shapes import Reshape
+from needle.torch import layouts
 
 Function = Callable[..., Any]
 
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2}
 
 __all__ = [
-    "add", "addcdiv", "addcmul", "addmm", "amax", "amin", "bmm", "ceil", "clamp", "clamp_max",
-    "clamp_min", "clip", "cumprod", "cumsum", "div", "dot", "eq", "ge", "gt", "index_select",
-    "isinf", "le", "lerp", "log2", "log10", "log_softmax", "logical_and", "logical_not",
-    "logical_or", "lt", "masked_select", "max", "maximum", "mean", "min", "minimum", "mm", "mul",
-    "mv", "narrow", "ne", "neg", "nonzero", "outer", "pow", "prod", "reciprocal",
-    "repeat_interleave", "softmax", "square", "std", "sub", "sum", "t", "tan", "unflatten", "var",
+    "add", "addcdiv", "addcmul", "addmm", "all", "amax", "amin", "any", "argsort", "bmm", "ceil",
+    "clamp", "clamp_max", "clamp_min", "clip", "cumprod", "cumsum", "div", "dot", "eq", "flatten",
+    "ge", "gt", "index_select", "isinf", "le", "lerp", "log2", "log10", "log_softmax",
+    "logical_and", "logical_not", "logical_or", "lt", "masked_fill", "masked_select", "max",
+    "maximum", "mean", "min", "minimum", "mm", "mul", "mv", "narrow", "ne", "neg", "nonzero",
+    "outer", "permute", "pow", "prod", "reciprocal", "repeat_interleave", "reshape", "scatter",
+    "scatter_add", "softmax", "sort", "square", "std", "sub", "sum", "t", "tan", "transpose",
+    "tril", "triu", "unflatten", "var",
 ]  # fmt: skip
 
 
@@ -42,8 +49,20 @@ def in_place(function: Function) -> Function:
     return changing
 
 
+def _wrapped(number: Any, beside: Tensor) -> Any:
+    is_narrow = beside.dtype.kind in "iu" and beside.dtype.itemsize < 8
+    if is_narrow and isinstance(number, int | np.integer):
+        return np.int64(number).astype(beside.dtype).item()
+    return number
+
+
 def narrowed(a: Any, b: Any) -> tuple[Any, Any]:
-    """A tensor with no axes acts as a number does: it leaves the other's dtype as wide as it is."""
+    """A number, or a tensor with no axes, leaves the other's dtype as wide as it is.
+
+    So an integer that is too large for that dtype wraps around.
+    """
+    if isinstance(a, Tensor) != isinstance(b, Tensor):
+        return (a, _wrapped(b, a)) if isinstance(a, Tensor) else (_wrapped(a, b), b)
     is_one_a_number = (
         isinstance(a, Tensor) and isinstance(b, Tensor) and (a.ndim > 0) != (b.ndim > 0)
     )
@@ -52,9 +71,26 @@ def narrowed(a: Any, b: Any) -> tuple[Any, Any]:
     return a, b
 
 
-def shared_or_read_only(view: Tensor, base: Tensor) -> Tensor:
-    """Where PyTorch promises a view and needle has made a copy, a write to it would be lost."""
-    return view if share_memory(view, base) else ops.broadcast_to(view, view.shape)
+def narrowed_if_floats(a: Tensor, b: Any) -> tuple[Any, Any]:
+    """For a true division, which turns integers into floats first."""
+    return narrowed(a, b) if a.dtype.kind == "f" else (a, b)
+
+
+def reshape(input: Tensor, *sizes: Sizes, shape: Sizes | None = None) -> Tensor:
+    wanted = as_shape(*sizes) if shape is None else as_shape(shape)
+    return layouts.as_view_or_copy(Reshape(wanted)(input), input)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    return layouts.as_view_or_copy(ops.flatten(input, start_dim, end_dim), input)
+
+
+def permute(input: Tensor, *order: Sizes, dims: Axes = None) -> Tensor:
+    return layouts.strided(ops.permute(input, as_shape(*order) if dims is None else dims))
+
+
+def transpose(input: Tensor, dim0: int = -2, dim1: int = -1, *, axes: Any = None) -> Tensor:
+    return layouts.strided(ops.transpose(input, axes=axes or (dim0, dim1)))
 
 
 def _with_dtype(reduce: Any) -> Function:
@@ -69,18 +105,38 @@ def _with_dtype(reduce: Any) -> Function:
     return reducing
 
 
-sum, mean, prod, cumsum = map(_with_dtype, (ops.sum, ops.mean, ops.prod, ops.cumsum))
+sum, mean, cumsum = map(_with_dtype, (ops.sum, ops.mean, ops.cumsum))
+prod = layouts.gives_contiguous(_with_dtype(ops.prod))
 softmax, log_softmax = _with_dtype(ops.softmax), _with_dtype(ops.log_softmax)
+masked_fill, scatter_add, tril, triu = map(
+    layouts.gives_contiguous, (ops.masked_fill, ops.scatter_add, ops.tril, ops.triu)
+)
+sort, argsort = layouts.keeps_order(ops.sort), layouts.keeps_order(ops.argsort)
 
 
 def _with_pair_for_axis(extreme: Function) -> Function:
     """To PyTorch, `axis` is `dim`, and gives the indices too."""
-    return lambda input, *args, axis=None, **kwargs: extreme(
-        input, *args, **kwargs, **({} if axis is None else {"dim": axis})
-    )
+
+    def choosing(input: Tensor, *args: Any, axis: Any = None, **kwargs: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], Tensor):
+            return extreme(*narrowed(input, args[0]), **kwargs)
+        return extreme(input, *args, **kwargs, **({} if axis is None else {"dim": axis}))
+
+    return choosing
 
 
 max, min = _with_pair_for_axis(ops.max), _with_pair_for_axis(ops.min)
+
+
+def _keeping_bytes(reduce: Function) -> Function:
+    def reducing(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result: Tensor = reduce(input, *args, **kwargs)
+        return result.to(np.uint8) if input.dtype == np.uint8 else result
+
+    return reducing
+
+
+all, any = _keeping_bytes(ops.all), _keeping_bytes(ops.any)
 
 
 def _with_flags(spread: Function) -> Function:
@@ -120,8 +176,62 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
         raise ValueError(f"rounding_mode must be 'floor', 'trunc' or None, not {rounding_mode!r}")
     if rounding_mode == "floor":
         return input // other
-    size = abs(input) // abs(other)
-    return ops.where((input < 0) != (other < 0), -size, size)
+    floor = input // other
+    if floor.dtype.kind == "f":
+        quotient = input / other
+        return ops.where(quotient < 0, ceil(quotient), ops.floor(quotient))
+    return floor + ((floor < 0) & (input % other != 0))
+
+
+def _logarithm(base: int, max_exponent: int) -> Function:
+    def logarithm(input: Tensor) -> Tensor:
+        """It takes the nearest power of the base out first, which makes the result exact there."""
+        x, scale = input.double(), math.log(base)
+        exponent = ops.clip(ops.round(ops.log(x.detach()) / scale), -max_exponent, max_exponent)
+        exponent = ops.where(ops.isnan(exponent), 0, exponent)
+        return (exponent + ops.log(x / base**exponent) / scale).to(floating(input.dtype))
+
+    return logarithm
+
+
+log2, log10 = _logarithm(2, 1023), _logarithm(10, 307)
+
+
+def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
+    """It starts from the nearer end, so that it is exact at both."""
+    span, is_near_start = end - input, abs(weight) < 0.5
+    if isinstance(weight, Tensor):
+        return ops.where(is_near_start, input + weight * span, end - (1 - weight) * span)
+    return input + weight * span if is_near_start else end - (1 - weight) * span
+
+
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    return input + value * _promoted(tensor1, input) * tensor2
+
+
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
+    return input + value * _promoted(tensor1, input) / tensor2
+
+
+def _promoted(x: Tensor, beside: Tensor) -> Tensor:
+    return x if x.dtype == beside.dtype else x.to(promote(x.dtype, beside.dtype))
+
+
+class _Scatter(gathering.Overwrite):
+    """As in PyTorch, a value that another overwrites gets a gradient too."""
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        _, values, positions = node.inputs
+        return self(grad, zero_gradient(values), positions), Gather()(grad, positions), None
+
+
+def scatter(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None
+) -> Tensor:
+    if not (isinstance(src, Tensor) and src.requires_grad and value is None):
+        return ops.scatter(input, dim, index, src, value=value)
+    values, positions = gathering.values_and_positions("scatter", input, dim, index, src)
+    return _Scatter()(ops.flatten(input), values, positions).reshape(input.shape)
 
 
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
@@ -136,8 +246,9 @@ clip = clamp
 def einsum(equation: str, *operands: Any) -> Tensor:
     result = ops.einsum(equation, *operands)
     given, _, kept = equation.replace(" ", "").partition("->")
-    is_view = set(given) == set(kept) and isinstance(operands[0], Tensor)  # as "ii->i" is
-    return shared_or_read_only(result, operands[0]) if is_view else result
+    if set(given) == set(kept) and isinstance(operands[0], Tensor):
+        return layouts.as_diagonal(result, operands[0], equation)
+    return layouts.strided(result)
 
 
 def _product(name: str, *ndims: int) -> Function:
@@ -173,16 +284,11 @@ square: Function = lambda input: input**2
 reciprocal: Function = lambda input: 1 / input
 ceil: Function = lambda input: -ops.floor(-input)
 tan: Function = lambda input: ops.sin(input) / ops.cos(input)
-log2: Function = lambda input: ops.log(input) / math.log(2)
-log10: Function = lambda input: ops.log(input) / math.log(10)
 clamp_min: Function = lambda input, min: clamp(input, min=min)
 clamp_max: Function = lambda input, max: clamp(input, max=max)
 maximum: Function = lambda input, other: ops.maximum(*narrowed(input, other))
 minimum: Function = lambda input, other: ops.minimum(*narrowed(input, other))
-lerp: Function = lambda input, end, weight: input + weight * (end - input)
 outer: Function = lambda input, vec2: mm(input[:, None], vec2[None])
-addcmul: Function = lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 * tensor2
-addcdiv: Function = lambda input, tensor1, tensor2, *, value=1: input + value * tensor1 / tensor2
 addmm: Function = lambda input, mat1, mat2: input + mm(mat1, mat2)
 
 
@@ -203,6 +309,7 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return _along("narrow", input, dim, slice(first, first + length))
 
 
+@layouts.gives_contiguous
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return _along("index_select", input, dim, index.flatten().long())
 
@@ -217,6 +324,7 @@ def nonzero(input: Any, *, as_tuple: bool = False) -> Any:
     return places.unbind(1) if as_tuple else places
 
 
+@layouts.gives_contiguous
 def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Tensor:
     if dim is None:
         input, dim = input.flatten(), 0
@@ -229,15 +337,17 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return input.reshape(*input.shape[:axis], *sizes, *input.shape[axis + 1 :])
 
 
+@layouts.gives_contiguous
 @_with_dtype
 def cumprod(input: Tensor, dim: int) -> Tensor:
     """Each round doubles the number of factors that every element holds."""
-    x = (input if input.dtype.kind == "f" else input.long()).clone()
+    is_float = input.dtype.kind == "f"  # a part of a product may overflow where the whole does not
+    x = (input.double() if is_float else input.long()).clone()
     n, step = x.shape[dim], 1
     while step < n:
         later = narrow(x, dim, step, n - step) * narrow(x, dim, 0, n - step)
         x, step = ops.cat([narrow(x, dim, 0, step), later], dim), step * 2
-    return x
+    return x.to(input.dtype) if is_float else x
 
 
 def expand(input: Tensor, *sizes: Sizes) -> Tensor:

@@ -10,11 +10,13 @@ import numpy as np
 
 import needle as ndl
 from needle.autograd import grad_state, leaves, writes
-from needle.autograd.versions import share_memory
+from needle.autograd.leaks import has_gradient_to_lose
+from needle.autograd.mirrors import mirrored
+from needle.autograd.tensor import wrap
 from needle.backend import devices
 from needle.backend.shapes import Sizes, as_shape
 from needle.ops import indexing, mutation
-from needle.torch import functions, hardware
+from needle.torch import functions, hardware, layouts
 from needle.torch.absent import lacks, meaningful, unusable
 from needle.torch.functions import Function, in_place
 from needle.torch.indexing import as_numpy_would
@@ -57,17 +59,26 @@ class Tensor(ndl.Tensor):
         self._adopt(FloatTensor(*args) if given is None else given.detach())
         self.requires_grad = False
 
+    def _adopt(self, fresh: ndl.Tensor) -> None:
+        super()._adopt(fresh)
+        if fresh._layout:
+            self._layout = fresh._layout
+
     def __getitem__(self, key: Any) -> Any:
         if type(key) in _BASIC_KEYS or (
             type(key) is tuple and _BASIC_KEYS.issuperset(map(type, key))
         ):
             return indexing.index(self, key)
-        picked = indexing.index(*as_numpy_would(self, key))
-        is_in_order = picked._array.flags.c_contiguous  # as a copy is in PyTorch, for view()
-        return picked if is_in_order or share_memory(picked, self) else picked.clone()
+        x, key = as_numpy_would(self, key)
+        picked = indexing.take(x, chosen := indexing.select(x, key))
+        if not chosen.indices:
+            return picked
+        if not picked._array.flags.c_contiguous:  # so that a reshape can be a view
+            picked = picked.clone()
+        return layouts.indexed(x, chosen, picked) if x._layout else picked
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        mutation.assign(*as_numpy_would(self, key), value)
+        mutation.assign(*as_numpy_would(self, key), value, last_only=False)
 
     def __index__(self) -> int:
         return super().__index__() if self.numel() != 1 else ndl.Tensor.__index__(self.reshape(()))
@@ -80,8 +91,34 @@ class Tensor(ndl.Tensor):
         alias.__class__ = type(self)
         return alias
 
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        """Views of one memory become views of one copy, but a Parameter gets its own."""
+        result = super().__deepcopy__(memo)
+        if result.op is None and result.numel() and not isinstance(self, ndl.nn.Parameter):
+            result._array = _in_copied_memory(self, result, memo)
+        return result
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """The same memory, as an array."""
+        if has_gradient_to_lose(self) and not force:
+            raise RuntimeError("numpy: this tensor requires a gradient; use x.detach().numpy()")
+        return self._shared("numpy()")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        values = super().__array__(dtype, copy)
+        return values if values.flags.writeable else self._shared("np.asarray()")
+
+    def _shared(self, call: str) -> Any:
+        """The values, read-only if numpy's writes would not reach every view of them."""
+        if self.device.on_host and id(self.device.owner(self._array)) not in mirrored:
+            return self._read(call).view()
+        values = self._values(call)
+        values.setflags(write=False)
+        return values
+
     def __repr__(self) -> str:
-        parts = [np.array2string(self.numpy(), precision=4, separator=", ", prefix="tensor(")]
+        values = self._values("print() or repr()")
+        parts = [np.array2string(values, precision=4, separator=", ", prefix="tensor(")]
         if self.dtype not in (ndl.float32, ndl.int64, ndl.bool):
             parts.append(f"dtype=torch.{self.dtype}")
         if self.requires_grad:
@@ -99,7 +136,8 @@ class Tensor(ndl.Tensor):
 
     @property
     def grad(self) -> Any:
-        return adopt(grad_state.latest_grad(self))
+        grad = adopt(grad_state.latest_grad(self))
+        return grad if grad is None else layouts.in_order_of(self, grad)
 
     @grad.setter
     def grad(self, value: Any) -> None:
@@ -116,10 +154,13 @@ class Tensor(ndl.Tensor):
         writes.check_current("data", [self])
         if writes.place(value) != writes.place(self):  # as it is after `x.data -= y`
             leaves.replace_values(self, value.detach())
+        if value._layout != self._layout:
+            self._layout = value._layout
 
     shape = property(lambda self: Size(self._array.shape))
     grad_fn = property(lambda self: self.op)
     is_leaf = property(lambda self: self.op is None)
+    T = property(lambda self: self.permute(*range(self.ndim)[::-1]))
     mT = property(lambda self: self.transpose(-2, -1))
 
     def size(self, dim: int | None = None) -> Any:
@@ -138,13 +179,14 @@ class Tensor(ndl.Tensor):
         return self.to(kind.dtype if isinstance(kind, TensorType) else kind)
 
     def is_contiguous(self) -> bool:
-        return bool(self._array.flags.c_contiguous)
+        layout = self._layout
+        return layouts.is_contiguous(layout) if layout else bool(self._array.flags.c_contiguous)
 
     def contiguous(self) -> Any:
-        return self if self.is_contiguous() else self.clone()
+        return self if self.is_contiguous() else layouts.set_layout(self.clone())
 
     def view(self, *sizes: Sizes, size: Sizes | None = None) -> Any:
-        return functions.shared_or_read_only(self.reshape(*sizes, shape=size), self)
+        return layouts.as_view(ndl.reshape(self, as_shape(*sizes) if size is None else size), self)
 
     def flip(self, *dims: Sizes, **options: Any) -> Any:
         return ndl.flip(self, as_shape(*dims) if dims else None, **options)
@@ -171,6 +213,7 @@ class Tensor(ndl.Tensor):
         return self.new_full(as_shape(*size), 1, **options)
 
     new_empty, nelement, ndimension = new_zeros, ndl.Tensor.numel, ndl.Tensor.dim
+    repeat = layouts.gives_contiguous(ndl.Tensor.repeat)
     expand, relu_ = functions.expand, mutation.relu_
     expand_as: Function = lambda self, other: self.expand(other.shape)
     view_as: Function = lambda self, other: self.view(other.shape)
@@ -192,6 +235,22 @@ def adopt(x: Any) -> Any:
     if type(x) is ndl.Tensor:
         x.__class__ = Tensor
     return x
+
+
+def _in_copied_memory(x: Tensor, copy: ndl.Tensor, memo: dict[Any, Any]) -> Any:
+    """The array of `x`, within the one copy that a `deepcopy` makes of all its memory."""
+    array, storage = x._array, x.device.storage
+    owner = x.device.owner(array)
+    reaches = [(n - 1) * stride for n, stride in zip(owner.shape, owner.strides, strict=True)]
+    start, step = sum(min(reach, 0) for reach in reaches), array.dtype.itemsize
+    if (key := ("memory", id(owner))) not in memo:
+        memory = storage.view(owner, (sum(map(abs, reaches)) // step + 1,), (step,), start)
+        is_whole = array.flags.c_contiguous and array.size == memory.size
+        memo[key] = owner, copy if is_whole else leaves.copy_of(wrap(memory, x.device))
+        if is_whole:
+            return copy._array
+    offset = storage.address(array) - storage.address(owner) - start
+    return storage.view(memo[key][1]._array, array.shape, array.strides, offset)
 
 
 def zero_grads(params: Iterable[ndl.Tensor], set_to_none: bool) -> None:
@@ -222,7 +281,10 @@ def tensor(
             data = trees.map_leaves(_as_number, data)
         if dtype is None and _kinds_in(data) & {np.float64, np.ndarray}:
             data = np.asarray(data)  # which keeps their precision
-    return adopt(ndl.tensor(data, dtype, hardware.usable(device), requires_grad))
+    made = adopt(ndl.tensor(data, dtype, hardware.usable(device), requires_grad))
+    if isinstance(data, np.ndarray) and not data.flags.c_contiguous:
+        layouts.in_order_of(layouts.strided(wrap(data, made.device)), made)
+    return made
 
 
 def _kinds_in(items: Any) -> set[type]:
@@ -239,7 +301,7 @@ def _as_number(x: Any) -> Any:
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
     """Share the memory of a tensor or an array, if it has this dtype."""
     if isinstance(data, np.ndarray):
-        data = ndl.from_numpy(data, devices.device())
+        data = layouts.strided(ndl.from_numpy(data, devices.device()))
     if isinstance(data, ndl.Tensor):
         return adopt(data).to(device=device, dtype=dtype)
     return tensor(data, dtype=dtype, device=device)
@@ -267,10 +329,16 @@ TENSOR_TYPES = FloatTensor, DoubleTensor, LongTensor, IntTensor, ByteTensor, Boo
 ]
 
 
-def _without_widening(operator: Function) -> Function:
+def _without_widening(name: str) -> Function:
+    operator = getattr(ndl.Tensor, f"__{name}__")
+    narrow = functions.narrowed_if_floats if name == "truediv" else functions.narrowed
+
     def method(a: Tensor, b: Any) -> Any:
-        if isinstance(b, Tensor) and a._array.dtype is not b._array.dtype:
-            a, b = functions.narrowed(a, b)
+        if isinstance(b, Tensor):
+            if a._array.dtype is not b._array.dtype:
+                a, b = narrow(a, b)
+        elif type(b) is not float and a._array.dtype.kind != "f":
+            a, b = narrow(a, b)
         return operator(a, b)
 
     return method
@@ -293,9 +361,10 @@ def _add_methods(names: str, spelling: str, make: Callable[[str], Any]) -> None:
 
 _add_methods(" ".join(functions.__all__), "{}", lambda name: getattr(functions, name))
 _add_methods(
-    "add sub mul truediv floordiv mod pow eq ne lt le gt ge",
+    "add sub mul truediv floordiv mod pow eq ne lt le gt ge "
+    "radd rsub rmul rfloordiv rmod rpow ifloordiv imod",
     "__{}__",
-    lambda name: _without_widening(getattr(ndl.Tensor, f"__{name}__")),
+    _without_widening,
 )
 _add_methods("and or", "__i{}__", lambda name: in_place(getattr(Tensor, f"__{name}__")))
 _add_methods(

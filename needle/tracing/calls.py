@@ -61,7 +61,8 @@ class Arguments:
             flags = value.requires_grad, value._accumulates, value.op is None, type(value)
             repeats = first(id(value), position), first(id(array), position)
             added = added_attributes(value)
-            return array.shape, array.strides, array.dtype, value.device, flags, repeats, added
+            layout = array.shape, array.strides, value._layout
+            return layout, array.dtype, value.device, flags, repeats, added
         if isinstance(value, np.ndarray):
             first_at = self._first.setdefault(("array", id(value)), position)
             array = as_host_array(value) if first_at == position else self.tensors[first_at]

@@ -270,6 +270,7 @@ def _conclude(
         recording.refuse(reason)
     if any(map(recording.writes_to, guards.arrays)):
         recording.refuse("it reads an array that it also changes as a tensor; read the tensor")
+    recording.check_mirrors(trees.leaves(result))
     work = sum(math.prod(ref.shape) for x in recording.calls for ref in x.refs)
     if guards.size > VALUES_FOR_A_CALL + VALUES_FOR_A_KERNEL * len(recording.calls) + work / 16:
         recording.refuse(

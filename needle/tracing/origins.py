@@ -45,6 +45,7 @@ PLACES = {
     _NEEDLE: Origin.NEEDLE,
     _NEEDLE / "nn": Origin.LAYERS,
     _NEEDLE / "optim": Origin.LAYERS,
+    _NEEDLE / "torch" / "layouts.py": Origin.CORE,
     **dict.fromkeys([*map(_place, _CORE), Path(__file__).parent], Origin.CORE),
     **dict.fromkeys(map(_place, (abc, typing)), Origin.TYPING),
 }

@@ -24,6 +24,7 @@ class Made(NamedTuple):
     had_graph: bool = False
     grad_state: "GradState | MadeGrad" = EMPTY
     kind: type[Tensor] = Tensor
+    layout: Any = None
 
 
 class Given(NamedTuple):

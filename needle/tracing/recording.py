@@ -9,7 +9,8 @@ import numpy as np
 from needle.autograd import Tensor, TensorOp, writes
 from needle.autograd.grad_state import EMPTY, GradState, history
 from needle.autograd.listener import Field, Rule
-from needle.autograd.modes import listening
+from needle.autograd.mirrors import linked
+from needle.autograd.modes import listening, mode
 from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel, Storage
@@ -25,6 +26,7 @@ _UNSTORED = (
 )
 _OUTSIDE_GRAPH = "it differentiates a graph that was built outside it; build that inside"
 _SHARED_GRADIENT = "another thread changes the same gradients; return them from ndl.grad instead"
+_MIRROR = "it returns or changes a view that had to copy its base; use a clone()"
 _FLAGS = "requires_grad", "retains_grad"  # which a call may set on its arguments
 QUIETLY = ""  # a reason not to replay that is no fault of the function's, and gets no warning
 
@@ -77,9 +79,21 @@ class Recording(Trace):
             self.refusal = reason
 
     def run(self, function: Callable[[], Any]) -> Any:
+        grad_at_end = mode.grad
+
+        def run() -> Any:
+            nonlocal grad_at_end
+            try:
+                return function()
+            finally:
+                grad_at_end = mode.grad
+
         try:
-            return listening(self, every_op=True).call(function)
+            return listening(self, every_op=True).call(run)
         finally:
+            if grad_at_end != mode.grad:  # which `call` has restored
+                mode.grad = grad_at_end
+                self.refuse("it leaves the gradient mode changed; use a `with` block")
             self.taps.clear()  # they refer back to this recording
 
     def release(self) -> None:
@@ -125,6 +139,10 @@ class Recording(Trace):
                 )
         elif self.is_from_outside(tensor):
             self._old_arrays.setdefault(tensor, tensor._array)
+
+    def repeating_write(self, owners: Arrays) -> None:
+        if not {None, *self.given_buffers()}.isdisjoint(map(self._buffer_of, owners)):
+            self.refuse(_MIRROR)
 
     def reading_grad(self, tensor: Tensor, state: GradState, pending_only: bool) -> None:
         if self.in_callback or not self.is_from_outside(tensor):
@@ -216,6 +234,9 @@ class Recording(Trace):
     def find(self, array: Array, storage: Storage) -> tuple[Array, int | None]:
         return super().find(self._aliases.get(id(array), array), storage)
 
+    def _buffer_of(self, array: Array) -> int | None:
+        return self.find(array, self.device.storage)[1]
+
     def given_buffers(self) -> list[int]:
         """Those that a replay does not allocate: the fixed ones, and then the inputs."""
         return [*self.fixed, *(x.layout.buffer for x in self.inputs)]
@@ -241,6 +262,13 @@ class Recording(Trace):
         }
         return bool(shared) and not shared.isdisjoint(written(self.calls))
 
+    def check_mirrors(self, results: Sequence[Any]) -> None:
+        """A replay makes no Mirror, so the caller must not be left with both sides of one."""
+        owners = [x.device.owner(x._array) for x in results if isinstance(x, Tensor)]
+        visible = {None, *self.given_buffers(), *map(self._buffer_of, owners)}
+        if any(self._buffer_of(far) in visible for x in owners for far in linked(x)[1:]):
+            self.refuse(_MIRROR)
+
     def replaces_array_of(self, tensor: Tensor) -> bool:
         return tensor in self._old_arrays
 
@@ -257,8 +285,8 @@ class Recording(Trace):
         flags = value.requires_grad, value._accumulates, value.op is not None
         if value._grad_state.consumers:
             self.refuse("it returns a tensor that it has made and optimized; make that outside")
-        kind = value.result_class or Tensor
-        return Made(self.ref(value._array), *flags, self._describe_grad(value._grad_state), kind)
+        kind, grad = value.result_class or Tensor, self._describe_grad(value._grad_state)
+        return Made(self.ref(value._array), *flags, grad, kind, value._layout)
 
     def _describe_grad(self, state: GradState) -> GradState | MadeGrad:
         if state.grad is None:

@@ -35,7 +35,7 @@ def without_graph(x: Tensor) -> Tensor:
         "kept; differentiate it inside that function"
     )
     result = dead_end(x, reason)
-    result._grad_state = x._grad_state
+    result._grad_state, result._layout = x._grad_state, x._layout
     return result
 
 
@@ -149,6 +149,8 @@ class Replay(Compiled):
     def _make(self, value: Any, arrays: Sequence[Array], arguments: Sequence[Any]) -> Any:
         if type(value) is Made:
             made = wrap(self.view(value.ref, arrays), self.device, value.kind)
+            if value.layout:
+                made._layout = value.layout
             if value.requires_grad or not value.accumulates:
                 made.requires_grad, made._accumulates = value.requires_grad, value.accumulates
                 made._grad_state = self._make(value.grad_state, arrays, arguments)

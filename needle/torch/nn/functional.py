@@ -12,9 +12,10 @@ from needle.nn import functional as F
 from needle.nn.functional import *  # noqa: F403
 from needle.nn.weights import project
 from needle.ops.indexing import index
-from needle.torch import functions
+from needle.torch import functions, layouts
 from needle.torch.absent import explaining_absence, lacks, meaningful
 from needle.torch.functions import Function, in_place
+from needle.torch.layouts import gives_contiguous, keeps_format
 from needle.torch.random import with_default_generator
 
 __all__ = ["interpolate", "linear", "logsigmoid", "one_hot", "pad"]
@@ -31,6 +32,7 @@ def relu(input: Any, inplace: bool = False) -> Any:  # type: ignore[no-redef]
     return input.relu_() if inplace else ndl.relu(input)
 
 
+@gives_contiguous
 def logsigmoid(input: Any) -> Any:
     return -ndl.softplus(-input)
 
@@ -50,7 +52,27 @@ def _drop_channels(input: Any, p: float, training: bool) -> Any:
 
 dropout = _with_inplace(with_default_generator(F.dropout))
 dropout2d = _with_inplace(with_default_generator(_drop_channels))
-scaled_dot_product_attention = with_default_generator(F.scaled_dot_product_attention)
+
+
+@with_default_generator  # type: ignore[no-redef]
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Any:
+    y = F.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale
+    )
+    # Where PyTorch's fused kernel runs, it orders the result's axes as the query's.
+    is_fused = not dropout_p and y.ndim == 4 and y.shape == query.shape
+    if is_fused and all(layouts.layout_of(x).strides[-1] == 1 for x in (query, key, value)):
+        return layouts.in_order_of(query, y)
+    return y
 
 
 def _with_implicit_dim(normalise: Function) -> Function:
@@ -68,8 +90,14 @@ def _with_defaults(function: Function) -> Function:
     return functools.wraps(function)(lambda *args, **kw: function(*args, **meaningful(kw)))
 
 
-max_pool1d, max_pool2d = _with_defaults(F.max_pool1d), _with_defaults(F.max_pool2d)
-avg_pool2d, embedding = _with_defaults(F.avg_pool2d), _with_defaults(F.embedding)
+embedding = _with_defaults(F.embedding)
+max_pool1d, max_pool2d, avg_pool2d = (
+    keeps_format(_with_defaults(pool)) for pool in (F.max_pool1d, F.max_pool2d, F.avg_pool2d)
+)
+adaptive_avg_pool2d, conv1d, conv2d, conv_transpose2d = map(
+    keeps_format, (F.adaptive_avg_pool2d, F.conv1d, F.conv2d, F.conv_transpose2d)
+)
+batch_norm, group_norm, rms_norm = map(keeps_format, (F.batch_norm, F.group_norm, F.rms_norm))
 
 
 def one_hot(tensor: Any, num_classes: int = -1) -> Any:
@@ -90,15 +118,16 @@ def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | N
     widths = np.maximum(widths, 0)
     if mode == "constant":
         padded = ndl.pad(x, widths)
-        return (
-            padded.masked_fill(~np.pad(np.ones(x.shape, bool), widths), value) if value else padded
-        )
+        if value:
+            padded = padded.masked_fill(~np.pad(np.ones(x.shape, bool), widths), value)
+        return layouts.in_format_of(input, padded)
     for axis in range(x.ndim - len(pad) // 2, x.ndim):
         sources = np.pad(np.arange(x.shape[axis]), widths[axis], _PAD_MODES[mode])
         x = index(x, (*[slice(None)] * axis, sources))
-    return x
+    return layouts.set_layout(x) if mode == "circular" else layouts.in_format_of(input, x)
 
 
+@keeps_format
 def interpolate(
     input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest"
 ) -> Any:

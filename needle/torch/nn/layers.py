@@ -1,5 +1,6 @@
 """needle's layers, with PyTorch's Module, starting weights and weight layouts."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ import needle as ndl
 from needle import nn
 from needle.autograd.modes import mode
 from needle.backend.shapes import as_shape
-from needle.torch import hardware
+from needle.torch import hardware, layouts
 from needle.torch.absent import lacks, meaningful
 from needle.torch.factories import empty, zeros
 from needle.torch.nn import functional as F
@@ -103,7 +104,12 @@ class Linear(Module):
         return F.linear(input, self.weight, self.bias)
 
 
-class _Convolution(_Ported):
+class _OfImages(_Ported):
+    def forward(self, input: Any) -> Any:
+        return layouts.in_format_of(input, super().forward(input))
+
+
+class _Convolution(_OfImages):
     kernel_size: tuple[int, ...]
     reset_parameters = _reset_parameters
 
@@ -114,7 +120,7 @@ class _Convolution(_Ported):
                 setattr(self, name, (setting,) * len(self.kernel_size))
 
 
-class _Pooling(_Ported):
+class _Pooling(_OfImages):
     kernel_size: Any
     stride: Any
 
@@ -145,7 +151,7 @@ class _BatchNorm(_Normalization):
     def forward(self, input: Any) -> Any:
         if self.training and self.track_running_stats:
             self.num_batches_tracked.add_(1)
-        return super().forward(input)
+        return layouts.in_format_of(input, super().forward(input))
 
 
 class LayerNorm(_Normalization, nn.LayerNorm1d):
@@ -153,6 +159,20 @@ class LayerNorm(_Normalization, nn.LayerNorm1d):
 
     def __init__(self, normalized_shape: Any, *args: Any, **options: Any) -> None:
         super().__init__(normalized_shape, *args, **options)
+
+
+class GroupNorm(_Normalization, _OfImages, nn.GroupNorm):
+    pass
+
+
+class RMSNorm(_Normalization, nn.RMSNorm):
+    def forward(self, x: Any) -> Any:
+        return layouts.in_format_of(x, super().forward(x))
+
+
+class Flatten(_Ported, nn.Flatten):
+    def forward(self, input: Any) -> Any:
+        return input.flatten(self.start_dim, self.end_dim)
 
 
 class Embedding(_Ported, nn.Embedding):
@@ -211,7 +231,15 @@ class _RecurrentLayers(_Recurrent):
 
 
 class MultiheadAttention(_Ported, nn.MultiheadAttention):
-    forward = with_default_generator(nn.MultiheadAttention.forward)
+    @with_default_generator
+    @functools.wraps(nn.MultiheadAttention.forward)
+    def forward(self, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
+        y, weights = super().forward(query, key, value, *args, **options)
+        # PyTorch transposes a sequence-first result, but not on its fast path for inference.
+        is_inference = not (self.training or y.requires_grad) and self.num_heads % 2 == 0
+        if self.batch_first and y.ndim == 3 and not (is_inference and query is key is value):
+            layouts.set_layout(y, layouts.dense(y._array.shape, (1, 0, 2)))
+        return y, weights
 
 
 class TransformerEncoderLayer(_Ported, nn.TransformerEncoderLayer):
@@ -310,7 +338,6 @@ Conv1d, Conv2d, ConvTranspose2d = (
     _ported(base, _Convolution) for base in (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)
 )
 BatchNorm1d, BatchNorm2d = _ported(nn.BatchNorm1d, _BatchNorm), _ported(nn.BatchNorm2d, _BatchNorm)
-GroupNorm, RMSNorm = _ported(nn.GroupNorm, _Normalization), _ported(nn.RMSNorm, _Normalization)
 RNN, GRU, LSTM = (_ported(base, _RecurrentLayers) for base in (nn.RNN, nn.GRU, nn.LSTM))
 RNNCell, GRUCell, LSTMCell = (
     _ported(base, _Recurrent) for base in (nn.RNNCell, nn.GRUCell, nn.LSTMCell)
@@ -318,7 +345,7 @@ RNNCell, GRUCell, LSTMCell = (
 MaxPool1d, MaxPool2d, AvgPool2d = (
     _ported(base, _Pooling) for base in (nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool2d)
 )
-AdaptiveAvgPool2d, Flatten = _ported(nn.AdaptiveAvgPool2d), _ported(nn.Flatten)
+AdaptiveAvgPool2d = _ported(nn.AdaptiveAvgPool2d, _OfImages)
 ReLU, LeakyReLU, ELU, GELU, SiLU = map(_ported, (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU))
 Sigmoid, Tanh, Softplus, Softmax, LogSoftmax = map(
     _ported, (nn.Sigmoid, nn.Tanh, nn.Softplus, nn.Softmax, nn.LogSoftmax)

@@ -23,7 +23,7 @@ def make_grid(
     pad_value: float = 0.0,
 ) -> Tensor:
     """Lay (n, channels, height, width) images out in rows of `nrow`. Grey ones become RGB."""
-    images = np.array((ndl.stack(tensor) if isinstance(tensor, list) else tensor).numpy(), ndmin=4)
+    images = np.array((ndl.stack(tensor) if isinstance(tensor, list) else tensor).detach(), ndmin=4)
     if images.shape[1] == 1:
         images = images.repeat(3, axis=1)
     for part in (images if scale_each else [images]) if normalize else ():

@@ -1,0 +1,221 @@
+"""The strides that a tensor would have in PyTorch, where they decide between a view and a copy.
+
+needle orders memory for its own kernels: images are channels-last, and `x.t() * 2` is contiguous.
+So a tensor whose axes are permuted in either library carries a Layout, which ops pass on to their
+results. All other tensors have the same strides in both, and carry none.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from needle.autograd import Tensor, TensorOp, primitives
+from needle.autograd.mirrors import Mirror
+from needle.autograd.slices import Slice
+from needle.autograd.versions import share_memory
+from needle.backend import Array, HostArray, Shape
+from needle.backend.shapes import broadcast_strides, repeats
+from needle.nn.activations import Gelu, TanhGelu
+from needle.ops import choices, comparisons, elementwise, functions, rounding, shapes
+from needle.ops.binary_entropy import BinaryCrossEntropy
+from needle.ops.indexing import Selection
+from needle.ops.softmaxes import SigmoidCrossEntropy
+
+_ALIASES = primitives.Detach, primitives.Tie, primitives.Variable
+_VIEWS = Slice, shapes.Permute, shapes.Transpose
+_ELEMENTWISE = {
+    primitives.Convert, primitives.Copy, BinaryCrossEntropy, Gelu, SigmoidCrossEntropy, TanhGelu,
+    *(
+        op
+        for module in (choices, comparisons, elementwise, functions, rounding)
+        for op in vars(module).values()
+        if isinstance(op, type) and op.__module__ == module.__name__
+    ),
+}  # fmt: skip
+_CHANNELS_LAST = (0, 2, 3, 1)
+_cached = functools.lru_cache(maxsize=1024)
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Shape  # in elements
+
+    def pass_on(self, op: TensorOp, inputs: Sequence[Tensor], result: Tensor) -> None:
+        """Give `result` its layout. This one is that of one of the op's inputs."""
+        kind, shape, layout = type(op), result._array.shape, None
+        if kind in _VIEWS:
+            view = op.compute_on(result.device, [_without_values(self)])
+            layout = Layout(shape, view.strides)
+        elif kind is shapes.Reshape:
+            layout = _reshaped(self, shape)
+        elif kind is shapes.BroadcastTo:
+            layout = Layout(shape, broadcast_strides(*self, shape))
+        elif kind in _ELEMENTWISE:
+            layout = _elementwise(shape, *map(layout_of, inputs))
+        elif kind in _ALIASES:
+            layout = inputs[0]._layout
+        elif isinstance(op, shapes.Cat) and all(_is_channels_last(layout_of(x)) for x in inputs):
+            joined = list(self.shape)  # a stack is a view of a concatenation, if there is one
+            if op.axis < len(joined):
+                joined[op.axis] = sum(x.shape[op.axis] for x in inputs)
+                layout = _reshaped(dense(tuple(joined), _CHANNELS_LAST), shape)
+        set_layout(result, layout)
+
+
+@_cached
+def _without_values(layout: Layout) -> HostArray:
+    """An array whose elements take no bytes, on which numpy works out the strides of a view."""
+    return as_strided(np.empty(1, np.dtype([])), *layout)
+
+
+@_cached
+def dense(shape: Shape, order: Shape | None = None) -> Layout:
+    """The layout with no gaps that has its axes in this order, outermost first."""
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], step = step, step * shape[axis]
+    return Layout(shape, tuple(strides))
+
+
+@_cached
+def is_contiguous(layout: Layout) -> bool:
+    axes = zip(layout.shape, layout.strides, dense(layout.shape).strides, strict=True)
+    return 0 in layout.shape or all(n == 1 or stride == step for n, stride, step in axes)
+
+
+@_cached
+def _is_channels_last(layout: Layout) -> bool:
+    if len(layout.shape) != 4 or repeats(*layout):
+        return False
+    strides = [layout.strides[axis] for axis in _CHANNELS_LAST if layout.shape[axis] > 1]
+    return strides == sorted(strides, reverse=True) and not is_contiguous(layout)
+
+
+@_cached
+def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
+    """The layout of a view of this shape, if there is one."""
+    try:
+        return Layout(shape, _without_values(layout).reshape(shape, copy=False).strides)
+    except ValueError:
+        return None
+
+
+@_cached
+def _elementwise(shape: Shape, *operands: Layout) -> Layout:
+    """Two axes are in the order of the first operand that is broadcast along neither."""
+    steps = [broadcast_strides(*x, shape) for x in operands]
+    order = list(range(len(shape)))
+    for moving in reversed(order[:-1]):  # an insertion sort, which skips pairs that have no order
+        for i in range(moving + 1, len(order)):
+            pairs = ((abs(x[order[moving]]), abs(x[order[i]])) for x in steps)
+            outer, inner = next(((a, b) for a, b in pairs if a and b and a != b), (0, 0))
+            if outer > inner:
+                break
+            if outer < inner:
+                order[moving], order[i], moving = order[i], order[moving], i
+    return dense(shape, tuple(order))
+
+
+def layout_of(x: Tensor) -> Layout:
+    a = x._array
+    return x._layout or _in_elements(a.shape, a.strides, a.dtype.itemsize)
+
+
+@_cached
+def _in_elements(shape: Shape, strides: Shape, itemsize: int) -> Layout:
+    return Layout(shape, tuple(stride // itemsize for stride in strides))
+
+
+def set_layout(x: Tensor, layout: Layout | None = None) -> Any:
+    """Declare the layout that `x` has in PyTorch, by default a contiguous one."""
+    if not x._array.flags.c_contiguous:
+        x._layout = layout or dense(x._array.shape)
+    elif layout is not None and not is_contiguous(layout):
+        x._layout = layout
+    elif x._layout is not None:
+        x._layout = None
+    return x
+
+
+def strided(x: Tensor) -> Any:
+    """Have ops pass on the order of the axes of `x`, which has just been permuted."""
+    return x if x._layout else set_layout(x, layout_of(x))
+
+
+def in_order_of(model: Tensor, x: Tensor) -> Any:
+    """Declare that `x` has its axes in the order of those of `model`, and no gaps."""
+    return set_layout(x, model._layout and _elementwise(x._array.shape, model._layout))
+
+
+def in_format_of(images: Tensor, x: Tensor) -> Any:
+    """Declare that `x` is channels-last if `images` is, and else contiguous."""
+    is_channels_last = images._layout and _is_channels_last(images._layout)
+    return set_layout(x, dense(x._array.shape, _CHANNELS_LAST) if is_channels_last else None)
+
+
+def _declaring(declare: Callable[[Tensor, Tensor], Any]) -> Callable[[Any], Any]:
+    """A decorator that has `declare(input, result)` lay out each result of a function."""
+
+    def decorate(function: Any) -> Any:
+        @functools.wraps(function)
+        def declaring(input: Any, *args: Any, **kwargs: Any) -> Any:
+            result = function(input, *args, **kwargs)
+            for x in result if isinstance(result, tuple) else (result,):
+                if x is not input and isinstance(input, Tensor):
+                    declare(input, x)
+            return result
+
+        return declaring
+
+    return decorate
+
+
+gives_contiguous = _declaring(lambda _, x: set_layout(x))
+keeps_order, keeps_format = _declaring(in_order_of), _declaring(in_format_of)
+
+
+def indexed(x: Tensor, chosen: Selection, picked: Tensor) -> Any:
+    """Declare the layout of what lists of indices have picked: the other axes keep their order."""
+    sliced = _without_values(layout_of(x))[chosen.slices].strides
+    others = [sliced[axis] for axis in chosen.to_front[len(chosen.indices) :]]
+    listed = dense(chosen.gathered[: len(chosen.gathered) - len(others)]).strides
+    operands = (
+        Layout(picked._array.shape, tuple(strides[axis] for axis in chosen.put_back))
+        for strides in ([*[0] * len(listed), *others], [*listed, *[0] * len(others)])
+    )
+    return set_layout(picked, _elementwise(picked._array.shape, *operands))
+
+
+def as_view(copy: Tensor, base: Tensor, part: Array | None = None) -> Any:
+    """Make `copy` act as a view of `base`, or of this part of its array, unless it is one."""
+    if share_memory(copy, base) or not copy.numel():
+        return copy
+    if not base.device.storage.is_writable(base._array):
+        return shapes.broadcast_to(copy, copy.shape)  # which is read-only too
+    part = base._array if part is None else part
+    Mirror(part, copy._array.reshape(part.shape), base.device)
+    return copy
+
+
+def as_view_or_copy(reshaped: Tensor, base: Tensor) -> Any:
+    """Make what needle has reshaped from `base` a view of it just where it is one in PyTorch."""
+    if base._layout is None:
+        return reshaped
+    if _reshaped(base._layout, reshaped._array.shape):
+        return as_view(reshaped, base)
+    return set_layout(reshaped.clone()) if share_memory(reshaped, base) else reshaped
+
+
+def as_diagonal(result: Tensor, x: Tensor, equation: str) -> Any:
+    """Make the result of an einsum that sums nothing, such as "ii->i", a view of `x`."""
+    in_bytes, in_pytorch = (
+        np.einsum(equation, _without_values(layout)).strides
+        for layout in (Layout(x._array.shape, x._array.strides), layout_of(x))
+    )
+    view = as_view(result, x, x.device.storage.view(x._array, result._array.shape, in_bytes))
+    return set_layout(view, Layout(view._array.shape, in_pytorch))
