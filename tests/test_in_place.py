@@ -256,3 +256,12 @@ def test_a_changed_tensor_is_freed_without_the_garbage_collector():
         assert reference() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("changed", ["input", "result"])
+def test_a_composite_refuses_values_that_were_changed_through_a_view(changed):
+    x = ndl.randn(2, 3, requires_grad=True) * 1
+    y = ndl.nn.functional.gelu(x) if changed == "input" else x.softmax(1)
+    view = (x if changed == "input" else y).reshape(-1).mul_(2)
+    with pytest.raises(RuntimeError, match="through another view"):
+        (y if changed == "input" else view).sum().backward()

@@ -12,6 +12,7 @@ from needle.autograd.listener import Listener
 from needle.autograd.modes import Using, mode
 from needle.autograd.primitives import Tie
 from needle.autograd.tensor import wrap
+from needle.autograd.writes import check_current, followed
 from needle.backend import Array, Arrays, Device, devices
 from needle.fusion import plans
 
@@ -90,7 +91,13 @@ class Composite(KernelOp):
                     grads[x] = part
         return list(grads.values())
 
+    def read_by_gradient(self, node: Tensor) -> Sequence[Tensor]:
+        """The tensors whose values `pull_back` reads."""
+        return node.inputs
+
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        if followed:  # a plan reads arrays, and so makes none of an op call's checks
+            check_current("backward", self.read_by_gradient(node))
         wanted = tuple(needed(node))
         if mode.grad or mode.listeners:
             return self.pull_back(grad, node, node.inputs, wanted)

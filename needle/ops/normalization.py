@@ -62,6 +62,9 @@ class RootMeanSquare(Composite):
     def formula(self, x: Tensor) -> Tensor:
         return _with_eps(QuadraticMean(self.axes)(x), self.eps)
 
+    def read_by_gradient(self, node: Tensor) -> Sequence[Tensor]:
+        return *node.inputs, node
+
     def pull_back(
         self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
     ) -> Gradients:

@@ -50,6 +50,9 @@ class Softmax(Composite):
         weights = exp(a - _top(a, self.axes))
         return weights / summation(weights, self.axes, True)
 
+    def read_by_gradient(self, node: Tensor) -> tuple[Tensor]:
+        return (node,)
+
     def pull_back(self, grad: Tensor, result: Tensor, *unused: object) -> Gradients:
         return [result * (grad - summation(grad * result, self.axes, True))]
 
