@@ -16,6 +16,14 @@ class Holder(nn.Module):
         vars(self).update(attributes)
 
 
+def test_the_search_for_layers_passes_over_plain_data():
+    class Unnamed(str):
+        __format__ = None  # so the search fails if it builds this entry's path
+
+    model = Holder(table={Unnamed("the"): 0, "layer": nn.Linear(1, 1, bias=False)})
+    assert list(model.state_dict()) == ["table.layer.weight"]
+
+
 @pytest.mark.parametrize("loss", [nn.MSELoss, nn.L1Loss, nn.BCEWithLogitsLoss])
 def test_a_loss_never_broadcasts(loss):
     with pytest.raises(ValueError, match=r"\(2, 1\).*\(2,\)"):

@@ -27,6 +27,8 @@ R = TypeVar("R", covariant=True)
 # The modules that `train` or `apply` has come through. An override would not pass an argument on.
 _visiting: ContextVar[tuple[Module, ...]] = ContextVar("visiting", default=())
 
+_PLAIN = frozenset({bool, bytes, float, int, str, type(None)})
+
 
 class Parameter(Tensor):
     """A copy of `data` that a Module lists among its parameters, in PyTorch's spelling."""
@@ -68,7 +70,8 @@ def _members(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tup
         yield name, layer
     elif isinstance(value, Mapping | list | tuple | deque) and id(value) not in above:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _members(f"{name}.{key}", item, (*above, id(value)))
+            if type(item) not in _PLAIN:  # a vocabulary may have 50,000 of those
+                yield from _members(f"{name}.{key}", item, (*above, id(value)))
     elif isinstance(value, set | frozenset) and any(
         isinstance(x, Module | Parameter) for x in value
     ):
