@@ -236,3 +236,13 @@ def test_ctrl_c_in_a_replay_moves_all_the_weights_or_none(size, writes_first, ct
     moved = {(p.numpy() != old).any() for p, old in zip(model.parameters(), before, strict=True)}
     completes = writes_first or size == 1
     assert moved == {completes} and steps.item() == 4 + completes
+
+
+@pytest.mark.filterwarnings("error")
+def test_calls_on_the_numpy_backend_use_no_credit():
+    f = ndl.jit(lambda x: x * 2)
+    for _ in range(100):
+        f(ndl.ones(1, device="cpu_numpy"))
+    for _ in range(3):
+        f(ndl.ones(1))
+    assert f.counts["replayed"] == 1

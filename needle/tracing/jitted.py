@@ -129,7 +129,7 @@ class Jitted(Generic[P, R]):
             return result
         seen = self._history.note(call, sum(self.counts.values()))
         is_settled = variant and (variant.replay or variant.recording.refusal is not None)
-        if not is_settled and self._pay_for_recording(seen):
+        if not is_settled and self._can_afford_to_record(seen):
             return self._record(call, signature, variant, seen)
         self._short_cut = None
         self._misses += bool(is_settled) or not self._history.may_yet_recur(seen)
@@ -150,16 +150,10 @@ class Jitted(Generic[P, R]):
         eager = self.counts["eager"]
         self._misses, self._rest_until = 0, eager + min(MIN_REST + eager // 2, MAX_REST)
 
-    def _pay_for_recording(self, seen: Sighting) -> bool:
+    def _can_afford_to_record(self, seen: Sighting) -> bool:
         counts = self.counts
         earned = counts["eager"] * CREDIT_FOR_A_CALL + counts["replayed"] * CREDIT_FOR_A_REPLAY
-        if seen.recurs and seen.credit:
-            seen.credit -= 1
-        elif self._spent < FIRST_CREDIT + earned:
-            self._spent += 1
-        else:
-            return False
-        return True
+        return seen.has_credit() or self._spent < FIRST_CREDIT + earned
 
     def _device_for(self, call: Arguments) -> Device:
         """Where array arguments go: beside the tensor arguments, or else the nearest tensor."""
@@ -202,6 +196,10 @@ class Jitted(Generic[P, R]):
         variant = Variant(recording, node, reads.guards, call, device)
         recording.release()
         self.counts["audited" if earlier else "recorded"] += 1
+        if seen.has_credit():
+            seen.credit -= 1
+        else:
+            self._spent += 1
 
         seen.unsettled = seen.unsettled + 1 if changed else 0
         if seen.unsettled >= MAX_UNSETTLED:

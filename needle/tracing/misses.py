@@ -25,6 +25,9 @@ class Sighting:
     credit: int = RECORDINGS_IF_RECURRING
     unsettled: int = 0  # recordings in a row that changed Python's state
 
+    def has_credit(self) -> bool:
+        return self.recurs and self.credit > 0
+
 
 class Misses:
     """Tells a fixed set of models or shapes, which repay their recordings, from ever new ones."""
