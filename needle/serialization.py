@@ -82,8 +82,13 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
 
     The file is replaced in one step: if this fails or is killed, the old one is still there.
     """
+    save_with_metadata(state, {}, path)
+
+
+def save_with_metadata(state: Any, extra: dict[str, str], path: str | os.PathLike[str]) -> None:
     arrays: dict[str, HostArray] = {}
-    metadata = {"needle_format": FORMAT, "needle_state": json.dumps(_encode(state, "", arrays))}
+    nesting = json.dumps(_encode(state, "", arrays))
+    metadata = extra | {"needle_format": FORMAT, "needle_state": nesting}
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {path}: it is not a regular file")
@@ -95,15 +100,21 @@ def save(state: Any, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str], device: DeviceLike = None) -> Any:
     """Read what `save` wrote, with tensors for arrays. Any other safetensors file gives a dict."""
+    return load_with_metadata(path, device)[0]
+
+
+def load_with_metadata(
+    path: str | os.PathLike[str], device: DeviceLike = None
+) -> tuple[Any, dict[str, str]]:
     device = devices.device(device)
     try:
         arrays, metadata = safetensors_io.read(path, devices.cpu().empty)
         tensors = {name: from_numpy(a, device) for name, a in arrays.items()}
         if (version := metadata.get("needle_format")) is None:
-            return {name: _foreign(x) for name, x in tensors.items()}
+            return {name: _foreign(x) for name, x in tensors.items()}, metadata
         if version != FORMAT:
             raise ValueError(f"it has format {version!r}, and this needle reads format {FORMAT}")
-        return _decode(json.loads(metadata.get("needle_state", "")), tensors)
+        return _decode(json.loads(metadata.get("needle_state", "")), tensors), metadata
     except (ValueError, TypeError, AttributeError, RecursionError) as e:
         raise ValueError(f"cannot load {path} as a safetensors checkpoint: {e}") from e
 

@@ -354,9 +354,8 @@ def test_tied_weights_keep_their_keys_for_other_readers(tmp_path, native):
     ours.save(model.state_dict(), path := tmp_path / "tied.pt")
     assert list(ours.load(path)) == sorted(safetensors.numpy.load_file(path))
     assert list(ours.load(path)) == ["0.weight", "1.weight"]
-    state = ndl.load(path)
-    state["__sharing__"]["blocks"][0]["size"] = 4
-    ndl.save(state, path)
+    assert list(ndl.load(path)) == ["0.weight", "1.weight"]
+    path.write_bytes(path.read_bytes().replace(b'size\\": 16', b'size\\":  4'))
     with pytest.raises(ValueError, match="damaged"):
         ours.load(path)
 

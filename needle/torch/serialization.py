@@ -1,5 +1,6 @@
 """`save` and `load`, on needle's safetensors checkpoints."""
 
+import json
 import os
 import tempfile
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import needle as ndl
-from needle.serialization import ForeignTensor
+from needle.serialization import ForeignTensor, load_with_metadata, save_with_metadata
 from needle.torch import hardware, sharing
 from needle.torch.nn.module import Parameter
 from needle.torch.tensors import as_tensor
@@ -22,10 +23,9 @@ _MARKERS: dict[str, Any] = {
     "__parameter__": Parameter,
     "__frozen_parameter__": lambda x: Parameter(x, requires_grad=False),
     "__requires_grad__": lambda x: x.requires_grad_(),
-    "__value__": lambda x: x,
 }
-# Every tensor is stored whole. If some share memory, this key of the outermost dict says how.
-_SHARING = "__sharing__"
+# Every tensor is stored whole. If some share memory, this entry of the metadata says how.
+_SHARING = "needle_sharing"
 
 
 def _with_dicts(x: Any) -> Any:
@@ -57,10 +57,9 @@ def save(obj: Any, f: Any) -> None:
     """Write tensors, arrays, numbers and strings, in dicts and lists, to a path or an open file."""
     if isinstance(f, str | os.PathLike):
         obj = trees.map_leaves(_with_dicts, obj)
-        state = trees.map_leaves(_marked, obj)
-        if shared := sharing.describe(trees.leaves(obj)):
-            state = (state if isinstance(obj, dict) else {"__value__": state}) | {_SHARING: shared}
-        return ndl.save(state, f)
+        shared = sharing.describe(trees.leaves(obj))
+        metadata = {_SHARING: json.dumps(shared)} if shared else {}
+        return save_with_metadata(trees.map_leaves(_marked, obj), metadata, f)
     with tempfile.TemporaryDirectory() as folder:
         save(obj, copy := Path(folder, "checkpoint"))
         f.write(copy.read_bytes())
@@ -85,12 +84,12 @@ def load(f: Any, map_location: Any = None, *, weights_only: Any = None, mmap: An
             f"    safetensors.torch.save_file({{k: v.clone().contiguous() for k, v in "
             f"torch.load({str(f)!r}).items()}}, 'weights.safetensors')"
         )
-    state = ndl.load(f)
-    shared = state.pop(_SHARING, None) if isinstance(state, dict) else None
+    state, metadata = load_with_metadata(f)
     obj = _restored(state)
-    if shared is None:
+    if _SHARING not in metadata:
         return obj
     try:
+        shared = json.loads(metadata[_SHARING])
         return trees.with_leaves(obj, sharing.restore(trees.leaves(obj), shared))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"cannot load {f}: its entry {_SHARING} is damaged: {error}") from error

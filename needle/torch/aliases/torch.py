@@ -2,4 +2,5 @@
 
 from needle.torch.aliases import stand_in
 
-stand_in()
+if __name__ == "torch":
+    stand_in()
