@@ -44,7 +44,8 @@ def _as_loop(stage: loops.Stage, own: set[int], moved: Moves) -> Loop:
 def _optimise(trace: Trace, slots: dict[int, int]) -> tuple[list[Step], int]:
     """The steps, and the bytes of their arena. Buffers without a slot are seen by nobody else."""
     private = set(range(len(trace.layouts))) - slots.keys()
-    calls = pruning.drop_dead_work(pruning.drop_repeated_work(trace.calls, private), private)
+    calls = pruning.propagate_copies(trace.calls, private, trace)
+    calls = pruning.drop_dead_work(pruning.drop_repeated_work(calls, private), private)
     stages = loops.find_loops(ordering.hasten(chains.fuse(calls)))
     users = Counter(buffer for stage in stages for buffer in touched(_calls(stage)))
     own = {buffer for buffer in private if users[buffer] == 1}

@@ -5,7 +5,7 @@ from typing import Any
 
 from needle.backend.steps import Call, Ref
 from needle.fusion.layouts import size
-from needle.fusion.trace import touched, written
+from needle.fusion.trace import Trace, touched, written
 
 # These run even if their results are unused, since they raise errors or have effects.
 ALWAYS = ("call", "gather", "scatter", "softmax_loss")
@@ -41,6 +41,26 @@ def drop_dead_work(calls: list[Call], private: set[int]) -> list[Call]:
             kept.append(call)
             unread -= touched([call])
     return kept[::-1]
+
+
+def propagate_copies(calls: list[Call], private: set[int], trace: Trace) -> list[Call]:
+    """Read the original in the place of a whole copy of it, if neither changes afterwards."""
+    writes = Counter(ref.buffer for call in calls for ref in call.outputs)
+    last_write = {ref.buffer: i for i, call in enumerate(calls) for ref in call.outputs}
+    moved: dict[int, tuple[int, int]] = {}
+    kept = []
+    for i, call in enumerate(calls):
+        call = call if moved.keys().isdisjoint(touched([call])) else call.with_refs(moved)
+        if call.name == "copy" and len(call.refs) == 2:
+            out, source = call.refs
+            is_whole = out == trace.layouts[out.buffer] and source[2:] == out[2:]
+            # A callback may write to a fixed buffer, such as a weight, unseen.
+            stays = last_write.get(source.buffer, -1) < i and source.buffer not in trace.fixed
+            if is_whole and stays and out.buffer in private and writes[out.buffer] == 1:
+                moved[out.buffer] = source.buffer, source.offset
+                continue
+        kept.append(call)
+    return kept
 
 
 def drop_repeated_work(calls: list[Call], private: set[int]) -> list[Call]:

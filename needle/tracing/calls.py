@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor, writes
-from needle.backend import Device, devices
+from needle.autograd.operands import Proxy, unwrapped
+from needle.backend import Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend_cpu import native
+from needle.ops.array_proxy import ArrayProxy, check_plain
 from needle.ops.factories import from_numpy
 from needle.tracing.guards import TENSOR_FIELDS
-from needle.utils import trees
 
 Signature = tuple[Any, ...]
 
@@ -25,6 +26,14 @@ def _is_plain_container(value: Any) -> bool:
 def added_attributes(x: Tensor) -> frozenset[str]:
     """The names of what a program has stored on this tensor."""
     return frozenset(vars(x)) - TENSOR_FIELDS
+
+
+def _as_argument(array: HostArray) -> HostArray:
+    """A byte-swapped or unaligned array has to be copied, and a write to that would be lost."""
+    check_plain("jit", array)
+    if (usable := as_host_array(array)) is not array and not np.may_share_memory(usable, array):
+        usable.setflags(write=False)
+    return usable
 
 
 class Arguments:
@@ -63,9 +72,11 @@ class Arguments:
             added = added_attributes(value)
             layout = array.shape, array.strides, value._layout
             return layout, array.dtype, value.device, flags, repeats, added
+        if isinstance(value, Proxy):  # from a jitted caller, or a transform
+            return type(value), self._describe(value.tensor)
         if isinstance(value, np.ndarray):
             first_at = self._first.setdefault(("array", id(value)), position)
-            array = as_host_array(value) if first_at == position else self.tensors[first_at]
+            array = _as_argument(value) if first_at == position else self.tensors[first_at]
             self.tensors.append(array)
             return array.shape, array.strides, array.dtype, first_at
         if value is None or isinstance(value, int | float | str | slice | range | np.generic):
@@ -86,12 +97,13 @@ class Arguments:
         return [made.get(id(x), x) for x in self.tensors]
 
     def run(self, function: Callable[..., Any], tensors: list[Tensor], device: Device) -> Any:
-        """Call `function`, with `tensors` in the places of the arrays."""
+        """Call `function`, with proxies for `tensors` in the places of the arrays."""
         arrays = [x for x, given in zip(tensors, self.tensors, strict=True) if x is not given]
         if not arrays:
-            return function(*self.args, **self.kwargs)
-        moved = [x.to(device) for x in arrays]
-        args, kwargs = _with_tensors((self.args, self.kwargs), iter(moved))
+            return unwrapped(function(*self.args, **self.kwargs))
+        proxies = {x: ArrayProxy(x.to(device)) for x in arrays}
+        args, kwargs = _with_proxies((self.args, self.kwargs), map(proxies.get, arrays))
+        moved = [proxy.tensor for proxy in proxies.values()]
         before = Arguments(args, kwargs).watch() if self.containers else None
         result = function(*args, **kwargs)
         if before and before.have_changed():
@@ -104,23 +116,7 @@ class Arguments:
                 f"jit: the function changed an array that it was passed, but had a copy on "
                 f"{device}; pass a tensor that is there"
             )
-        return result
-
-    def part_with_arrays(self, result: Any, start: int) -> None:
-        """Give the graph that the call has built its own copies of the array arguments' memory.
-
-        The caller may refill an array before the backward pass, and no clock would see that.
-        """
-        arrays = [x for x in self.tensors if not isinstance(x, Tensor)]
-        unvisited = [x for x in trees.leaves(result) if isinstance(x, Tensor)] if arrays else []
-        found = set(unvisited)
-        while unvisited:
-            for x in unvisited.pop().inputs:
-                if x.born > start and x not in found:
-                    found.add(x)
-                    unvisited.append(x)
-                    if x.device.on_host and any(np.may_share_memory(x._array, a) for a in arrays):
-                        x._array = x.device.copy(x._array)
+        return unwrapped(result)
 
     def have_changed(self) -> bool:
         """Whether the call has changed a list or a dict among them."""
@@ -132,14 +128,14 @@ class Arguments:
         return self
 
 
-def _with_tensors(value: Any, tensors: Any) -> Any:
-    """`value`, with the next of `tensors` for each array. Only what holds an array is copied."""
-    if isinstance(value, np.ndarray):
-        return next(tensors)
+def _with_proxies(value: Any, proxies: Any) -> Any:
+    """`value`, with the next of `proxies` for each array. Only what holds an array is copied."""
+    if isinstance(value, np.ndarray) and not isinstance(value, Proxy):
+        return next(proxies)
     if not _is_plain_container(value):
         return value
     keys = list(value) if isinstance(value, dict) else range(len(value))
-    items = [_with_tensors(value[key], tensors) for key in keys]
+    items = [_with_proxies(value[key], proxies) for key in keys]
     if all(item is value[key] for key, item in zip(keys, items, strict=True)):
         return value
     if isinstance(value, tuple):

@@ -11,9 +11,10 @@ from itertools import takewhile
 from types import MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from needle.autograd import Tensor, writes
+from needle.autograd import Tensor
 from needle.autograd.grad_state import GradState
 from needle.autograd.modes import mode
+from needle.autograd.operands import unwrapped
 from needle.backend import Device, devices
 from needle.backend_cpu import native
 from needle.tracing import audit, origins
@@ -111,14 +112,8 @@ class Jitted(Generic[P, R]):
             if not kwargs and _NEED_NO_CONVERTING.issuperset(map(type, args)):
                 self.counts["eager"] += 1
                 return self.__wrapped__(*args)
-            run: Callable[[Arguments], Any] = self._run_eagerly
-        else:
-            run = self._dispatch
-        call, start = Arguments(args, kwargs), writes.tick()
-        result = run(call)
-        if mode.grad and not _is_recording():
-            call.part_with_arrays(result, start)
-        return result
+            return self._run_eagerly(Arguments(args, kwargs))
+        return self._dispatch(Arguments(args, kwargs))
 
     def _dispatch(self, call: Arguments) -> Any:
         signature = mode.grad, call.signature
@@ -165,7 +160,7 @@ class Jitted(Generic[P, R]):
     def _run_eagerly(self, call: Arguments, device: Device | None = None) -> Any:
         self.counts["eager"] += 1
         if all(isinstance(x, Tensor) for x in call.tensors):
-            return self.__wrapped__(*call.args, **call.kwargs)
+            return unwrapped(self.__wrapped__(*call.args, **call.kwargs))
         device = device or self._device_for(call)
         return call.run(self.__wrapped__, call.as_tensors(device), device)
 
@@ -286,8 +281,6 @@ def _conclude(
     if not recording.ran_backward and any(is_differentiable(recording, x) for x in leaves):
         node = Replayed(recording, leaves)
         recording.result = recording.result, node.kept
-        if not all(isinstance(x, Tensor) or x.flags.c_contiguous for x in call.tensors):
-            recording.refuse(QUIETLY)  # the node will get a copy, which must lie as the array does
     recording.note_effects()
     return node
 
@@ -310,8 +303,8 @@ def jit(function: Callable[P, R]) -> Jitted[P, R]:
     """Record a function's kernel calls, and replay them with the same results, bit for bit.
 
     The function may run a forward pass, `backward()` and `optimizer.step()`, and its result can be
-    differentiated. It receives arrays as tensors. It is replayed only while all that it read is
-    unchanged; where that cannot be known, it runs eagerly, and warns once. See docs/jit.md.
+    differentiated. Arrays keep numpy's meaning in it. It is replayed only while all that it read
+    is unchanged; where that cannot be known, it runs eagerly, and warns once. See docs/jit.md.
 
     >>> double = jit(lambda x: x * 2)
     >>> [double(Tensor(i, requires_grad=False)).item() for i in range(4)]

@@ -25,9 +25,8 @@ class Terms(NamedTuple):
     A small step could not afford those. The arguments' layouts are left for the program to check.
     """
 
-    arity: int
-    takes_arrays: bool  # whether an argument may be an ndarray; no argument may be given twice
-    kind: type[Tensor]  # of all the other arguments
+    are_arrays: tuple[bool, ...]  # for each argument; none may be given twice
+    kind: type[Tensor]  # of those that are not
     fields: dict[str, Any]  # all that those may have, with their values, or ... for any value
     known: set[Tensor]  # which they must not be
     snapshots: tuple[Any, ...]
@@ -137,9 +136,11 @@ class Variant:
         is_flat = not (call.kwargs or call.containers) and len(call.args) == len(call.tensors)
         if not is_flat or call.repeats_an_array or any(self._shared) or self.replay is None:
             return None
+        if not all(x is given for x, given in zip(call.tensors, call.args, strict=True)):
+            return None  # a proxy, or an array that had to be converted
         is_current = self._terms is not None and native.unchanged(self._terms.snapshots)
         if not is_current and self._is_ready_again(call.tensors):
-            self._terms = self._make_terms(self.replay, len(call.tensors))
+            self._terms = self._make_terms(self.replay, call.tensors)
         if self._terms is None or native.admit(call.args, self._terms) is None:
             return None
         needs_only_replay = self.node is None and not self.recording.borrowed.ops
@@ -151,13 +152,13 @@ class Variant:
             isinstance(x, Tensor) and x._grad_state.grad is None for x in self._with_grads
         ) and self._gradients_fit(tensors)
 
-    def _make_terms(self, replay: Replay, arity: int) -> Terms:
+    def _make_terms(self, replay: Replay, tensors: Sequence[Any]) -> Terms:
         device = self.recording.device
-        takes_arrays = self.node is None and self.device is device and device.on_host
+        are_arrays = tuple(not isinstance(x, Tensor) for x in tensors)
         fields: dict[str, Any] = dict.fromkeys(TENSOR_FIELDS, ...)
         fields |= {"requires_grad": False, "_accumulates": True, "device": device}
         snapshots = self._steady_snapshots(replay)
-        return Terms(arity, takes_arrays, Tensor, fields, self.known, snapshots)
+        return Terms(are_arrays, Tensor, fields, self.known, snapshots)
 
     def _steady_snapshots(self, replay: Replay) -> tuple[Any, ...]:
         """Tensors that only this step should touch are compared whole, which is the quickest."""

@@ -22,19 +22,20 @@ inline bool has_only(PyObject* x, PyObject* fields) {
 // Takes a call's arguments and the Terms that they must meet. Returns their arrays, or None.
 inline py::object admit(py::handle, Arguments given) {
   if (given.size() != 2 || !PyTuple_Check(given[0]) || !PyTuple_Check(given[1]) ||
-      PyTuple_GET_SIZE(given[1]) != 6)
+      PyTuple_GET_SIZE(given[1]) != 5 || !PyTuple_Check(PyTuple_GET_ITEM(given[1], 0)))
     throw py::type_error("admit: takes a tuple of arguments, and Terms");
   const Arguments arguments = items(given[0]), terms = items(given[1]);
-  const py::handle arity = terms[0], takes_arrays = terms[1], kind = terms[2], fields = terms[3],
-                   known = terms[4], snapshots = terms[5];
+  const Arguments are_arrays = items(terms[0]);
+  const py::handle kind = terms[1], fields = terms[2], known = terms[3], snapshots = terms[4];
   static const py::handle array_field = PyUnicode_InternFromString("_array");
 
-  if (arity.cast<std::size_t>() != arguments.size()) return py::none();
+  if (are_arrays.size() != arguments.size()) return py::none();
   py::tuple arrays(arguments.size());
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     PyObject* x = arguments[i];
     if (std::count(&arguments[0], &arguments[i], x)) return py::none();
-    if (takes_arrays.ptr() == Py_True && is_plain_array(x)) {
+    if (are_arrays[i] == Py_True) {
+      if (!is_plain_array(x)) return py::none();
       arrays[i] = py::handle(x);
       continue;
     }
