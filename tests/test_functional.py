@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from helpers import REPLAYING, close, identical, leaf
@@ -73,9 +75,11 @@ def test_transforms_replay_under_jit(backend):
         x = ndl.randn(3)
         for ours, eager in zip(jitted(x), everything(x), strict=True):
             identical(ours, eager)
-    assert jitted.counts["replayed"] == (2 if backend in REPLAYING else 0)
+    replays = backend in REPLAYING
+    assert jitted.counts["replayed"] == 2 * replays
     cube = ndl.jit(lambda x: x**3)
-    close([ndl.grad(ndl.grad(cube))(float(i)).item() for i in range(4)], [0, 6, 12, 18])
+    with pytest.warns(UserWarning, match="put jit outside") if replays else nullcontext():
+        close([ndl.grad(ndl.grad(cube))(float(i)).item() for i in range(4)], [0, 6, 12, 18])
 
 
 def test_mistakes_are_errors():

@@ -91,7 +91,7 @@ def test_every_function_replays_and_gives_the_eager_result(run, path, name, monk
     monkeypatch.setattr(ndl, "jit", lambda f: jitted.append(jit(f)) or jitted[-1])
     assert run(path, "--model", name) == run(path, "--model", name, "--no-jit")
     step, forward = (f.counts for f in jitted)
-    assert (step["replayed"], step["eager"]) == (2, 0)
+    assert (step["replayed"], step["eager"]) == (1, 0)  # the first step makes AdamW's state
     assert (forward["replayed"], forward["eager"]) == (18, 0)
 
 

@@ -84,7 +84,8 @@ def conv_transpose2d(
         _transposed_axis(*each) for each in zip(x.shape[-2:], w.shape[2:], *settings, strict=True)
     ]
     channels = w.shape[1] * groups
-    if bias is not None and (bias := as_tensor(bias, beside=w)).shape != (channels,):
+    bias = None if bias is None else as_tensor(bias, beside=w)
+    if bias is not None and bias.shape != (channels,):
         raise ValueError(f"{op}: the bias must be {(channels,)}, not {bias.shape}")
     y = Convolution("x", axes, groups).with_bias(w, channels_last(x), bias)
     return channels_first(y, x.ndim)

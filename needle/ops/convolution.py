@@ -168,7 +168,8 @@ def conv2d(
             f"conv2d: the input {x.shape} has {x.shape[-3]} channels, which do not fit the "
             f"weights {w.shape} with groups={groups}"
         )
-    if bias is not None and (bias := as_tensor(bias, beside=w)).shape != w.shape[:1]:
+    bias = None if bias is None else as_tensor(bias, beside=w)
+    if bias is not None and bias.shape != w.shape[:1]:
         raise ValueError(f"conv2d: the bias {bias.shape} does not fit the weights {w.shape}")
     y = Convolution("y", axes, groups).with_bias(channels_last(x), w, bias)
     return channels_first(y, x.ndim)

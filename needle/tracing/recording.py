@@ -235,7 +235,7 @@ class Recording(Trace):
         return super().find(self._aliases.get(id(array), array), storage)
 
     def _buffer_of(self, array: Array) -> int | None:
-        return self.find(array, self.device.storage)[1]
+        return self.find(array, self.device.storage_of(array))[1]
 
     def given_buffers(self) -> list[int]:
         """Those that a replay does not allocate: the fixed ones, and then the inputs."""
