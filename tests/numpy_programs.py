@@ -14,8 +14,9 @@ MATRICES = [
     "{a}.astype('f4')", "{a}.astype(float)", "{a}.clip(1, 2.5)", "{a}.clip(max={s})", "{a} @ {a}",
     "{a}.dot({a}.T)", "{a} ** 2", "{a} / 3", "{a} * ({a} > {s})", "np.exp(-abs({a} / 9))",
     "np.maximum({a}, {s})", "{a} + [0.1, 0.2, 0.3]", "{a} * np.arange(3)", "{a}[::-1]", "{a}.T",
-    "{a}[[2, 0, 0]]", "{a}[{a}.sum(1).argsort(kind='stable')]", "{a}[None].squeeze(0)", "-{a}",
+    "{a}[[2, 0, 0]]", "{a}[{a}[:, 0].argsort(kind='stable')]", "{a}[None].squeeze(0)", "-{a}",
     "{a} * (({a} > 1) & ~({a} > 3))", "{a}.sum((), keepdims=True) * 1.0", "{a} * {a}.any(0)",
+    "{a}.clip([1, 2, 0.5], np.float32(3))", "{a}.dot([0.5, 1, 2]) + {a}",
 ]  # fmt: skip
 SCALARS = [
     "2", "0.5", "np.float64(1.5)", "np.float32(0.25)", "{a}.mean()", "{a}[0, 1]", "{a}.var()",

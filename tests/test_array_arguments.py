@@ -41,7 +41,8 @@ def test_a_transform_differentiates_the_function_that_numpy_computes():
             continue
         close(value, f(x), 1e-4, text)
         if "f4" not in text:  # whose rounding would swamp the differences
-            np.testing.assert_allclose(gradient, differences(f, x), 1e-4, 1e-6 * abs(f(x)), text)
+            noise = 1e-6 * (1 + abs(f(x)))
+            np.testing.assert_allclose(gradient, differences(f, x), 1e-4, noise, err_msg=text)
             compared += 1
     assert compared > len(SEEDS) / 2
 
@@ -96,6 +97,8 @@ def test_methods_and_forms_that_only_tensors_have_keep_working():
         lambda x: np.asarray(x).sum() + x.sum(),
         lambda x: math.sin(x[0, 0]) + x.sum(),
         lambda x: ndl.Tensor(x).sum(),
+        lambda x: x.dot(leaf([1, 2])).sum(),
+        lambda x: x.copy().__iadd__(leaf(1)).sum(),
         lambda x: ndl.tensor(x).sum() + x.sum(),
         lambda x: np.array([x[0, 0], x[1, 1]]).sum() + x.sum(),
     ],

@@ -20,6 +20,7 @@ from needle.ops.shapes import along, reshape
 
 Function = Callable[..., Any]
 
+_NUMBERS = int, float, bool
 _ON_BOOLS: dict[np.ufunc, Function] = {
     np.bitwise_and: comparisons.logical_and,
     np.bitwise_or: comparisons.logical_or,
@@ -44,9 +45,16 @@ def _can_hold(dtype: DType) -> bool:
         return False
 
 
+def _as_operand(x: Any) -> Any:
+    """A tensor, an array, or one of Python's numbers, which numpy promotes by other rules."""
+    if isinstance(x, Tensor) or x is None or type(x) in _NUMBERS:
+        return x
+    return np.asanyarray(x)
+
+
 def _dummy(x: Any) -> Any:
     """One element of the same dtype, from which numpy works out dtypes, and raises its errors."""
-    return x if x is None or type(x) in (int, float, bool) else np.ones(1, x.dtype)
+    return np.ones(1, x.dtype) if hasattr(x, "dtype") else x
 
 
 def _promoted(numpys: Function, ours: Function, *operands: Any) -> Any:
@@ -61,27 +69,28 @@ def _promoted(numpys: Function, ours: Function, *operands: Any) -> Any:
 
 
 def _cast(x: Any, dtype: DType) -> Any:
-    if isinstance(x, np.generic):
-        return x.astype(dtype).item()
     return x.astype(dtype) if hasattr(x, "dtype") and x.dtype != dtype else x
 
 
-def apply_ufunc(ufunc: np.ufunc, *operands: Any) -> Any:
-    """The operands are tensors, arrays and numbers."""
+def apply_ufunc(ufunc: np.ufunc, *given: Any) -> Any:
+    operands = list(map(_as_operand, given))
+    if not all(isinstance(x, Tensor) or type(x) in (np.ndarray, *_NUMBERS) for x in operands):
+        return NotImplemented
     if ufunc in UFUNCS:
-        dtypes = {x.dtype for x in operands if type(x) not in (int, float, bool)}
+        dtypes = {x.dtype for x in operands if type(x) not in _NUMBERS}
         if len(dtypes) == 1 and dtypes.pop().kind == "f":  # nothing to promote
             return UFUNCS[ufunc](*operands)
         return _promoted(ufunc, UFUNCS[ufunc], *operands)
-    if ufunc in _ON_BOOLS and all(np.result_type(_dummy(x)) == bool_ for x in operands):
+    if ufunc in _ON_BOOLS and np.result_type(*map(_dummy, operands)) == bool_:
         return _ON_BOOLS[ufunc](*operands)
     return operands[0].clone() if ufunc is np.positive else NotImplemented
 
 
-def check_in_place(ufunc: np.ufunc, target: Tensor, operand: Any) -> None:
-    """Raise if numpy would not cast the result to the target's dtype."""
-    with np.errstate(all="ignore"):
+def apply_in_place(ufunc: np.ufunc, target: Tensor, given: Any) -> None:
+    operand = _as_operand(given)
+    with np.errstate(all="ignore"):  # this raises if numpy would not cast the result
         ufunc(_dummy(target), _dummy(operand), out=_dummy(target))
+    IN_PLACE[ufunc](target, operand)
 
 
 def _accumulator(name: str, a: Tensor, dtype: Any) -> DType:
@@ -168,7 +177,7 @@ def _squeeze(a: Tensor, axis: Any = None) -> Tensor:
 def _clip(a: Tensor, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
         return NotImplemented
-    return _promoted(np.clip, choices.clip, a, min, max)
+    return _promoted(np.clip, choices.clip, a, _as_operand(min), _as_operand(max))
 
 
 def _round(a: Tensor, decimals: int = 0) -> Any:
@@ -176,7 +185,8 @@ def _round(a: Tensor, decimals: int = 0) -> Any:
 
 
 def _dot(a: Tensor, b: Any) -> Any:
-    if not hasattr(b, "ndim") or max(a.ndim, b.ndim) > 2:
+    b = b if isinstance(b, Tensor) else np.asanyarray(b)
+    if max(a.ndim, b.ndim) > 2:
         return NotImplemented
     return apply_ufunc(np.matmul if a.ndim and b.ndim else np.multiply, a, b)
 

@@ -7,7 +7,6 @@ With a tensor, or given to an op, a proxy acts as the array would: as a copy tha
 
 import contextlib
 import functools
-import inspect
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -21,8 +20,7 @@ from needle.ops.array_methods import IN_PLACE, METHODS
 from needle.ops.numpy_calls import UFUNCS, call_on_arrays, call_ufunc
 from needle.utils import trees
 
-_SIGNATURES = {name: inspect.signature(method) for name, method in METHODS.items()}
-_VIEWS = {"reshape", "squeeze", "transpose", "astype", "copy"}  # arrays, even with no axes
+_NEVER_SCALAR = {"reshape", "squeeze", "transpose", "astype", "copy"}  # even with no axes
 _OF_THE_TENSOR = {"shape", "ndim", "dtype", "device", "data", "item", "tolist"}
 
 
@@ -45,15 +43,11 @@ def _has_tensor(values: Any) -> bool:
     return any(isinstance(x, Tensor) for x in trees.leaves(values))
 
 
-def _operand(x: Any) -> Any:
-    """A tensor, an array or a Python number."""
-    if isinstance(x, Proxy | Tensor):
-        return unwrapped(x)
-    return x if x is None or type(x) in (int, float, bool) else np.asanyarray(x)
-
-
-def _is_numeric(x: Any) -> bool:
-    return x is not None and (not isinstance(x, np.ndarray) or type(x) is np.ndarray)
+def _stored(value: Any) -> Any:
+    """As an array does, a proxy refuses to be given a tensor's gradient."""
+    if isinstance(value, Tensor):
+        leaks.check_array(value)
+    return np.asarray(value) if isinstance(value, list | tuple) else unwrapped(value)
 
 
 def _by_numpy(function: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -65,13 +59,12 @@ class _Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
         if kwargs.keys() == {"out"} and isinstance(target := kwargs["out"][0], _Numpylike):
             return target._store(ufunc, method, args)  # noqa: SLF001
         if method == "__call__" and not kwargs:
-            if any(isinstance(x, Tensor) for x in args):
-                if ufunc in UFUNCS:
-                    return UFUNCS[ufunc](*args)
-            elif all(map(_is_numeric, operands := list(map(_operand, args)))):
-                result = array_methods.apply_ufunc(ufunc, *operands)
-                if result is not NotImplemented:
+            if not any(isinstance(x, Tensor) for x in args):
+                operands = (x.tensor if isinstance(x, Proxy) else x for x in args)
+                if (result := array_methods.apply_ufunc(ufunc, *operands)) is not NotImplemented:
                     return _result(result)
+            elif ufunc in UFUNCS:
+                return UFUNCS[ufunc](*args)
         args, kwargs = unwrapped((args, kwargs))
         if method == "at":
             return call_ufunc(ufunc, method, args, kwargs)
@@ -100,10 +93,11 @@ class _Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
         setattr(self.tensor, name, value)
 
     def _call_numpys(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.suppress(KeyError, TypeError):  # it has no such method, or argument
-            _SIGNATURES[name].bind(self, *args, **kwargs)
-            result = METHODS[name](self.tensor, *unwrapped(args), **unwrapped(kwargs))
-            if isinstance(result, Tensor) and name in _VIEWS and type(self) is ArrayProxy:
+        if name in METHODS and not _has_tensor((args, kwargs)):
+            result = NotImplemented
+            with contextlib.suppress(TypeError):  # as for an argument that it lacks
+                result = METHODS[name](self.tensor, *unwrapped(args), **unwrapped(kwargs))
+            if isinstance(result, Tensor) and name in _NEVER_SCALAR and type(self) is ArrayProxy:
                 return self if result is self.tensor else ArrayProxy(result)
             if result is not NotImplemented:
                 return _result(result)
@@ -192,8 +186,7 @@ class ArrayProxy(_Numpylike):
 
     def _store(self, ufunc: np.ufunc, method: str, args: Any) -> Any:
         if method == "__call__" and args[0] is self and ufunc in IN_PLACE:
-            array_methods.check_in_place(ufunc, self.tensor, operand := _operand(args[1]))
-            IN_PLACE[ufunc](self.tensor, operand)
+            array_methods.apply_in_place(ufunc, self.tensor, _stored(args[1]))
             return self
         result = getattr(ufunc, method)(*(x.copy() if x is self else x for x in args))
         if not np.can_cast(result.dtype, self.dtype, "same_kind"):
@@ -202,8 +195,7 @@ class ArrayProxy(_Numpylike):
         return self
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        is_listed = isinstance(value, list | tuple)  # whose floats an op would take for float32
-        self.tensor[key] = np.asarray(value) if is_listed else unwrapped(value)
+        self.tensor[key] = _stored(value)
 
     def __len__(self) -> int:
         return len(self.tensor)
