@@ -21,14 +21,14 @@ CASES = "mlp", "regression", "deep, Adam"
 
 # By module and name: what stands in for each pass, given the pass itself and its arguments.
 WITHOUT: dict[str, Callable[..., Any]] = {
-    "pruning.drop_dead_work": lambda run, calls, private: calls,
-    "pruning.drop_repeated_work": lambda run, calls, private: calls,
-    "chains.fuse": lambda run, calls: [[call] for call in calls],
+    "simplify.drop_dead_work": lambda run, calls, private: calls,
+    "simplify.drop_repeated_work": lambda run, calls, private: calls,
+    "fuse.fuse": lambda run, calls: [[call] for call in calls],
     "ordering.hasten": lambda run, groups: groups,
     "loops.find_loops": lambda run, groups: [stage for x in groups for stage in run([x])],
-    "chains.keep_in_tiles": lambda run, groups, private: run(groups, set()),
-    "arena.plan_buffers": lambda run, uses, sizes: run([set().union(*uses)], sizes),
-    "chains.find_descent": lambda run, product, maps: None,
+    "fuse.keep_in_tiles": lambda run, groups, private: run(groups, set()),
+    "memory_planning.plan_buffers": lambda run, uses, sizes: run([set().union(*uses)], sizes),
+    "fuse.find_descent": lambda run, product, maps: None,
 }
 
 

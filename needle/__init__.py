@@ -30,16 +30,18 @@ from needle.ops.factories import (
     zeros_like,
 )
 from needle.ops.random import (
+    bernoulli,
     get_rng_state,
     manual_seed,
+    multinomial,
     rand,
     rand_like,
     randint,
     randn,
     randn_like,
+    randperm,
     set_rng_state,
 )
-from needle.ops.sampling import bernoulli, multinomial, randperm
 from needle.serialization import load, save
 from needle.tracing import jit
 from needle.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp

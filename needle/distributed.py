@@ -21,10 +21,10 @@ from needle.autograd.modes import enable_grad, no_grad
 from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import float64, promote
 from needle.ops.factories import from_numpy, ones, zeros
-from needle.ops.mutation import Write
+from needle.ops.inplace import Write
 from needle.ops.random import get_rng_state, set_rng_state
 from needle.optim import LBFGS, Optimizer, clip_grad_norm
-from needle.utils.extras import pip_install, require
+from needle.utils.installation import pip_install, require
 
 try:
     MPI = require("mpi4py.MPI", "mpi")

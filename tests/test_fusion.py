@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from needle.backend.steps import Call, Callback, Chain, Descent, Product, Ref, Tile
-from needle.fusion import arena, chains, loops, ordering, pruning
+from needle.fusion import fuse, loops, memory_planning, ordering, simplify
 
 
 def ref(buffer, strides=(16, 4)):
@@ -24,7 +24,7 @@ def matmul(*buffers):
 
 
 def names(groups):
-    return [chains.as_step(group).name for group in groups]
+    return [fuse.as_step(group).name for group in groups]
 
 
 def test_dead_work_goes_but_checks_and_visible_writes_stay():
@@ -35,59 +35,57 @@ def test_dead_work_goes_but_checks_and_visible_writes_stay():
         map_("cos", 4, 3),
         Call("gather", (ref(5), ref(0))),
     ]
-    assert pruning.drop_dead_work(calls, private={1, 2, 3, 5}) == calls[2:]
+    assert simplify.drop_dead_work(calls, private={1, 2, 3, 5}) == calls[2:]
 
 
 def test_a_product_waits_for_its_update():
     calls = [matmul(3, 0, 1), matmul(4, 1, 2), map_("descend", 2, 2, 3, 0.1)]
-    assert names(chains.fuse(calls)) == ["matmul", "matmul+descend"]
+    assert names(fuse.fuse(calls)) == ["matmul", "matmul+descend"]
 
 
 def test_nothing_moves_past_a_use_of_its_buffers_or_a_check():
     python, check = Call("call", (print, ref(7))), Call("gather", (ref(6), ref(7)))
     for between in matmul(0, 5, 5), matmul(6, 3, 5), python, check:
-        assert len(chains.fuse([matmul(3, 0, 1), between, map_("relu", 4, 3)])) == 3
+        assert len(fuse.fuse([matmul(3, 0, 1), between, map_("relu", 4, 3)])) == 3
 
 
 def test_only_what_works_tile_by_tile_is_fused():
-    assert names(chains.fuse([map_("exp", 1, 0), map_("add", 2, 1, 0)])) == ["exp+add"]
+    assert names(fuse.fuse([map_("exp", 1, 0), map_("add", 2, 1, 0)])) == ["exp+add"]
     for calls in (
         [map_("exp", 1, 0), map_("add", 2, 1, ref(1, (4, 16)))],
         [map_("exp", 1, ref(0, (4, 16))), map_("copy", 0, 1)],
         [matmul(2, 0, 1), map_("add", 0, 0, 2)],
     ):
-        assert len(chains.fuse(calls)) == 2
-    chain = [map_("exp", i + 1, i) for i in range(chains.MAX_GROUP + 1)]
-    assert list(map(len, chains.fuse(chain))) == [chains.MAX_GROUP, 1]
+        assert len(fuse.fuse(calls)) == 2
+    chain = [map_("exp", i + 1, i) for i in range(fuse.MAX_GROUP + 1)]
+    assert list(map(len, fuse.fuse(chain))) == [fuse.MAX_GROUP, 1]
 
 
 def test_only_what_one_group_uses_stays_in_tiles():
     groups = [[matmul(2, 0, 1), map_("add", 3, 2, 0), map_("relu", 4, 3)], [map_("exp", 5, 4)]]
-    fused, alone = chains.keep_in_tiles(groups, private={2, 3, 4, 5})
+    fused, alone = fuse.keep_in_tiles(groups, private={2, 3, 4, 5})
     assert fused == [matmul(2, 0, 1), map_("add", tile(1), tile(0), 0), map_("relu", 4, tile(1))]
     assert alone == groups[1]
 
 
 def test_each_group_becomes_its_kind_of_step():
     exp, total = map_("exp", 1, 0), Call("reduce", ("sum", ref(1), ref(0)))
-    assert chains.as_step([exp]) == Chain((exp,))
-    assert chains.as_step([total]) is total
-    assert chains.as_step([matmul(2, 0, 1)]) == Product(ref(2), ref(0), ref(1))
-    callback = chains.as_step([Call("call", (print, ref(1), ref(0)))])
+    assert fuse.as_step([exp]) == Chain((exp,))
+    assert fuse.as_step([total]) is total
+    assert fuse.as_step([matmul(2, 0, 1)]) == Product(ref(2), ref(0), ref(1))
+    callback = fuse.as_step([Call("call", (print, ref(1), ref(0)))])
     assert callback == Callback(print, ref(1), (ref(0),)) and callback.name == "call"
 
 
 def test_a_product_is_stored_unless_its_maps_read_it_from_a_tile():
-    assert chains.as_step(
-        [matmul(2, 0, 1), map_("exp", tile(1), 2), map_("sin", 3, tile(1))]
-    ).stored
-    assert not chains.as_step([matmul(2, 0, 1), map_("exp", 3, tile(0))]).stored
+    assert fuse.as_step([matmul(2, 0, 1), map_("exp", tile(1), 2), map_("sin", 3, tile(1))]).stored
+    assert not fuse.as_step([matmul(2, 0, 1), map_("exp", 3, tile(0))]).stored
 
 
 def test_only_a_plain_update_in_place_becomes_a_descent():
     rate = Ref(4, 0, (), (), np.dtype("d"))
     update, doubles = map_("descend", 3, 3, tile(0), rate), ref(3)._replace(dtype=np.dtype("d"))
-    step = chains.as_step([matmul(2, 0, 1), update])
+    step = fuse.as_step([matmul(2, 0, 1), update])
     assert step == Product(ref(2), ref(0), ref(1), stored=False, descent=Descent(ref(3), rate))
     assert step.name == "matmul+descend"
     for maps in (
@@ -98,24 +96,24 @@ def test_only_a_plain_update_in_place_becomes_a_descent():
         [map_("descend", doubles, doubles, tile(0), rate)],
         [update, map_("exp", 5, tile(0))],
     ):
-        step = chains.as_step([matmul(2, 0, 1), *maps])
+        step = fuse.as_step([matmul(2, 0, 1), *maps])
         assert step.descent is None and step.maps == tuple(maps)
 
 
 def test_buffers_share_room_only_when_their_lives_do_not_overlap():
     uses = [{i + 1, i} for i in range(5)] + [{6, 5, 1}]
-    offsets, size = arena.plan_buffers(uses, dict.fromkeys(range(1, 6), 60))
+    offsets, size = memory_planning.plan_buffers(uses, dict.fromkeys(range(1, 6), 60))
     assert offsets == {1: 0, 2: 64, 3: 128, 4: 64, 5: 128} and size == 192
 
 
 def test_gaps_join_and_live_buffers_never_meet():
-    assert arena.plan_buffers([{0, 1}, {2}], {0: 64, 1: 64, 2: 192})[1] == 192
+    assert memory_planning.plan_buffers([{0, 1}, {2}], {0: 64, 1: 64, 2: 192})[1] == 192
     rng = np.random.default_rng(0)
     for _ in range(100):
         lives = np.sort(rng.integers(0, 20, (30, 2)))
         sizes = dict(enumerate(rng.integers(0, 500, 30).tolist()))
         uses = [{b for b in sizes if i in lives[b]} for i in range(20)]
-        offsets, size = arena.plan_buffers(uses, sizes)
+        offsets, size = memory_planning.plan_buffers(uses, sizes)
         for i in range(20):
             taken = np.zeros(size, int)
             for b in np.flatnonzero((lives[:, 0] <= i) & (i <= lives[:, 1])):
@@ -126,7 +124,7 @@ def test_gaps_join_and_live_buffers_never_meet():
 
 def test_costly_work_is_done_once_and_cheap_work_again():
     calls = [map_("add", 1, 0, 1.0), map_("exp", 2, 1), map_("add", 3, 0, 1.0), map_("exp", 4, 3)]
-    kept = pruning.drop_repeated_work([*calls, map_("sin", 5, 4)], private={1, 2, 3, 4})
+    kept = simplify.drop_repeated_work([*calls, map_("sin", 5, 4)], private={1, 2, 3, 4})
     assert kept == [*calls[:3], map_("sin", 5, 2)]
 
 
@@ -136,23 +134,23 @@ def test_costly_work_is_done_once_and_cheap_work_again():
 )
 def test_work_is_done_again_if_its_input_or_a_result_may_have_changed(between):
     calls = [map_("exp", 1, 0), between, map_("exp", 2, 0)]
-    assert pruning.drop_repeated_work(calls, private={1, 2}) == calls
+    assert simplify.drop_repeated_work(calls, private={1, 2}) == calls
 
 
 def test_zeros_of_two_signs_are_two_numbers():
     calls = [map_("power", 1, 0.0, 0), map_("power", 2, -0.0, 0)]
-    assert pruning.drop_repeated_work(calls, private={1, 2}) == calls
+    assert simplify.drop_repeated_work(calls, private={1, 2}) == calls
 
 
 def test_chains_join_from_two_sides_and_across_a_reshape():
     calls = [map_("exp", 2, 0), matmul(3, 0, 1), map_("add", 4, 2, 3)]
-    assert names(chains.fuse(calls)) == ["matmul+exp+add"]
+    assert names(fuse.fuse(calls)) == ["matmul+exp+add"]
     flat = [Ref(buffer, 0, (16,), (4,), np.dtype("f")) for buffer in (4, 3)]
-    assert chains.fuse([calls[1], map_("exp", *flat)]) == [[calls[1], map_("exp", 4, 3)]]
+    assert fuse.fuse([calls[1], map_("exp", *flat)]) == [[calls[1], map_("exp", 4, 3)]]
 
 
 def test_a_long_chain_takes_few_tiles():
-    (group,) = chains.keep_in_tiles([[map_("exp", i + 1, i) for i in range(20)]], set(range(1, 20)))
+    (group,) = fuse.keep_in_tiles([[map_("exp", i + 1, i) for i in range(20)]], set(range(1, 20)))
     assert {x for call in group for x in call.args if isinstance(x, Tile)} == {tile(1)}
 
 

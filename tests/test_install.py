@@ -13,7 +13,7 @@ import pytest
 from helpers import ROOT, fails_in_one_line, python
 
 from needle import backend_cpu
-from needle.utils.extras import require
+from needle.utils.installation import require
 
 TRAINING = """import needle as ndl
 from needle import nn

@@ -141,23 +141,23 @@ class Methods(OpMethods):
 
     def add_(self, b: Operand) -> Tensor:
         """self += b, in place."""
-        return ndl.ops.mutation.update(ndl.ops.add, self._tensor, b)
+        return ndl.ops.inplace.update(ndl.ops.add, self._tensor, b)
 
     def sub_(self, b: Operand) -> Tensor:
         """self -= b, in place."""
-        return ndl.ops.mutation.update(ndl.ops.subtract, self._tensor, b)
+        return ndl.ops.inplace.update(ndl.ops.subtract, self._tensor, b)
 
     def mul_(self, b: Operand) -> Tensor:
         """self *= b, in place."""
-        return ndl.ops.mutation.update(ndl.ops.multiply, self._tensor, b)
+        return ndl.ops.inplace.update(ndl.ops.multiply, self._tensor, b)
 
     def div_(self, b: Operand) -> Tensor:
         """self /= b, in place."""
-        return ndl.ops.mutation.update(ndl.ops.divide, self._tensor, b)
+        return ndl.ops.inplace.update(ndl.ops.divide, self._tensor, b)
 
     def copy_(self, value: Operand) -> Tensor:
         """self[...] = value, in place."""
-        return ndl.ops.mutation.assign(self._tensor, ..., value)
+        return ndl.ops.inplace.assign(self._tensor, ..., value)
 
     fill_ = copy_
 
@@ -186,7 +186,7 @@ class Methods(OpMethods):
         dtype: DTypeLike | None = None,
     ) -> Tensor:
         """This tensor on a device, in a dtype, or both. It is returned as it is if it fits."""
-        return ndl.ops.conversion.to(self._tensor, targets, device, dtype)
+        return ndl.autograd.primitives.to(self._tensor, targets, device, dtype)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
         """`to(dtype)`, by numpy's name."""
@@ -194,7 +194,7 @@ class Methods(OpMethods):
 
     def clone(self) -> Tensor:
         """A copy that stays in the graph."""
-        return ndl.ops.conversion.clone(self._tensor)
+        return ndl.autograd.primitives.clone(self._tensor)
 
     def cpu(self) -> Tensor:
         """This tensor in the host's memory: as it is, on either CPU backend."""

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from needle.autograd.listener import Listener
-from needle.utils.reprs import with_settings
-from needle.utils.resumable import stepwise
+from needle.utils.arguments import with_settings
+from needle.utils.generators import stepwise
 
 if TYPE_CHECKING:
     from needle.autograd.tensor import Tensor

@@ -13,7 +13,7 @@ from needle.autograd.operands import Operand, as_tensors
 from needle.autograd.tensor import Tensor, wrap
 from needle.autograd.writes import check_current, followed
 from needle.backend import Array, Arrays, Device, HostArray, devices
-from needle.utils.reprs import with_settings
+from needle.utils.arguments import with_settings
 
 if TYPE_CHECKING:
     from needle.autograd.postponed import Postponed

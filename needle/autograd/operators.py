@@ -113,33 +113,33 @@ class Operators(LeafMethods):
         return ndl.ops.logical_not(self)
 
     def __iadd__(self, b: Operand) -> Tensor:
-        return ndl.ops.mutation.update(ndl.ops.add, self._tensor, b)
+        return ndl.ops.inplace.update(ndl.ops.add, self._tensor, b)
 
     def __isub__(self, b: Operand) -> Tensor:
-        return ndl.ops.mutation.update(ndl.ops.subtract, self._tensor, b)
+        return ndl.ops.inplace.update(ndl.ops.subtract, self._tensor, b)
 
     def __imul__(self, b: Operand) -> Tensor:
-        return ndl.ops.mutation.update(ndl.ops.multiply, self._tensor, b)
+        return ndl.ops.inplace.update(ndl.ops.multiply, self._tensor, b)
 
     def __itruediv__(self, b: Operand) -> Tensor:
-        return ndl.ops.mutation.update(ndl.ops.divide, self._tensor, b)
+        return ndl.ops.inplace.update(ndl.ops.divide, self._tensor, b)
 
     def __ifloordiv__(self, b: Operand) -> Tensor:
-        divisor = ndl.ops.rounding.checked_divisor(self, b)
-        return ndl.ops.mutation.update(ndl.ops.floor_divide, self._tensor, divisor)
+        divisor = ndl.ops.binary.checked_divisor(self, b)
+        return ndl.ops.inplace.update(ndl.ops.floor_divide, self._tensor, divisor)
 
     def __imod__(self, b: Operand) -> Tensor:
-        divisor = ndl.ops.rounding.checked_divisor(self, b)
-        return ndl.ops.mutation.update(ndl.ops.remainder, self._tensor, divisor)
+        divisor = ndl.ops.binary.checked_divisor(self, b)
+        return ndl.ops.inplace.update(ndl.ops.remainder, self._tensor, divisor)
 
     def __ipow__(self, b: Operand) -> Tensor:
-        return ndl.ops.mutation.update(ndl.ops.power, self._tensor, b)
+        return ndl.ops.inplace.update(ndl.ops.power, self._tensor, b)
 
     def __getitem__(self, key: Any) -> Tensor:
         return ndl.ops.indexing.index(self._tensor, key)
 
     def __setitem__(self, key: Any, value: Operand) -> None:
-        ndl.ops.mutation.assign(self._tensor, key, value)
+        ndl.ops.inplace.assign(self._tensor, key, value)
 
     def __len__(self) -> int:
         return len(self._array)

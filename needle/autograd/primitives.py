@@ -1,11 +1,17 @@
-"""The ops that the graph itself needs: to make a tensor, to move it, and to cut or join it."""
+"""The ops that the graph itself needs: to make, convert and detach a tensor, and to mark a node."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from needle.autograd.op import Gradients, KernelOp
 from needle.autograd.tensor import Tensor, wrap
-from needle.backend import Array, Arrays, Device, DType, HostArray, Shape
-from needle.backend.dtypes import float64
+from needle.backend import Array, Arrays, Device, DType, HostArray, Shape, devices
+from needle.backend.devices import DeviceLike
+from needle.backend.dtypes import as_dtype, float64
 
 
 class Full(KernelOp):
@@ -116,3 +122,47 @@ def dead_end(x: Tensor, reason: str) -> Tensor:
     node = wrap(x._array, x.device, x.result_class or Tensor)
     node.op, node.requires_grad = DeadEnd(reason), True
     return node
+
+
+class OnHost(KernelOp):
+    """function(*settings, *inputs), on numpy arrays. The result is outside the graph."""
+
+    differentiable = False
+
+    def __init__(self, function: Callable[..., HostArray], *settings: Any) -> None:
+        self.function, self.settings = function, settings
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.call(partial(self.function, *self.settings), *arrays)
+
+
+def clone(a: Tensor) -> Tensor:
+    return Convert(a.device, a.device, a.dtype)(a)
+
+
+def destination(
+    targets: Sequence[Any], device: DeviceLike, dtype: DTypeLike | None
+) -> tuple[Device | None, DType | None]:
+    """Read the arguments of `to`, which may give a device and a dtype in either order."""
+    for target in targets:
+        if isinstance(target, Device):
+            device = target
+        elif not isinstance(target, str) or target in np.sctypeDict:
+            dtype = target
+        elif devices.is_name(target):
+            device = target
+        else:
+            raise ValueError(f"to: {target!r} is neither a device nor a dtype")
+    return (
+        None if device is None else devices.device(device),
+        None if dtype is None else as_dtype(dtype),
+    )
+
+
+def to(a: Tensor, targets: Sequence[Any], device: DeviceLike, dtype: DTypeLike | None) -> Tensor:
+    device, dtype = destination(targets, device, dtype)
+    device, dtype = device or a.device, a.dtype if dtype is None else dtype
+    if device is a.device and dtype == a.dtype:
+        return a
+    has_slope = dtype.kind == "f" or dtype == a.dtype  # rounding to integers has none
+    return (Convert if has_slope else Copy)(a.device, device, dtype)(a)

@@ -118,10 +118,10 @@ class Readers:
         return self._array.__dlpack_device__()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return ndl.ops.numpy_calls.call_ufunc(ufunc, method, args, kwargs)
+        return ndl.ops.numpy_dispatch.call_ufunc(ufunc, method, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return ndl.ops.numpy_calls.call_on_arrays(function, function.__name__, args, kwargs)
+        return ndl.ops.numpy_dispatch.call_on_arrays(function, function.__name__, args, kwargs)
 
 
 def values_for(call: str, x: Tensor) -> HostArray:

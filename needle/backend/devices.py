@@ -8,7 +8,7 @@ from typing import TypeAlias
 from needle.backend import host, reference
 from needle.backend.device import Device
 from needle.backend_cpu import extension, native
-from needle.utils.startup import in_one_line
+from needle.utils.installation import in_one_line
 
 DeviceLike: TypeAlias = Device | str | None
 

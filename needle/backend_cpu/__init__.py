@@ -4,7 +4,7 @@ import os
 
 from needle.backend_cpu import extension
 from needle.backend_cpu.cores import MAX_THREADS, requested_threads, usable_cores
-from needle.utils.startup import in_one_line
+from needle.utils.installation import in_one_line
 
 native = extension.load()  # None if needle was installed without a compiler
 

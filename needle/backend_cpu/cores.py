@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from needle.utils.startup import in_one_line
+from needle.utils.installation import in_one_line
 
 MAX_THREADS = 256
 

@@ -7,8 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from needle.utils.extras import pip_install
-from needle.utils.startup import in_one_line
+from needle.utils.installation import in_one_line, pip_install
 
 
 def load() -> Any:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from needle.data.datasets import batch, collate
-from needle.utils.arguments import explains_arguments
-from needle.utils.reprs import with_settings
+from needle.utils.arguments import explains_arguments, with_settings
 
 
 @explains_arguments

@@ -3,7 +3,7 @@
 import numpy as np
 
 from needle.backend import HostArray
-from needle.utils.reprs import with_settings
+from needle.utils.arguments import with_settings
 
 DEFAULT_SHIFT = 3  # too small to be meant as the size of a crop
 

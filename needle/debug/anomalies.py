@@ -16,7 +16,6 @@ from needle.autograd.modes import Using, listening, mode
 from needle.autograd.primitives import DeadEnd, Freed
 from needle.autograd.writes import changed_in_place
 from needle.backend import HostArray
-from needle.debug.results import check_result
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ADVICE = "Run the step again under `with ndl.detect_anomaly():`, which raises at the op."
@@ -166,3 +165,13 @@ def detect_anomaly() -> Iterator[None]:
     """
     with listening(Detector(), every_op=True):
         yield
+
+
+def check_result(tool: str, given: object) -> None:
+    if isinstance(given, Tensor):
+        return
+    if callable(given):
+        fix = f"A graph is made by running the model or function: write {tool}(model(x))"
+    else:
+        fix = "Pass one result, such as the loss, before any .item() or .numpy()"
+    raise TypeError(f"{tool} takes a tensor, not {type(given).__name__}. {fix}")

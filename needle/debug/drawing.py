@@ -12,9 +12,9 @@ from needle.autograd import Tensor, grad_state
 from needle.autograd.modes import Using
 from needle.autograd.primitives import DeadEnd, Freed
 from needle.autograd.twins import original
-from needle.debug.results import check_result
+from needle.debug.anomalies import check_result
 from needle.nn import Module, Parameter
-from needle.ops.elementwise import WithScalar
+from needle.ops.binary import WithScalar
 
 # A picture shows the numbers of tensors up to this size, if it has no more nodes than this.
 MOST_VALUES, MOST_NODES_WITH_VALUES = 8, 40

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from needle.backend import DType
 from needle.backend.steps import Call, Ref
 from needle.fusion.layouts import broadcast, reshaped, size, span
-from needle.fusion.pruning import ALWAYS
+from needle.fusion.simplify import ALWAYS
 from needle.fusion.trace import Group, touched, written
 
 MIN_TURNS = 8  # so that threads get nearly equal shares

@@ -1,7 +1,7 @@
 """Moves work forward, to where its operands are still in cache."""
 
 from needle.fusion.layouts import size
-from needle.fusion.pruning import ALWAYS, new_checks
+from needle.fusion.simplify import ALWAYS, new_checks
 from needle.fusion.trace import Group, touched, written
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from needle.autograd import KernelOp
 from needle.backend import Array, Arrays, Device
 from needle.backend.protocol import Kernel
-from needle.fusion.compiled import Compiled
+from needle.fusion.compiler import Compiled
 from needle.fusion.trace import Trace
 
 # It calls kernels, and which ones depends on nothing but its arrays' layouts.

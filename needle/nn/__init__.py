@@ -14,12 +14,11 @@ from needle.nn.activations import (
     Tanh,
 )
 from needle.nn.attention import MultiheadAttention
-from needle.nn.class_losses import NLLLoss, SoftmaxLoss
 from needle.nn.containers import ModuleDict, ModuleList, ParameterList, Residual, Sequential
 from needle.nn.convolution import Conv1d, Conv2d, ConvTranspose2d
 from needle.nn.dropout import Dropout, Dropout2d
 from needle.nn.embedding import Embedding
-from needle.nn.layers import Flatten, Identity, Linear
+from needle.nn.linear import Flatten, Identity, Linear
 from needle.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -27,7 +26,9 @@ from needle.nn.losses import (
     KLDivLoss,
     L1Loss,
     MSELoss,
+    NLLLoss,
     SmoothL1Loss,
+    SoftmaxLoss,
 )
 from needle.nn.module import Module, Parameter
 from needle.nn.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm1d, RMSNorm

@@ -8,8 +8,8 @@ from needle import ops
 from needle.autograd import Gradients, Operand, Tensor, as_tensor
 from needle.backend.shapes import Axes
 from needle.fusion import Composite
-from needle.nn.layer import Layer
-from needle.ops.mutation import relu_
+from needle.nn.module import Layer
+from needle.ops.inplace import relu_
 
 
 class Gelu(Composite):

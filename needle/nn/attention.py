@@ -14,10 +14,8 @@ from needle.backend.dtypes import floating
 from needle.backend.shapes import broadcast_shapes
 from needle.fusion import Composite
 from needle.nn.dropout import check_probability
-from needle.nn.layer import Layer
-from needle.nn.layers import Linear
-from needle.nn.module import Parameter
-from needle.nn.weights import project, uniform
+from needle.nn.linear import Linear, project, uniform
+from needle.nn.module import Layer, Parameter
 from needle.ops.factories import AboveDiagonal, zeros
 from needle.ops.random import dropout_mask, randn
 

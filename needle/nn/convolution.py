@@ -6,14 +6,13 @@ from numpy.typing import DTypeLike
 
 from needle import init, ops
 from needle.autograd import Operand, Tensor, as_tensor, as_tensors
+from needle.backend import Shape
 from needle.backend.devices import DeviceLike
-from needle.nn.layer import Layer
-from needle.nn.module import Parameter
-from needle.nn.rows import along_row, as_row
-from needle.nn.weights import uniform
-from needle.ops.convolution import Convolution
+from needle.backend.shapes import as_shape
+from needle.nn.linear import uniform
+from needle.nn.module import Layer, Parameter
+from needle.ops.convolution import Axis, Convolution, Pair, as_pair, channels_first, channels_last
 from needle.ops.factories import zeros
-from needle.ops.windows import Axis, Pair, as_pair, channels_first, channels_last
 from needle.utils.arguments import Fixed
 
 
@@ -218,3 +217,17 @@ class ConvTranspose2d(Layer):
     def forward(self, x: Operand) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         return conv_transpose2d(x, self.weight, self.bias, *settings)
+
+
+def as_row(op: str, input: Operand) -> Tensor:
+    x = as_tensor(input)
+    if x.ndim not in (2, 3):
+        raise ValueError(f"{op}: expected (batch, channels, length), not the shape {x.shape}")
+    return x.unsqueeze(-2)
+
+
+def along_row(op: str, name: str, value: Pair, down: int = 1) -> Shape:
+    """A setting for the length, as a pair whose setting for the height changes nothing."""
+    if len(across := as_shape(value)) != 1 or across[0] < down:
+        raise ValueError(f"{op}: {name} must be one integer from {down} up, not {value}")
+    return down, across[0]

@@ -1,7 +1,7 @@
 """Dropout."""
 
 from needle.autograd import Operand, Tensor, as_tensor
-from needle.nn.layer import Layer
+from needle.nn.module import Layer
 from needle.ops.random import dropout_mask
 from needle.utils.arguments import Fixed
 

@@ -8,8 +8,7 @@ from needle.autograd import Operand, Tensor, as_tensors
 from needle.autograd.leaves import copy_of
 from needle.autograd.modes import no_grad
 from needle.backend.devices import DeviceLike
-from needle.nn.layer import Layer
-from needle.nn.module import Parameter
+from needle.nn.module import Layer, Parameter
 from needle.ops.indexing import Gather
 from needle.ops.random import randn
 from needle.utils.arguments import Fixed

@@ -2,17 +2,18 @@
 
 from needle.nn.activations import elu, gelu, leaky_relu, normalize, silu, softplus
 from needle.nn.attention import scaled_dot_product_attention
-from needle.nn.class_losses import cross_entropy, nll_loss
 from needle.nn.convolution import conv1d, conv_transpose2d
 from needle.nn.dropout import dropout, dropout2d
 from needle.nn.embedding import embedding
 from needle.nn.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
+    cross_entropy,
     huber_loss,
     kl_div,
     l1_loss,
     mse_loss,
+    nll_loss,
     smooth_l1_loss,
 )
 from needle.nn.normalization import batch_norm, group_norm, layer_norm, rms_norm

@@ -13,8 +13,7 @@ from needle.backend import Shape
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import floating
 from needle.backend.shapes import Sizes, as_shape
-from needle.nn.layer import Layer
-from needle.nn.module import Parameter
+from needle.nn.module import Layer, Parameter
 from needle.ops import normalization as norms
 from needle.ops.factories import ones, ones_like, zeros
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from needle import ops
 from needle.autograd import Operand, Tensor, as_tensor
-from needle.nn.layer import Layer
-from needle.nn.rows import along_row, as_row
-from needle.ops.windows import Pair
+from needle.nn.convolution import along_row, as_row
+from needle.nn.module import Layer
+from needle.ops.convolution import Pair
 from needle.utils.arguments import Fixed
 
 OutputSize = int | Sequence[int | None]

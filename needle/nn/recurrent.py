@@ -12,11 +12,11 @@ from needle.autograd import Operand, Tensor, as_tensor
 from needle.backend import Shape
 from needle.backend.devices import DeviceLike
 from needle.nn.dropout import check_probability, dropout
-from needle.nn.layer import Layer
-from needle.nn.weights import project, uniform
+from needle.nn.linear import project, uniform
+from needle.nn.module import Layer
 from needle.ops import relu, sigmoid, tanh
 from needle.ops.factories import zeros
-from needle.ops.recurrence import Kind, State, step, unroll
+from needle.ops.recurrent import Kind, State, step, unroll
 
 
 def tanh_update(gate: Tensor, h: Tensor) -> State:

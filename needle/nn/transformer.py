@@ -13,11 +13,9 @@ from needle.nn.activations import gelu
 from needle.nn.attention import MultiheadAttention
 from needle.nn.containers import ModuleList
 from needle.nn.dropout import Dropout
-from needle.nn.layer import Layer
-from needle.nn.layers import Linear
-from needle.nn.module import Module
+from needle.nn.linear import Linear, uniform
+from needle.nn.module import Layer, Module
 from needle.nn.normalization import LayerNorm1d
-from needle.nn.weights import uniform
 
 
 def _linear(

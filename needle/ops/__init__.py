@@ -1,14 +1,28 @@
 """The ops. Each is a class that holds its forward rule and its gradient, and a function."""
 
 from needle.autograd import methods
-from needle.ops import conversion as conversion
+from needle.ops import binary as binary
 from needle.ops import indexing as indexing
-from needle.ops import mutation as mutation
-from needle.ops import numpy_calls as numpy_calls
-from needle.ops import rounding as rounding
+from needle.ops import inplace as inplace
+from needle.ops import numpy_dispatch as numpy_dispatch
 from needle.ops import shapes as shapes
-from needle.ops.choices import abs, clip, maximum, minimum, relu, where
-from needle.ops.comparisons import allclose, equal, isfinite, isnan
+from needle.ops.binary import (
+    add,
+    add_scalar,
+    clip,
+    divide,
+    divide_scalar,
+    floor_divide,
+    maximum,
+    minimum,
+    mul_scalar,
+    multiply,
+    power,
+    power_scalar,
+    remainder,
+    subtract,
+)
+from needle.ops.comparisons import allclose, equal, isfinite, isnan, where
 from needle.ops.comparisons import eq as eq
 from needle.ops.comparisons import less as less
 from needle.ops.comparisons import less_equal as less_equal
@@ -16,61 +30,68 @@ from needle.ops.comparisons import logical_and as logical_and
 from needle.ops.comparisons import logical_not as logical_not
 from needle.ops.comparisons import logical_or as logical_or
 from needle.ops.comparisons import not_equal as not_equal
-from needle.ops.contraction import einsum
 from needle.ops.convolution import conv2d
-from needle.ops.elementwise import (
-    add,
-    add_scalar,
-    divide,
-    divide_scalar,
-    mul_scalar,
-    multiply,
-    negate,
-    power,
-    power_scalar,
-    subtract,
+from needle.ops.einsum import einsum
+from needle.ops.indexing import diag, gather, masked_fill, scatter, scatter_add, tril, triu
+from needle.ops.linalg import matmul
+from needle.ops.pooling import avg_pool2d, max_pool2d
+from needle.ops.random import bernoulli as bernoulli
+from needle.ops.random import multinomial as multinomial
+from needle.ops.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    cumsum,
+    max,
+    mean,
+    min,
+    norm,
+    prod,
+    std,
+    summation,
+    var,
 )
-from needle.ops.extremes import argmax, argmin, max, min
-from needle.ops.functions import (
+from needle.ops.shapes import (
+    broadcast_to,
+    cat,
+    chunk,
+    flatten,
+    flip,
+    pad,
+    permute,
+    reshape,
+    roll,
+    split,
+    squeeze,
+    stack,
+    transpose,
+    unbind,
+    unsqueeze,
+)  # fmt: skip
+from needle.ops.shapes import repeat as repeat
+from needle.ops.softmax import logsoftmax, logsumexp, softmax
+from needle.ops.sorting import argsort, sort, topk
+from needle.ops.unary import (
+    abs,
     cos,
     erf,
     exp,
     expm1,
+    floor,
     log,
     log1p,
+    negate,
+    relu,
+    round,
     rsqrt,
     sigmoid,
+    sign,
     sin,
     softplus,
     sqrt,
     tanh,
 )
-from needle.ops.gathering import gather, scatter, scatter_add
-from needle.ops.indexing import flip, pad, split
-from needle.ops.linalg import matmul
-from needle.ops.masks import diag, masked_fill, tril, triu
-from needle.ops.norms import norm
-from needle.ops.pieces import chunk, roll, unbind
-from needle.ops.pieces import repeat as repeat
-from needle.ops.pooling import avg_pool2d, max_pool2d
-from needle.ops.reductions import all, any, mean, std, summation, var
-from needle.ops.rounding import floor, floor_divide, remainder, round, sign
-from needle.ops.running import cumsum, prod
-from needle.ops.sampling import bernoulli as bernoulli
-from needle.ops.sampling import multinomial as multinomial
-from needle.ops.shapes import (
-    broadcast_to,
-    cat,
-    flatten,
-    permute,
-    reshape,
-    squeeze,
-    stack,
-    transpose,
-    unsqueeze,
-)  # fmt: skip
-from needle.ops.softmaxes import logsoftmax, logsumexp, softmax
-from needle.ops.sorting import argsort, sort, topk
 
 pow = power
 sum = summation

@@ -1,10 +1,14 @@
-"""Comparisons and logic. Their results are bools, outside the graph."""
+"""Comparisons and logic, whose results are bools outside the graph, and `where`."""
 
 import math
 
-from needle.autograd import KernelOp, Operand, Tensor, as_tensors
+import numpy as np
+
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors
+from needle.autograd.backward import needed
 from needle.backend import Array, Arrays, Device
 from needle.backend.dtypes import bool_
+from needle.ops.shapes import sum_to
 
 
 class Compare(KernelOp):
@@ -78,3 +82,27 @@ def allclose(
     a, b = (x.detach().double() for x in as_tensors(a, b))
     close = (a == b) | (isfinite(a - b) & (abs(a - b) <= atol + rtol * abs(b)))
     return bool((close | (isnan(a) & isnan(b)) if equal_nan else close).all())
+
+
+class Where(KernelOp):
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.apply("where", *arrays)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (condition, a, b), (_, for_a, for_b) = node.inputs, needed(node)
+        return (
+            None,
+            sum_to(where(condition, grad, 0), a.shape) if for_a else None,
+            sum_to(where(condition, 0, grad), b.shape) if for_b else None,
+        )
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
+    """`a` where the condition holds, else `b`.
+
+    A NaN that is not chosen does not reach the value, but the op that made it may still send NaN
+    to the gradient: mask that op's input too.
+    """
+    if not hasattr(condition, "dtype"):
+        condition = np.asarray(condition)
+    return Where()(condition if condition.dtype == bool_ else condition != 0, a, b)

@@ -1,4 +1,4 @@
-"""Indexing by numpy's rules, and the ops that are indexing by another name."""
+"""Indexing by numpy's rules, gather and scatter, and masks."""
 
 import math
 import operator
@@ -6,18 +6,28 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
+from needle.autograd.backward import needed
 from needle.autograd.leaves import copy_of
 from needle.autograd.operands import Proxy
 from needle.autograd.postponed import Postponed
+from needle.autograd.primitives import OnHost
 from needle.autograd.readers import values_for
-from needle.autograd.slices import Key, Slice, Unslice
 from needle.backend import Array, Arrays, Device, HostArray, Shape
-from needle.backend.dtypes import as_host_array, int64, promote
-from needle.backend.shapes import Axes, as_axes, as_axis, broadcast_shapes, one_axis
-from needle.ops.shapes import BroadcastTo, Permute, Reshape, consecutive, one_below_another
+from needle.backend.dtypes import SCALARS, as_host_array, bool_, int64, promote
+from needle.backend.shapes import as_axis, broadcast_shapes
+from needle.ops.comparisons import where
+from needle.ops.factories import arange, zeros_like
+from needle.ops.shapes import (
+    BroadcastTo,
+    Key,
+    Permute,
+    Reshape,
+    Slice,
+    Unslice,
+    one_below_another,
+)
 
 
 class Gather(KernelOp):
@@ -194,35 +204,153 @@ def _permuted(a: Tensor, axes: Shape) -> Tensor:
     return a if axes == tuple(range(a.ndim)) else Permute(axes)(a)
 
 
-def split(
-    a: Operand, sizes: int | Sequence[int], axis: int | None = None, *, dim: int | None = None
-) -> tuple[Tensor, ...]:
-    """Cut into pieces of the given sizes, or of one size with a shorter last piece."""
+def as_filling(op: str, values: Operand, a: Tensor) -> Tensor:
+    """Values to put into `a`, in its dtype. As in PyTorch, only a number may lose its fraction."""
+    if issubclass(type(values), SCALARS):  # and no proxy for one
+        try:
+            values = a.dtype.type(values)
+        except (OverflowError, ValueError):
+            raise ValueError(f"{op}: a tensor of {a.dtype} cannot hold {values!s}") from None
+    filling = as_tensor(values, beside=a)
+    if not np.can_cast(filling.dtype, a.dtype, "same_kind"):
+        raise TypeError(f"{op}: a tensor of {a.dtype} cannot hold values of {filling.dtype}")
+    return filling.to(a.dtype)
+
+
+def masked_fill(a: Operand, mask: Operand, value: Operand) -> Tensor:
+    """`a`, with `value` wherever the mask is True. The shapes broadcast."""
     a = as_tensor(a)
-    at = as_axis("split", one_axis("split", 0, axis=axis, dim=dim), a.ndim)
-    n = a.shape[at]
-    if not isinstance(sizes, Sequence):
-        sizes = [min(sizes, n - i) for i in range(0, n or 1, sizes)] if sizes > 0 else [sizes]
-    if sum(sizes) != n or min(sizes, default=0) < 0:
-        raise ValueError(f"split: cannot cut an axis of length {n} into {list(sizes)}")
-    return tuple(Slice(key)(a) for key in consecutive(at, sizes))
+    mask = as_tensor(mask, beside=a)
+    if mask.dtype != bool_:
+        raise TypeError(f"masked_fill: the mask must hold bools, not {mask.dtype}")
+    return where(mask, as_filling("masked_fill", value, a), a)
 
 
-def flip(a: Operand, axes: Axes = None, *, axis: Axes = None, dims: Axes = None) -> Tensor:
-    """A copy that is reversed along these axes, by default all."""
+def _diagonals(op: str, a: Tensor) -> Tensor:
+    """For each element of a matrix, which diagonal it is on: its column less its row."""
+    if a.ndim < 2:
+        raise ValueError(f"{op}: needs a matrix or a batch of them, not the shape {a.shape}")
+    rows, columns = (as_tensor(np.arange(n, dtype=np.int32), beside=a) for n in a.shape[-2:])
+    return columns - rows[:, None]
+
+
+def tril(a: Operand, diagonal: int = 0) -> Tensor:
+    """Each matrix, with zeros above a diagonal. 0 is the main one, and 1 the next above it."""
     a = as_tensor(a)
-    chosen = as_axes("flip", one_axis("flip", None, axes=axes, axis=axis, dims=dims), a.ndim)
-    steps = (slice(None, None, -1 if i in chosen else 1) for i in range(a.ndim))
-    return Slice((*steps, ...))(a).clone()
+    return masked_fill(a, _diagonals("tril", a) > diagonal, 0)
 
 
-def pad(a: Operand, widths: ArrayLike) -> Tensor:
-    """Surround with zeros. `widths` has a (before, after) pair for each axis, as in numpy."""
+def triu(a: Operand, diagonal: int = 0) -> Tensor:
+    """Each matrix, with zeros below a diagonal. 0 is the main one, and 1 the next above it."""
     a = as_tensor(a)
-    given = np.asarray(widths)
-    fits = given.ndim <= 2 and math.prod(given.shape[:-1]) in (1, a.ndim)
-    if not fits or given.shape[-1:] not in ((), (1,), (2,)) or (given < 0).any():
-        raise ValueError(f"pad: {widths!r} is not a pair of widths for each axis of {a.shape}")
-    sides = list(zip(np.broadcast_to(given, (a.ndim, 2)).tolist(), a.shape, strict=True))
-    key = (*(slice(before, before + n) for (before, _), n in sides), ...)
-    return Unslice(tuple(before + n + after for (before, after), n in sides), [key])(a)
+    return masked_fill(a, _diagonals("triu", a) < diagonal, 0)
+
+
+def _flat_diagonal(rows: int, columns: int, diagonal: int) -> slice:
+    """Where a diagonal lies in a flattened matrix."""
+    row, column = max(-diagonal, 0), max(diagonal, 0)
+    start, length = row * columns + column, max(min(rows - row, columns - column), 0)
+    return slice(start, start + length * (columns + 1), columns + 1)
+
+
+def diag(a: Operand, diagonal: int = 0) -> Tensor:
+    """A matrix's diagonal as a vector, or a vector as the diagonal of a square of zeros."""
+    a = as_tensor(a)
+    if a.ndim == 2:
+        return a.flatten()[_flat_diagonal(len(a), a.shape[1], diagonal)].clone()
+    if a.ndim != 1:
+        raise ValueError(f"diag: needs a vector or a matrix, not the shape {a.shape}")
+    n = len(a) + abs(diagonal)
+    return Unslice((n * n,), [(_flat_diagonal(n, n, diagonal),)])(a).reshape(n, n)
+
+
+def _flat_positions(op: str, shape: Shape, axis: int, index: HostArray) -> HostArray:
+    if (bad := index[(index < 0) | (index >= shape[axis])]).size:
+        raise IndexError(f"{op}: index {bad[0]} is out of range for an axis of size {shape[axis]}")
+    coordinates: list[HostArray] = list(np.indices(index.shape, sparse=True))
+    coordinates[axis] = index.astype(int64, copy=False)
+    return np.ravel_multi_index(coordinates, shape).ravel()
+
+
+def _positions(op: str, a: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Where each element of `index` points to, in the flattened `a`."""
+    axis = as_axis(op, dim, a.ndim)
+    if index.dtype.kind not in "iu":
+        raise TypeError(f"{op}: the index must hold integers, not {index.dtype}")
+    if index.ndim != a.ndim or any(index.shape[i] > n for i, n in enumerate(a.shape) if i != axis):
+        raise ValueError(
+            f"{op}: an index of shape {index.shape} does not fit the shape {a.shape}: it needs as "
+            f"many axes, and only axis {axis} may be longer"
+        )
+    return OnHost(_flat_positions, op, a.shape, axis)(index)
+
+
+def gather(a: Operand, dim: int, index: Operand) -> Tensor:
+    """Pick along one axis: for dim=1, out[i, j] = a[i, index[i, j]]. No index may be negative.
+
+    >>> gather([[1, 2], [3, 4]], 1, [[1], [0]]).tolist()
+    [[2], [3]]
+    """
+    a = as_tensor(a)
+    index = as_tensor(index, beside=a)
+    return Gather()(a.flatten(), _positions("gather", a, dim, index)).reshape(index.shape)
+
+
+class Overwrite(KernelOp):
+    """A copy of a vector, with values written at positions, one after another."""
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, values, positions = arrays
+        out = device.copy(a)
+        device.scatter("copy", out, values, positions)
+        return out
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, values, positions), (for_a, for_values, _) = node.inputs, needed(node)
+        da = dvalues = None
+        if for_a:
+            da = self(grad, zeros_like(values), positions)
+        if for_values:
+            turns = arange(len(positions), device=a.device)
+            last_turns = self(zeros_like(a, dtype=int64), turns, positions)
+            stays = Gather()(last_turns, positions) == turns
+            dvalues = where(stays, Gather()(grad, positions), 0)
+        return da, dvalues, None
+
+
+def values_and_positions(
+    op: str, a: Tensor, dim: int, index: Operand, src: Operand
+) -> tuple[Tensor, Tensor]:
+    index, src = as_tensor(index, beside=a), as_filling(op, src, a)
+    positions = _positions(op, a, dim, index)
+    if src.ndim == 0:
+        return src.broadcast_to(positions.shape), positions
+    if src.ndim != index.ndim or any(n < m for n, m in zip(src.shape, index.shape, strict=True)):
+        raise ValueError(f"{op}: the values, {src.shape}, do not cover the index, {index.shape}")
+    return src[tuple(map(slice, index.shape))].flatten(), positions
+
+
+def scatter(
+    a: Operand,
+    dim: int,
+    index: Operand,
+    src: Operand | None = None,
+    *,
+    value: Operand | None = None,
+) -> Tensor:
+    """A copy of `a` in which, for dim=1, out[i, index[i, j]] = src[i, j], or one `value` for all.
+
+    If an index is repeated, the last value stays, and it alone gets a gradient.
+    """
+    a, source = as_tensor(a), src if value is None else value
+    if source is None or not (src is None or value is None):
+        raise TypeError("scatter: give either src or value")
+    values, positions = values_and_positions("scatter", a, dim, index, source)
+    return Overwrite()(a.flatten(), values, positions).reshape(a.shape)
+
+
+def scatter_add(a: Operand, dim: int, index: Operand, src: Operand) -> Tensor:
+    """A copy of `a` in which, for dim=1, each src[i, j] is added to out[i, index[i, j]]."""
+    a = as_tensor(a)
+    values, positions = values_and_positions("scatter_add", a, dim, index, src)
+    return a + ScatterAdd((a.numel(),))(values, positions).reshape(a.shape)

@@ -8,10 +8,10 @@ from needle.autograd.modes import mode
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import float64, floating
 from needle.fusion import Composite
-from needle.ops.choices import minimum
-from needle.ops.functions import rsqrt, sqrt
+from needle.ops.binary import minimum
 from needle.ops.reductions import Mean, Summation, reduced_sizes
 from needle.ops.shapes import MIN_SUM_IN_BLOCKS, in_blocks, stack
+from needle.ops.unary import rsqrt, sqrt
 
 
 def _reduce_and_divide(device: Device, op: str, a: Array, axes: Shape, divisor: float) -> Array:

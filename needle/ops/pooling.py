@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
-from needle.autograd.slices import Slice, Unslice
 from needle.backend import Array, Arrays, Device, DType, HostArray
 from needle.backend.dtypes import floating
-from needle.ops.choices import maximum
-from needle.ops.reductions import Max, mean, reduced_sizes
-from needle.ops.shapes import Reshape, sum_to
-from needle.ops.windows import (
+from needle.ops.binary import maximum
+from needle.ops.convolution import (
     Axis,
     Pair,
     channels_first,
@@ -22,6 +19,8 @@ from needle.ops.windows import (
     padded,
     windows_of,
 )
+from needle.ops.reductions import Max, mean, reduced_sizes
+from needle.ops.shapes import Reshape, Slice, Unslice, sum_to
 
 WINDOW_AXES = (2, 4)
 

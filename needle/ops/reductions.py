@@ -1,18 +1,25 @@
-"""Reductions. They take `axes` and `keepdims`, numpy's `axis`, or PyTorch's `dim` and `keepdim`."""
+"""Reductions, and the cumulative sum.
 
+They take `axes` and `keepdims`, numpy's `axis`, or PyTorch's `dim` and `keepdim`.
+"""
+
+import builtins
 import functools
 import math
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, overload
 
 import numpy as np
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
-from needle.backend import Array, Arrays, Device, Shape
-from needle.backend.dtypes import float64, floating
-from needle.backend.shapes import Axes, as_axes, one_axis
-from needle.ops.choices import clip, where
-from needle.ops.functions import log, sqrt
-from needle.ops.shapes import BroadcastTo, Reshape, reduce_to, reshape
+from needle.backend import Array, Arrays, Device, HostArray, Shape
+from needle.backend.dtypes import check_fit_in_int64, float64, floating, int64
+from needle.backend.shapes import Axes, as_axes, as_axis, one_axis
+from needle.ops.binary import clip, maximum, minimum
+from needle.ops.comparisons import where
+from needle.ops.factories import ones
+from needle.ops.shapes import BroadcastTo, Reshape, cat, reduce_to, reshape
+from needle.ops.unary import log, sqrt
 
 
 def with_axes(op: str, a: Operand, axes: Axes, axis: Axes, dim: Axes) -> tuple[Tensor, Shape]:
@@ -136,7 +143,7 @@ def var(
     _refuse_flags("var", axes, *flags)
     a, axes = with_axes("var", a, axes, axis, dim)
     count = reduced_sizes(a.shape, axes).values
-    freedom = max(count - (correction if unbiased else 0), 0)
+    freedom = builtins.max(count - (correction if unbiased else 0), 0)
     # A power of two divides exactly. Above sqrt(count), it keeps the sum below the variance.
     shrink = 2.0 ** (count.bit_length() // 2 + 1)
     a = a / shrink
@@ -217,3 +224,214 @@ def all(
     """Whether no value along `axes` is zero."""
     a, axes = with_axes("all", a, axes, axis, dim)
     return summation(a == 0, axes, keepdims or keepdim) == 0
+
+
+class ValuesAndIndices(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """As an operand it would be stacked, and `x - x.max(1)` might even broadcast."""
+        raise TypeError("this is a pair of values and indices, not a tensor; take its .values")
+
+
+class Argmax(Reduction):
+    kernel = "argmax"
+    differentiable = False
+
+
+def argmax(
+    a: Operand,
+    axes: Axes = None,
+    keepdims: bool = False,
+    *,
+    axis: Axes = None,
+    dim: Axes = None,
+    keepdim: bool = False,
+) -> Tensor:
+    """The position of the first largest value, counted in row-major order over `axes`."""
+    a, axes = with_axes("argmax", a, axes, axis, dim)
+    return Argmax(axes, keepdims or keepdim)(a)
+
+
+def _first_extreme(op: type[Max], a: Tensor, axes: Shape, keepdims: bool) -> Tensor:
+    best = op(axes, keepdims=True)(a.detach())
+    return Argmax(axes, keepdims)((a == best) | (a != a))
+
+
+def argmin(
+    a: Operand,
+    axes: Axes = None,
+    keepdims: bool = False,
+    *,
+    axis: Axes = None,
+    dim: Axes = None,
+    keepdim: bool = False,
+) -> Tensor:
+    """The position of the first smallest value, counted in row-major order over `axes`."""
+    a, axes = with_axes("argmin", a, axes, axis, dim)
+    return _first_extreme(Min, a, axes, keepdims or keepdim)
+
+
+def _extreme(
+    op: type[Max],
+    a: Operand,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    axes: Axes = None,
+    keepdims: bool = False,
+    axis: Axes = None,
+) -> Tensor | ValuesAndIndices:
+    keepdims = keepdims or keepdim
+    if isinstance(dim, Tensor | np.ndarray):
+        if keepdims or axes is not None or axis is not None:
+            raise TypeError(f"{op.kernel}: two tensors are compared elementwise, with no options")
+        return minimum(a, dim) if op is Min else maximum(a, dim)
+    if not (dim is None or np.issubdtype(type(dim), np.integer)):
+        raise TypeError(
+            f"{op.kernel}: {dim!r} is not one axis or a tensor; for several axes write axes=, "
+            f"and to compare with a number use {op.kernel}imum"
+        )
+    a, axes = with_axes(op.kernel, a, axes, axis, dim)
+    if dim is None:
+        return op(axes, keepdims)(a)
+    axis = as_axis(op.kernel, dim, a.ndim)
+    indices = _first_extreme(op, a, axes, keepdims=True)
+    positions = np.arange(a.shape[axis]).reshape(-1, *[1] * (a.ndim - axis - 1))
+    values = summation(where(indices == positions, a, 0), axis, keepdims).to(a.dtype)
+    return ValuesAndIndices(values, indices.reshape(values.shape))
+
+
+@overload
+def max(a: Operand, dim: int, keepdim: bool = ..., *, keepdims: bool = ...) -> ValuesAndIndices: ...
+@overload
+def max(a: Operand, b: Tensor | HostArray, /) -> Tensor: ...
+@overload
+def max(
+    a: Operand, *, axes: Axes = ..., keepdims: bool = ..., axis: Axes = ..., keepdim: bool = ...
+) -> Tensor: ...
+def max(a: Operand, *positional: Any, **options: Any) -> Tensor | ValuesAndIndices:
+    """The largest values over `axes=`, by default all. Ties share the gradient.
+
+    As in PyTorch, `max(a, dim, keepdim)` is the pair (values, indices), in which the first of a tie
+    gets the gradient, and `max(a, b)` is `maximum`.
+    """
+    return _extreme(Max, a, *positional, **options)
+
+
+@overload
+def min(a: Operand, dim: int, keepdim: bool = ..., *, keepdims: bool = ...) -> ValuesAndIndices: ...
+@overload
+def min(a: Operand, b: Tensor | HostArray, /) -> Tensor: ...
+@overload
+def min(
+    a: Operand, *, axes: Axes = ..., keepdims: bool = ..., axis: Axes = ..., keepdim: bool = ...
+) -> Tensor: ...
+def min(a: Operand, *positional: Any, **options: Any) -> Tensor | ValuesAndIndices:
+    """The smallest values, in the manner of `max`."""
+    return _extreme(Min, a, *positional, **options)
+
+
+class EuclideanNorm(Reduction):
+    """Of floats. Their squares may be out of range."""
+
+    kernel = "norm"
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        (a,) = node.inputs
+        length = self.restore_axes(where(node == 0, math.inf, node), a)
+        return a / length * self.restore_axes(grad, a)
+
+
+def _power(a: Tensor, p: float) -> Tensor:
+    """a ** p for a >= 0, with slope 0 at 0, where the true one may be infinite."""
+    zero = a == 0
+    base = where(zero, 1, a)
+    return where(zero, 0 if p > 0 else math.inf, base**p)
+
+
+def norm(a: Operand, p: float | str | None = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
+    """sum(|a| ** p) ** (1 / p) over `dim`, by default all axes. Its slope is 0 where it is 0.
+
+    p may also be inf or -inf for the largest or smallest |a|, 0 to count what is not zero, or
+    "fro", which is 2.
+
+    >>> norm([3.0, -4.0]).item()
+    5.0
+    """
+    a, axes = with_axes("norm", a, None, None, dim)
+    a = a.to(floating(a.dtype))
+    if p is None or p in (2, "fro"):
+        return EuclideanNorm(axes, keepdim)(a)
+    if isinstance(p, str):
+        raise ValueError(f"norm: p must be a number or 'fro', not {p!r}")
+    if p == 0:
+        return summation(a != 0, axes, keepdim).to(a.dtype)
+    if p == 1:
+        return summation(abs(a), axes, keepdim)
+    sizes, extreme = abs(a), Max if p > 0 else Min
+    if math.isinf(p):
+        return extreme(axes, keepdim)(sizes)
+    # In units of the value that dominates, no power overflows and the sum is at least 1.
+    unit = (extreme if a.numel() else Summation)(axes, keepdims=True)(sizes.detach())
+    unit = where((unit > 0) & (unit < math.inf), unit, 1)
+    length = _power(summation(_power(sizes / unit, p), axes, keepdim), 1 / p)
+    return length * unit.reshape(length.shape)
+
+
+def _running_sums(axis: int, a: HostArray) -> HostArray:
+    if a.dtype.kind != "f":
+        check_fit_in_int64(a)
+        return np.cumsum(a, axis, int64)
+    with np.errstate(all="ignore"):
+        return np.cumsum(a, axis, float64).astype(a.dtype, copy=False)
+
+
+class Cumsum(KernelOp):
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.call(partial(_running_sums, self.axis), *arrays)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        # A value counts in every sum from its own to the last.
+        return self(grad.flip(self.axis)).flip(self.axis)
+
+
+def cumsum(a: Operand, dim: int) -> Tensor:
+    """The sum of the values up to each, along an axis. Integers and bools give int64.
+
+    >>> cumsum([1, 2, 3], 0).tolist()
+    [1, 3, 6]
+    """
+    a = as_tensor(a)
+    return Cumsum(as_axis("cumsum", dim, a.ndim))(a)
+
+
+def prod(
+    a: Operand,
+    axes: Axes = None,
+    keepdims: bool = False,
+    *,
+    axis: Axes = None,
+    dim: Axes = None,
+    keepdim: bool = False,
+) -> Tensor:
+    """The product over `axes`, by default all. Integers and bools give int64."""
+    a, axes = with_axes("prod", a, axes, axis, dim)
+    kept, dropped, count = reduced_sizes(a.shape, axes)
+    others = [i for i in range(a.ndim) if i not in axes]
+    factors = a.permute(*axes, *others).reshape(count, *dropped)
+    factors = factors if a.dtype.kind == "f" else factors.long()
+    one = ones(1, *dropped, dtype=factors.dtype, device=a.device)
+    if count < 2:
+        factors = cat([factors, one, one])
+    # Multiply half by half. The gradient then needs no division, and so is right at zeros too.
+    while len(factors) > 1:
+        if len(factors) % 2:
+            factors = cat([factors, one])
+        half = len(factors) // 2
+        factors = factors[:half] * factors[half:]
+    return factors.reshape(kept if keepdims or keepdim else dropped)

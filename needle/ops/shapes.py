@@ -1,12 +1,18 @@
-"""Ops that rearrange values. All but `cat` and `stack` return views where they can."""
+"""Ops that rearrange values: reshaping, broadcasting, slicing, joining and splitting."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
-from needle.autograd.slices import Key, Slice
+from needle.autograd.postponed import Postponed
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import float32, float64, int64, promote
 from needle.backend.shapes import (
@@ -252,3 +258,161 @@ def stack(tensors: Sequence[Operand], axis: int | None = None, *, dim: int | Non
         raise ValueError(f"stack: the shapes {' and '.join(map(str, shapes))} differ")
     at = as_axis("stack", one_axis("stack", 0, axis=axis, dim=dim), parts[0].ndim + 1)
     return Stack(at)(*parts)
+
+
+Key = tuple[Any, ...]  # of integers, slices, None and an Ellipsis
+
+
+class Slice(KernelOp):
+    needs_only_shapes = True
+
+    def __init__(self, key: Key) -> None:
+        self.key = key
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        return a[self.key]
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return Pieces(node.inputs[0].shape, self.key, grad).assemble()
+
+    def gradient_parts(self, grad: Tensor, node: Tensor) -> tuple[Pieces]:
+        return (Pieces(node.inputs[0].shape, self.key, grad),)
+
+
+def _are_a_split(keys: Sequence[Key], shape: Shape) -> bool:
+    """Whether the keys take each element once, by cutting one axis."""
+    parts, whole = [], slice(None)
+    for key in keys:
+        axis = len(key) - 1 - (key[-1:] == (...,))
+        if axis < 0 or key[axis] is None or key[:axis] != (whole,) * axis:
+            return False
+        taken: Any = range(shape[axis])[key[axis]]
+        parts.append(
+            (taken, taken + 1, axis, 1)
+            if type(taken) is int
+            else (taken.start, taken.stop, axis, taken.step)
+        )
+    starts, stops, axes, steps = zip(*sorted(parts), strict=True)
+    return len(set(axes)) == 1 and set(steps) == {1} and (*starts, shape[axes[0]]) == (0, *stops)
+
+
+class Unslice(KernelOp):
+    """Zeros of this shape, with each input added at its key."""
+
+    needs_only_shapes = True
+
+    def __init__(self, shape: Shape, keys: Sequence[Key]) -> None:
+        self.shape, self.keys = shape, keys
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        first, *others = arrays
+        if others and _are_a_split(self.keys, self.shape):
+            out = device.empty(self.shape, first.dtype)
+            for key, piece in zip(self.keys, arrays, strict=True):
+                device.map("copy", out[key], piece)
+            return out
+        out = device.full(self.shape, 0, first.dtype)
+        device.map("copy", out[self.keys[0]], first)
+        for key, piece in zip(self.keys[1:], others, strict=True):
+            device.map("add", out[key], out[key], piece)
+        return out
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        return [Slice(key)(grad) for key in self.keys]
+
+
+class Pieces(Postponed):
+    """The gradients of slices. Once they are larger than the tensor, they repay a buffer."""
+
+    def __init__(self, shape: Shape, key: Key, grad: Tensor) -> None:
+        super().__init__((key, grad), grad.dtype, grad.numel(), math.prod(shape))
+        self.shape = shape
+
+    def compute(self, *columns: Any) -> Tensor:
+        keys, grads = columns
+        return Unslice(self.shape, keys)(*grads)
+
+
+def split(
+    a: Operand, sizes: int | Sequence[int], axis: int | None = None, *, dim: int | None = None
+) -> tuple[Tensor, ...]:
+    """Cut into pieces of the given sizes, or of one size with a shorter last piece."""
+    a = as_tensor(a)
+    at = as_axis("split", one_axis("split", 0, axis=axis, dim=dim), a.ndim)
+    n = a.shape[at]
+    if not isinstance(sizes, Sequence):
+        sizes = [min(sizes, n - i) for i in range(0, n or 1, sizes)] if sizes > 0 else [sizes]
+    if sum(sizes) != n or min(sizes, default=0) < 0:
+        raise ValueError(f"split: cannot cut an axis of length {n} into {list(sizes)}")
+    return tuple(Slice(key)(a) for key in consecutive(at, sizes))
+
+
+def flip(a: Operand, axes: Axes = None, *, axis: Axes = None, dims: Axes = None) -> Tensor:
+    """A copy that is reversed along these axes, by default all."""
+    a = as_tensor(a)
+    chosen = as_axes("flip", one_axis("flip", None, axes=axes, axis=axis, dims=dims), a.ndim)
+    steps = (slice(None, None, -1 if i in chosen else 1) for i in range(a.ndim))
+    return Slice((*steps, ...))(a).clone()
+
+
+def pad(a: Operand, widths: ArrayLike) -> Tensor:
+    """Surround with zeros. `widths` has a (before, after) pair for each axis, as in numpy."""
+    a = as_tensor(a)
+    given = np.asarray(widths)
+    fits = given.ndim <= 2 and math.prod(given.shape[:-1]) in (1, a.ndim)
+    if not fits or given.shape[-1:] not in ((), (1,), (2,)) or (given < 0).any():
+        raise ValueError(f"pad: {widths!r} is not a pair of widths for each axis of {a.shape}")
+    sides = list(zip(np.broadcast_to(given, (a.ndim, 2)).tolist(), a.shape, strict=True))
+    key = (*(slice(before, before + n) for (before, _), n in sides), ...)
+    return Unslice(tuple(before + n + after for (before, after), n in sides), [key])(a)
+
+
+def chunk(a: Operand, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cut into at most `chunks` views of one size, but for a shorter last one."""
+    a = as_tensor(a)
+    if chunks < 1:
+        raise ValueError(f"chunk: cannot cut into {chunks} chunks")
+    n = a.shape[as_axis("chunk", dim, a.ndim)]
+    return split(a, math.ceil(n / chunks) if n else [0] * chunks, dim)
+
+
+def unbind(a: Operand, dim: int = 0) -> tuple[Tensor, ...]:
+    """The views at each index of an axis, without that axis. It undoes `stack`."""
+    a = as_tensor(a)
+    axis = as_axis("unbind", dim, a.ndim)
+    return tuple(a[along(axis, i)] for i in range(a.shape[axis]))
+
+
+def repeat(a: Tensor, *repeats: Sizes) -> Tensor:
+    """Copies of the whole, so many along each axis, as `np.tile`. Extra counts add leading axes."""
+    counts = as_shape(*repeats)
+    if len(counts) < a.ndim or min(counts, default=0) < 0:
+        raise ValueError(f"repeat: {counts} is not a count for each axis of {a.shape}")
+    sizes = (1,) * (len(counts) - a.ndim) + a.shape
+    # Each axis gets a new one before it, to broadcast along. Those of length 1 need no place.
+    spaced, copied = [], []
+    for count, n in zip(counts, sizes, strict=True):
+        if count != 1:
+            spaced.append(1)
+            copied.append(count)
+        if n != 1:
+            spaced.append(n)
+            copied.append(n)
+    copies = a.reshape(spaced).broadcast_to(copied).clone()
+    return copies.reshape([count * n for count, n in zip(counts, sizes, strict=True)])
+
+
+def roll(a: Operand, shifts: int | Sequence[int], dims: Axes = None) -> Tensor:
+    """Shift along each of `dims`, or along the flattened tensor. What falls off comes round."""
+    a = as_tensor(a)
+    if dims is None:
+        return roll(a.flatten(), shifts, 0).reshape(a.shape)
+    shifts, dims = as_shape(shifts), as_shape(dims)
+    if not shifts or len(shifts) != len(dims):
+        raise ValueError(f"roll: needs one shift for each axis, not {shifts} for {dims}")
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis = as_axis("roll", dim, a.ndim)
+        cut = -shift % max(a.shape[axis], 1)
+        a = cat([a[along(axis, slice(cut, None))], a[along(axis, slice(cut))]], axis)
+    return a

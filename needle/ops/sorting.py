@@ -5,11 +5,11 @@ import operator
 import numpy as np
 
 from needle.autograd import Operand, Tensor, as_tensor
+from needle.autograd.primitives import OnHost
 from needle.backend import HostArray
 from needle.backend.shapes import as_axis
-from needle.ops.extremes import ValuesAndIndices
-from needle.ops.gathering import gather
-from needle.ops.on_host import OnHost
+from needle.ops.indexing import gather
+from needle.ops.reductions import ValuesAndIndices
 
 
 def _order(axis: int, descending: bool, a: HostArray) -> HostArray:

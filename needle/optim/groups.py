@@ -8,7 +8,7 @@ from needle.autograd import Tensor
 from needle.backend import Device
 from needle.backend.dtypes import float64
 from needle.ops.factories import full
-from needle.ops.mutation import Write
+from needle.ops.inplace import Write
 from needle.utils import trees
 
 _ONLY_IN_TORCH = ("amsgrad", "dampening", "decoupled_weight_decay", "maximize")

@@ -8,8 +8,7 @@ from typing import Any
 
 from needle.optim.groups import Group, set_lr
 from needle.optim.optimizer import Optimizer, as_number
-from needle.utils.arguments import explains_arguments
-from needle.utils.reprs import with_settings
+from needle.utils.arguments import explains_arguments, with_settings
 
 
 def _groups(optimizer: Optimizer) -> list[Group]:

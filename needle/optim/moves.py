@@ -10,7 +10,7 @@ import numpy as np
 
 from needle.autograd import KernelOp, Tensor, as_tensor
 from needle.backend import Array, Arrays, Device, DType
-from needle.ops.mutation import Write
+from needle.ops.inplace import Write
 
 _COUNT, _DESCEND, _ADAM = Write("add", 1), Write("descend"), Write("adam")
 _DECAY = Write("decay")

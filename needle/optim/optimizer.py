@@ -11,7 +11,7 @@ from needle.autograd.modes import enable_grad, no_grad
 from needle.ops.factories import zeros, zeros_like
 from needle.optim.groups import SCHEDULES_NOTES, Group, Setting, listed
 from needle.serialization import check_shapes
-from needle.utils.reprs import with_settings
+from needle.utils.arguments import with_settings
 
 Work = list[tuple[Tensor, Tensor, Group]]  # parameters, each with its gradient and its group
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import needle as ndl
+from needle.autograd.primitives import OnHost
 from needle.backend import HostArray
-from needle.ops.on_host import OnHost
 from needle.torch.absent import explaining_absence, namespace
 from needle.torch.factories import multinomial, randn
 from needle.torch.functions import Function

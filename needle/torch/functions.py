@@ -17,7 +17,7 @@ from needle.autograd.primitives import zero_gradient
 from needle.autograd.readers import values_for
 from needle.backend.dtypes import floating, promote
 from needle.backend.shapes import Axes, Sizes, as_axis, as_shape
-from needle.ops import gathering
+from needle.ops import indexing
 from needle.ops.indexing import Gather
 from needle.ops.shapes import Reshape
 from needle.torch import layouts
@@ -217,7 +217,7 @@ def _promoted(x: Tensor, beside: Tensor) -> Tensor:
     return x if x.dtype == beside.dtype else x.to(promote(x.dtype, beside.dtype))
 
 
-class _Scatter(gathering.Overwrite):
+class _Scatter(indexing.Overwrite):
     """As in PyTorch, a value that another overwrites gets a gradient too."""
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
@@ -230,7 +230,7 @@ def scatter(
 ) -> Tensor:
     if not (isinstance(src, Tensor) and src.requires_grad and value is None):
         return ops.scatter(input, dim, index, src, value=value)
-    values, positions = gathering.values_and_positions("scatter", input, dim, index, src)
+    values, positions = indexing.values_and_positions("scatter", input, dim, index, src)
     return _Scatter()(ops.flatten(input), values, positions).reshape(input.shape)
 
 

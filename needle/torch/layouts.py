@@ -16,15 +16,14 @@ from numpy.lib.stride_tricks import as_strided
 
 from needle.autograd import Tensor, TensorOp, primitives
 from needle.autograd.mirrors import Mirror
-from needle.autograd.slices import Slice
 from needle.autograd.versions import share_memory
 from needle.backend import Array, HostArray, Shape
 from needle.backend.shapes import broadcast_strides, repeats
 from needle.nn.activations import Gelu, TanhGelu
-from needle.ops import choices, comparisons, elementwise, functions, rounding, shapes
-from needle.ops.binary_entropy import BinaryCrossEntropy
+from needle.nn.losses import BinaryCrossEntropy, SigmoidCrossEntropy
+from needle.ops import binary, comparisons, shapes, unary
 from needle.ops.indexing import Selection
-from needle.ops.softmaxes import SigmoidCrossEntropy
+from needle.ops.shapes import Slice
 
 _ALIASES = primitives.Detach, primitives.Tie, primitives.Variable
 _VIEWS = Slice, shapes.Permute, shapes.Transpose
@@ -32,7 +31,7 @@ _ELEMENTWISE = {
     primitives.Convert, primitives.Copy, BinaryCrossEntropy, Gelu, SigmoidCrossEntropy, TanhGelu,
     *(
         op
-        for module in (choices, comparisons, elementwise, functions, rounding)
+        for module in (binary, comparisons, unary)
         for op in vars(module).values()
         if isinstance(op, type) and op.__module__ == module.__name__
     ),

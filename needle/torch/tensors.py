@@ -15,7 +15,7 @@ from needle.autograd.mirrors import mirrored
 from needle.autograd.tensor import wrap
 from needle.backend import devices
 from needle.backend.shapes import Sizes, as_shape
-from needle.ops import indexing, mutation
+from needle.ops import indexing, inplace
 from needle.torch import functions, hardware, layouts
 from needle.torch.absent import lacks, meaningful, unusable
 from needle.torch.functions import Function, in_place
@@ -78,7 +78,7 @@ class Tensor(ndl.Tensor):
         return layouts.indexed(x, chosen, picked) if x._layout else picked
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        mutation.assign(*as_numpy_would(self, key), value, last_only=False)
+        inplace.assign(*as_numpy_would(self, key), value, last_only=False)
 
     def __index__(self) -> int:
         return super().__index__() if self.numel() != 1 else ndl.Tensor.__index__(self.reshape(()))
@@ -198,7 +198,7 @@ class Tensor(ndl.Tensor):
         return self.__isub__(other if alpha == 1 else other * alpha)
 
     def copy_(self, src: Any, non_blocking: bool = False) -> Any:
-        return mutation.assign(self, ..., src)
+        return inplace.assign(self, ..., src)
 
     def new_tensor(self, data: Any, *, dtype: Any = None, **options: Any) -> Any:
         return tensor(data, dtype=dtype or self.dtype, **options)
@@ -214,7 +214,7 @@ class Tensor(ndl.Tensor):
 
     new_empty, nelement, ndimension = new_zeros, ndl.Tensor.numel, ndl.Tensor.dim
     repeat = layouts.gives_contiguous(ndl.Tensor.repeat)
-    expand, relu_ = functions.expand, mutation.relu_
+    expand, relu_ = functions.expand, inplace.relu_
     expand_as: Function = lambda self, other: self.expand(other.shape)
     view_as: Function = lambda self, other: self.view(other.shape)
     reshape_as: Function = lambda self, other: self.reshape(other.shape)

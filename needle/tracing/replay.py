@@ -11,8 +11,8 @@ from needle.autograd.primitives import dead_end
 from needle.autograd.tensor import wrap
 from needle.backend import Array
 from needle.backend.steps import Ref
-from needle.fusion.compiled import Compiled
-from needle.fusion.pruning import new_checks
+from needle.fusion.compiler import Compiled
+from needle.fusion.simplify import new_checks
 from needle.fusion.trace import written
 from needle.tracing.outcomes import (
     Effect,

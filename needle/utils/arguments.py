@@ -1,7 +1,8 @@
-"""Refuses the arguments and settings that needle lacks, in words that say what it has."""
+"""Constructors' arguments: refusing those that needle lacks, and printing the others."""
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -57,3 +58,9 @@ class Fixed:
                 f"not {value!r:.60}; leave {self.name} out"
             )
         vars(instance)[self.name] = value
+
+
+def with_settings(thing: object, settings: Mapping[str, Any]) -> str:
+    """Like the call that would make it: `StepLR(step_size=5, gamma=0.1)`."""
+    shown = (f"{name}={value!r}" for name, value in settings.items() if not name.startswith("_"))
+    return f"{type(thing).__name__}({', '.join(shown)})"

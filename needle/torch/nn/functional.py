@@ -10,7 +10,7 @@ import numpy as np
 import needle as ndl
 from needle.nn import functional as F
 from needle.nn.functional import *  # noqa: F403
-from needle.nn.weights import project
+from needle.nn.linear import project
 from needle.ops.indexing import index
 from needle.torch import functions, layouts
 from needle.torch.absent import explaining_absence, lacks, meaningful

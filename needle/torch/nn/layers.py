@@ -53,7 +53,7 @@ class _Ported(Module):
     """Goes before one of needle's layers among a class's bases."""
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__ == __name__ and issubclass(cls, nn.layer.Layer):
+        if cls.__module__ == __name__ and issubclass(cls, nn.module.Layer):
             _COUNTERPARTS[cls.__bases__[-1]] = cls
         for step, caller in _INNER_STEPS.items():
             if step in vars(cls) and caller not in vars(cls):

@@ -4,7 +4,7 @@ from typing import Any
 
 from needle.torch.absent import explaining_absence, namespace
 from needle.torch.utils import data
-from needle.utils.extras import require
+from needle.utils.installation import require
 
 
 def SummaryWriter(log_dir: Any = None, *args: Any, **options: Any) -> Any:

@@ -12,7 +12,7 @@ from needle.backend import HostArray
 from needle.torch.absent import explaining_absence, lacks
 from needle.torch.random import default_generator
 from needle.torch.tensors import Tensor, as_tensor
-from needle.utils.extras import require
+from needle.utils.installation import require
 
 __all__ = [
     "CenterCrop", "Compose", "Lambda", "Normalize", "Pad", "RandomCrop", "RandomHorizontalFlip",

@@ -7,7 +7,7 @@ import numpy as np
 import needle as ndl
 from needle.torch.absent import explaining_absence
 from needle.torch.tensors import Tensor, as_tensor
-from needle.utils.extras import require
+from needle.utils.installation import require
 
 __all__ = ["make_grid", "save_image"]
 __getattr__ = explaining_absence(__name__)

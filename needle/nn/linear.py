@@ -1,16 +1,18 @@
 """Linear, and the layers that only pass values on."""
 
+from functools import partial
 from typing import TypeVar
 
 from numpy.typing import DTypeLike
 
 from needle import init, ops
 from needle.autograd import Operand, Tensor, as_tensor
+from needle.backend import Shape
 from needle.backend.devices import DeviceLike
-from needle.nn.layer import Layer
-from needle.nn.module import Parameter
+from needle.nn.module import Layer, Parameter
 from needle.ops.factories import zeros
 from needle.ops.linalg import linear
+from needle.ops.random import current_stream, sample
 
 T = TypeVar("T")
 
@@ -63,3 +65,14 @@ class Identity(Layer):
 
     def forward(self, x: T) -> T:
         return x
+
+
+def uniform(shape: Shape, bound: float, device: DeviceLike, dtype: DTypeLike | None) -> Parameter:
+    """A parameter drawn evenly from -bound to bound."""
+    draw = partial(current_stream().uniform, -bound, bound)
+    return Parameter(sample(draw, shape, dtype, device, False))
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x @ weight.T + bias, for an (out, in) weight."""
+    return linear(x, weight, bias, transposed=True)

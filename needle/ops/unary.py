@@ -1,10 +1,12 @@
-"""Functions of one number, applied to each element. Integers give float32."""
+"""Elementwise ops of one input. Those whose results are fractions give float32 for integers."""
 
 import math
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
+from needle.autograd.primitives import zero_gradient
 from needle.backend import Array, Arrays, Device
+from needle.ops.comparisons import isfinite, where
 
 
 class Function(KernelOp):
@@ -182,3 +184,104 @@ class Erf(Function):
 def erf(a: Operand) -> Tensor:
     """The error function."""
     return Erf()(a)
+
+
+class Negate(KernelOp):
+    needs_only_shapes = True
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        return device.apply("negate", a)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return -grad
+
+
+def negate(a: Operand) -> Tensor:
+    """-a, elementwise."""
+    return Negate()(a)
+
+
+class Relu(KernelOp):
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        return device.apply("relu", a)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        # Gating by the result, not the input, means that only the result need be stored.
+        return Gate()(grad, node)
+
+
+class Gate(KernelOp):
+    """`a`, but 0 where `by`, of the same shape, is not positive."""
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, by = arrays
+        return device.apply("gate", a, by)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        return Gate()(grad, node.inputs[1]) if needed(node)[0] else None, None
+
+
+def relu(a: Operand) -> Tensor:
+    """max(a, 0), with slope 0 at 0. NaN stays NaN."""
+    return Relu()(a)
+
+
+class Abs(KernelOp):
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        return device.apply("abs", a)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad * Sign()(node.inputs[0])
+
+
+class Sign(KernelOp):
+    differentiable = False
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        return device.apply("sign", a)
+
+
+def abs(a: Operand) -> Tensor:
+    """|a|, with slope 0 at 0."""
+    return Abs()(a)
+
+
+class Stepwise(KernelOp):
+    reads_values = False
+
+    def __init__(self, kernel: str) -> None:
+        self.kernel = kernel
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.apply(self.kernel, *arrays)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        pairs = zip(node.inputs, needed(node), strict=True)
+        return [zero_gradient(x) if wanted else None for x, wanted in pairs]
+
+
+def sign(a: Operand) -> Tensor:
+    """1 above zero, -1 below it, and else 0, also for NaN."""
+    return Stepwise("sign")(a)
+
+
+def floor(a: Operand) -> Tensor:
+    """The whole number at or below each value, in the same dtype."""
+    a = as_tensor(a)
+    return Stepwise("floor" if a.dtype.kind == "f" else "copy")(a)
+
+
+def round(a: Operand, *, decimals: int = 0) -> Tensor:
+    """Round to so many decimal places, in the same dtype. A half goes to the even neighbour."""
+    a = as_tensor(a)
+    if decimals == 0:
+        return Stepwise("round" if a.dtype.kind == "f" else "copy")(a)
+    if a.dtype.kind != "f":
+        raise TypeError(f"round: decimals= needs floats, not {a.dtype}")
+    scale = 10.0 ** math.fabs(decimals)
+    rounded = round(a * scale) / scale if decimals > 0 else round(a / scale) * scale
+    return where(isfinite(rounded), rounded, Stepwise("copy")(a))  # too large to have decimals

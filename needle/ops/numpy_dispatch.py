@@ -1,7 +1,4 @@
-"""numpy's meanings of an array's methods and ufuncs, in needle's ops.
-
-Each takes tensors in the place of arrays. What one cannot do it declines, by NotImplemented.
-"""
+"""What numpy's functions do with a tensor: stay in the graph, or refuse to drop its gradient."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,13 +7,85 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor
+from needle.autograd.leaks import check_array, has_gradient_to_lose
+from needle.autograd.primitives import OnHost
+from needle.autograd.readers import values_for
 from needle.backend import DType, Shape
 from needle.backend.dtypes import as_dtype, bool_
-from needle.ops import choices, comparisons, extremes, reductions, running
-from needle.ops.gathering import gather
-from needle.ops.numpy_calls import UFUNCS
-from needle.ops.on_host import OnHost
+from needle.ops import binary, comparisons, linalg, reductions, unary
+from needle.ops.indexing import gather
 from needle.ops.shapes import along, reshape
+from needle.utils import trees
+
+UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
+    np.add: binary.add,
+    np.subtract: binary.subtract,
+    np.multiply: binary.multiply,
+    np.divide: binary.divide,
+    np.power: binary.power,
+    np.floor_divide: binary.floor_divide,
+    np.remainder: binary.remainder,
+    np.exp: unary.exp,
+    np.log: unary.log,
+    np.sqrt: unary.sqrt,
+    np.sin: unary.sin,
+    np.cos: unary.cos,
+    np.tanh: unary.tanh,
+    np.maximum: binary.maximum,
+    np.minimum: binary.minimum,
+    np.negative: unary.negate,
+    np.absolute: unary.abs,
+    np.square: lambda a: a**2,
+    np.matmul: linalg.matmul,
+    np.less: comparisons.less,
+    np.less_equal: comparisons.less_equal,
+    np.greater: lambda a, b: comparisons.less(b, a),
+    np.greater_equal: lambda a, b: comparisons.less_equal(b, a),
+    np.equal: comparisons.eq,
+    np.not_equal: comparisons.not_equal,
+}
+
+_WITHOUT_SLOPE = {
+    "zeros_like", "ones_like", "empty_like", "size", "result_type",
+    "argmax", "argmin", "argsort", "nonzero", "count_nonzero",
+}  # fmt: skip
+_WRITERS = {"at", "copyto", "put", "place", "putmask", "put_along_axis"}
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if ufunc in UFUNCS and method == "__call__" and not kwargs:
+        return UFUNCS[ufunc](*args)
+    if method == "at" and isinstance(args[0], Tensor):  # numpy lets it write to read-only arrays
+        raise TypeError(f"np.{ufunc.__name__}.at cannot write to a tensor")
+    return call_on_arrays(getattr(ufunc, method), ufunc.__name__, args, kwargs)
+
+
+def call_on_arrays(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
+    """Run numpy on read-only views. Bools, indices and shapes have no gradient to lose."""
+    tensors = [x for x in trees.leaves((args, kwargs)) if isinstance(x, Tensor)]
+    if not tensors:
+        return NotImplemented
+    if function in (np.shape, np.ndim):  # they read no values
+        return getattr(tensors[0], name)
+    tracked = [x for x in tensors if has_gradient_to_lose(x) and name not in _WITHOUT_SLOPE]
+    if not (tracked and ("out" in kwargs or function.__name__ in _WRITERS)):
+        args, kwargs = trees.map_leaves(
+            lambda x: values_for(f"np.{name}()", x) if isinstance(x, Tensor) else x,
+            (args, kwargs),
+        )
+        result = function(*args, **kwargs)
+        if not tracked:
+            return result
+        kinds = {np.asarray(x).dtype.kind for x in trees.leaves(result)}
+        if kinds <= set("biuU"):
+            for x in tracked:
+                if x.dtype.kind != "f" and not kinds.isdisjoint("iu"):  # as for a sum of integers
+                    check_array(x)
+            return result
+    raise TypeError(
+        f"np.{name} would drop this tensor's gradient; use needle's ops, or pass tensor.numpy()"
+    )
+
 
 Function = Callable[..., Any]
 
@@ -126,7 +195,7 @@ def _along(a: Tensor, axis: int | None) -> tuple[Tensor, int]:
 
 def _cumsum(a: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
     dtype = _accumulator("cumsum", a, dtype)
-    return running.cumsum(*_along(a.to(dtype), axis)).to(dtype)
+    return reductions.cumsum(*_along(a.to(dtype), axis)).to(dtype)
 
 
 def _repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Any:
@@ -177,7 +246,7 @@ def _squeeze(a: Tensor, axis: Any = None) -> Tensor:
 def _clip(a: Tensor, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
         return NotImplemented
-    return _promoted(np.clip, choices.clip, a, _as_operand(min), _as_operand(max))
+    return _promoted(np.clip, binary.clip, a, _as_operand(min), _as_operand(max))
 
 
 def _round(a: Tensor, decimals: int = 0) -> Any:
@@ -194,13 +263,13 @@ def _dot(a: Tensor, b: Any) -> Any:
 METHODS: dict[str, Function] = {
     "sum": _accumulating("sum", reductions.summation),
     "mean": _accumulating("mean", reductions.mean),
-    "prod": _accumulating("prod", running.prod),
+    "prod": _accumulating("prod", reductions.prod),
     "var": _spread("var", reductions.var),
     "std": _spread("std", reductions.std),
-    "max": _selecting(extremes.max),
-    "min": _selecting(extremes.min),
-    "argmax": _selecting(extremes.argmax),
-    "argmin": _selecting(extremes.argmin),
+    "max": _selecting(reductions.max),
+    "min": _selecting(reductions.min),
+    "argmax": _selecting(reductions.argmax),
+    "argmin": _selecting(reductions.argmin),
     "any": _selecting(reductions.any),
     "all": _selecting(reductions.all),
     "cumsum": _cumsum,

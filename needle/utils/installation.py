@@ -1,10 +1,11 @@
-"""Optional dependencies."""
+"""Errors in how needle is installed: a missing extra, or a bad setting found at import."""
 
 import importlib
 import os
 import shlex
 import subprocess
 import sys
+from types import TracebackType
 from typing import Any
 
 _PACKAGES = {"PIL": "pillow"}  # those that are not named after their module
@@ -26,3 +27,19 @@ def require(module: str, extra: str) -> Any:
             f"this needs {name}, from needle's extra '{extra}' ({error}); "
             f"run: {pip_install(_PACKAGES.get(name, name))}"
         ) from error
+
+
+def in_one_line(error: Exception) -> Exception:
+    """Return `error`, having arranged that if nobody catches it, it is shown with no traceback.
+
+    The cause is in no line of the program, and an app has had no chance to catch it.
+    """
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], value: BaseException, trace: TracebackType | None) -> None:
+        if value is error:
+            value, trace = value.with_traceback(None), None
+        show(kind, value, trace)
+
+    sys.excepthook = hook
+    return error

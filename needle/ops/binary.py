@@ -1,20 +1,22 @@
-"""Arithmetic, element by element. Operands broadcast, and may be arrays or numbers."""
+"""Elementwise ops of two inputs. Operands broadcast, and may be arrays or numbers."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
-from needle.autograd.primitives import zero_gradient
-from needle.backend import Array, Arrays, Device
+from needle.autograd.primitives import OnHost, zero_gradient
+from needle.backend import Array, Arrays, Device, HostArray
 from needle.backend.dtypes import (
     SCALAR_TYPES,
+    SCALARS,
 )
-from needle.ops.choices import where
-from needle.ops.comparisons import isfinite
-from needle.ops.functions import log
+from needle.ops.comparisons import isfinite, where
 from needle.ops.shapes import sum_to
+from needle.ops.unary import Stepwise, log
 
 
 class Add(KernelOp):
@@ -145,22 +147,6 @@ def power(a: Operand, b: Operand) -> Tensor:
     return PowerScalar(b)(a) if type(b) in SCALAR_TYPES else Power()(a, b)
 
 
-class Negate(KernelOp):
-    needs_only_shapes = True
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        (a,) = arrays
-        return device.apply("negate", a)
-
-    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return -grad
-
-
-def negate(a: Operand) -> Tensor:
-    """-a, elementwise."""
-    return Negate()(a)
-
-
 class WithScalar(KernelOp):
     """An op on one tensor and a number, which is a setting and so gets no gradient."""
 
@@ -251,3 +237,100 @@ class PowerScalar(WithScalar):
 def power_scalar(a: Operand, scalar: Operand) -> Tensor:
     """a ** scalar, as one node with one input."""
     return PowerScalar(scalar)(a)
+
+
+def _winners_share(grad: Tensor, loses: Tensor, tied: Tensor) -> Tensor:
+    return where(loses, 0, where(tied, grad / 2, grad))
+
+
+class Maximum(KernelOp):
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
+        return device.apply("maximum", a, b)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        return (
+            sum_to(_winners_share(grad, a < b, a == b), a.shape) if for_a else None,
+            sum_to(_winners_share(grad, b < a, a == b), b.shape) if for_b else None,
+        )
+
+
+def maximum(a: Operand, b: Operand) -> Tensor:
+    """The larger of each pair. A tie splits the gradient evenly."""
+    return Maximum()(a, b)
+
+
+class Minimum(KernelOp):
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
+        return device.apply("minimum", a, b)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        return (
+            sum_to(_winners_share(grad, a > b, a == b), a.shape) if for_a else None,
+            sum_to(_winners_share(grad, b > a, a == b), b.shape) if for_b else None,
+        )
+
+
+def minimum(a: Operand, b: Operand) -> Tensor:
+    """The smaller of each pair. A tie splits the gradient evenly."""
+    return Minimum()(a, b)
+
+
+def _limited(a: Tensor, beyond: Callable[..., Tensor], limit: Operand) -> Tensor:
+    if issubclass(type(limit), SCALARS) and limit == limit:
+        return where(beyond(a, limit), limit, a)
+    limit = as_tensor(limit, beside=a)
+    return where(beyond(a, limit) | (limit != limit), limit, a)
+
+
+def clip(a: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """Limit to [min, max]. The slope is 1 inside and on the limits. A limit of NaN gives NaN."""
+    result = as_tensor(a)
+    if min is None and max is None:
+        raise ValueError("clip: give min, max or both")
+    if min is not None:
+        result = _limited(result, operator.lt, min)
+    if max is not None:
+        result = _limited(result, operator.gt, max)
+    return result
+
+
+def _not_zero(divisor: HostArray) -> HostArray:
+    if not divisor.all():
+        raise ZeroDivisionError("an integer was divided by zero")
+    return divisor
+
+
+def checked_divisor(a: Operand, b: Operand) -> Operand:
+    """`b`, unless it would divide integers by zero, for which they have no inf or NaN."""
+    dividend, divisor = as_tensors(a, b)
+    if "f" in (dividend.dtype.kind, divisor.dtype.kind) or (isinstance(b, int) and b != 0):
+        return b
+    OnHost(_not_zero)(divisor)
+    return b
+
+
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    """a // b, rounded down as in Python. An integer divided by zero raises."""
+    return Stepwise("floor_divide")(a, checked_divisor(a, b))
+
+
+class Remainder(KernelOp):
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
+        return device.apply("remainder", a, b)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        return (
+            sum_to(grad, a.shape) if for_a else None,
+            sum_to(-grad * (a // b), b.shape) if for_b else None,
+        )
+
+
+def remainder(a: Operand, b: Operand) -> Tensor:
+    """a % b, with the sign of `b` as in Python. An integer divided by zero raises."""
+    return Remainder()(a, checked_divisor(a, b))

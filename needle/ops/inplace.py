@@ -8,15 +8,15 @@ from needle.autograd.backward import needed
 from needle.autograd.leaves import copy_of
 from needle.autograd.mirrors import mirrored, repeat_write
 from needle.autograd.modes import mode
-from needle.autograd.slices import Slice
 from needle.autograd.writes import note_write
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64
 from needle.backend.shapes import broadcast_shapes, inverse
-from needle.ops.choices import Relu, where
+from needle.ops.comparisons import where
 from needle.ops.factories import arange, zeros
 from needle.ops.indexing import Gather, Selection, select, take
-from needle.ops.shapes import BroadcastTo, Permute, Reshape, sum_to
+from needle.ops.shapes import BroadcastTo, Permute, Reshape, Slice, sum_to
+from needle.ops.unary import Relu
 
 
 class Write(KernelOp):

@@ -1,21 +1,20 @@
-"""softmax, and the ops and the losses that are built like it."""
+"""softmax, logsumexp, and softmax fused with the cross-entropy loss."""
 
 import math
 
 import numpy as np
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
-from needle.autograd.backward import needed
 from needle.autograd.modes import mode
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import floating
 from needle.backend.shapes import Axes, as_axes, one_axis
 from needle.fusion import Composite
-from needle.ops.choices import where
-from needle.ops.elementwise import multiply_no_nan
-from needle.ops.functions import exp, log, sigmoid
+from needle.ops.binary import multiply_no_nan
+from needle.ops.comparisons import where
 from needle.ops.reductions import Max, Summation, summation, with_axes
 from needle.ops.shapes import reshape
+from needle.ops.unary import exp, log
 
 
 def _top(a: Tensor, axes: Shape) -> Tensor:
@@ -111,21 +110,3 @@ class ScaleRows(KernelOp):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (factors,) = arrays
         return device.apply("multiply_no_nan", self.matrix, factors[:, None])
-
-
-class SigmoidCrossEntropy(KernelOp):
-    """Each loss, from float logits z and targets y: ((z > 0) - y) z + softplus(-|z|)."""
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        z, y = arrays
-        miss = device.apply("subtract", device.apply_as(z.dtype, "less", 0, z), y)
-        cost = device.apply("multiply_no_nan", z, miss)  # a correct infinite logit costs nothing
-        tail = device.apply("softplus", device.apply("negate", device.apply("abs", z)))
-        return device.apply("add", cost, tail)
-
-    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (z, y), (for_z, for_y) = node.inputs, needed(node)
-        return (
-            multiply_no_nan(sigmoid(z) - y, grad) if for_z else None,
-            multiply_no_nan(z, -grad) if for_y else None,
-        )

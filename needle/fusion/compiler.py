@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from needle.backend import Array
 from needle.backend.dtypes import float64
 from needle.backend.steps import Buffer, Call, Loop, Ref, Step
-from needle.fusion import arena, chains, loops, ordering, pruning
+from needle.fusion import fuse, loops, memory_planning, ordering, simplify
 from needle.fusion.layouts import reshape_and_transpose, size
 from needle.fusion.trace import Group, Trace, touched, written
 
@@ -18,15 +18,15 @@ def _calls(stage: loops.Stage) -> list[Call]:
 
 
 def _as_step(group: Group, moved: Moves) -> Step:
-    return chains.as_step([call.with_refs(moved) for call in group])
+    return fuse.as_step([call.with_refs(moved) for call in group])
 
 
 def _as_loop(stage: loops.Stage, own: set[int], moved: Moves) -> Loop:
     """The buffers `own` are used nowhere else, so each thread needs room for one turn's share."""
     groups, shares = loops.first_turn(stage)
     local = {i: share.high - share.low for i, share in enumerate(shares) if share.buffer in own}
-    groups = chains.keep_in_tiles(groups, set(local))
-    offsets, local_bytes = arena.plan_buffers([touched(group) for group in groups], local)
+    groups = fuse.keep_in_tiles(groups, set(local))
+    offsets, local_bytes = memory_planning.plan_buffers([touched(group) for group in groups], local)
 
     parts: list[Buffer] = []
     inner, changed = {}, written(_calls(stage))
@@ -44,19 +44,19 @@ def _as_loop(stage: loops.Stage, own: set[int], moved: Moves) -> Loop:
 def _optimise(trace: Trace, slots: dict[int, int]) -> tuple[list[Step], int]:
     """The steps, and the bytes of their arena. Buffers without a slot are seen by nobody else."""
     private = set(range(len(trace.layouts))) - slots.keys()
-    calls = pruning.propagate_copies(trace.calls, private, trace)
-    calls = pruning.drop_dead_work(pruning.drop_repeated_work(calls, private), private)
-    stages = loops.find_loops(ordering.hasten(chains.fuse(calls)))
+    calls = simplify.propagate_copies(trace.calls, private, trace)
+    calls = simplify.drop_dead_work(simplify.drop_repeated_work(calls, private), private)
+    stages = loops.find_loops(ordering.hasten(fuse.fuse(calls)))
     users = Counter(buffer for stage in stages for buffer in touched(_calls(stage)))
     own = {buffer for buffer in private if users[buffer] == 1}
 
     uses = []
     for stage in stages:
         if stage.turns == 1:
-            stage.groups[:] = chains.keep_in_tiles(stage.groups, own)
+            stage.groups[:] = fuse.keep_in_tiles(stage.groups, own)
         uses.append(touched(_calls(stage)) - (own if stage.turns > 1 else set()))
     sizes = {b: size(trace.layouts[b]) * trace.layouts[b].dtype.itemsize for b in private}
-    offsets, arena_bytes = arena.plan_buffers(uses, sizes)
+    offsets, arena_bytes = memory_planning.plan_buffers(uses, sizes)
     moved = {buffer: (slot, 0) for buffer, slot in slots.items()}
     moved |= {buffer: (len(slots), offset) for buffer, offset in offsets.items()}
     steps = [
