@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-import sealed
-from helpers import BACKENDS, REPLAYING
 
 import needle as ndl
 import needle.torch
 from needle.backend import devices
+from tests import sealed
+from tests.helpers import BACKENDS, REPLAYING
 
 devices.DEVICES["sealed"] = sealed.DEVICE
 

@@ -6,8 +6,6 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, identical, leaf
-from op_table import CASES
 
 import needle as ndl
 from needle import nn
@@ -15,6 +13,8 @@ from needle.autograd import KernelOp
 from needle.autograd.listener import Listener
 from needle.autograd.modes import listening
 from needle.backend.protocol import KERNELS
+from tests.helpers import ROOT, identical, leaf
+from tests.ops.op_table import CASES
 
 LAYERS = [
     ("utils",),

@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import (
+
+import needle as ndl
+from tests.helpers import (
     ROOT,
     app,
     app_without,
@@ -19,8 +21,6 @@ from helpers import (
     within_mlp_tolerances,
     write_idx_set,
 )
-
-import needle as ndl
 
 MPIEXEC = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 PROGRAM = ROOT / "tests/programs/data_parallel.py"

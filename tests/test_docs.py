@@ -6,9 +6,9 @@ import re
 import shutil
 
 import pytest
-from helpers import ROOT, python
 
 import needle as ndl
+from tests.helpers import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = "".join(page.read_text() for page in PAGES if page.name.startswith("api"))

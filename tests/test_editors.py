@@ -5,9 +5,9 @@ import re
 import sys
 
 import pytest
-from helpers import python
 
 import needle as ndl
+from tests.helpers import python
 
 PROGRAM = """\
 import needle as ndl

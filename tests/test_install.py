@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, fails_in_one_line, python
 
 from needle import backend_cpu
 from needle.utils.installation import require
+from tests.helpers import ROOT, fails_in_one_line, python
 
 TRAINING = """import needle as ndl
 from needle import nn

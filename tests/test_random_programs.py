@@ -8,11 +8,11 @@ import os
 from functools import partial
 
 import numpy as np
-from helpers import BACKENDS, REPLAYING, identical, placed
 from hypothesis import HealthCheck, event, given, settings
-from programs_at_random import programs
 
 import needle as ndl
+from tests.helpers import BACKENDS, REPLAYING, identical, placed
+from tests.programs_at_random import programs
 
 try:
     import torch

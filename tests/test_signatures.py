@@ -5,10 +5,10 @@ import inspect
 
 import numpy as np
 import pytest
-from helpers import close, leaf
 
 import needle as ndl
 from needle import data, nn, optim
+from tests.helpers import close, leaf
 
 # Arguments that have PyTorch's place and meaning, under another name.
 SYNONYMS = {

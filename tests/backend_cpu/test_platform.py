@@ -1,0 +1,191 @@
+"""Importing needle: instruction sets, threads, forks and the environment."""
+
+import os
+import platform
+import shutil
+
+import pytest
+
+import needle as ndl
+from needle import backend_cpu
+from tests.helpers import ROOT, python
+
+PRODUCT = """import needle as ndl
+a = (ndl.arange(90000.0).reshape(300, 300) > 2**16).float()
+total = (a @ a.T).sum().item()"""
+
+
+def output(*args, **options):
+    result = python(*args, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.strip()
+
+
+@pytest.mark.parametrize("name", backend_cpu.instruction_sets[1:])
+@pytest.mark.slow
+def test_the_other_instruction_sets(name):
+    assert (
+        output("-c", "import needle; print(needle.backend_cpu.instruction_set)", NEEDLE_ISA=name)
+        == name
+    )
+    files = [
+        ROOT / "tests" / f"test_{x}.py" for x in ("kernels", "numerics", "random_training", "ops")
+    ]
+    output(
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not cpu_numpy",
+        *files,
+        NEEDLE_ISA=name,
+    )
+
+
+@pytest.mark.skipif(
+    not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs QEMU"
+)
+@pytest.mark.slow
+def test_a_cpu_without_avx_gets_the_baseline():
+    program = f"{PRODUCT}; print(ndl.backend_cpu.instruction_set, total)"
+    emulated = output(
+        "-c", program, launcher=["qemu-x86_64", "-cpu", "Nehalem"], OPENBLAS_CORETYPE="Nehalem"
+    )
+    assert emulated.split() == ["baseline", output("-c", program).split()[1]]
+
+
+def test_a_forked_child_can_use_threads():
+    program = f"""{PRODUCT}
+import os
+if os.fork() == 0:
+    os._exit((a @ a.T).sum().item() != total)
+print(os.wait()[1])"""
+    assert output("-c", program, timeout=30, NEEDLE_NUM_THREADS="2") == "0"
+
+
+SIBLINGS, EFFICIENT = "topology/thread_siblings_list", "sys/devices/cpu_atom/cpus"
+
+
+def each_cpu(name, values):
+    return {f"sys/devices/system/cpu/cpu{i}/{name}": x for i, x in enumerate(values.split())}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "200000 100000"}, 2),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "sys/fs/cgroup/a/b/cpu.max": "max 100000",
+                "sys/fs/cgroup/a/cpu.max": "50000 100000",
+            },
+            1,
+        ),
+        (
+            {
+                "proc/self/cgroup": "3:cpu,cpuacct:/docker/x",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            3,
+        ),
+        ({}, 8),
+        (each_cpu(SIBLINGS, "0,4 1,5 2,6 3,7 0,4 1,5 2,6 3,7"), 4),
+        (each_cpu(SIBLINGS, "0,8 1,9 2,10 3,11 4,12 5,13 6,14 7,15"), 8),
+        (each_cpu(SIBLINGS, "0-1 0-1 2-3 2-3 4 5 6 7") | {EFFICIENT: "4-6,7"}, 2),
+        ({EFFICIENT: "0-15"}, 8),
+        (each_cpu("cpu_capacity", "446 446 446 446 871 871 871 1024"), 4),
+    ],
+)
+def test_the_threads_are_the_fast_physical_cores_that_a_container_allows(
+    tmp_path, monkeypatch, files, expected
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert backend_cpu.usable_cores(tmp_path) == expected
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
+@pytest.mark.parametrize(
+    ("ours", "openmp", "expected"),
+    [("", "", "1"), ("3", "5", "3"), ("", "5,2", "5"), ("", "999", "256"), ("", "auto", "1")],
+)
+def test_affinity_caps_the_threads_unless_they_are_set(ours, openmp, expected):
+    program = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
+    program += "import needle; print(needle.get_num_threads())"
+    assert output("-c", program, NEEDLE_NUM_THREADS=ours, OMP_NUM_THREADS=openmp) == expected
+
+
+@pytest.mark.parametrize("name", ["NEEDLE_BACKEND", "NEEDLE_ISA", "NEEDLE_NUM_THREADS"])
+def test_bad_settings_are_named_in_one_line(name):
+    result = python("-m", "needle.apps.mnist_mlp", **{name: "nonsense"})
+    (line,) = result.stderr.splitlines()
+    assert name in line and result.returncode == 1
+    with pytest.raises(ValueError, match="not 0"):
+        ndl.set_num_threads(0)
+
+
+def test_importing_needle_imports_no_extras():
+    loaded = output(
+        "-c", "import sys, needle; print(needle.device(), *sys.modules)", NEEDLE_BACKEND="cpu_numpy"
+    ).split()
+    assert loaded[0] == "cpu_numpy"
+    assert not {"pandas", "matplotlib", "mpi4py", "safetensors", "tqdm", "torch"} & set(loaded)
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
+@pytest.mark.parametrize("backend", ["cpu", "cpu_numpy"])
+def test_small_dtypes_are_reduced_without_a_wider_copy(backend):
+    program = """import numpy as np, needle as ndl
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
+arrays = [np.ones((8192, 4096), dtype) for dtype in ("uint8", "bool", "int16")]
+before = peak()
+for x in map(ndl.from_numpy, arrays):
+    x.mean(), x.mean(0), x.sum(1), x.max(), x.min(axis=0)
+print((peak() - before) / arrays[0].size)"""
+    assert float(output("-c", program, NEEDLE_BACKEND=backend)) < 0.5
+
+
+# Each of these would take minutes, so only a run that stops early meets the timeout.
+@pytest.mark.parametrize(
+    ("backend", "work"),
+    [
+        ("cpu", "one.broadcast_to(4096, 10**7) @ one.broadcast_to(10**7, 4096)"),
+        ("cpu", "one.long().broadcast_to(4096, 10**5) @ one.long().broadcast_to(10**5, 4096)"),
+        ("cpu", "one.broadcast_to(10**7, 10**5).sum(1)"),
+        ("cpu", "ndl.conv2d(ndl.ones(1, 1, 4000, 4000), ndl.ones(1, 1, 2000, 2000))"),
+        ("cpu", "ndl.max_pool2d(ndl.ones(1, 1, 4000, 4000), 400, 1)"),
+        ("cpu", "replay(one.broadcast_to(4096, 10**7), one.broadcast_to(10**7, 4096))"),
+        ("cpu_numpy", "one.long().broadcast_to(10**5, 10**5) @ one.long().broadcast_to(10**5, 99)"),
+    ],
+)
+def test_ctrl_c_stops_a_long_kernel(backend, work):
+    program = f"""{PRODUCT}
+import signal
+from needle.backend.steps import Buffer, Product, ref_to
+
+def replay(a, b):
+    arrays = ndl.zeros(len(a), b.shape[1]).cached_data, a.cached_data, b.cached_data
+    refs = [ref_to(array, i) for i, array in enumerate(arrays)]
+    buffers = [Buffer(ref, written=ref is refs[0]) for ref in refs]
+    ndl.backend_cpu.native.plan(buffers, [Product(*refs)])(arrays, None)
+
+def interrupt(*_):
+    print((a @ a.T).sum().item() == total)
+    raise KeyboardInterrupt
+
+one = ndl.ones(())
+signal.signal(signal.SIGALRM, interrupt)
+try:
+    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    {work}
+except KeyboardInterrupt:
+    print((a @ a.T).sum().item() == total)"""
+    result = output("-c", program, timeout=60, NEEDLE_BACKEND=backend, NEEDLE_NUM_THREADS="2")
+    assert result.split() == ["True", "True"]

@@ -1,0 +1,128 @@
+"""needle.torch draws from a generator of its own, and needle from np.random."""
+
+import copy
+import pickle
+import random
+
+import numpy as np
+import pytest
+
+import needle as ndl
+import needle.torch as torch
+from needle.torch import nn
+from needle.torch.vision import transforms
+from needle.utils import trees
+from tests.helpers import identical, python
+
+SCOPE = dict(torch=torch, nn=nn, F=nn.functional, data=torch.utils.data, T=transforms, np=np)
+DRAWS = """
+torch.rand(9), torch.randn(9), torch.randint(99, (9,)), torch.randperm(9), torch.normal(x, 1)
+torch.rand_like(x), torch.randn_like(x), x.clone().uniform_(), x.clone().normal_()
+torch.bernoulli(x / 2), (x / 2).bernoulli(), x.clone().bernoulli_()
+torch.multinomial(x[0], 3), x[0].multinomial(9, True)
+nn.init.trunc_normal_(x.clone(), 0, 2), nn.init.orthogonal_(x.clone())
+nn.Linear(8, 2)(x), nn.Conv1d(4, 2, 1)(x), nn.Conv2d(3, 2, 1)(x), nn.ConvTranspose2d(3, 2, 1)(x)
+nn.Embedding(3, 3).weight, nn.LSTMCell(8, 2)(x[0])
+nn.Dropout()(x), nn.Dropout2d()(x), F.dropout(x.clone(), inplace=True)
+F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+nn.MultiheadAttention(8, 2, 0.5, add_bias_kv=True)(x, x, x)
+nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 4), 2)(x * torch.arange(8))
+nn.RNN(8, 4, 2, dropout=0.5)(x), nn.GRU(8, 4, 2, dropout=0.5)(x), nn.LSTM(8, 4, 2, dropout=0.5)(x)
+torch.distributions.Normal(x, 1).sample(), torch.distributions.Categorical(x).sample()
+list(data.DataLoader(range(20), 20, shuffle=True)), list(data.SubsetRandomSampler(range(20)))
+[part.indices for part in data.random_split(range(20), [10, 10])]
+[T.RandomCrop(1)(np.arange(81).reshape(9, 9)) for _ in range(9)]
+[T.RandomHorizontalFlip()(torch.arange(2)) for _ in range(20)]
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("source", DRAWS, ids=lambda source: source[:40])
+def test_only_its_own_seed_decides_a_draw(source):
+    def drawn(seed, numpys_seed):
+        torch.manual_seed(seed)
+        np.random.seed(numpys_seed)
+        result = eval(source, SCOPE | {"x": torch.ones(3, 4, 8)})
+        assert np.random.rand() == np.random.RandomState(numpys_seed).rand()
+        return [np.asarray(x.tolist() if torch.is_tensor(x) else x) for x in trees.leaves(result)]
+
+    first = drawn(1, 1)
+    np.testing.assert_equal(drawn(1, 2), first)
+    assert not all(map(np.array_equal, drawn(2, 1), first))
+
+
+def test_needles_own_names_draw_from_np_random_whatever_the_tensor():
+    state = torch.get_rng_state()
+    mask = ndl.nn.Dropout()(torch.ones(50))
+    np.random.seed(0)
+    identical(ndl.nn.Dropout()(ndl.ones(50)), mask)
+    identical(torch.get_rng_state(), state)
+
+
+def test_one_seed_gives_other_numbers_than_it_does_in_numpy_and_python():
+    torch.manual_seed(0)
+    ours = torch.rand((), dtype=torch.float64).item()
+    assert ours not in (np.random.RandomState(0).rand(), random.Random(0).random())
+
+
+def test_unseeded_runs_differ():
+    source = "import numpy, needle.torch as t; numpy.random.seed(0); print(t.rand(4).tolist())"
+    assert python("-c", source).stdout != python("-c", source).stdout
+
+
+def test_a_generator_is_a_stream_of_its_own():
+    default = torch.get_rng_state()
+    first, second = (torch.Generator().manual_seed(5) for _ in range(2))
+    draws = [torch.randn(3, generator=g).tolist() for g in (first, first, second)]
+    assert draws[0] == draws[2] != draws[1]
+    identical(torch.get_rng_state(), default)
+
+
+def test_a_state_can_be_restored_or_copied():
+    generator = torch.manual_seed(2**40)
+    torch.randn(1)  # which leaves half of a pair over
+    state = torch.get_rng_state()
+    copies = copy.deepcopy(generator), pickle.loads(pickle.dumps(generator))
+    expected = torch.randn(3)
+    torch.seed()
+    torch.set_rng_state(state)
+    for source in None, *copies:
+        identical(torch.randn(3, generator=source), expected)
+    assert torch.initial_seed() == 2**40
+    for bad in state[1:], torch.full_like(state, 255):
+        with pytest.raises(ValueError, match="no random state"):
+            torch.set_rng_state(bad)
+
+
+def test_a_replay_draws_from_the_same_generators(replaying):
+    attention, recurrent = nn.MultiheadAttention(4, 2, 0.5), nn.GRU(4, 4, 2, dropout=0.5)
+    generators = torch.Generator(), torch.Generator()
+
+    @torch.no_grad()
+    def noisy(x, generator):
+        x = nn.functional.dropout(x + torch.randn(4) + ndl.rand(4))
+        x = recurrent(attention(x, x, x)[0])[0] + torch.rand(4, generator=generator)
+        return x + torch.multinomial(x[0].exp(), 1)
+
+    def run(function):
+        for seed, source in enumerate([torch, *generators]):
+            source.manual_seed(seed)
+        np.random.seed(0)
+        return [function(torch.ones(3, 4), generators[i // 4]).tolist() for i in range(8)]
+
+    compiled = torch.compile(noisy)
+    assert run(compiled) == run(compiled) == run(noisy)
+    assert compiled.counts["replayed"] >= 12
+
+
+@pytest.mark.filterwarnings("ignore:jit")
+@pytest.mark.parametrize("make", [torch.manual_seed, lambda n: torch.Generator().manual_seed(n)])
+def test_a_compiled_function_that_seeds_does_so_on_every_call(make, native):
+    compiled = torch.compile(lambda: torch.rand(2, generator=make(3)))
+    assert len({tuple(compiled().tolist()) for _ in range(5)}) == 1
+
+
+def test_gradcheck_fixes_the_draws_of_every_generator():
+    own = torch.Generator()
+    assert ndl.gradcheck(
+        lambda x: nn.functional.dropout(x) * torch.rand(6, generator=own), np.ones(6)
+    )
