@@ -50,7 +50,7 @@ def gradients(
     return [found[x] if x in found else zero_gradient(x) for x in variables]
 
 
-class Linearisation:
+class Linearization:
     def __init__(self, f: Function, primals: Sequence[Any]) -> None:
         passed = trees.leaves(list(primals))
         given = unwrapped(passed)
@@ -83,7 +83,7 @@ class Linearisation:
         reached, own = {*self.outputs, *inner}, set(self.variables)
         for node in youngest_first(*reached):
             if node in reached and node not in own:
-                reached.update(compress(node.inputs, node.tracked))
+                reached.update(compress(node.inputs, node.needs_input_grad))
         for variable in self.variables:
             x = stands_for[variable]
             while variable not in reached and isinstance(x, Tensor):
@@ -112,7 +112,7 @@ class Linearisation:
 Argnums = int | Sequence[int]
 
 
-def _at(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) -> Linearisation:
+def _at(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) -> Linearization:
     """Linearise f in one argument, which is a tuple of the chosen ones if `argnums` is."""
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
     valid = {i % len(args) for i in chosen if -len(args) <= i < len(args)}
@@ -126,7 +126,7 @@ def _at(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) -> Line
         return f(*full, **kwargs)
 
     picked = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in chosen)
-    return Linearisation(restricted, [picked])
+    return Linearization(restricted, [picked])
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0) -> Function:
@@ -154,7 +154,7 @@ def grad(f: Function, argnums: Argnums = 0) -> Function:
 
 def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
     """Return f(*primals), and a function from a cotangent to a tuple of the primals' gradients."""
-    point = Linearisation(f, primals)
+    point = Linearization(f, primals)
     return point.value(), point.pull_back
 
 
@@ -165,7 +165,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
     """
     if not isinstance(primals, list | tuple) or not isinstance(tangents, list | tuple):
         raise TypeError("jvp: primals and tangents must be tuples, with an entry for each argument")
-    point = Linearisation(f, primals)
+    point = Linearization(f, primals)
     pairs = zip(point.variables, trees.leaves_like(point.primals, tangents), strict=True)
     seeds = [as_tensor(tangent, beside=x) for x, tangent in pairs]
     for x, seed in zip(point.variables, seeds, strict=True):

@@ -24,7 +24,7 @@ from operator import attrgetter
 from needle.autograd import versions, writes
 from needle.autograd.listener import Rule
 from needle.autograd.modes import mode
-from needle.autograd.postponed import Postponed
+from needle.autograd.postponed import LazyGradient
 from needle.autograd.primitives import Freed
 from needle.autograd.tensor import Tensor
 
@@ -38,7 +38,7 @@ def backpropagate(
 
     It empties the list, so that a freed node's values can go as soon as the pass has left it.
     """
-    pending: dict[Tensor, Tensor | Postponed] = {nodes[0]: seed}
+    pending: dict[Tensor, Tensor | LazyGradient] = {nodes[0]: seed}
     nodes.reverse()
     kept = None if retain_graph else reusable(nodes)
     while nodes:
@@ -46,12 +46,12 @@ def backpropagate(
         if grad is None:  # nothing depends on it with any slope
             continue
         if not isinstance(grad, Tensor):
-            grad = grad.assemble()
+            grad = grad.materialize()
         yield node, grad
         for x, part in (parts := chain_rule(node, grad)):
             pending[x] = pending[x] + part if x in pending else part
         if parts and kept is not None and node not in kept:
-            node.op, node.inputs, node.tracked, node.saved = _FREED, (), (), None
+            node.op, node.inputs, node.needs_input_grad, node.saved = _FREED, (), (), None
         del parts
 
 
@@ -63,7 +63,8 @@ def reusable(oldest_first: list[Tensor]) -> set[Tensor]:
     found: set[Tensor] = set()
     for node in oldest_first:
         if node.op is None or (
-            node.op.needs_only_shapes and found.issuperset(compress(node.inputs, node.tracked))
+            node.op.needs_only_shapes
+            and found.issuperset(compress(node.inputs, node.needs_input_grad))
         ):
             found.add(node)
     return found
@@ -74,16 +75,18 @@ def youngest_first(*roots: Tensor, ends: Sequence[Tensor] = ()) -> list[Tensor]:
     found, unvisited = {*roots, *ends}, list(roots)
     while unvisited:
         node = unvisited.pop()
-        if node.born < versions.latest_change.time:  # an input may have changed in place since
+        if (
+            node.sequence_number < versions.latest_change.version
+        ):  # an input may have changed in place since
             versions.rewind(node)
-        for x in compress(node.inputs, node.tracked):
+        for x in compress(node.inputs, node.needs_input_grad):
             if x not in found:
                 found.add(x)
                 unvisited.append(x)
     return sorted(found, key=attrgetter("born"), reverse=True)
 
 
-def chain_rule(node: Tensor, grad: Tensor) -> list[tuple[Tensor, Tensor | Postponed]]:
+def chain_rule(node: Tensor, grad: Tensor) -> list[tuple[Tensor, Tensor | LazyGradient]]:
     """The inputs of `node`, each with the part of its gradient that comes through `node`."""
     if node.op is None:
         return []
@@ -104,5 +107,7 @@ def chain_rule(node: Tensor, grad: Tensor) -> list[tuple[Tensor, Tensor | Postpo
 def needed(node: Tensor) -> Sequence[bool]:
     """For each input of `node`, whether it needs a gradient. A rule may skip the others."""
     if mode.wanted is None:
-        return node.tracked
-    return [was and x in mode.wanted for x, was in zip(node.inputs, node.tracked, strict=True)]
+        return node.needs_input_grad
+    return [
+        was and x in mode.wanted for x, was in zip(node.inputs, node.needs_input_grad, strict=True)
+    ]

@@ -105,7 +105,7 @@ def checked_gradient(op: TensorOp, grad: Tensor, node: Tensor) -> Gradients:
         raise ValueError(f"{rule} returned {len(parts)} gradients for {len(node.inputs)} inputs")
     if all(part is None for part in parts):
         raise TypeError(f"{rule} returned no gradient")
-    for x, tracked, part in zip(node.inputs, node.tracked, parts, strict=True):
+    for x, tracked, part in zip(node.inputs, node.needs_input_grad, parts, strict=True):
         if part is not None and not isinstance(part, Tensor):
             raise TypeError(f"{rule} must return Tensors, not {type(part).__name__}")
         if part is not None and tracked and part.shape != x.shape:

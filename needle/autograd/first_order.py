@@ -13,12 +13,12 @@ from needle.autograd.backward import needed
 from needle.autograd.listener import Listener
 from needle.autograd.modes import listening
 from needle.autograd.op import Gradients, TensorOp
-from needle.autograd.primitives import Tie, Upload
+from needle.autograd.primitives import Depends, Upload
 from needle.autograd.tensor import Tensor
 from needle.utils import trees
 
 
-class FirstOrder(Tie):
+class FirstOrder(Depends):
     """Its first input, which depends on the others in a way that the graph does not know."""
 
     def __init__(self, reason: str) -> None:

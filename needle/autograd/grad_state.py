@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from needle.autograd.modes import mode
-from needle.autograd.writes import tick, written_since
+from needle.autograd.writes import next_sequence_number, written_since
 
 if TYPE_CHECKING:
     from needle.autograd.tensor import Tensor
@@ -73,20 +73,20 @@ def count_reads() -> int:
 
 
 def store(x: Tensor, grad: Tensor | None) -> None:
-    write(x, EMPTY if grad is None else GradState(grad, tick()))
+    write(x, EMPTY if grad is None else GradState(grad, next_sequence_number()))
 
 
 def accumulate(x: Tensor, part: Tensor, in_place: bool) -> None:
     held = read(x, pending_only=True)
     if held.grad is None:
-        return write(x, GradState(part, tick()))
+        return write(x, GradState(part, next_sequence_number()))
     mixed = held.mixed or held.is_interrupted(history.last_step)
     total = held.grad.add_(part) if in_place else held.grad + part
-    write(x, GradState(total, tick(), mixed=mixed))
+    write(x, GradState(total, next_sequence_number(), mixed=mixed))
 
 
 def consume(params: Iterable[Tensor], optimizer: object) -> None:
-    now = history.last_step = tick()
+    now = history.last_step = next_sequence_number()
     for x in params:
         if (state := read(x)).grad is not None:
             write(x, GradState(state.grad, now, state.consumers | {optimizer}))
@@ -101,7 +101,7 @@ def withhold(x: Tensor, optimizer: object) -> None:
 def excuse_write(x: Tensor) -> None:
     """Do not take a consumed gradient that has just been clipped for an attempt to reuse it."""
     if (state := read(x)).consumers:
-        write(x, state._replace(time=tick()))
+        write(x, state._replace(time=next_sequence_number()))
 
 
 def is_interrupted(x: Tensor) -> bool:

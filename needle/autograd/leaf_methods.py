@@ -28,7 +28,7 @@ _NO_LEAF = (
 _GRAPH_FIELDS = {
     "op",
     "inputs",
-    "tracked",
+    "needs_input_grad",
     "saved",
     "retains_grad",
     "_grad_state",
@@ -58,7 +58,11 @@ class LeafMethods(Readers):
         self.requires_grad, self._accumulates = requires_grad, False
 
     def _adopt(self, fresh: Tensor) -> None:
-        self._array, self.device, self.born = fresh._array, fresh.device, fresh.born
+        self._array, self.device, self.sequence_number = (
+            fresh._array,
+            fresh.device,
+            fresh.sequence_number,
+        )
 
     def backward(self, out_grad: Operand | None = None, retain_graph: bool | None = None) -> None:
         """Leave on each leaf the gradient of `(self * out_grad).sum()`, or of `self.sum()`.
@@ -94,7 +98,7 @@ class LeafMethods(Readers):
     def detach(self) -> Tensor:
         """The same memory, without the graph."""
         alias = ndl.autograd.primitives.Detach()(self._tensor)
-        alias._detached_at = alias.born
+        alias._detached_at = alias.sequence_number
         return alias
 
     @property

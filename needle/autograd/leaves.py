@@ -20,11 +20,11 @@ from needle.autograd.modes import Using, mode
 from needle.autograd.operands import Operand, Proxy, as_tensor
 from needle.autograd.primitives import (
     Copy,
+    Depends,
     Detach,
     Full,
-    Tie,
     Upload,
-    dead_end,
+    error_node,
     gradient_dtype,
     zero_gradient,
 )
@@ -117,7 +117,7 @@ def zero_grad(x: Tensor, set_to_none: bool) -> None:
     x._zeroed = True
 
 
-def seed_for(root: Tensor, out_grad: Operand | None) -> Tensor:
+def initial_gradient(root: Tensor, out_grad: Operand | None) -> Tensor:
     """The gradient that a backward pass starts from: ones, unless one is given."""
     if out_grad is None:
         return Full(root.shape, 1, gradient_dtype(root), root.device)()
@@ -130,13 +130,13 @@ def seed_for(root: Tensor, out_grad: Operand | None) -> Tensor:
     return seed.to(gradient_dtype(root))
 
 
-def in_own_memory(grads: dict[Tensor, Tensor], start: int) -> dict[Tensor, Tensor]:
+def without_aliases(grads: dict[Tensor, Tensor], start: int) -> dict[Tensor, Tensor]:
     """A rule may pass on a view, one tensor twice, or one from before `start`: copy those."""
     taken, owned = set(), {}
     for x, grad in grads.items():
         array = grad._array
         shared = id(array) in taken or grad.device.storage.parent(array) is not None
-        owned[x] = grad.clone() if shared or grad.born < start else grad
+        owned[x] = grad.clone() if shared or grad.sequence_number < start else grad
         taken.add(id(array))
     return owned
 
@@ -163,12 +163,12 @@ def backward(
     retain_graph = retain_graph or all_of_the_course  # whose .grad leads back into the graph
 
     def run() -> None:
-        start, seed = writes.tick(), seed_for(root, out_grad)
+        start, seed = writes.next_sequence_number(), initial_gradient(root, out_grad)
         with grad_state.lock:
             for x in leaves:  # lest a model hold the consumed gradients beside the new ones
                 if grad_state.pending_grad(x) is None:
                     grad_state.store(x, None)
-        grads = in_own_memory(_collect(backpropagate(nodes, seed, retain_graph)), start)
+        grads = without_aliases(_collect(backpropagate(nodes, seed, retain_graph)), start)
         retained = []  # whose gradients are replaced, as their leaves' are
         with grad_state.lock:
             for x, grad in grads.items():
@@ -203,9 +203,9 @@ def _replace(leaves: list[Tensor], retained: list[Tensor], grads: dict[Tensor, T
     if mode.grad:
         # Through this anchor, differentiating a .grad resets the .grad of every leaf, also of
         # those that it does not depend on.
-        anchor = Tie()(*leaves)
-        results = twins.with_twins([Tie()(grad, anchor) for grad in results])
+        anchor = Depends()(*leaves)
+        results = twins.with_twins([Depends()(grad, anchor) for grad in results])
     else:
-        results = [dead_end(grad, _NO_GRAPH_KEPT) for grad in results]
+        results = [error_node(grad, _NO_GRAPH_KEPT) for grad in results]
     for x, grad in zip(owners, results, strict=True):
         grad_state.store(x, grad)

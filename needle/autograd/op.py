@@ -16,7 +16,7 @@ from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.utils.arguments import with_settings
 
 if TYPE_CHECKING:
-    from needle.autograd.postponed import Postponed
+    from needle.autograd.postponed import LazyGradient
 
 Gradients: TypeAlias = Sequence[Tensor | None]
 
@@ -72,7 +72,7 @@ class TensorOp:
             node._array, node.saved = result
         if True in tracked and self.differentiable and mode.grad:
             node.op, node.inputs = self, inputs
-            node.requires_grad, node.tracked = True, tracked
+            node.requires_grad, node.needs_input_grad = True, tracked
         if kind is not Tensor:
             for x in inputs:
                 if x._layout:
@@ -102,7 +102,9 @@ class TensorOp:
         """Return the result's array on `device`, or a pair of that and `node.saved`."""
         return custom.compute_on_host(self, device, arrays)
 
-    def gradient_parts(self, out_grad: Tensor, node: Tensor) -> Sequence[Tensor | Postponed | None]:
+    def gradient_parts(
+        self, out_grad: Tensor, node: Tensor
+    ) -> Sequence[Tensor | LazyGradient | None]:
         """The gradients, as the backward pass takes them."""
         return custom.checked_gradient(self, out_grad, node)
 
@@ -114,7 +116,9 @@ class TensorOp:
 class KernelOp(TensorOp):
     """One of needle's own ops. It defines `compute_on` in kernels, and never changes itself."""
 
-    def gradient_parts(self, out_grad: Tensor, node: Tensor) -> Sequence[Tensor | Postponed | None]:
+    def gradient_parts(
+        self, out_grad: Tensor, node: Tensor
+    ) -> Sequence[Tensor | LazyGradient | None]:
         grads = self.gradient(out_grad, node)
         return (grads,) if isinstance(grads, Tensor) else grads
 

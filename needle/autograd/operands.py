@@ -99,5 +99,5 @@ def _constant(number: float, sign: float, partner: DType, device: Device) -> Ten
     """Made once, as if before the program began. `sign` tells the cache 0.0 from -0.0."""
     array = device.full((), number, promote_scalar(partner, number))
     constant = wrap(device.storage.broadcast(array, ()), device)
-    constant.born = 0
+    constant.sequence_number = 0
     return constant

@@ -5,11 +5,11 @@ from typing import Any
 
 from needle.autograd import twins, writes
 from needle.autograd.backward import backpropagate, youngest_first
-from needle.autograd.leaves import in_own_memory, seed_for
+from needle.autograd.leaves import initial_gradient, without_aliases
 from needle.autograd.modes import Using, mode
 from needle.autograd.op import Gradients, KernelOp
 from needle.autograd.operands import Operand, unwrapped
-from needle.autograd.primitives import DeadEnd, Tie, zero_gradient
+from needle.autograd.primitives import Depends, ErrorNode, zero_gradient
 from needle.autograd.tensor import Tensor, wrap
 
 
@@ -24,7 +24,7 @@ class Seeds(KernelOp):
 
 def root_above(outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> Tensor:
     root = wrap(seeds[0]._array, seeds[0].device)
-    root.op, root.inputs, root.tracked = Seeds(), tuple(outputs), [True] * len(outputs)
+    root.op, root.inputs, root.needs_input_grad = Seeds(), tuple(outputs), [True] * len(outputs)
     root.saved = seeds
     return root
 
@@ -38,8 +38,14 @@ def partials(
     """The gradient of the sum of all `output * seed`, by each input that the outputs come from."""
     if not outputs or not inputs:
         return {}
-    start, chosen, oldest = writes.tick(), set(inputs), min(x.born for x in inputs)
-    root = root_above(outputs, [seed_for(y, seed) for y, seed in zip(outputs, seeds, strict=True)])
+    start, chosen, oldest = (
+        writes.next_sequence_number(),
+        set(inputs),
+        min(x.sequence_number for x in inputs),
+    )
+    root = root_above(
+        outputs, [initial_gradient(y, seed) for y, seed in zip(outputs, seeds, strict=True)]
+    )
     nodes = youngest_first(root)
     for listener in mode.listeners:
         listener.searching(nodes, inputs)
@@ -47,7 +53,7 @@ def partials(
     wanted = set(ends)  # and all that depends on them
     for node in reversed(nodes):
         # A dead end that is younger than the inputs may hide a dependence on them.
-        hides = isinstance(node.op, DeadEnd) and node.born > oldest
+        hides = isinstance(node.op, ErrorNode) and node.sequence_number > oldest
         if hides or not wanted.isdisjoint(node.inputs):
             wanted.add(node)
     totals: dict[Tensor, Tensor] = {}
@@ -56,9 +62,9 @@ def partials(
             if node in ends:
                 x = ends[node]
                 totals[x] = totals[x] + part if x in totals else part
-                if node.op is not None and node.born == oldest:
+                if node.op is not None and node.sequence_number == oldest:
                     break  # what it came from does not matter, and may have changed since
-    totals = in_own_memory(totals, start)
+    totals = without_aliases(totals, start)
     return {x: totals[x] if x in totals else zero_gradient(x) for x in ends.values()}
 
 
@@ -98,7 +104,7 @@ def grad(
                     "or pass allow_unused=True to get None"
                 )
         if create_graph:  # so that a constant slope, such as relu's, has the derivative zero
-            found = {x: Tie()(slope, x) for x, slope in found.items()}
+            found = {x: Depends()(slope, x) for x, slope in found.items()}
     return tuple(found.get(x) for x in xs)
 
 

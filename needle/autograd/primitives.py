@@ -77,7 +77,7 @@ class Detach(KernelOp):
         return a.view()
 
 
-class Tie(KernelOp):
+class Depends(KernelOp):
     """Its first input, in the graph with the others: they get a gradient, and it is zero."""
 
     reads_values = False
@@ -89,11 +89,11 @@ class Tie(KernelOp):
         return grad, *(None for _ in node.inputs[1:])
 
 
-class Variable(Tie):
+class Variable(Depends):
     stands_for_leaf = True
 
 
-class DeadEnd(KernelOp):
+class ErrorNode(KernelOp):
     """Marks where a graph was not kept, so that differentiating there fails and is not zero."""
 
     reads_values = False
@@ -108,7 +108,7 @@ class DeadEnd(KernelOp):
         return f"{type(self).__name__}()"
 
 
-class Freed(DeadEnd):
+class Freed(ErrorNode):
     """The op of a node whose inputs a backward pass has let go of."""
 
     def __init__(self) -> None:
@@ -118,9 +118,9 @@ class Freed(DeadEnd):
         )
 
 
-def dead_end(x: Tensor, reason: str) -> Tensor:
+def error_node(x: Tensor, reason: str) -> Tensor:
     node = wrap(x._array, x.device, x.result_class or Tensor)
-    node.op, node.requires_grad = DeadEnd(reason), True
+    node.op, node.requires_grad = ErrorNode(reason), True
     return node
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from numpy.typing import DTypeLike
 
 from needle.autograd.methods import Methods
-from needle.autograd.writes import tick
+from needle.autograd.writes import next_sequence_number
 from needle.backend import Array, Device, DType
 from needle.backend.devices import DeviceLike
 
@@ -33,12 +33,12 @@ class Tensor(Methods):
 
     _array: Array
     device: Device
-    born: int  # when it was made, so always later than its inputs
+    sequence_number: int  # when it was made, so always later than its inputs
     requires_grad: bool
 
     op: TensorOp | None = None
     inputs: tuple[Tensor, ...] = ()
-    tracked: Sequence[bool] = ()  # which inputs required a gradient when the op ran
+    needs_input_grad: Sequence[bool] = ()  # which inputs required a gradient when the op ran
     saved: Any = None  # whatever else the op's gradient needs from that run
 
     result_class: ClassVar[type[Tensor] | None] = None  # lets a subclass pass on to ops' results
@@ -76,5 +76,5 @@ def wrap(array: Array, device: Device, kind: type[Tensor] = Tensor) -> Tensor:
     """A leaf that shares `array`'s memory, and requires no gradient."""
     x = _blank(kind)
     x._array, x.device = array, device
-    x.born, x.requires_grad = tick(), False
+    x.sequence_number, x.requires_grad = next_sequence_number(), False
     return x

@@ -16,7 +16,7 @@ def _twin(leaf: Tensor) -> Tensor:
         return leaf
     if leaf._twin is None:
         twin = leaf._twin = wrap(leaf._array, leaf.device).requires_grad_()
-        twin.born, twin._accumulates = leaf.born, leaf._accumulates
+        twin.sequence_number, twin._accumulates = leaf.sequence_number, leaf._accumulates
         twin._original = weakref.ref(leaf)
     return leaf._twin
 
@@ -42,5 +42,9 @@ def with_twins(roots: list[Tensor]) -> list[Tensor]:
             continue
         copy = copies[node] = wrap(node._array, node.device).requires_grad_()
         copy.op, copy.inputs = node.op, tuple(map(copy_of, node.inputs))
-        copy.born, copy.tracked, copy.saved = node.born, node.tracked, node.saved
+        copy.sequence_number, copy.needs_input_grad, copy.saved = (
+            node.sequence_number,
+            node.needs_input_grad,
+            node.saved,
+        )
     return [copies[root] for root in roots]

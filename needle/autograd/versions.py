@@ -12,12 +12,17 @@ from needle.autograd.tensor import Tensor, wrap
 # Looking further for nodes that refer back to a changed tensor could cost more than the change.
 MAX_NODES_TO_REWIND = 256
 
-latest_change = writes.Stamp()
+latest_change = writes.VersionCounter()
 
 
 def _take_graph(to: Tensor, source: Tensor) -> None:
-    to.op, to.inputs, to.tracked, to.saved = source.op, source.inputs, source.tracked, source.saved
-    to.born, to.requires_grad = source.born, source.requires_grad
+    to.op, to.inputs, to.needs_input_grad, to.saved = (
+        source.op,
+        source.inputs,
+        source.needs_input_grad,
+        source.saved,
+    )
+    to.sequence_number, to.requires_grad = source.sequence_number, source.requires_grad
 
 
 def check_may_change(op: str, x: Tensor) -> None:
@@ -54,21 +59,21 @@ def become(x: Tensor, former: Tensor, node: Tensor) -> None:
     """Make `x`, whose memory has been given the values of `node`, take the place of `node`."""
     writes.note_followed_write(x)
     _take_graph(x, node)
-    x.born, x._former, x._accumulates = writes.tick(), former, True
-    latest_change.renew()
+    x.sequence_number, x._former, x._accumulates = writes.next_sequence_number(), former, True
+    latest_change.bump()
     # A node that x now depends on, and that still pointed at x, would close a reference cycle.
     unvisited, budget = [x], MAX_NODES_TO_REWIND
     while unvisited and budget:
         node, budget = unvisited.pop(), budget - 1
         rewind(node)
-        unvisited += [y for y in node.inputs if y.born > former.born]
+        unvisited += [y for y in node.inputs if y.sequence_number > former.sequence_number]
 
 
 def rewind(node: Tensor) -> None:
     """Point `node` at its inputs as they were when it was computed."""
 
     def then(x: Tensor) -> Tensor:
-        while x.born >= node.born and x._former is not None:
+        while x.sequence_number >= node.sequence_number and x._former is not None:
             x = x._former
         return x
 
@@ -81,4 +86,6 @@ def excuse_last_write(x: Tensor, part: Tensor, value: Tensor) -> None:
     So if `value` has just been changed, and is this very `part` of `x`, then `x` is not stale.
     """
     if value._former is not None and writes.place(value) == writes.place(part):
-        writes.forget_followed_write(x, after=value._former.born, before=value.born)
+        writes.forget_followed_write(
+            x, after=value._former.sequence_number, before=value.sequence_number
+        )

@@ -13,7 +13,7 @@ import numpy as np
 from needle.autograd import Tensor, TensorOp
 from needle.autograd.listener import Listener, Rule
 from needle.autograd.modes import Using, listening, mode
-from needle.autograd.primitives import DeadEnd, Freed
+from needle.autograd.primitives import ErrorNode, Freed
 from needle.autograd.writes import changed_in_place
 from needle.backend import HostArray
 
@@ -90,7 +90,7 @@ def explain(tensor: Tensor) -> str:
                 "This tensor is not finite, but its graph is gone: backward() has freed it. Call "
                 f"explain before backward(), or pass retain_graph=True. {_ADVICE}"
             )
-        if (node is tensor and node.op is None) or isinstance(node.op, DeadEnd):
+        if (node is tensor and node.op is None) or isinstance(node.op, ErrorNode):
             return (
                 "This tensor is not finite, but its graph is gone: it is a leaf, or comes from "
                 f"no_grad, detach or a jitted step. {_ADVICE}"
@@ -101,7 +101,7 @@ def explain(tensor: Tensor) -> str:
             if id(x) not in trail and not _is_finite(x):
                 trail[id(x)] = x
                 stack.append(x)
-    ordered = sorted(trail.values(), key=lambda node: node.born)
+    ordered = sorted(trail.values(), key=lambda node: node.sequence_number)
     for node in ordered:
         if node.op and _creates_fault(node.inputs, node):
             return _describe(_op_name(node.op), node.inputs, node)

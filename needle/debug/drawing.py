@@ -10,7 +10,7 @@ import numpy as np
 
 from needle.autograd import Tensor, grad_state
 from needle.autograd.modes import Using
-from needle.autograd.primitives import DeadEnd, Freed
+from needle.autograd.primitives import ErrorNode, Freed
 from needle.autograd.twins import original
 from needle.debug.anomalies import check_result
 from needle.nn import Module, Parameter
@@ -72,7 +72,7 @@ def _numbers(x: Tensor) -> str:
 def _box(node: Tensor, name: str | None, with_values: bool) -> str:
     if node.op is None:
         lines = [name or type(node).__name__]
-    elif isinstance(node.op, DeadEnd):
+    elif isinstance(node.op, ErrorNode):
         why = "backward() has freed it" if isinstance(node.op, Freed) else "it was not kept"
         lines = [name or type(node).__name__, f"its graph is gone: {why}"]
     else:

@@ -11,7 +11,7 @@ from needle.autograd import KernelOp, Tensor
 from needle.autograd.backward import youngest_first
 from needle.autograd.leaves import tensor
 from needle.autograd.modes import Using
-from needle.autograd.primitives import DeadEnd
+from needle.autograd.primitives import ErrorNode
 from needle.backend import HostArray
 from needle.backend.dtypes import float64
 from needle.ops.random import all_streams
@@ -110,9 +110,11 @@ def _check(
 def _blame(result: Tensor) -> str:
     """Check each op alone, on the values that it had. Users' ops are the likelier, and go first."""
     nodes = [(node.op, node) for node in youngest_first(result) if node.op]
-    for op, node in sorted(nodes, key=lambda pair: (isinstance(pair[0], KernelOp), pair[1].born)):
+    for op, node in sorted(
+        nodes, key=lambda pair: (isinstance(pair[0], KernelOp), pair[1].sequence_number)
+    ):
         varied = [i for i, x in enumerate(node.inputs) if x.requires_grad and x.dtype.kind == "f"]
-        if isinstance(op, DeadEnd) or not varied:
+        if isinstance(op, ErrorNode) or not varied:
             continue
         inputs = [x.detach() for x in node.inputs]
         if _check(lambda *xs, op=op: copy.copy(op)(*xs), inputs, varied, [""] * len(varied)):

@@ -10,7 +10,7 @@ from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors
 from needle.autograd.backward import backpropagate, needed, youngest_first
 from needle.autograd.listener import Listener
 from needle.autograd.modes import Using, mode
-from needle.autograd.primitives import Tie
+from needle.autograd.primitives import Depends
 from needle.autograd.tensor import wrap
 from needle.autograd.writes import check_current, followed
 from needle.backend import Array, Arrays, Device, devices
@@ -78,7 +78,7 @@ class Composite(KernelOp):
     ) -> Gradients:
         """The inputs' gradients. Override this if there is a shorter way to them."""
         if mode.grad:  # they need a graph, which leads back to the inputs
-            variables = [Tie()(x) for x in inputs]
+            variables = [Depends()(x) for x in inputs]
         else:
             variables = [x.detach() for x in inputs]
             for x, want in zip(variables, wanted, strict=True):

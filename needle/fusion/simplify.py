@@ -11,7 +11,7 @@ from needle.fusion.trace import Trace, touched, written
 ALWAYS = ("call", "gather", "scatter", "softmax_loss")
 
 # To compute one of these again inside a chain costs less than to store it and to fetch it.
-_CHEAP = {"copy", "negate", "add", "subtract", "multiply", "divide", "relu", "gate"}
+_CHEAP = {"copy", "negate", "add", "subtract", "multiply", "divide", "relu", "relu_backward"}
 MAX_REUSED = 1 << 20  # elements. A larger result would have left the cache, and hold much memory.
 
 

@@ -235,10 +235,10 @@ class SigmoidCrossEntropy(KernelOp):
         return device.apply("add", cost, tail)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (z, y), (for_z, for_y) = node.inputs, needed(node)
+        (z, y), (needs_z, needs_y) = node.inputs, needed(node)
         return (
-            multiply_no_nan(sigmoid(z) - y, grad) if for_z else None,
-            multiply_no_nan(z, -grad) if for_y else None,
+            multiply_no_nan(sigmoid(z) - y, grad) if needs_z else None,
+            multiply_no_nan(z, -grad) if needs_y else None,
         )
 
 
@@ -268,11 +268,11 @@ class BinaryCrossEntropy(KernelOp):
         return apply("subtract", cost_of_no, apply("multiply", y, log_yes))
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (p, y), (for_p, for_y) = node.inputs, needed(node)
+        (p, y), (needs_p, needs_y) = node.inputs, needed(node)
         dp = dy = None
-        if for_p:
+        if needs_p:
             dp = grad * (p - y) / clip(p * (1 - p), min=LEAST_VARIANCE)
-        if for_y:
+        if needs_y:
             dy = grad * (clip(log1p(-p), min=LEAST_LOG) - clip(log(p), min=LEAST_LOG))
         return dp, dy
 

@@ -128,8 +128,8 @@ def batch_norm(
         "batch_norm", x, *shapes, running_mean=running_mean, running_var=running_var
     )
     if not training:
-        mean, var = norms.held_still(mean), norms.held_still(var)
-        return norms.StandardiseChannels(float(eps))(x, mean, var, *_affine(scale, shift))
+        mean, var = norms.snapshot(mean), norms.snapshot(var)
+        return norms.NormalizeChannels(float(eps))(x, mean, var, *_affine(scale, shift))
 
     if (count := len(x) * math.prod(x.shape[2:])) < 2:
         raise ValueError(
@@ -142,7 +142,7 @@ def batch_norm(
         with no_grad():
             running_mean.add_((mean.flatten() - running_mean) * momentum)
             running_var.add_((var.flatten() * (count / (count - 1)) - running_var) * momentum)
-    return norms.StandardiseByOwn(axes, float(eps))(x, mean, divisor, *_affine(scale, shift))
+    return norms.Normalize(axes, float(eps))(x, mean, divisor, *_affine(scale, shift))
 
 
 class Normalization(Layer):

@@ -16,7 +16,7 @@ from needle.backend.dtypes import (
 )
 from needle.ops.comparisons import isfinite, where
 from needle.ops.shapes import sum_to
-from needle.ops.unary import Stepwise, log
+from needle.ops.unary import PiecewiseConstant, log
 
 
 class Add(KernelOp):
@@ -27,10 +27,10 @@ class Add(KernelOp):
         return device.apply("add", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (
-            sum_to(grad, a.shape) if for_a else None,
-            sum_to(grad, b.shape) if for_b else None,
+            sum_to(grad, a.shape) if needs_a else None,
+            sum_to(grad, b.shape) if needs_b else None,
         )
 
 
@@ -49,10 +49,10 @@ class Subtract(KernelOp):
         return device.apply("subtract", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (
-            sum_to(grad, a.shape) if for_a else None,
-            sum_to(-grad, b.shape) if for_b else None,
+            sum_to(grad, a.shape) if needs_a else None,
+            sum_to(-grad, b.shape) if needs_b else None,
         )
 
 
@@ -69,10 +69,10 @@ class Multiply(KernelOp):
         return device.apply("multiply", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (
-            sum_to(grad * b, a.shape) if for_a else None,
-            sum_to(grad * a, b.shape) if for_b else None,
+            sum_to(grad * b, a.shape) if needs_a else None,
+            sum_to(grad * a, b.shape) if needs_b else None,
         )
 
 
@@ -91,11 +91,11 @@ class MultiplyNoNan(KernelOp):
         return device.apply("multiply_no_nan", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         da = db = None
-        if for_a:
+        if needs_a:
             da = sum_to(self(b, grad), a.shape)
-        if for_b:
+        if needs_b:
             db = sum_to(self(where((b == 0) & ~isfinite(a), 0, a), grad), b.shape)
         return da, db
 
@@ -110,11 +110,11 @@ class Divide(KernelOp):
         return device.apply("divide", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         # Reuse node = a / b: the textbook -a / b**2 overflows for large b.
         return (
-            sum_to(grad / b, a.shape) if for_a else None,
-            sum_to(-grad * (node / b), b.shape) if for_b else None,
+            sum_to(grad / b, a.shape) if needs_a else None,
+            sum_to(-grad * (node / b), b.shape) if needs_b else None,
         )
 
 
@@ -130,13 +130,13 @@ class Power(KernelOp):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         a, b = (x if x.dtype.kind == "f" else x.to(grad.dtype) for x in node.inputs)
-        for_a, for_b = needed(node)
+        needs_a, needs_b = needed(node)
         da = db = None
         # Where a slope is 0 but its formula gives 0 * inf, a base of 1 gives 0.
-        if for_a:
+        if needs_a:
             base = where((a == 0) & (b == 0), 1, a)
             da = sum_to(grad * b * base ** (b - 1), a.shape)
-        if for_b:
+        if needs_b:
             base = where((a == 0) & (b >= 0), 1, a)
             db = sum_to(grad * node * log(base), b.shape)
         return da, db
@@ -249,10 +249,10 @@ class Maximum(KernelOp):
         return device.apply("maximum", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (
-            sum_to(_winners_share(grad, a < b, a == b), a.shape) if for_a else None,
-            sum_to(_winners_share(grad, b < a, a == b), b.shape) if for_b else None,
+            sum_to(_winners_share(grad, a < b, a == b), a.shape) if needs_a else None,
+            sum_to(_winners_share(grad, b < a, a == b), b.shape) if needs_b else None,
         )
 
 
@@ -267,10 +267,10 @@ class Minimum(KernelOp):
         return device.apply("minimum", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (
-            sum_to(_winners_share(grad, a > b, a == b), a.shape) if for_a else None,
-            sum_to(_winners_share(grad, b > a, a == b), b.shape) if for_b else None,
+            sum_to(_winners_share(grad, a > b, a == b), a.shape) if needs_a else None,
+            sum_to(_winners_share(grad, b > a, a == b), b.shape) if needs_b else None,
         )
 
 
@@ -315,7 +315,7 @@ def checked_divisor(a: Operand, b: Operand) -> Operand:
 
 def floor_divide(a: Operand, b: Operand) -> Tensor:
     """a // b, rounded down as in Python. An integer divided by zero raises."""
-    return Stepwise("floor_divide")(a, checked_divisor(a, b))
+    return PiecewiseConstant("floor_divide")(a, checked_divisor(a, b))
 
 
 class Remainder(KernelOp):
@@ -324,10 +324,10 @@ class Remainder(KernelOp):
         return device.apply("remainder", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (a, b), (for_a, for_b) = node.inputs, needed(node)
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (
-            sum_to(grad, a.shape) if for_a else None,
-            sum_to(-grad * (a // b), b.shape) if for_b else None,
+            sum_to(grad, a.shape) if needs_a else None,
+            sum_to(-grad * (a // b), b.shape) if needs_b else None,
         )
 
 

@@ -89,11 +89,11 @@ class Where(KernelOp):
         return device.apply("where", *arrays)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (condition, a, b), (_, for_a, for_b) = node.inputs, needed(node)
+        (condition, a, b), (_, needs_a, needs_b) = node.inputs, needed(node)
         return (
             None,
-            sum_to(where(condition, grad, 0), a.shape) if for_a else None,
-            sum_to(where(condition, 0, grad), b.shape) if for_b else None,
+            sum_to(where(condition, grad, 0), a.shape) if needs_a else None,
+            sum_to(where(condition, 0, grad), b.shape) if needs_b else None,
         )
 
 

@@ -171,10 +171,10 @@ class Convolution(KernelOp):
             others = [known[other] for other in "xwy" if other != name]
             return Convolution(name, self.axes, self.groups)(*others)
 
-        for_first, for_second, *for_bias = needed(node)
+        needs_first, needs_second, *for_bias = needed(node)
         return (
-            solve_for(first) if for_first else None,
-            solve_for(second) if for_second else None,
+            solve_for(first) if needs_first else None,
+            solve_for(second) if needs_second else None,
             *(grad.flatten(0, 2).sum(0) if wanted else None for wanted in for_bias),
         )
 

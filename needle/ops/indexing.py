@@ -11,7 +11,7 @@ from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
 from needle.autograd.leaves import copy_of
 from needle.autograd.operands import Proxy
-from needle.autograd.postponed import Postponed
+from needle.autograd.postponed import LazyGradient
 from needle.autograd.primitives import OnHost
 from needle.autograd.readers import values_for
 from needle.backend import Array, Arrays, Device, HostArray, Shape
@@ -26,7 +26,7 @@ from needle.ops.shapes import (
     Reshape,
     Slice,
     Unslice,
-    one_below_another,
+    cat_rows,
 )
 
 
@@ -43,9 +43,9 @@ class Gather(KernelOp):
         a, *indices = node.inputs
         return ScatterAdd(a.shape)(grad, *indices), *(None for _ in indices)
 
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Postponed | None]:
+    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[LazyGradient | None]:
         a, *indices = node.inputs
-        return Rows(a.shape, indices, grad), *(None for _ in indices)
+        return GatherGradients(a.shape, indices, grad), *(None for _ in indices)
 
 
 class ScatterAdd(KernelOp):
@@ -79,7 +79,7 @@ class ScatterOnto(KernelOp):
         return grad, Gather()(grad, *indices), *(None for _ in indices)
 
 
-class Rows(Postponed):
+class GatherGradients(LazyGradient):
     """The gradients of gathers. However many there were, one scatter serves."""
 
     def __init__(self, shape: Shape, indices: Sequence[Tensor], grad: Tensor) -> None:
@@ -88,10 +88,10 @@ class Rows(Postponed):
         self.shape = shape
 
     def compute(self, *columns: Sequence[Tensor]) -> Tensor:
-        return ScatterAdd(self.shape)(*map(one_below_another, columns))
+        return ScatterAdd(self.shape)(*map(cat_rows, columns))
 
     def added_to(self, rest: Tensor, *columns: Sequence[Tensor]) -> Tensor:
-        return ScatterOnto()(rest, *map(one_below_another, columns))
+        return ScatterOnto()(rest, *map(cat_rows, columns))
 
 
 class Selection(NamedTuple):
@@ -204,7 +204,7 @@ def _permuted(a: Tensor, axes: Shape) -> Tensor:
     return a if axes == tuple(range(a.ndim)) else Permute(axes)(a)
 
 
-def as_filling(op: str, values: Operand, a: Tensor) -> Tensor:
+def as_fill_value(op: str, values: Operand, a: Tensor) -> Tensor:
     """Values to put into `a`, in its dtype. As in PyTorch, only a number may lose its fraction."""
     if issubclass(type(values), SCALARS):  # and no proxy for one
         try:
@@ -223,7 +223,7 @@ def masked_fill(a: Operand, mask: Operand, value: Operand) -> Tensor:
     mask = as_tensor(mask, beside=a)
     if mask.dtype != bool_:
         raise TypeError(f"masked_fill: the mask must hold bools, not {mask.dtype}")
-    return where(mask, as_filling("masked_fill", value, a), a)
+    return where(mask, as_fill_value("masked_fill", value, a), a)
 
 
 def _diagonals(op: str, a: Tensor) -> Tensor:
@@ -296,7 +296,7 @@ def gather(a: Operand, dim: int, index: Operand) -> Tensor:
     return Gather()(a.flatten(), _positions("gather", a, dim, index)).reshape(index.shape)
 
 
-class Overwrite(KernelOp):
+class Scatter(KernelOp):
     """A copy of a vector, with values written at positions, one after another."""
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
@@ -306,11 +306,11 @@ class Overwrite(KernelOp):
         return out
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (a, values, positions), (for_a, for_values, _) = node.inputs, needed(node)
+        (a, values, positions), (needs_a, needs_values, _) = node.inputs, needed(node)
         da = dvalues = None
-        if for_a:
+        if needs_a:
             da = self(grad, zeros_like(values), positions)
-        if for_values:
+        if needs_values:
             turns = arange(len(positions), device=a.device)
             last_turns = self(zeros_like(a, dtype=int64), turns, positions)
             stays = Gather()(last_turns, positions) == turns
@@ -321,7 +321,7 @@ class Overwrite(KernelOp):
 def values_and_positions(
     op: str, a: Tensor, dim: int, index: Operand, src: Operand
 ) -> tuple[Tensor, Tensor]:
-    index, src = as_tensor(index, beside=a), as_filling(op, src, a)
+    index, src = as_tensor(index, beside=a), as_fill_value(op, src, a)
     positions = _positions(op, a, dim, index)
     if src.ndim == 0:
         return src.broadcast_to(positions.shape), positions
@@ -346,7 +346,7 @@ def scatter(
     if source is None or not (src is None or value is None):
         raise TypeError("scatter: give either src or value")
     values, positions = values_and_positions("scatter", a, dim, index, source)
-    return Overwrite()(a.flatten(), values, positions).reshape(a.shape)
+    return Scatter()(a.flatten(), values, positions).reshape(a.shape)
 
 
 def scatter_add(a: Operand, dim: int, index: Operand, src: Operand) -> Tensor:

@@ -63,7 +63,7 @@ class Update(KernelOp):
         return target
 
 
-class Assigned(KernelOp):
+class IndexPut(KernelOp):
     """The node of `a[key] = values`, whose inputs are the former `a` and the values."""
 
     reads_values = False
@@ -75,24 +75,24 @@ class Assigned(KernelOp):
         return arrays[0]  # it has been written already
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (_, values), (for_former, for_values) = node.inputs, needed(node)
+        (_, values), (needs_former, needs_values) = node.inputs, needed(node)
         da = dvalues = None
-        if for_former:
+        if needs_former:
             da = _put(grad.clone(), self.chosen, as_tensor(0, beside=grad))
-        if for_values:
+        if needs_values:
             dvalues = take(grad, self.chosen)
             if self.chosen.indices and self.last_only:
                 dvalues = where(_last_written(grad, self.chosen), dvalues, 0)
-            elif for_former and not self.chosen.indices:
+            elif needs_former and not self.chosen.indices:
                 dvalues = dvalues.clone()  # a view would keep each of a loop's copies of `grad`
             dvalues = sum_to(dvalues, values.shape)
         return da, dvalues
 
     def __repr__(self) -> str:
-        return "Assigned()"
+        return "IndexPut()"
 
 
-class Rectified(Relu):
+class InPlaceRelu(Relu):
     """The node of `relu_`."""
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
@@ -145,7 +145,7 @@ def _put(a: Tensor, chosen: Selection, value: Tensor, last_only: bool = True) ->
     Update("copy", followed)(target, rows, *chosen.indices)
     if followed:
         former = versions.set_aside(a, a)
-        versions.become(a, former, Assigned(chosen, last_only)(former, values))
+        versions.become(a, former, IndexPut(chosen, last_only)(former, values))
     return a
 
 
@@ -184,5 +184,5 @@ def relu_(a: Tensor) -> Tensor:
     Update("maximum", followed)(a, zero)
     if followed:
         former = versions.set_aside(a, a)
-        versions.become(a, former, Rectified()(former))
+        versions.become(a, former, InPlaceRelu()(former))
     return a

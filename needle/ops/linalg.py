@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor
 from needle.autograd.backward import needed
-from needle.autograd.postponed import Postponed
+from needle.autograd.postponed import LazyGradient
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64, promote
 from needle.backend.shapes import broadcast_shapes
-from needle.ops.shapes import Reshape, Transpose, one_below_another, sum_to
+from needle.ops.shapes import Reshape, Transpose, cat_rows, sum_to
 
 MAX_ROWS = 2048  # of a postponed product: more would hold memory, and run no faster
 
@@ -34,21 +34,21 @@ class MatMul(KernelOp):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         parts = self.gradient_parts(grad, node)
-        return [x.assemble() if isinstance(x, Postponed) else x for x in parts]
+        return [x.materialize() if isinstance(x, LazyGradient) else x for x in parts]
 
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Tensor | Postponed | None]:
+    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Tensor | LazyGradient | None]:
         a, b = node.inputs
-        for_a, for_b = needed(node)
+        needs_a, needs_b = needed(node)
         if a.ndim >= 2 and _is_transposed(b):  # then so is its gradient, which saves a copy later
             source = _TRANSPOSE(b)
             return (
-                sum_to(grad @ source, a.shape) if for_a else None,
-                _TRANSPOSE(_summed_products(grad, a, source.shape)) if for_b else None,
+                sum_to(grad @ source, a.shape) if needs_a else None,
+                _TRANSPOSE(_summed_products(grad, a, source.shape)) if needs_b else None,
             )
         if b.ndim == 2:
             return (
-                _MATMUL(grad, _TRANSPOSE(b)) if for_a else None,
-                _outer_products(a, grad, b) if for_b else None,
+                _MATMUL(grad, _TRANSPOSE(b)) if needs_a else None,
+                _outer_products(a, grad, b) if needs_b else None,
             )
         left, right = a, b  # with vectors viewed as matrices
         if b.ndim == 1:
@@ -57,8 +57,8 @@ class MatMul(KernelOp):
         elif a.ndim == 1:
             left, grad = a[None], grad[..., None, :]
         return (
-            Reshape(a.shape)(sum_to(grad @ _TRANSPOSE(right), left.shape)) if for_a else None,
-            Reshape(b.shape)(_summed_products(left, grad, right.shape)) if for_b else None,
+            Reshape(a.shape)(sum_to(grad @ _TRANSPOSE(right), left.shape)) if needs_a else None,
+            Reshape(b.shape)(_summed_products(left, grad, right.shape)) if needs_b else None,
         )
 
 
@@ -81,7 +81,7 @@ def _summed_products(left: Tensor, right: Tensor, shape: Shape) -> Tensor:
     return sum_to(_TRANSPOSE(left) @ right, shape)
 
 
-class OuterProducts(Postponed):
+class OuterProducts(LazyGradient):
     """The sum of several left.T @ right, as one product of all their rows.
 
     This is the gradient of a weight that a recurrent network uses at every time.
@@ -91,12 +91,12 @@ class OuterProducts(Postponed):
         super().__init__((left, right), None, len(left), MAX_ROWS)
 
     def compute(self, *columns: Sequence[Tensor]) -> Tensor:
-        left, right = map(one_below_another, columns)
+        left, right = map(cat_rows, columns)
         return _MATMUL(_TRANSPOSE(left), right)
 
 
-def _outer_products(left: Tensor, right: Tensor, weight: Tensor) -> Tensor | Postponed:
-    """Postponed if it has so few rows that writing the result would cost more than reading them."""
+def _outer_products(left: Tensor, right: Tensor, weight: Tensor) -> Tensor | LazyGradient:
+    """LazyGradient if it has so few rows that writing the result would cost more than reading them."""
     left, right = _rows(left), _rows(right)
     (rows, m), n = left.shape, right.shape[1]
     if rows * (m + n) < m * n and left.dtype is right.dtype is weight.dtype:
@@ -118,12 +118,12 @@ class MatMulAdd(MatMul):
             device.map("add", out, out, bias[0])
         return out
 
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Tensor | Postponed | None]:
-        (x, weight, *others), (for_x, for_weight, *for_others) = node.inputs, needed(node)
+    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Tensor | LazyGradient | None]:
+        (x, weight, *others), (needs_x, needs_weight, *for_others) = node.inputs, needed(node)
         left, right = (grad, x) if self.transposed else (x, grad)
         parts = [
-            _LINEAR[not self.transposed](grad, weight) if for_x else None,
-            _outer_products(left, right, weight) if for_weight else None,
+            _LINEAR[not self.transposed](grad, weight) if needs_x else None,
+            _outer_products(left, right, weight) if needs_weight else None,
         ]
         for bias, want in zip(others, for_others, strict=True):
             parts.append(sum_to(grad, bias.shape) if want else None)

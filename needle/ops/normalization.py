@@ -82,11 +82,11 @@ def _affine(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None)
     return x if bias is None else x + bias
 
 
-def _standardised(x: Tensor, mean: Tensor, scale: Tensor, *affine: Tensor) -> Tensor:
+def _normalized(x: Tensor, mean: Tensor, scale: Tensor, *affine: Tensor) -> Tensor:
     return _affine(x - mean, _affine(scale, *affine[:1]), *affine[1:])
 
 
-def held_still(statistic: Tensor) -> Tensor:
+def snapshot(statistic: Tensor) -> Tensor:
     """A copy if there may be a backward pass, since training may move the statistic before it."""
     return statistic.clone() if mode.grad else statistic
 
@@ -105,7 +105,7 @@ class Moments(Composite):
         return stack([mean, std * std, _with_eps(std, self.eps)])
 
 
-class StandardiseChannels(Composite):
+class NormalizeChannels(Composite):
     """By a given mean and variance, which like any weight and bias are vectors for axis 1."""
 
     def __init__(self, eps: float) -> None:
@@ -113,10 +113,10 @@ class StandardiseChannels(Composite):
 
     def formula(self, x: Tensor, *vectors: Tensor) -> Tensor:
         mean, variance, *affine = (v.reshape(len(v), *[1] * (x.ndim - 2)) for v in vectors)
-        return _standardised(x, mean, rsqrt(variance + self.eps), *affine)
+        return _normalized(x, mean, rsqrt(variance + self.eps), *affine)
 
 
-class StandardiseByOwn(Composite):
+class Normalize(Composite):
     """The mean and the divisor are those of x, detached, and this rule accounts for them.
 
     It takes two sums over x, where differentiating the formula step by step would take six.
@@ -126,7 +126,7 @@ class StandardiseByOwn(Composite):
         self.axes, self.eps = axes, eps
 
     def formula(self, x: Tensor, mean: Tensor, divisor: Tensor, *affine: Tensor) -> Tensor:
-        return _standardised(x, mean, 1 / divisor, *affine)
+        return _normalized(x, mean, 1 / divisor, *affine)
 
     def pull_back(
         self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
@@ -156,7 +156,7 @@ class LayerNorm(Composite):
 
     def formula(self, x: Tensor, *affine: Tensor) -> Tensor:
         moments = _mean_and_divisor(x.detach(), self.axes, self.eps)
-        return _affine(StandardiseByOwn(self.axes, self.eps)(x, *moments), *affine)
+        return _affine(Normalize(self.axes, self.eps)(x, *moments), *affine)
 
 
 class DivideByRootMeanSquare(RootMeanSquare):

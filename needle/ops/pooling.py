@@ -25,7 +25,7 @@ from needle.ops.shapes import Reshape, Slice, Unslice, sum_to
 WINDOW_AXES = (2, 4)
 
 
-class Windows(KernelOp):
+class Unfold(KernelOp):
     def __init__(self, axes: Sequence[Axis], fill: float = 0) -> None:
         self.axes, self.fill = axes, fill
 
@@ -42,12 +42,12 @@ class Windows(KernelOp):
                 shape = len(grad), down.padded, across.padded, grad.shape[5]
                 images = Unslice(shape, [tuple(map(slice, covered))])(images)
         else:
-            images = Overlay(self.axes)(grad)
+            images = Fold(self.axes)(grad)
         inside = (slice(axis.before, axis.before + axis.size) for axis in self.axes)
         return Slice((slice(None), *inside))(images)
 
 
-class Overlay(KernelOp):
+class Fold(KernelOp):
     """Add each window back onto the padded image that it came from."""
 
     def __init__(self, axes: Sequence[Axis]) -> None:
@@ -65,7 +65,7 @@ class Overlay(KernelOp):
         return out
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return Windows([a._replace(size=a.padded, before=0, after=0) for a in self.axes])(grad)
+        return Unfold([a._replace(size=a.padded, before=0, after=0) for a in self.axes])(grad)
 
 
 def _first_inside(axis: Axis) -> HostArray:
@@ -83,7 +83,7 @@ class WindowMax(Max):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (windows,) = node.inputs
-        winners, (kh, kw) = Winners(grad.dtype)(windows), windows.shape[2::2]
+        winners, (kh, kw) = WindowArgmax(grad.dtype)(windows), windows.shape[2::2]
         if any(axis.before for axis in self.moves):  # padding ties with -inf, and must not win
             row, column = map(_first_inside, self.moves)
             first = row.reshape(-1, 1, 1, 1, 1) * kw + column.reshape(-1, 1, 1)
@@ -92,7 +92,7 @@ class WindowMax(Max):
         return Match()(Reshape(winners.shape)(grad), winners, positions)
 
 
-class Winners(KernelOp):
+class WindowArgmax(KernelOp):
     """Where in each window its first largest value lies, as a float for `Match` to compare."""
 
     differentiable = False
@@ -124,7 +124,7 @@ def _pooling_windows(
     axes = geometry(op, x.shape, kernel, kernel if stride is None else stride, *rest)
     if any(axis.before > axis.kernel // 2 for axis in axes):
         raise ValueError(f"{op}: padding {rest[0]} is more than half of the kernel size {kernel}")
-    return Windows(axes, fill)(channels_last(x.to(floating(x.dtype)))), axes
+    return Unfold(axes, fill)(channels_last(x.to(floating(x.dtype)))), axes
 
 
 def max_pool2d(

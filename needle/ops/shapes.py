@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
-from needle.autograd.postponed import Postponed
+from needle.autograd.postponed import LazyGradient
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import float32, float64, int64, promote
 from needle.backend.shapes import (
@@ -231,7 +231,7 @@ class Stack(Cat):
         ]
 
 
-def one_below_another(tensors: Sequence[Tensor]) -> Tensor:
+def cat_rows(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else Cat(0)(*tensors)
 
 
@@ -274,10 +274,10 @@ class Slice(KernelOp):
         return a[self.key]
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return Pieces(node.inputs[0].shape, self.key, grad).assemble()
+        return SliceGradients(node.inputs[0].shape, self.key, grad).materialize()
 
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> tuple[Pieces]:
-        return (Pieces(node.inputs[0].shape, self.key, grad),)
+    def gradient_parts(self, grad: Tensor, node: Tensor) -> tuple[SliceGradients]:
+        return (SliceGradients(node.inputs[0].shape, self.key, grad),)
 
 
 def _are_a_split(keys: Sequence[Key], shape: Shape) -> bool:
@@ -322,7 +322,7 @@ class Unslice(KernelOp):
         return [Slice(key)(grad) for key in self.keys]
 
 
-class Pieces(Postponed):
+class SliceGradients(LazyGradient):
     """The gradients of slices. Once they are larger than the tensor, they repay a buffer."""
 
     def __init__(self, shape: Shape, key: Key, grad: Tensor) -> None:

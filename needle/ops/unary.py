@@ -106,7 +106,7 @@ def cos(a: Operand) -> Tensor:
     return Cos()(a)
 
 
-class Through(KernelOp):
+class ActivationBackward(KernelOp):
     """Given x and y, x times the slope of a function where its result is y. One pass does it."""
 
     kernel: str
@@ -114,26 +114,28 @@ class Through(KernelOp):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         return device.apply(self.kernel, *arrays)
 
-    def bend(self, y: Tensor) -> Tensor:
+    def derivative_by_result(self, y: Tensor) -> Tensor:
         """The slope's derivative by y."""
         raise NotImplementedError
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (x, y), (for_x, for_y) = node.inputs, needed(node)
-        return self(grad, y) if for_x else None, grad * x * self.bend(y) if for_y else None
+        (x, y), (needs_x, needs_y) = node.inputs, needed(node)
+        return self(grad, y) if needs_x else None, grad * x * self.derivative_by_result(
+            y
+        ) if needs_y else None
 
 
-class ThroughTanh(Through):
-    kernel = "through_tanh"  # x * (1 - y * y)
+class TanhBackward(ActivationBackward):
+    kernel = "tanh_backward"  # x * (1 - y * y)
 
-    def bend(self, y: Tensor) -> Tensor:
+    def derivative_by_result(self, y: Tensor) -> Tensor:
         return y * -2
 
 
-class ThroughSigmoid(Through):
-    kernel = "through_sigmoid"  # x * y * (1 - y)
+class SigmoidBackward(ActivationBackward):
+    kernel = "sigmoid_backward"  # x * y * (1 - y)
 
-    def bend(self, y: Tensor) -> Tensor:
+    def derivative_by_result(self, y: Tensor) -> Tensor:
         return 1 - y * 2
 
 
@@ -141,7 +143,7 @@ class Tanh(Function):
     kernel = "tanh"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return ThroughTanh()(grad, node)
+        return TanhBackward()(grad, node)
 
 
 def tanh(a: Operand) -> Tensor:
@@ -153,7 +155,7 @@ class Sigmoid(Function):
     kernel = "sigmoid"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return ThroughSigmoid()(grad, node)
+        return SigmoidBackward()(grad, node)
 
 
 def sigmoid(a: Operand) -> Tensor:
@@ -209,18 +211,18 @@ class Relu(KernelOp):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         # Gating by the result, not the input, means that only the result need be stored.
-        return Gate()(grad, node)
+        return ReluBackward()(grad, node)
 
 
-class Gate(KernelOp):
+class ReluBackward(KernelOp):
     """`a`, but 0 where `by`, of the same shape, is not positive."""
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         a, by = arrays
-        return device.apply("gate", a, by)
+        return device.apply("relu_backward", a, by)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        return Gate()(grad, node.inputs[1]) if needed(node)[0] else None, None
+        return ReluBackward()(grad, node.inputs[1]) if needed(node)[0] else None, None
 
 
 def relu(a: Operand) -> Tensor:
@@ -250,7 +252,7 @@ def abs(a: Operand) -> Tensor:
     return Abs()(a)
 
 
-class Stepwise(KernelOp):
+class PiecewiseConstant(KernelOp):
     reads_values = False
 
     def __init__(self, kernel: str) -> None:
@@ -266,22 +268,24 @@ class Stepwise(KernelOp):
 
 def sign(a: Operand) -> Tensor:
     """1 above zero, -1 below it, and else 0, also for NaN."""
-    return Stepwise("sign")(a)
+    return PiecewiseConstant("sign")(a)
 
 
 def floor(a: Operand) -> Tensor:
     """The whole number at or below each value, in the same dtype."""
     a = as_tensor(a)
-    return Stepwise("floor" if a.dtype.kind == "f" else "copy")(a)
+    return PiecewiseConstant("floor" if a.dtype.kind == "f" else "copy")(a)
 
 
 def round(a: Operand, *, decimals: int = 0) -> Tensor:
     """Round to so many decimal places, in the same dtype. A half goes to the even neighbour."""
     a = as_tensor(a)
     if decimals == 0:
-        return Stepwise("round" if a.dtype.kind == "f" else "copy")(a)
+        return PiecewiseConstant("round" if a.dtype.kind == "f" else "copy")(a)
     if a.dtype.kind != "f":
         raise TypeError(f"round: decimals= needs floats, not {a.dtype}")
     scale = 10.0 ** math.fabs(decimals)
     rounded = round(a * scale) / scale if decimals > 0 else round(a / scale) * scale
-    return where(isfinite(rounded), rounded, Stepwise("copy")(a))  # too large to have decimals
+    return where(
+        isfinite(rounded), rounded, PiecewiseConstant("copy")(a)
+    )  # too large to have decimals

@@ -83,13 +83,14 @@ class Context:
         self.save_for_backward()
 
     def save_for_backward(self, *tensors: Any) -> None:
-        self._saved, self._saved_at = tensors, writes.tick()
+        self._saved, self._saved_at = tensors, writes.next_sequence_number()
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
         time = self._saved_at
         if any(
-            x is not None and (x.born > time or writes.written_since(x, time)) for x in self._saved
+            x is not None and (x.sequence_number > time or writes.written_since(x, time))
+            for x in self._saved
         ):
             raise RuntimeError("backward: a tensor that was saved for it has been changed in place")
         return self._saved

@@ -217,7 +217,7 @@ def _promoted(x: Tensor, beside: Tensor) -> Tensor:
     return x if x.dtype == beside.dtype else x.to(promote(x.dtype, beside.dtype))
 
 
-class _Scatter(indexing.Overwrite):
+class _Scatter(indexing.Scatter):
     """As in PyTorch, a value that another overwrites gets a gradient too."""
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:

@@ -25,7 +25,7 @@ from needle.ops import binary, comparisons, shapes, unary
 from needle.ops.indexing import Selection
 from needle.ops.shapes import Slice
 
-_ALIASES = primitives.Detach, primitives.Tie, primitives.Variable
+_ALIASES = primitives.Detach, primitives.Depends, primitives.Variable
 _VIEWS = Slice, shapes.Permute, shapes.Transpose
 _ELEMENTWISE = {
     primitives.Convert, primitives.Copy, BinaryCrossEntropy, Gelu, SigmoidCrossEntropy, TanhGelu,

@@ -111,7 +111,7 @@ class Arguments:
                 "jit: the function changed a list or dict of arrays that it was passed, of which "
                 "it had a copy; return the new value, or pass tensors"
             )
-        if not device.on_host and any(writes.written_since(x, x.born) for x in moved):
+        if not device.on_host and any(writes.written_since(x, x.sequence_number) for x in moved):
             raise RuntimeError(
                 f"jit: the function changed an array that it was passed, but had a copy on "
                 f"{device}; pass a tensor that is there"

@@ -14,7 +14,7 @@ from needle.autograd.backward import backpropagate, needed
 from needle.autograd.leaves import copy_of
 from needle.autograd.modes import Using, mode
 from needle.autograd.partials import root_above
-from needle.autograd.primitives import Tie
+from needle.autograd.primitives import Depends
 from needle.autograd.tensor import wrap
 from needle.backend import Array, Arrays, Device
 from needle.backend.steps import Ref
@@ -32,7 +32,7 @@ class Node(NamedTuple):
     ref: Ref
     op: TensorOp | None
     inputs: tuple[int, ...]
-    tracked: Sequence[bool]
+    needs_input_grad: Sequence[bool]
     saved: Any
 
 
@@ -53,7 +53,7 @@ class Bundle(dict[int, Tensor]):
         self.update(other)  # each output has a node of its own, so it comes only once
         return self
 
-    def assemble(self) -> "Bundle":
+    def materialize(self) -> "Bundle":
         return self
 
 
@@ -66,8 +66,8 @@ class Output(KernelOp):
 
 
 def _link(x: Tensor, op: TensorOp, inputs: Sequence[Tensor], tracked: Sequence[bool]) -> Tensor:
-    x.op, x.inputs, x.tracked = op, tuple(inputs), tracked
-    x.born, x.requires_grad = writes.tick(), True
+    x.op, x.inputs, x.needs_input_grad = op, tuple(inputs), tracked
+    x.sequence_number, x.requires_grad = writes.next_sequence_number(), True
     return x
 
 
@@ -150,7 +150,9 @@ class Replayed(KernelOp):
     def _pull_back(
         self, inputs: Sequence[Tensor], seeds: dict[int, Tensor], wanted: Sequence[bool]
     ) -> list[Tensor | None]:
-        outside = [_link(x.detach(), Tie(), [x], [x.requires_grad]) for x in inputs[: len(wanted)]]
+        outside = [
+            _link(x.detach(), Depends(), [x], [x.requires_grad]) for x in inputs[: len(wanted)]
+        ]
         for x, source in zip(outside, inputs, strict=False):
             x.requires_grad = source.requires_grad
         buffers = dict(zip(self.buffers, inputs[len(wanted) :], strict=True))
@@ -187,7 +189,7 @@ def _are_alike(outputs: list[Tensor], outside: list[Tensor], inside: list[Tensor
         return True
     sources = {x: {x} for x in outside}
     for x in inside:
-        sources[x] = set().union(*(sources[y] for y in compress(x.inputs, x.tracked)))
+        sources[x] = set().union(*(sources[y] for y in compress(x.inputs, x.needs_input_grad)))
     used = {y for x in inside for y in x.inputs}
     is_each_last = len(set(outputs) - used) == len(outputs)
     return is_each_last and all(sources[x] == sources[outputs[0]] for x in outputs)
@@ -204,7 +206,7 @@ def _graph_of(recording: Recording, outputs: list[Tensor]) -> tuple[list[Tensor]
             found.update(dict.fromkeys(new))
             unvisited += new
     outside = [x for x in found if recording.is_from_outside(x)]
-    return outside, sorted(found.keys() - set(outside), key=lambda x: x.born)
+    return outside, sorted(found.keys() - set(outside), key=lambda x: x.sequence_number)
 
 
 def _describe(recording: Recording, x: Tensor, number: dict[Tensor, int]) -> Node:
@@ -212,4 +214,4 @@ def _describe(recording: Recording, x: Tensor, number: dict[Tensor, int]) -> Nod
     if isinstance(x.op, KernelOp) and saved is not None:
         saved = recording.ref(saved)
     inputs = tuple(number[y] for y in x.inputs)
-    return Node(recording.ref(x._array), x.op, inputs, x.tracked, saved if x.op else None)
+    return Node(recording.ref(x._array), x.op, inputs, x.needs_input_grad, saved if x.op else None)

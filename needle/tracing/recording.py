@@ -48,7 +48,7 @@ class Recording(Trace):
 
     def __init__(self, device: Device, arguments: Sequence[Tensor]) -> None:
         super().__init__(device)
-        self.start, self._last_step = writes.tick(), history.last_step
+        self.start, self._last_step = writes.next_sequence_number(), history.last_step
         self.refusal: str | None = None  # why it cannot be replayed
         self.ran_backward = self.stepped = self.followed_writes = self.in_callback = False
         self.inputs: list[Input] = []
@@ -249,7 +249,7 @@ class Recording(Trace):
     # The outcome
 
     def is_from_outside(self, tensor: Tensor) -> bool:
-        return tensor.born < self.start
+        return tensor.sequence_number < self.start
 
     def owner(self, tensor: Tensor) -> Owner:
         return self._positions.get(tensor, tensor)

@@ -7,7 +7,7 @@ from typing import Any
 from needle.autograd import Tensor, writes
 from needle.autograd.grad_state import GradState, history
 from needle.autograd.modes import mode
-from needle.autograd.primitives import dead_end
+from needle.autograd.primitives import error_node
 from needle.autograd.tensor import wrap
 from needle.backend import Array
 from needle.backend.steps import Ref
@@ -34,7 +34,7 @@ def without_graph(x: Tensor) -> Tensor:
         "this tensor comes from a jitted function that called backward(), and its graph was not "
         "kept; differentiate it inside that function"
     )
-    result = dead_end(x, reason)
+    result = error_node(x, reason)
     result._grad_state, result._layout = x._grad_state, x._layout
     return result
 
@@ -84,9 +84,9 @@ class Replay(Compiled):
         visible = [*descriptions(self.result), *(effect.value for effect in self.effects)]
         super().__init__(recording, inputs, [ref for value in visible for ref in _refs(value)])
 
-        self.stamp = writes.Stamp()
+        self.counter = writes.VersionCounter()
         for buffer in self.written & recording.fixed.keys():
-            writes.share_stamp(recording.fixed[buffer], self.device, self.stamp, self)
+            writes.share_counter(recording.fixed[buffer], self.device, self.counter, self)
         self.written_inputs = [self.slots[b] for b in inputs if b in self.written]
 
     def run(self, arguments: Sequence[Any], batches: tuple[Array, ...] | None = None) -> Any:
@@ -126,7 +126,7 @@ class Replay(Compiled):
         return None if self.result is None else self._make(self.result, arrays, arguments)
 
     def _date_writes(self, arrays: Sequence[Array]) -> None:
-        self.stamp.renew()
+        self.counter.bump()
         for slot in self.written_inputs:
             writes.note_write(arrays[slot], self.device)
 
@@ -136,7 +136,7 @@ class Replay(Compiled):
         """Doing this twice is the same as doing it once."""
         self._date_writes(arrays)
         if self.stepped:
-            history.last_step = self.stamp.time
+            history.last_step = self.counter.version
         for owner, field, value in () if is_steady else self.constant_effects:
             setattr(owner, field, value)
         for owner, field, value in self.effects:
@@ -159,7 +159,9 @@ class Replay(Compiled):
             return value
         if type(value) is MadeGrad:
             grad = self._make(value.grad, arrays, arguments)
-            time = 0 if value.interrupted else writes.tick()  # so, before the last step or after
+            time = (
+                0 if value.interrupted else writes.next_sequence_number()
+            )  # so, before the last step or after
             if value.modified:
                 writes.note_write(grad._array, grad.device)
             return GradState(grad, time, value.consumers, value.mixed)

@@ -22,7 +22,7 @@ class Parameter(Tensor, ndl.nn.Parameter):
         if not isinstance(data, ndl.Tensor | None):
             raise TypeError(f"a Parameter is made from a tensor, not {type(data).__name__}")
         self._adopt(Tensor() if data is None else data.detach())
-        self.requires_grad, self._detached_at = requires_grad, self.born
+        self.requires_grad, self._detached_at = requires_grad, self.sequence_number
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no gradient."""
