@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from needle import autograd as autograd
 from needle import data, init, nn, ops, optim
 from needle.autograd import Tensor, TensorOp
-from needle.autograd.leaves import tensor
+from needle.autograd.creation import tensor
 from needle.autograd.modes import enable_grad, no_grad
 from needle.backend import Device
 from needle.backend.devices import cpu, cpu_numpy, cuda, device

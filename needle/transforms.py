@@ -13,11 +13,11 @@ import numpy as np
 from needle import ops
 from needle.autograd import Tensor, as_tensor
 from needle.autograd.backward import youngest_first
-from needle.autograd.leaves import tensor
+from needle.autograd.creation import tensor
+from needle.autograd.interop import unwrapped
 from needle.autograd.modes import Using, mode
-from needle.autograd.operands import unwrapped
-from needle.autograd.partials import partials
 from needle.autograd.primitives import Variable, zero_gradient
+from needle.autograd.vjp import gradients
 from needle.backend import Device, devices
 from needle.backend.dtypes import SCALARS, float64
 from needle.ops.array_proxy import as_proxy, check_plain
@@ -42,11 +42,11 @@ def _in_place_of(value: Any, variable: Tensor) -> Any:
     return as_proxy(variable, isinstance(value, SCALARS))
 
 
-def gradients(
+def _gradients(
     outputs: list[Tensor], seeds: list[Any], variables: list[Tensor], keep_graph: bool
 ) -> list[Tensor]:
     """The gradient of sum(output * seed), over all the outputs, by each variable."""
-    found = Using(grad=keep_graph).call(partials, outputs, seeds, variables)
+    found = Using(grad=keep_graph).call(gradients, outputs, seeds, variables)
     return [found[x] if x in found else zero_gradient(x) for x in variables]
 
 
@@ -103,9 +103,9 @@ class Linearization:
     def value(self) -> Any:
         return self.result if self.keeps_graph() else trees.map_leaves(Tensor.detach, self.result)
 
-    def pull_back(self, cotangent: Any) -> tuple[Any, ...]:
+    def vjp(self, cotangent: Any) -> tuple[Any, ...]:
         seeds = trees.leaves_like(self.result, cotangent)
-        grads = gradients(self.outputs, seeds, self.variables, self.keeps_graph(*seeds))
+        grads = _gradients(self.outputs, seeds, self.variables, self.keeps_graph(*seeds))
         return tuple(trees.with_leaves(self.primals, grads))
 
 
@@ -113,7 +113,7 @@ Argnums = int | Sequence[int]
 
 
 def _at(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) -> Linearization:
-    """Linearise f in one argument, which is a tuple of the chosen ones if `argnums` is."""
+    """Linearize f in one argument, which is a tuple of the chosen ones if `argnums` is."""
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
     valid = {i % len(args) for i in chosen if -len(args) <= i < len(args)}
     if len(valid) != len(chosen):
@@ -137,7 +137,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0) -> Function:
         if not isinstance(point.result, Tensor) or point.result.numel() != 1:
             shapes = trees.map_leaves(lambda y: y.shape, point.result)
             raise ValueError(f"grad needs a scalar result, not the shape {shapes}; use jacobian")
-        return point.value(), point.pull_back(None)[0]
+        return point.value(), point.vjp(None)[0]
 
     return evaluate
 
@@ -155,7 +155,7 @@ def grad(f: Function, argnums: Argnums = 0) -> Function:
 def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
     """Return f(*primals), and a function from a cotangent to a tuple of the primals' gradients."""
     point = Linearization(f, primals)
-    return point.value(), point.pull_back
+    return point.value(), point.vjp
 
 
 def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -172,9 +172,9 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
         if seed.shape != x.shape:
             raise ValueError(f"jvp: a primal is {x.shape}, but its tangent is {seed.shape}")
     cotangents = [zero_gradient(y).requires_grad_() for y in point.outputs]
-    grads = gradients(point.outputs, cotangents, point.variables, keep_graph=True)
-    slopes = gradients(grads, seeds, cotangents, point.keeps_graph(*seeds))
-    return point.value(), trees.with_leaves(point.result, slopes)
+    grads = _gradients(point.outputs, cotangents, point.variables, keep_graph=True)
+    derivatives = _gradients(grads, seeds, cotangents, point.keeps_graph(*seeds))
+    return point.value(), trees.with_leaves(point.result, derivatives)
 
 
 def jacobian(f: Function, argnums: Argnums = 0) -> Function:
@@ -188,7 +188,7 @@ def jacobian(f: Function, argnums: Argnums = 0) -> Function:
             for position in np.ndindex(y.shape):
                 seed = zero_gradient(y)
                 seed[position] = 1
-                rows.append(gradients([y], [seed], point.variables, point.keeps_graph()))
+                rows.append(_gradients([y], [seed], point.variables, point.keeps_graph()))
             blocks = []
             for i, x in enumerate(point.variables):
                 stacked = (

@@ -100,7 +100,7 @@ def run_step(step, arrays):
         return DEVICE.storage_of(root).view(root, x.shape, x.strides, x.offset)
 
     if isinstance(step, Callback):
-        step.function(*map(operand, (step.out, *step.inputs)))
+        step.function(*map(operand, (*step.outputs, *step.inputs)))
         return
     if isinstance(step, Loop):
         parts = [operand(part.layout) for part in step.parts]

@@ -3,17 +3,23 @@
 import ast
 import copy
 import re
+import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import needle as ndl
 from needle import nn
-from needle.autograd import KernelOp
+from needle.autograd import KernelOp, inplace
 from needle.autograd.listener import Listener
 from needle.autograd.modes import listening
+from needle.autograd.primitives import Upload
+from needle.autograd.tuples import as_tuple
 from needle.backend.protocol import KERNELS
-from tests.helpers import ROOT, identical, leaf
+from needle.utils import trees
+from tests.helpers import ROOT, identical, leaf, python
 from tests.ops.op_table import CASES
 
 LAYERS = [
@@ -30,6 +36,7 @@ LAYERS = [
     ("torch",),
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
+PACKAGES = str(Path(np.__file__).parents[1])
 SOURCES = sorted(set((ROOT / "needle").rglob("*.py")) - {ROOT / "needle/__init__.py"})
 
 
@@ -52,16 +59,69 @@ def test_imports_point_down():
         for name in imported(path)
         if name.startswith("needle.") and HEIGHT[name.split(".")[1]] > HEIGHT[layer_of(path)]
     ]
-    assert upward == [("methods.py", "needle.ops")]  # for type checkers alone
-    library = [path for path in SOURCES if layer_of(path) != "torch"]
-    looking_up_late = {path.name for path in library if "needle" in imported(path)}
-    assert looking_up_late == {"methods.py", "operators.py", "leaf_methods.py", "readers.py"}
+    assert upward == [("tensor.py", "needle.ops.methods.Methods")]  # for type checkers alone
 
 
-def test_nothing_below_jit_knows_of_it():
-    below = [x for x in SOURCES if layer_of(x) not in ("tracing", "debug", "distributed", "torch")]
-    words = re.compile(r"\b(jit|jitted|recording|replay)\b", re.I)
-    assert [path.name for path in below if words.search(path.read_text())] == []
+def test_only_the_core_looks_anything_up_late():
+    core = ROOT / "needle/autograd"
+    late = {x.name for x in core.glob("*.py") if {"needle", "needle.autograd"} & set(imported(x))}
+    assert late == {"tensor.py", "op.py", "backward.py"}
+
+
+def functions_run_by(program):
+    """The files and names of needle's functions, less comprehensions, that a program runs."""
+    found = set()
+
+    def note(frame, event, _):
+        path, name = Path(frame.f_code.co_filename), frame.f_code.co_qualname
+        if event == "call" and path.is_relative_to(ROOT / "needle") and not name.endswith(">"):
+            found.add((path.relative_to(ROOT / "needle"), name))
+
+    sys.setprofile(note)
+    try:
+        program()
+    finally:
+        sys.setprofile(None)
+    return found
+
+
+def test_the_ordinary_path_enters_no_special_case(native, monkeypatch):
+    x = leaf(3.0)
+    monkeypatch.setattr(inplace, "stale_views", {})  # those of earlier tests
+    files = {path.name for path, _ in functions_run_by(lambda: (x * x).backward())}
+    assert x.grad.item() == 6 and {"tensor.py", "op.py", "backward.py"} < files
+    special_cases = "course", "custom", "inplace", "lazy", "listener", "mirrors", "tuples"
+    assert files.isdisjoint(f"{name}.py" for name in special_cases)
+
+
+def test_the_library_works_without_the_layers_that_listen_to_it(tmp_path):
+    """Train in a copy that has no jit, debugging tools, MPI or PyTorch adapter to import."""
+    left_out = shutil.ignore_patterns("tracing", "debug", "distributed.py", "torch", "*.gz")
+    shutil.copytree(ROOT / "needle", tmp_path / "needle", ignore=left_out)
+    (tmp_path / "needle/__init__.py").write_text("")
+    (tmp_path / "train.py").write_text(
+        "from needle import nn, optim\n"
+        "from needle.ops.random import randint, randn\n"
+        "model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.GELU(), nn.Linear(4, 2))\n"
+        "optimizer = optim.Adam(model.parameters())\n"
+        "nn.SoftmaxLoss()(model(randn(8, 3)), randint(2, (8,))).backward()\n"
+        "optimizer.step()\n"
+        "print(nn.__file__)"
+    )
+    result = python("-S", tmp_path / "train.py", NEEDLE_BACKEND="cpu_numpy", PYTHONPATH=PACKAGES)
+    assert result.stdout.startswith(str(tmp_path)), result.stderr
+
+
+def test_the_core_knows_its_listeners_by_their_hooks_alone():
+    hooks = {name for name, member in vars(Listener).items() if callable(member)}
+    used = {
+        node.attr
+        for path in SOURCES
+        if layer_of(path) not in ("tracing", "debug", "distributed")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "listener"
+    }
+    assert "computed" in used and used <= hooks
 
 
 def test_the_apps_use_public_names_only():
@@ -112,37 +172,79 @@ def test_every_kernel_runs_inside_an_op(backend, monkeypatch):
     assert heard == ran and set(ran) == set(KERNELS)
 
 
-def test_a_listener_can_run_a_whole_program_again():
-    class Tape(Listener):
-        def computed(self, op, inputs, node):
-            tape.append((op, inputs, node))
+def transform(x):
+    gradient = ndl.grad(lambda w: (x[1:] @ w).softmax()[0, 0])(x.detach()[0, :, None] * x[0])
+    return ndl.where(gradient > 0, gradient, x[[0, 0]].abs().max(dim=0).values)
 
-    def program(x):
-        gradient = ndl.grad(lambda w: (x[1:] @ w).softmax()[0, 0])(x.detach()[0, :, None] * x[0])
-        return ndl.where(gradient > 0, gradient, x[[0, 0]].abs().max(dim=0).values)
+
+def cross_entropy(x):
+    return ndl.grad(lambda z: nn.SoftmaxLoss()(z * z, [0, 3, 1]))(x)
+
+
+def recurrent(x):
+    return ndl.grad(lambda steps: sum(y.sum() for y in LSTM(steps[:, None])[1]))(x)
+
+
+def in_place(x):
+    def loss(g):
+        h = g.sin()
+        h *= g
+        h += g
+        h[1, [0, 2]] = g[0, :2]
+        return (h * h).sum()
+
+    return ndl.grad(loss)(x)
+
+
+LSTM = nn.LSTM(4, 5, device="cpu")
+
+
+@pytest.mark.parametrize("program", [transform, cross_entropy, recurrent, in_place])
+def test_a_listener_can_run_a_whole_program_again(program, native):
+    class Tape(Listener):
+        def computed(self, op, inputs, result):
+            tape.append((op, inputs, as_tuple(result)))
 
     tape, x, other = [], ndl.randn(3, 4), ndl.randn(3, 4)
     with listening(Tape()):
         result = program(x)
     again = {x: other}
-    for op, inputs, node in tape:
-        again[node] = op(*(again.get(a, a) for a in inputs))
+    with ndl.no_grad():
+        for op, inputs, outputs in tape:
+            new = as_tuple(op(*(again.get(a, a) for a in inputs)))
+            again.update(zip(outputs, new, strict=True))
     identical(again[result], program(other))
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
-def test_ops_hold_no_state(case, monkeypatch):
-    call, ran = KernelOp.__call__, []
+@pytest.fixture
+def ops_that_ran(monkeypatch):
+    """Checks that each op holds only settings, and that running it leaves them as they are."""
+    call, results = KernelOp.__call__, []
 
     def checked(op, *inputs):
         before = dict(vars(op))
-        ran.append(call(op, *inputs))
+        held = [x for x in trees.leaves(before) if isinstance(x, ndl.Tensor | np.ndarray)]
+        assert not held or isinstance(op, Upload), op  # whose array is a constant from outside
+        results.append(call(op, *inputs))
         assert vars(op).keys() == before.keys()
         assert all(vars(op)[name] is value for name, value in before.items())
-        return ran[-1]
+        return results[-1]
 
     monkeypatch.setattr(KernelOp, "__call__", checked)
+    return results
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+def test_ops_hold_only_settings(case, ops_that_ran):
     inputs = [leaf(np.random.uniform(*case.domain, shape)) for shape in case.shapes[0]]
     result = case.function(*inputs)
     result.backward()
-    assert any(x is result for x in ran)
+    assert any(x is result for x in trees.leaves(ops_that_ran))
+
+
+@pytest.mark.parametrize(
+    "program", [cross_entropy, recurrent, in_place, lambda x: train_a_little()]
+)
+def test_the_ops_of_layers_and_losses_hold_only_settings(program, ops_that_ran, native):
+    program(ndl.randn(3, 4))
+    assert len(ops_that_ran) > 5

@@ -1,17 +1,19 @@
 """The state of a `.grad`, which has one rule: after `step()`, the next `backward()` starts afresh.
 
 A gradient is pending until an optimizer's step consumes it. It can then still be read, and each of
-the other optimizers of its weight can use it once.
+the other optimizers of its weight can use it once. A tensor's `_zeroed` says whether the
+program has ever called `zero_grad()` for it, and so expects PyTorch's results.
 """
 
 from __future__ import annotations
 
+import operator
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from needle.autograd.modes import mode
-from needle.autograd.writes import next_sequence_number, written_since
+from needle.autograd.inplace import next_sequence_number, written_since
+from needle.autograd.modes import mode, no_grad
 
 if TYPE_CHECKING:
     from needle.autograd.tensor import Tensor
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 class GradState(NamedTuple):
     grad: Tensor | None = None
-    time: int = 0  # when it was stored, or last consumed
+    time: int = 0  # the sequence number at which it was stored, or last consumed
     consumers: frozenset[object] = frozenset()  # optimizers
     mixed: bool = False  # whether it sums passes from both sides of another optimizer's step
     lost: str = ""  # why a consumed gradient cannot be read, if it cannot
@@ -76,13 +78,22 @@ def store(x: Tensor, grad: Tensor | None) -> None:
     write(x, EMPTY if grad is None else GradState(grad, next_sequence_number()))
 
 
-def accumulate(x: Tensor, part: Tensor, in_place: bool) -> None:
-    held = read(x, pending_only=True)
-    if held.grad is None:
-        return write(x, GradState(part, next_sequence_number()))
-    mixed = held.mixed or held.is_interrupted(history.last_step)
-    total = held.grad.add_(part) if in_place else held.grad + part
-    write(x, GradState(total, next_sequence_number(), mixed=mixed))
+def drop_consumed(leaves: Iterable[Tensor]) -> None:
+    """Before a backward pass, so that a model never holds two sets of gradients."""
+    with lock:
+        for x in leaves:
+            if read(x, pending_only=True).grad is None:
+                write(x, EMPTY)
+
+
+def accumulate(grads: Mapping[Tensor, Tensor], in_place: bool) -> None:
+    with lock:
+        for x, grad in grads.items():
+            held, mixed = read(x, pending_only=True), False
+            if held.grad is not None:
+                mixed = held.mixed or held.is_interrupted(history.last_step)
+                grad = no_grad().call(operator.iadd if in_place else operator.add, held.grad, grad)
+            write(x, GradState(grad, next_sequence_number(), mixed=mixed))
 
 
 def consume(params: Iterable[Tensor], optimizer: object) -> None:

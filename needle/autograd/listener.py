@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from needle.autograd.op import TensorOp
     from needle.autograd.tensor import Tensor
 
-Rule: TypeAlias = Callable[["Tensor", "Tensor"], Sequence[Any]]
+Rule: TypeAlias = Callable[[Any, "Tensor"], Any]
 Field: TypeAlias = Literal["_array", "op"]
 
 
@@ -42,8 +42,8 @@ class Listener:
         """Return what to call in the place of rule(grad, node)."""
         return rule
 
-    def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
-        """An op has run."""
+    def computed(self, op: TensorOp, inputs: Sequence[Tensor], result: Any) -> None:
+        """An op has run. Its result is a tensor, or a tuple of them."""
 
     def backward_began(self) -> None:
         """`backward()` was called."""
@@ -70,14 +70,7 @@ class Listener:
         """Kernels have run without their ops. These are their names and seconds."""
 
 
-def tapped(device: Device, arrays: Arrays, listeners: Sequence[Listener]) -> tuple[Device, Arrays]:
+def tapped(device: Device, arrays: Arrays, listeners: Sequence[Listener]) -> tuple[Device, Any]:
     for listener in listeners:
         device, arrays = listener.tap(device), listener.substitute(arrays)
     return device, arrays
-
-
-def announce(
-    listeners: Sequence[Listener], op: TensorOp, inputs: Sequence[Tensor], node: Tensor
-) -> None:
-    for listener in listeners:
-        listener.computed(op, inputs, node)

@@ -1,4 +1,4 @@
-"""What the current thread is in the middle of."""
+"""The state of the current thread: whether it builds a graph, and who listens."""
 
 from __future__ import annotations
 
@@ -22,8 +22,9 @@ class Mode(threading.local):
     def __init__(self) -> None:
         self.grad = True  # whether ops build a graph
         self.wanted: set[Tensor] | None = None  # what a backward pass is after; None for all
+        self.in_backward = False  # whether gradient rules are being called by such a pass
         self.variables: dict[Tensor, Any] | None = None  # in a transform: what each stands for
-        self.every_op = False  # whether each op must really run, with no short cut in its place
+        self.every_op = False  # whether each op must really run, with no shortcut in its place
         self.generator: Any = None  # what random draws come from; None for np.random
         self.listeners: tuple[Listener, ...] = ()
         self.saved: list[dict[str, Any]] = []

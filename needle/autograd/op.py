@@ -1,24 +1,22 @@
-"""TensorOp: one step of a computation, which knows its own derivative."""
+"""TensorOp: one step of a computation, with its gradient rule."""
 
 from __future__ import annotations
 
 import reprlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
-from needle.autograd import custom
-from needle.autograd.listener import announce, tapped
+from needle import autograd
+from needle.autograd import inplace
+from needle.autograd.lazy import LazyGradient
+from needle.autograd.listener import tapped
 from needle.autograd.modes import mode
-from needle.autograd.operands import Operand, as_tensors
-from needle.autograd.tensor import Tensor, wrap
-from needle.autograd.writes import check_current, followed
-from needle.backend import Array, Arrays, Device, HostArray, devices
+from needle.autograd.tensor import Operand, Tensor, wrap
+from needle.backend import Array, Arrays, Device, devices
 from needle.utils.arguments import with_settings
 
-if TYPE_CHECKING:
-    from needle.autograd.postponed import LazyGradient
-
-Gradients: TypeAlias = Sequence[Tensor | None]
+Gradient: TypeAlias = Tensor | LazyGradient | None  # None stands for zero
+Gradients: TypeAlias = Sequence[Gradient]
 
 
 class TensorOp:
@@ -35,21 +33,24 @@ class TensorOp:
     """
 
     differentiable = True  # False keeps the result out of the graph, as for a comparison
-    reads_values = True  # False if the gradient is right even after a change in place
-    needs_only_shapes = False  # True if it only moves or adds values; see backward.reusable
-    needs_current_inputs = True  # False if it may take a stale view; see versions.py
-    stands_for_leaf = False  # True if its result is what a transform differentiates by
     output_device: Device | None = None  # by default, that of the inputs
+    needs_only_shapes = False  # True if it only moves or adds values; see backward.reusable
+    reads_values = True  # False if the gradient is right even after a change in place
+    needs_current_inputs = True  # False if it may take a stale view; see inplace.py
+    stands_for_leaf = False  # True if its result is what a transform differentiates by
 
-    def __call__(self, *operands: Operand) -> Tensor:
-        """Compute the result, and note on it where it came from. Every op runs through here."""
+    def __call__(self, *operands: Operand) -> Any:
+        """Compute the result, and record it in the graph. Every op runs through here.
+
+        The result is a tensor, or a tuple of them if the op has several outputs.
+        """
         inputs: tuple[Any, ...] = operands
         device: Any = None
-        arrays, tracked, kind = [], [], Tensor
+        arrays, needs_input_grad, kind = [], [], Tensor
         for x in inputs:
             if type(x) is not kind:
-                if not isinstance(x, Tensor):
-                    return self(*as_tensors(*inputs))
+                if not isinstance(x, Tensor):  # a number, a list or an array
+                    return self(*autograd.creation.as_tensors(*inputs))
                 kind = x.result_class or kind
             if device and x.device is not device:
                 raise ValueError(
@@ -58,55 +59,50 @@ class TensorOp:
                 )
             device = x.device
             arrays.append(x._array)
-            tracked.append(x.requires_grad)
+            needs_input_grad.append(x.requires_grad)
+        if inplace.stale_views and self.needs_current_inputs:
+            inplace.check_current(type(self).__name__, inputs)
 
-        if followed and self.needs_current_inputs:
-            check_current(type(self).__name__, inputs)
-        device, listeners = self.output_device or device, mode.listeners
-        if listeners:
-            result = self.compute_on(*tapped(device, arrays, listeners))
+        device = worker = self.output_device or device
+        if listeners := mode.listeners:  # such as a profiler, which wraps the device's kernels
+            worker, arrays = tapped(device, arrays, listeners)
+        if isinstance(self, KernelOp):
+            values, op_state = self.compute_on(worker, arrays), None
         else:
-            result = self.compute_on(device, arrays)
-        node = wrap(result, device, kind)
-        if type(result) is tuple:
-            node._array, node.saved = result
-        if True in tracked and self.differentiable and mode.grad:
-            node.op, node.inputs = self, inputs
-            node.requires_grad, node.needs_input_grad = True, tracked
-        if kind is not Tensor:
-            for x in inputs:
-                if x._layout:
-                    x._layout.pass_on(self, inputs, node)
-                    break
-        if listeners:
-            announce(listeners, self, inputs, node)
-        return node
+            values, op_state = autograd.custom.compute(self, worker, arrays)
 
-    def compute(self, *arrays: Any, **unused: Any) -> HostArray:
-        """Return the result, from the inputs' values as numpy arrays."""
+        is_in_graph = True in needs_input_grad and self.differentiable and mode.grad
+        if type(values) is tuple:
+            result, node = autograd.tuples.wrap_all(values, device, kind, is_in_graph)
+        else:
+            result = node = wrap(values, device, kind)
+        if is_in_graph:
+            node.op, node.inputs, node._op_state = self, inputs, op_state
+            node.requires_grad, node.needs_input_grad = True, needs_input_grad
+
+        if kind is not Tensor:
+            for output in result if type(result) is tuple else (result,):
+                output._finalize(self, inputs)
+        for listener in listeners:
+            listener.computed(self, inputs, result)
+        return result
+
+    def compute(self, *arrays: Any, **unused: Any) -> Any:
+        """Return the result as a numpy array, or a tuple of them, from the inputs' arrays."""
         raise NotImplementedError(f"{type(self).__name__} does not define compute")
 
-    def gradient(self, out_grad: Tensor, node: Tensor, /) -> Tensor | Gradients:
-        """Return the gradient of each of `node.inputs`, from `out_grad`, that of `node` itself.
+    def gradient(self, out_grad: Any, node: Any, /) -> Gradient | Gradients:
+        """The gradient rule, or vector-Jacobian product: the partial adjoint of each input.
 
-        It is written in tensor ops, so that it has a gradient in its turn.
+        `out_grad` is the adjoint of `node`, and `node.inputs` are the inputs. With several outputs,
+        it is a tuple, and they are `node.outputs`. Write the rule in tensor ops, so that it can be
+        differentiated in its turn.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define gradient")
 
-    def gradient_as_tuple(self, out_grad: Tensor, node: Tensor) -> tuple[Tensor | None, ...]:
+    def gradient_as_tuple(self, out_grad: Any, node: Tensor) -> tuple[Tensor | None, ...]:
         """`gradient`, as a tuple also where there is one input."""
-        grads: Any = self.gradient(out_grad, node)
-        return tuple(grads) if isinstance(grads, (tuple, list)) else (grads,)
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Any:
-        """Return the result's array on `device`, or a pair of that and `node.saved`."""
-        return custom.compute_on_host(self, device, arrays)
-
-    def gradient_parts(
-        self, out_grad: Tensor, node: Tensor
-    ) -> Sequence[Tensor | LazyGradient | None]:
-        """The gradients, as the backward pass takes them."""
-        return custom.checked_gradient(self, out_grad, node)
+        return autograd.tuples.as_tuple(self.gradient(out_grad, node))
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:
@@ -114,14 +110,20 @@ class TensorOp:
 
 
 class KernelOp(TensorOp):
-    """One of needle's own ops. It defines `compute_on` in kernels, and never changes itself."""
+    """One of needle's own ops. It holds only settings, and computes with a device's kernels."""
 
-    def gradient_parts(
-        self, out_grad: Tensor, node: Tensor
-    ) -> Sequence[Tensor | LazyGradient | None]:
-        grads = self.gradient(out_grad, node)
-        return (grads,) if isinstance(grads, Tensor) else grads
+    def compute_on(self, device: Device, arrays: Arrays) -> Any:
+        """Return the result as an array on `device`, or a tuple of them."""
+        raise NotImplementedError(f"{type(self).__name__} does not define compute_on")
 
-    def compute(self, *arrays: Any, **unused: Any) -> HostArray:
-        result: Array | tuple[Array, Any] = self.compute_on(devices.cpu_numpy(), arrays)
-        return result[0] if isinstance(result, tuple) else result
+    def compute(self, *arrays: Any, **unused: Any) -> Any:
+        return self.compute_on(devices.cpu_numpy(), arrays)
+
+
+class Elementwise(KernelOp):
+    """An op that applies one function, named by `kernel`, to each element of broadcast inputs."""
+
+    kernel: str
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.apply(self.kernel, *arrays)

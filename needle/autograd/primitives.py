@@ -90,6 +90,8 @@ class Depends(KernelOp):
 
 
 class Variable(Depends):
+    """An alias of a transform's argument, to differentiate by."""
+
     stands_for_leaf = True
 
 
@@ -109,7 +111,7 @@ class ErrorNode(KernelOp):
 
 
 class Freed(ErrorNode):
-    """The op of a node whose inputs a backward pass has let go of."""
+    """The op of a node that a backward pass has cut from its inputs."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -164,5 +166,5 @@ def to(a: Tensor, targets: Sequence[Any], device: DeviceLike, dtype: DTypeLike |
     device, dtype = device or a.device, a.dtype if dtype is None else dtype
     if device is a.device and dtype == a.dtype:
         return a
-    has_slope = dtype.kind == "f" or dtype == a.dtype  # rounding to integers has none
-    return (Convert if has_slope else Copy)(a.device, device, dtype)(a)
+    is_differentiable = dtype.kind == "f" or dtype == a.dtype  # rounding to integers is not
+    return (Convert if is_differentiable else Copy)(a.device, device, dtype)(a)

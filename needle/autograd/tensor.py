@@ -1,26 +1,31 @@
-"""Tensor: an array that remembers how it was computed."""
+"""Tensor: an array, and a node of the computational graph."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from needle.autograd.methods import Methods
-from needle.autograd.writes import next_sequence_number
+from needle import autograd
+from needle.autograd import grad_state
+from needle.autograd.inplace import next_sequence_number
 from needle.backend import Array, Device, DType
 from needle.backend.devices import DeviceLike
 
 if TYPE_CHECKING:
     from needle.autograd.op import TensorOp
+    from needle.ops.methods import Methods
+else:
+    Methods = object  # ops/methods.py adds x * y, x.sum(), x.numpy() and the like to Tensor
 
 
 class Tensor(Methods):
-    """An array, and a node of the graph: it knows the `op` that made it, and that op's `inputs`.
+    """An array that knows the `op` that computed it, and that op's `inputs`.
 
-    A tensor with no op is a leaf. This constructor makes one from a copy of `array`, in the
-    course's spelling; `ndl.tensor` is PyTorch's, and leaves.py tells the two apart.
+    A tensor with no op is a leaf. This constructor makes one from a copy of `array`, by the
+    course's convention. `ndl.tensor` follows PyTorch's, and course.py compares the two.
 
     >>> x = Tensor(3.0)
     >>> y = x * x
@@ -33,15 +38,25 @@ class Tensor(Methods):
 
     _array: Array
     device: Device
-    sequence_number: int  # when it was made, so always later than its inputs
     requires_grad: bool
+    sequence_number: int  # counts up as tensors are made, so it is higher than those of the inputs
 
     op: TensorOp | None = None
     inputs: tuple[Tensor, ...] = ()
     needs_input_grad: Sequence[bool] = ()  # which inputs required a gradient when the op ran
-    saved: Any = None  # whatever else the op's gradient needs from that run
+    retains_grad = False
+    _grad_state = grad_state.EMPTY  # holds .grad
 
     result_class: ClassVar[type[Tensor] | None] = None  # lets a subclass pass on to ops' results
+
+    # These belong to special cases, and the file beside each explains it.
+    _accumulates = True  # course.py
+    _proxy: Tensor | None = None  # course.py
+    _previous: Tensor | None = None  # inplace.py
+    _detached_at = 0  # inplace.py
+    _zeroed = False  # grad_state.py
+    _op_state: Any = None  # custom.py
+    _layout: Any = None  # needle/torch/layouts.py
 
     def __init__(
         self,
@@ -51,7 +66,16 @@ class Tensor(Methods):
         dtype: DTypeLike | None = None,
         requires_grad: bool = True,
     ) -> None:
-        self._become_leaf(array, device, dtype, requires_grad)
+        self._adopt(autograd.creation.copy_of(array, device, dtype))
+        self.requires_grad, self._accumulates = requires_grad, False
+
+    def _adopt(self, source: Tensor) -> None:
+        """Take over the values of a tensor that has just been made."""
+        self._array, self.device = source._array, source.device
+        self.sequence_number = source.sequence_number
+
+    def _finalize(self, op: TensorOp, inputs: Sequence[Tensor]) -> None:
+        """A hook for a `result_class`, which is called on each result of an op."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,13 +92,60 @@ class Tensor(Methods):
         """The type of the values, as a numpy dtype."""
         return self._array.dtype
 
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        """What this node's op computed: this tensor, unless the op has several outputs."""
+        return (self,)
 
-_blank = object.__new__
+    def backward(self, out_grad: Operand | None = None, retain_graph: bool | None = None) -> None:
+        """Leave on each leaf the gradient of `(self * out_grad).sum()`, or of `self.sum()`.
+
+        It frees the graph as it goes, unless `retain_graph` is True, all the leaves are the
+        course's `Tensor`s, or a node has asked for `retain_grad()`.
+        """
+        autograd.backward.backward(self, out_grad, retain_graph)
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The gradient that `backward()` left here: on a leaf, or after `retain_grad()`."""
+        grad = grad_state.latest_grad(self)
+        if grad is None and self.op is not None and not self.retains_grad:
+            warnings.warn(
+                "this tensor is the result of an op, so its .grad is None. If it is a weight, "
+                "`w = w - lr * w.grad` has replaced the leaf: write `with ndl.no_grad(): "
+                "w -= lr * w.grad`. Otherwise call retain_grad() on it before backward()",
+                stacklevel=2,
+            )
+        return grad
+
+    @grad.setter
+    def grad(self, value: Operand | None) -> None:
+        autograd.creation.assign_grad(self, value)
+
+    def retain_grad(self) -> None:
+        """Have `backward()` leave a `.grad` here too, though this is not a leaf."""
+        if not self.requires_grad:
+            raise RuntimeError("retain_grad: this tensor does not require a gradient")
+        self.retains_grad = self.op is not None
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Set whether the ops that use this tensor from now on record it in the graph."""
+        self.requires_grad = requires_grad
+        return self
+
+    def detach(self) -> Tensor:
+        """The same memory, without the graph."""
+        alias: Tensor = autograd.primitives.Detach()(self)
+        alias._detached_at = alias.sequence_number
+        return alias
+
+
+Operand: TypeAlias = Tensor | ArrayLike
 
 
 def wrap(array: Array, device: Device, kind: type[Tensor] = Tensor) -> Tensor:
     """A leaf that shares `array`'s memory, and requires no gradient."""
-    x = _blank(kind)
+    x = object.__new__(kind)
     x._array, x.device = array, device
     x.sequence_number, x.requires_grad = next_sequence_number(), False
     return x

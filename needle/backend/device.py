@@ -57,9 +57,13 @@ class Device:
             setattr(twin, name, wrap(name, getattr(self, name)))
         return twin
 
-    def call(self, function: Callable[..., Any], *arrays: Array) -> Array:
-        """Run Python in a kernel's place: `function` takes numpy arrays, and returns one."""
-        values = as_host_array(function(*map(self.download, arrays)))
+    def call(self, function: Callable[..., Any], *arrays: Array) -> Any:
+        """Run Python in a kernel's place. It takes numpy arrays, and returns one or a tuple."""
+        result = function(*map(self.download, arrays))
+        return tuple(map(self._store, result)) if isinstance(result, tuple) else self._store(result)
+
+    def _store(self, result: Any) -> Array:
+        values = as_host_array(result)
         out = self.empty(values.shape, values.dtype)
         self.storage.upload(out, values)
         return out

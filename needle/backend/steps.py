@@ -73,6 +73,8 @@ class Call(NamedTuple):
 
     @property
     def outputs(self) -> list[Ref]:
+        if self.kernel == "call":  # whose arguments are (function, count, *outputs, *inputs)
+            return list(self.args[2 : 2 + self.args[1]])
         return [self.args[i] for i in _OUTPUTS.get(self.kernel, (1,))]
 
     def with_refs(self, moved: Mapping[int, tuple[int, int]]) -> "Call":
@@ -121,10 +123,10 @@ class Product(NamedTuple):
 
 
 class Callback(NamedTuple):
-    """Python that runs in a kernel's place, as function(out, *inputs) on arrays."""
+    """Python that runs in a kernel's place, as function(*outputs, *inputs) on arrays."""
 
     function: Callable[..., object]
-    out: Ref
+    outputs: tuple[Ref, ...]
     inputs: tuple[Ref, ...]
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from needle import ops
 from needle.autograd import Tensor
-from needle.autograd.leaves import tensor
+from needle.autograd.creation import tensor
 from needle.backend import HostArray, devices
 from needle.backend.dtypes import SCALARS
 from needle.ops.factories import from_numpy

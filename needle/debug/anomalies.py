@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor, TensorOp
+from needle.autograd.inplace import changed_in_place
 from needle.autograd.listener import Listener, Rule
 from needle.autograd.modes import Using, listening, mode
 from needle.autograd.primitives import ErrorNode, Freed
-from needle.autograd.writes import changed_in_place
+from needle.autograd.tuples import as_tuple, producer
 from needle.backend import HostArray
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -84,7 +85,7 @@ def explain(tensor: Tensor) -> str:
         return f"This tensor is finite. Is a gradient not? {_ADVICE}"
     trail, stack = {id(tensor): tensor}, [tensor]
     while stack:
-        node = stack.pop()
+        node = producer(stack.pop())
         if isinstance(node.op, Freed):
             return (
                 "This tensor is not finite, but its graph is gone: backward() has freed it. Call "
@@ -102,11 +103,11 @@ def explain(tensor: Tensor) -> str:
                 trail[id(x)] = x
                 stack.append(x)
     ordered = sorted(trail.values(), key=lambda node: node.sequence_number)
-    for node in ordered:
-        if node.op and _creates_fault(node.inputs, node):
-            return _describe(_op_name(node.op), node.inputs, node)
+    for x in ordered:
+        if (node := producer(x)).op and _creates_fault(node.inputs, x):
+            return _describe(_op_name(node.op), node.inputs, x)
     source = next((x for x in ordered if _has_nan(x)), ordered[0])
-    user = next(node for node in ordered if any(x is source for x in node.inputs))
+    user = next(node for node in map(producer, ordered) if any(x is source for x in node.inputs))
     at = _first_fault(source)
     return (
         f"No op in the graph made it. An input of {_op_name(user.op)}, the {type(source).__name__} "
@@ -137,24 +138,32 @@ def _fail(description: str, line: tuple[str, int] | None) -> None:
 
 
 class Detector(Listener):
-    def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
-        vars(node)["_line"] = line = _user_line()
-        if inputs and _creates_fault(inputs, node):  # with no inputs, it was passed in
-            _fail(_describe(_op_name(op), inputs, node), line)
+    def computed(self, op: TensorOp, inputs: Sequence[Tensor], result: Any) -> None:
+        for output in as_tuple(result):
+            vars(producer(output))["_line"] = line = _user_line()
+            if inputs and _creates_fault(inputs, output):  # with no inputs, it was passed in
+                _fail(_describe(_op_name(op), inputs, output), line)
 
     def wrap_rule(self, rule: Rule) -> Rule:
         return partial(self._check_rule, rule)
 
-    def _check_rule(self, rule: Rule, grad: Tensor, node: Tensor) -> Sequence[Any]:
+    def _check_rule(self, rule: Rule, grad: Any, node: Tensor) -> Any:
         # A rule may pass through an infinity on its way, so only its results are checked.
         others = tuple(x for x in mode.listeners if not isinstance(x, Detector))
-        parts = Using(listeners=others).call(rule, grad, node)
-        for i, part in enumerate(parts):
-            if isinstance(part, Tensor) and not _is_finite(part) and _is_finite(grad):
+        partials = Using(listeners=others).call(rule, grad, node)
+        grads = [x for x in as_tuple(grad) if x is not None]
+        for i, result in enumerate(as_tuple(partials)):
+            if (
+                isinstance(result, Tensor)
+                and not _is_finite(result)
+                and all(map(_is_finite, grads))
+            ):
                 name = f"In the backward pass, {_op_name(node.op)}'s gradient for input {i}"
-                labels = ["the incoming gradient", *(f"input {j}" for j in range(len(node.inputs)))]
-                _fail(_describe(name, [grad, *node.inputs], part, labels), vars(node).get("_line"))
-        return parts
+                labels = ["the incoming gradient"] * len(grads)
+                labels += [f"input {j}" for j in range(len(node.inputs))]
+                description = _describe(name, [*grads, *node.inputs], result, labels)
+                _fail(description, vars(node).get("_line"))
+        return partials
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor, grad_state
+from needle.autograd.course import original
 from needle.autograd.modes import Using
 from needle.autograd.primitives import ErrorNode, Freed
-from needle.autograd.twins import original
+from needle.autograd.tuples import producer
 from needle.debug.anomalies import check_result
 from needle.nn import Module, Parameter
 from needle.ops.binary import WithScalar
@@ -48,8 +49,8 @@ def _labels(scope: Mapping[str, Any]) -> dict[int, str]:
 
 
 def _inputs(node: Tensor) -> list[Tensor]:
-    """A gradient's graph holds twins of its leaves, which are drawn as the leaves themselves."""
-    return [x if (leaf := original(x)) is None else leaf for x in node.inputs]
+    """A gradient's graph holds proxies of its leaves, which are drawn as the leaves themselves."""
+    return [original(x) for x in producer(node).inputs]
 
 
 def _nearest(root: Tensor, limit: int) -> dict[Tensor, int]:
@@ -70,15 +71,16 @@ def _numbers(x: Tensor) -> str:
 
 
 def _box(node: Tensor, name: str | None, with_values: bool) -> str:
-    if node.op is None:
+    op = producer(node).op
+    if op is None:
         lines = [name or type(node).__name__]
-    elif isinstance(node.op, ErrorNode):
-        why = "backward() has freed it" if isinstance(node.op, Freed) else "it was not kept"
+    elif isinstance(op, ErrorNode):
+        why = "backward() has freed it" if isinstance(op, Freed) else "it was not kept"
         lines = [name or type(node).__name__, f"its graph is gone: {why}"]
     else:
-        lines = [f"{name} = {type(node.op).__name__}" if name else type(node.op).__name__]
-        if isinstance(node.op, WithScalar):
-            lines[0] += f"({node.op.scalar:g})"
+        lines = [f"{name} = {type(op).__name__}" if name else type(op).__name__]
+        if isinstance(op, WithScalar):
+            lines[0] += f"({op.scalar:g})"
     if node.ndim or not with_values:
         lines.append(str(node.shape))
     if with_values and node.numel() <= MOST_VALUES:

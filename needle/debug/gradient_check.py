@@ -9,9 +9,10 @@ import numpy as np
 from needle import ops
 from needle.autograd import KernelOp, Tensor
 from needle.autograd.backward import youngest_first
-from needle.autograd.leaves import tensor
+from needle.autograd.creation import tensor
 from needle.autograd.modes import Using
 from needle.autograd.primitives import ErrorNode
+from needle.autograd.tuples import producer
 from needle.backend import HostArray
 from needle.backend.dtypes import float64
 from needle.ops.random import all_streams
@@ -109,10 +110,9 @@ def _check(
 
 def _blame(result: Tensor) -> str:
     """Check each op alone, on the values that it had. Users' ops are the likelier, and go first."""
-    nodes = [(node.op, node) for node in youngest_first(result) if node.op]
-    for op, node in sorted(
-        nodes, key=lambda pair: (isinstance(pair[0], KernelOp), pair[1].sequence_number)
-    ):
+    oldest_first = dict.fromkeys(map(producer, reversed(youngest_first(result))))
+    nodes = [(node.op, node) for node in oldest_first if node.op]
+    for op, node in sorted(nodes, key=lambda pair: isinstance(pair[0], KernelOp)):
         varied = [i for i, x in enumerate(node.inputs) if x.requires_grad and x.dtype.kind == "f"]
         if isinstance(op, ErrorNode) or not varied:
             continue

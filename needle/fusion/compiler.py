@@ -75,7 +75,8 @@ class Compiled:
         self.device, self.layouts = device, layouts = trace.device, trace.layouts
         self.fixed, given = tuple(trace.fixed.values()), [*trace.fixed, *inputs]
         # Python may keep what it is handed, so no later step may reuse that memory.
-        handed = [ref for call in trace.calls if call.kernel == "call" for ref in call.refs[1:]]
+        callbacks = [call for call in trace.calls if call.kernel == "call"]
+        handed = [ref for call in callbacks for ref in call.refs[len(call.outputs) :]]
         results = sorted({ref.buffer for ref in (*visible, *handed)} - set(given))
         self.allocations = [(layouts[b].shape, layouts[b].dtype) for b in results]
         self.slots = {buffer: slot for slot, buffer in enumerate(given + results)}

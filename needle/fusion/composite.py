@@ -2,22 +2,27 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors
-from needle.autograd.backward import backpropagate, needed, youngest_first
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors, inplace
+from needle.autograd.backward import needed
 from needle.autograd.listener import Listener
-from needle.autograd.modes import Using, mode
+from needle.autograd.modes import Using, enable_grad, mode
 from needle.autograd.primitives import Depends
 from needle.autograd.tensor import wrap
-from needle.autograd.writes import check_current, followed
-from needle.backend import Array, Arrays, Device, devices
+from needle.autograd.tuples import TensorTuple, as_tuple, with_zeros
+from needle.autograd.vjp import vjp
+from needle.backend import Arrays, Device, devices
 from needle.fusion import plans
+from needle.utils import trees
+
+Op = TypeVar("Op", bound=KernelOp)
 
 
-class _Through(Listener):
+class _Redirect(Listener):
     """Sends kernels to a tapped device. Its listener hears those, but not the ops inside an op."""
 
     def __init__(self, device: Device) -> None:
@@ -27,12 +32,57 @@ class _Through(Listener):
         return self.device
 
 
-def on_arrays(function: Callable[..., Gradients], device: Device, arrays: Arrays) -> list[Any]:
-    """Call a function of tensors, outside the graph. It returns several, or None in their place."""
+def on_arrays(function: Callable[..., Any], device: Device, arrays: Arrays) -> Any:
+    """Call a function of tensors outside the graph, on arrays. Return the arrays of its results."""
     real = devices.device(device.name)
-    alone = Using(grad=False, listeners=() if device is real else (_Through(device),))
-    results = alone.call(function, *[wrap(a, real) for a in arrays])
-    return [None if x is None else x._array for x in results]
+    listeners = () if device is real else (_Redirect(device),)
+    isolated = Using(grad=False, wanted=None, in_backward=False, listeners=listeners)
+    result = isolated.call(function, *[wrap(a, real) for a in arrays])
+    if isinstance(result, Tensor):
+        return result._array
+    return tuple(None if x is None else x._array for x in result)
+
+
+def planned_gradient(rule: Callable[[Op, Any, Any], Any]) -> Callable[[Op, Any, Any], Any]:
+    """Run a gradient rule as one plan, for an op whose settings can be hashed.
+
+    A plan reads arrays. So the rule runs as it is whenever its ops have to be recorded in a graph,
+    heard by a listener, or checked for stale inputs.
+    """
+
+    @functools.wraps(rule)
+    def gradient(op: Op, grad: Any, node: Tensor) -> Any:
+        if mode.grad or mode.listeners:
+            return rule(op, grad, node)
+        grads, outputs, needs = as_tuple(with_zeros(grad, node)), node.outputs, tuple(needed(node))
+        tensors = *grads, *outputs, *node.inputs
+        if inplace.stale_views and any(map(inplace.is_stale, tensors)):
+            return rule(op, grad, node)
+
+        routine = functools.partial(on_arrays, functools.partial(_run_rule, rule, op, needs))
+        arrays = [x._array for x in tensors]
+        partials = plans.run(routine, node.device, arrays, needs, type(op), *vars(op).values())
+        # A rule may pass a gradient on, and the backward pass must see that it did.
+        given, kind = {id(x._array): x for x in grads}, outputs[0].result_class or Tensor
+        return [
+            None if a is None else given[id(a)] if id(a) in given else wrap(a, node.device, kind)
+            for a in partials
+        ]
+
+    return gradient
+
+
+def _run_rule(
+    rule: Callable[..., Any], op: KernelOp, needs: tuple[bool, ...], *tensors: Tensor
+) -> Gradients:
+    """Make a node of a plan's own tensors, which are the gradients, the outputs and the inputs."""
+    count = (len(tensors) - len(needs)) // 2
+    grads, outputs, inputs = tensors[:count], tensors[count : 2 * count], tensors[2 * count :]
+    for x, needs_grad in zip(inputs, needs, strict=True):
+        x.requires_grad = needs_grad
+    grad, node = (grads[0], outputs[0]) if count == 1 else (grads, TensorTuple(outputs))
+    node.op, node.inputs, node.needs_input_grad = op, inputs, needs
+    return as_tuple(rule(op, grad, node))
 
 
 def _is_part_of_needle(definition: object) -> bool:
@@ -54,7 +104,7 @@ class Composite(KernelOp):
         super().__init_subclass__(**options)
         if _is_part_of_needle(cls):
             return
-        for name in "gradient", "pull_back", "__call__":
+        for name in "gradient", "__call__":
             if not _is_part_of_needle(getattr(cls, name)):
                 raise TypeError(
                     f"{cls.__name__} overrides {name}, but a Composite is defined by its formula "
@@ -62,53 +112,23 @@ class Composite(KernelOp):
                 )
         cls.__call__ = cls._call_formula  # type: ignore[method-assign, assignment]
 
-    def _call_formula(self, *operands: Operand) -> Tensor:
+    def _call_formula(self, *operands: Operand) -> Any:
         result = self.formula(*as_tensors(*operands))
-        return result if self.differentiable else result.detach()
+        return result if self.differentiable else trees.map_leaves(Tensor.detach, result)
 
-    def formula(self, *inputs: Any, **unused: Any) -> Tensor:
+    def formula(self, *inputs: Any, **unused: Any) -> Any:
+        """The result, or a tuple of several, in tensor ops."""
         raise NotImplementedError
 
     @plans.planned
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        return on_arrays(lambda *inputs: [self.formula(*inputs)], device, arrays)[0]
+    def compute_on(self, device: Device, arrays: Arrays) -> Any:
+        return on_arrays(self.formula, device, arrays)
 
-    def pull_back(
-        self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
-    ) -> Gradients:
-        """The inputs' gradients. Override this if there is a shorter way to them."""
-        if mode.grad:  # they need a graph, which leads back to the inputs
-            variables = [Depends()(x) for x in inputs]
-        else:
-            variables = [x.detach() for x in inputs]
-            for x, want in zip(variables, wanted, strict=True):
-                x.requires_grad = want
-        again = Using(grad=True).call(self.formula, *variables)
-        grads: dict[Tensor, Tensor | None] = dict.fromkeys(variables)
-        with Using(wanted=None):
-            for x, part in backpropagate(youngest_first(again, ends=variables), grad):
-                if x in grads:
-                    grads[x] = part
-        return list(grads.values())
-
-    def read_by_gradient(self, node: Tensor) -> Sequence[Tensor]:
-        """The tensors whose values `pull_back` reads."""
-        return node.inputs
-
-    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        if followed:  # a plan reads arrays, and so makes none of an op call's checks
-            check_current("backward", self.read_by_gradient(node))
-        wanted = tuple(needed(node))
-        if mode.grad or mode.listeners:
-            return self.pull_back(grad, node, node.inputs, wanted)
-
-        def rule(grad: Tensor, result: Tensor, *inputs: Tensor) -> Gradients:
-            return self.pull_back(grad, result, inputs, wanted)
-
-        routine = functools.partial(on_arrays, rule)
-        arrays = [x._array for x in (grad, node, *node.inputs)]
-        parts = plans.run(routine, node.device, arrays, wanted, type(self), *vars(self).values())
-        kind = node.result_class or Tensor
-        made = [None if a is None else wrap(a, node.device, kind) for a in parts]
-        # A rule may pass `grad` on, and the backward pass must see that it did.
-        return [grad if a is grad._array else x for a, x in zip(parts, made, strict=True)]
+    @planned_gradient
+    def gradient(self, grad: Any, node: Tensor) -> Tensor | Gradients:
+        """Override this if there is a shorter way than to differentiate the formula."""
+        with enable_grad():
+            variables = [Depends()(x) for x in node.inputs]  # two inputs may be one tensor
+            outputs = as_tuple(self.formula(*variables))
+        grads = vjp(outputs, as_tuple(grad), list(compress(variables, needed(node))))
+        return [grads.get(x) for x in variables]

@@ -152,8 +152,7 @@ def as_step(group: Group) -> Call | Chain | Product | Callback:
     if head.kernel == "map":
         return Chain(tuple(group))
     if head.kernel == "call":
-        function, out, *inputs = head.args
-        return Callback(function, out, tuple(inputs))
+        return Callback(head.args[0], tuple(head.outputs), tuple(head.refs[len(head.outputs) :]))
     if head.kernel != "matmul":
         return head
     out, a, b = head.args

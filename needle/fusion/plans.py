@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from needle.autograd import KernelOp
+from needle.autograd.tuples import as_tuple
 from needle.backend import Array, Arrays, Device
 from needle.backend.protocol import Kernel
 from needle.fusion.compiler import Compiled
@@ -76,13 +77,14 @@ def run(routine: Routine, device: Device, arrays: Arrays, *settings: Any) -> Seq
     return _plan(device, *settings, *map(_layout, arrays)).run(routine, device, arrays)
 
 
-def planned(compute_on: Callable[[Op, Device, Arrays], Array]) -> Callable[..., Any]:
+def planned(compute_on: Callable[[Op, Device, Arrays], Any]) -> Callable[..., Any]:
     """For an op of several kernels, whose settings can be hashed."""
 
-    def by_plan(op: Op, device: Device, arrays: Arrays) -> Array | None:
-        def routine(device: Device, arrays: Arrays) -> list[Array]:
-            return [compute_on(op, device, arrays)]
+    def by_plan(op: Op, device: Device, arrays: Arrays) -> Any:
+        def routine(device: Device, arrays: Arrays) -> Arrays:
+            return as_tuple(compute_on(op, device, arrays))
 
-        return run(routine, device, arrays, type(op), *vars(op).values())[0]
+        results = run(routine, device, arrays, type(op), *vars(op).values())
+        return results[0] if len(results) == 1 else tuple(results)
 
     return by_plan

@@ -1,13 +1,12 @@
 """Activations."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from needle import ops
-from needle.autograd import Gradients, Operand, Tensor, as_tensor
+from needle.autograd import Operand, Tensor, as_tensor
 from needle.backend.shapes import Axes
-from needle.fusion import Composite
+from needle.fusion import Composite, planned_gradient
 from needle.nn.module import Layer
 from needle.ops.inplace import relu_
 
@@ -16,13 +15,14 @@ class Gelu(Composite):
     def formula(self, x: Tensor) -> Tensor:
         return x * ((ops.erf(x * math.sqrt(0.5)) + 1) * 0.5)
 
-    def pull_back(
-        self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Any
-    ) -> Gradients:
-        (x,) = inputs
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        (x,) = node.inputs
         scaled = x * math.sqrt(0.5)
-        bell = ops.exp(math.log(2 / math.sqrt(math.pi)) - scaled * scaled)  # the slope of erf
-        return [(scaled * bell + ops.erf(scaled) + 1) * 0.5 * grad]
+        gaussian = ops.exp(
+            math.log(2 / math.sqrt(math.pi)) - scaled * scaled
+        )  # the derivative of erf
+        return (scaled * gaussian + ops.erf(scaled) + 1) * 0.5 * grad
 
 
 class TanhGelu(Composite):

@@ -5,7 +5,7 @@ from numpy.typing import DTypeLike
 
 from needle import ops
 from needle.autograd import Operand, Tensor, as_tensors
-from needle.autograd.leaves import copy_of
+from needle.autograd.creation import copy_of
 from needle.autograd.modes import no_grad
 from needle.backend.devices import DeviceLike
 from needle.nn.module import Layer, Parameter

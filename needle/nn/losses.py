@@ -376,7 +376,7 @@ def cross_entropy(
     _check_labels("cross_entropy", z, y)
     rows, (indices, counts) = _as_rows(z), _without_ignored(y, ignore_index)
     weights = _class_weights("cross_entropy", weight, rows)
-    losses, shares = SoftmaxCrossEntropy()(rows, indices), None
+    losses, shares = SoftmaxCrossEntropy()(rows, indices)[0], None
     if weights is not None:
         shares = weights[indices]
         losses = multiply_no_nan(losses, shares)

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd import Operand, Tensor
+from needle.autograd.creation import replace_values, tensor, zero_grad
 from needle.autograd.grad_state import pending_grad
-from needle.autograd.leaves import replace_values, tensor, zero_grad
 from needle.autograd.modes import no_grad
 from needle.autograd.primitives import destination
 from needle.backend.devices import DeviceLike

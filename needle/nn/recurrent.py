@@ -16,7 +16,7 @@ from needle.nn.linear import project, uniform
 from needle.nn.module import Layer
 from needle.ops import relu, sigmoid, tanh
 from needle.ops.factories import zeros
-from needle.ops.recurrent import Kind, State, step, unroll
+from needle.ops.recurrent import CellType, State, step, unroll
 
 
 def tanh_update(gate: Tensor, h: Tensor) -> State:
@@ -42,11 +42,11 @@ def lstm_update(
     return sigmoid(emit) * tanh(c), c
 
 
-KINDS = {
-    "RNN_TANH": Kind(tanh_update, gates=1),
-    "RNN_RELU": Kind(relu_update, gates=1),
-    "GRU": Kind(gru_update, gates=3, sums=2),
-    "LSTM": Kind(lstm_update, gates=4, parts=2),
+CELL_TYPES = {
+    "RNN_TANH": CellType(tanh_update, gates=1),
+    "RNN_RELU": CellType(relu_update, gates=1),
+    "GRU": CellType(gru_update, gates=3, sums=2),
+    "LSTM": CellType(lstm_update, gates=4, states=2),
 }
 
 
@@ -73,7 +73,7 @@ class Recurrent(Layer):
                 f"{type(self).__name__}: input_size and hidden_size must be at least 1, "
                 f"not {inputs} and {self.hidden_size}"
             )
-        rows = KINDS[self.mode].gates * self.hidden_size
+        rows = CELL_TYPES[self.mode].gates * self.hidden_size
         shapes: dict[str, Shape] = {
             "weight_ih": (rows, inputs),
             "weight_hh": (rows, self.proj_size or self.hidden_size),
@@ -145,7 +145,7 @@ class RNNCellBase(Recurrent):
                 f"not the shape {x.shape}"
             )
         state = self._first_state(hx, x.shape[:-1], x)
-        state = step(KINDS[self.mode], self.weight_hh, self._sums(x, ""), state)
+        state = step(CELL_TYPES[self.mode], self.weight_hh, self._sums(x, ""), state)
         if self.mode != "LSTM":
             return state[0]
         return tuple(part.clone() for part in state)  # views of one array, which callers may change
@@ -255,7 +255,7 @@ class RNNBase(Recurrent):
         sums = self._sums(x[::-1] if backwards else x, suffix)
         own = vars(self)
         weight, projection = own["weight_hh" + suffix], own.get("weight_hr" + suffix)
-        output, state = unroll(KINDS[self.mode], weight, sums, state, projection)
+        output, state = unroll(CELL_TYPES[self.mode], weight, sums, state, projection)
         return output[::-1] if backwards else output, state
 
 

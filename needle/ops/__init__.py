@@ -1,11 +1,6 @@
 """The ops. Each is a class that holds its forward rule and its gradient, and a function."""
 
-from needle.autograd import methods
-from needle.ops import binary as binary
-from needle.ops import indexing as indexing
-from needle.ops import inplace as inplace
-from needle.ops import numpy_dispatch as numpy_dispatch
-from needle.ops import shapes as shapes
+from needle.ops import methods as methods
 from needle.ops.binary import (
     add,
     add_scalar,
@@ -97,8 +92,6 @@ pow = power
 sum = summation
 clamp = clip
 log_softmax = logsoftmax
-
-methods.bind(globals())
 
 __all__ = [
     "abs", "add", "add_scalar", "all", "allclose", "any", "argmax", "argmin", "argsort",

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from needle.autograd import Tensor, leaks
-from needle.autograd.operands import Proxy, unwrapped
+from needle.autograd import Tensor, interop
+from needle.autograd.interop import Proxy, unwrapped
 from needle.ops import numpy_dispatch
 from needle.ops.numpy_dispatch import IN_PLACE, METHODS, UFUNCS, call_on_arrays, call_ufunc
 from needle.utils import trees
@@ -45,7 +45,7 @@ def _has_tensor(values: Any) -> bool:
 def _stored(value: Any) -> Any:
     """As an array does, a proxy refuses to be given a tensor's gradient."""
     if isinstance(value, Tensor):
-        leaks.check_array(value)
+        interop.check_array(value)
     return np.asarray(value) if isinstance(value, list | tuple) else unwrapped(value)
 
 
@@ -140,7 +140,7 @@ class _Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
         return operator.index(self.tensor)
 
     def __float__(self) -> float:
-        leaks.check_float(self.tensor)
+        interop.check_float(self.tensor)
         return float(self.tensor.detach())
 
     def _values(self) -> Any:
@@ -162,7 +162,7 @@ class _Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
         return self.__copy__()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        leaks.check_array(self.tensor)
+        interop.check_array(self.tensor)
         return self._values().__reduce_ex__(protocol)
 
 

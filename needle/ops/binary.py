@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
+from needle.autograd import Elementwise, Gradients, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
 from needle.autograd.primitives import OnHost, zero_gradient
 from needle.backend import Array, Arrays, Device, HostArray
@@ -19,12 +19,9 @@ from needle.ops.shapes import sum_to
 from needle.ops.unary import PiecewiseConstant, log
 
 
-class Add(KernelOp):
+class Add(Elementwise):
+    kernel = "add"
     needs_only_shapes = True
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
-        return device.apply("add", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
@@ -41,12 +38,9 @@ def add(a: Operand, b: Operand) -> Tensor:
     return AddScalar(a)(b) if type(a) in SCALAR_TYPES else Add()(a, b)
 
 
-class Subtract(KernelOp):
+class Subtract(Elementwise):
+    kernel = "subtract"
     needs_only_shapes = True
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
-        return device.apply("subtract", a, b)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
@@ -63,10 +57,8 @@ def subtract(a: Operand, b: Operand) -> Tensor:
     return SubFromScalar(a)(b) if type(a) in SCALAR_TYPES else Subtract()(a, b)
 
 
-class Multiply(KernelOp):
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
-        return device.apply("multiply", a, b)
+class Multiply(Elementwise):
+    kernel = "multiply"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
@@ -83,12 +75,10 @@ def multiply(a: Operand, b: Operand) -> Tensor:
     return MulScalar(a)(b) if type(a) in SCALAR_TYPES else Multiply()(a, b)
 
 
-class MultiplyNoNan(KernelOp):
+class MultiplyNoNan(Elementwise):
     """a * b, but 0 wherever b is 0, even if a is infinite or NaN. So a weight of 0 masks a term."""
 
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
-        return device.apply("multiply_no_nan", a, b)
+    kernel = "multiply_no_nan"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
@@ -104,10 +94,8 @@ def multiply_no_nan(a: Operand, b: Operand) -> Tensor:
     return MultiplyNoNan()(a, b)
 
 
-class Divide(KernelOp):
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
-        return device.apply("divide", a, b)
+class Divide(Elementwise):
+    kernel = "divide"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
@@ -123,10 +111,8 @@ def divide(a: Operand, b: Operand) -> Tensor:
     return DivScalar(b)(a) if type(b) in SCALAR_TYPES else Divide()(a, b)
 
 
-class Power(KernelOp):
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
-        return device.apply("power", a, b)
+class Power(Elementwise):
+    kernel = "power"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         a, b = (x if x.dtype.kind == "f" else x.to(grad.dtype) for x in node.inputs)
@@ -147,10 +133,8 @@ def power(a: Operand, b: Operand) -> Tensor:
     return PowerScalar(b)(a) if type(b) in SCALAR_TYPES else Power()(a, b)
 
 
-class WithScalar(KernelOp):
+class WithScalar(Elementwise):
     """An op on one tensor and a number, which is a setting and so gets no gradient."""
-
-    kernel: str
 
     def __init__(self, scalar: Any) -> None:
         if type(scalar) is not float and type(scalar) is not int:
@@ -243,10 +227,8 @@ def _winners_share(grad: Tensor, loses: Tensor, tied: Tensor) -> Tensor:
     return where(loses, 0, where(tied, grad / 2, grad))
 
 
-class Maximum(KernelOp):
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
-        return device.apply("maximum", a, b)
+class Maximum(Elementwise):
+    kernel = "maximum"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
@@ -261,10 +243,8 @@ def maximum(a: Operand, b: Operand) -> Tensor:
     return Maximum()(a, b)
 
 
-class Minimum(KernelOp):
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
-        return device.apply("minimum", a, b)
+class Minimum(Elementwise):
+    kernel = "minimum"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
@@ -318,10 +298,8 @@ def floor_divide(a: Operand, b: Operand) -> Tensor:
     return PiecewiseConstant("floor_divide")(a, checked_divisor(a, b))
 
 
-class Remainder(KernelOp):
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, b = arrays
-        return device.apply("remainder", a, b)
+class Remainder(Elementwise):
+    kernel = "remainder"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)

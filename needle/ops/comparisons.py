@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors
+from needle.autograd import Elementwise, Gradients, Operand, Tensor, as_tensors
 from needle.autograd.backward import needed
 from needle.backend import Array, Arrays, Device
 from needle.backend.dtypes import bool_
 from needle.ops.shapes import sum_to
 
 
-class Compare(KernelOp):
+class Compare(Elementwise):
     differentiable = False
 
     def __init__(self, kernel: str) -> None:
@@ -84,9 +84,8 @@ def allclose(
     return bool((close | (isnan(a) & isnan(b)) if equal_nan else close).all())
 
 
-class Where(KernelOp):
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        return device.apply("where", *arrays)
+class Where(Elementwise):
+    kernel = "where"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (condition, a, b), (_, needs_a, needs_b) = node.inputs, needed(node)

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
-from needle.autograd.leaks import check_array
-from needle.autograd.leaves import shared_with, tensor
-from needle.autograd.operands import unwrapped
+from needle.autograd.creation import shared_with, tensor
+from needle.autograd.interop import check_array, unwrapped
 from needle.autograd.primitives import Full
 from needle.autograd.tensor import wrap
 from needle.backend import Array, Arrays, Device, HostArray, devices

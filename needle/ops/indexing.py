@@ -9,11 +9,10 @@ import numpy as np
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
-from needle.autograd.leaves import copy_of
-from needle.autograd.operands import Proxy
-from needle.autograd.postponed import LazyGradient
+from needle.autograd.creation import copy_of
+from needle.autograd.interop import Proxy, values_for
+from needle.autograd.lazy import LazyGradient
 from needle.autograd.primitives import OnHost
-from needle.autograd.readers import values_for
 from needle.backend import Array, Arrays, Device, HostArray, Shape
 from needle.backend.dtypes import SCALARS, as_host_array, bool_, int64, promote
 from needle.backend.shapes import as_axis, broadcast_shapes
@@ -41,11 +40,7 @@ class Gather(KernelOp):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         a, *indices = node.inputs
-        return ScatterAdd(a.shape)(grad, *indices), *(None for _ in indices)
-
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[LazyGradient | None]:
-        a, *indices = node.inputs
-        return GatherGradients(a.shape, indices, grad), *(None for _ in indices)
+        return GatherGradients(a.shape, indices, grad).deferred(), *(None for _ in indices)
 
 
 class ScatterAdd(KernelOp):

@@ -1,14 +1,15 @@
-"""Changes in place. The graph follows one if either side requires a gradient: see versions.py."""
+"""In-place ops. One is part of the graph if a side requires a gradient: see autograd/inplace.py."""
 
 from collections.abc import Callable
 from typing import Any
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, versions
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, inplace
 from needle.autograd.backward import needed
-from needle.autograd.leaves import copy_of
+from needle.autograd.creation import copy_of
+from needle.autograd.inplace import note_write
 from needle.autograd.mirrors import mirrored, repeat_write
 from needle.autograd.modes import mode
-from needle.autograd.writes import note_write
+from needle.autograd.primitives import Detach
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64
 from needle.backend.shapes import broadcast_shapes, inverse
@@ -38,8 +39,8 @@ class Update(KernelOp):
 
     differentiable = False
 
-    def __init__(self, kernel: str, followed: bool = False) -> None:
-        self.kernel, self.followed = kernel, followed
+    def __init__(self, kernel: str, in_graph: bool = False) -> None:
+        self.kernel, self.in_graph = kernel, in_graph
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         target, values, *indices = arrays
@@ -56,7 +57,7 @@ class Update(KernelOp):
             device.map("copy", target, values)
         else:
             device.map(self.kernel, target, target, values)
-        if not self.followed:
+        if not self.in_graph:
             note_write(target, device)
         elif mirrored:
             repeat_write(device.owner(target), device)
@@ -64,29 +65,30 @@ class Update(KernelOp):
 
 
 class IndexPut(KernelOp):
-    """The node of `a[key] = values`, whose inputs are the former `a` and the values."""
+    """The node of `a[key] = values`. Its inputs are the previous `a`, the values and indices."""
 
     reads_values = False
 
     def __init__(self, chosen: Selection, last_only: bool = True) -> None:
-        self.chosen, self.last_only = chosen, last_only
+        self.chosen, self.last_only = chosen._replace(indices=()), last_only
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         return arrays[0]  # it has been written already
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (_, values), (needs_former, needs_values) = node.inputs, needed(node)
+        (_, values, *indices), (needs_previous, needs_values, *_) = node.inputs, needed(node)
+        chosen = self.chosen._replace(indices=indices)
         da = dvalues = None
-        if needs_former:
-            da = _put(grad.clone(), self.chosen, as_tensor(0, beside=grad))
+        if needs_previous:
+            da = _put(grad.clone(), chosen, as_tensor(0, beside=grad))
         if needs_values:
-            dvalues = take(grad, self.chosen)
-            if self.chosen.indices and self.last_only:
-                dvalues = where(_last_written(grad, self.chosen), dvalues, 0)
-            elif needs_former and not self.chosen.indices:
+            dvalues = take(grad, chosen)
+            if chosen.indices and self.last_only:
+                dvalues = where(_last_written(grad, chosen), dvalues, 0)
+            elif needs_previous and not chosen.indices:
                 dvalues = dvalues.clone()  # a view would keep each of a loop's copies of `grad`
             dvalues = sum_to(dvalues, values.shape)
-        return da, dvalues
+        return da, dvalues, *(None for _ in indices)
 
     def __repr__(self) -> str:
         return "IndexPut()"
@@ -110,7 +112,7 @@ def _last_written(a: Tensor, chosen: Selection) -> Tensor:
     return Permute(chosen.put_back)(Reshape(shape)(Gather()(last, *chosen.indices) == order))
 
 
-def _is_followed(a: Tensor, value: Tensor) -> bool:
+def _is_in_graph(a: Tensor, value: Tensor) -> bool:
     return mode.grad and (a.requires_grad or value.requires_grad)
 
 
@@ -120,8 +122,8 @@ def _source(op: str, a: Tensor, given: Tensor, shape: Shape) -> Tensor:
         raise ValueError(
             f"{op}: the tensors are on different devices, {a.device} and {given.device}"
         )
-    if _is_followed(a, given):
-        versions.check_may_change(op, a)
+    if _is_in_graph(a, given):
+        inplace.check_may_rebase(op, a)
         if a.dtype.kind != "f":
             raise TypeError(
                 f"{op}: a tensor of {a.dtype} cannot hold a gradient's path; use floats"
@@ -135,17 +137,17 @@ def _source(op: str, a: Tensor, given: Tensor, shape: Shape) -> Tensor:
 
 
 def _put(a: Tensor, chosen: Selection, value: Tensor, last_only: bool = True) -> Tensor:
-    target, followed = Slice(chosen.slices)(a), _is_followed(a, value)
+    target, in_graph = Slice(chosen.slices)(a), _is_in_graph(a, value)
     shape = tuple(chosen.gathered[i] for i in chosen.put_back) if chosen.indices else target.shape
     rows = values = _source("assignment", a, value, shape)
     if chosen.indices:  # run the steps of indexing backwards, to get a row of values for each index
         target = Permute(chosen.to_front)(target)
         listed = len(chosen.indices[0]), *target.shape[len(chosen.indices) :]
         rows = Reshape(listed)(Permute(inverse(chosen.put_back))(BroadcastTo(shape)(values)))
-    Update("copy", followed)(target, rows, *chosen.indices)
-    if followed:
-        former = versions.set_aside(a, a)
-        versions.become(a, former, IndexPut(chosen, last_only)(former, values))
+    Update("copy", in_graph)(target, rows, *chosen.indices)
+    if in_graph:
+        previous = inplace.as_previous(a, Detach()(a))
+        inplace.rebase(a, previous, IndexPut(chosen, last_only)(previous, values, *chosen.indices))
     return a
 
 
@@ -153,8 +155,8 @@ def assign(a: Tensor, key: Any, value: Operand, last_only: bool = True) -> Tenso
     """a[key] = value. Unless `last_only`, a value that another overwrites gets a gradient too."""
     value = as_tensor(value, beside=a)
     chosen = select(a.detach(), key)
-    if _is_followed(a, value) and not chosen.indices:
-        versions.excuse_last_write(a, Slice(chosen.slices)(a.detach()), value)
+    if _is_in_graph(a, value) and not chosen.indices:
+        inplace.excuse_last_write(a, Slice(chosen.slices)(a.detach()), value)
     return _put(a, chosen, value, last_only)
 
 
@@ -164,25 +166,25 @@ def update(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) ->
     values = _source(kernel, a, value, a.shape)
     if a.dtype.kind != "f" and (values.dtype.kind == "f" or kernel == "divide"):
         raise TypeError(f"{kernel}: the result is floating point, and the tensor holds {a.dtype}")
-    if not _is_followed(a, value):
+    if not _is_in_graph(a, value):
         Update(kernel)(a, values)
         return a
-    # The former self keeps the old values, so that every rule that needs them still has them.
-    former = versions.set_aside(a, copy_of(a))
-    if versions.share_memory(values, a):
-        values = former if values is a else values.clone()
-    node = op(former, values).to(a.dtype)
-    Update("copy", followed=True)(a, node)
-    versions.become(a, former, node)
+    # The previous state keeps the old values, so that every rule that needs them still has them.
+    previous = inplace.as_previous(a, copy_of(a))
+    if inplace.share_memory(values, a):
+        values = previous if values is a else values.clone()
+    node = op(previous, values).to(a.dtype)
+    Update("copy", in_graph=True)(a, node)
+    inplace.rebase(a, previous, node)
     return a
 
 
 def relu_(a: Tensor) -> Tensor:
     """Unlike `update`, it copies nothing: the gradient needs only the new values."""
     zero = _source("relu_", a, as_tensor(0, beside=a), a.shape)
-    followed = _is_followed(a, zero)
-    Update("maximum", followed)(a, zero)
-    if followed:
-        former = versions.set_aside(a, a)
-        versions.become(a, former, InPlaceRelu()(former))
+    in_graph = _is_in_graph(a, zero)
+    Update("maximum", in_graph)(a, zero)
+    if in_graph:
+        previous = inplace.as_previous(a, Detach()(a))
+        inplace.rebase(a, previous, InPlaceRelu()(previous))
     return a

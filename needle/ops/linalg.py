@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor
 from needle.autograd.backward import needed
-from needle.autograd.postponed import LazyGradient
+from needle.autograd.lazy import LazyGradient
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64, promote
 from needle.backend.shapes import broadcast_shapes
 from needle.ops.shapes import Reshape, Transpose, cat_rows, sum_to
 
-MAX_ROWS = 2048  # of a postponed product: more would hold memory, and run no faster
+MAX_ROWS = 2048  # of a lazy product: more would hold memory, and run no faster
 
 
 class MatMul(KernelOp):
@@ -33,33 +33,41 @@ class MatMul(KernelOp):
         return device.cast(product, dtype)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        parts = self.gradient_parts(grad, node)
-        return [x.materialize() if isinstance(x, LazyGradient) else x for x in parts]
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
+        if a.ndim == b.ndim == 2 and not _has_faster_gradient(a, b):
+            return grad @ b.T if needs_a else None, a.T @ grad if needs_b else None
+        return _general_gradient(a, b, grad, needs_a, needs_b)
 
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Tensor | LazyGradient | None]:
-        a, b = node.inputs
-        needs_a, needs_b = needed(node)
-        if a.ndim >= 2 and _is_transposed(b):  # then so is its gradient, which saves a copy later
-            source = _TRANSPOSE(b)
-            return (
-                sum_to(grad @ source, a.shape) if needs_a else None,
-                _TRANSPOSE(_summed_products(grad, a, source.shape)) if needs_b else None,
-            )
-        if b.ndim == 2:
-            return (
-                _MATMUL(grad, _TRANSPOSE(b)) if needs_a else None,
-                _outer_products(a, grad, b) if needs_b else None,
-            )
-        left, right = a, b  # with vectors viewed as matrices
-        if b.ndim == 1:
-            left, right = _rows(a), b[:, None]
-            grad = Reshape((len(left), 1))(grad)
-        elif a.ndim == 1:
-            left, grad = a[None], grad[..., None, :]
+
+def _has_faster_gradient(a: Tensor, b: Tensor) -> bool:
+    return _is_transposed(b) or _has_few_rows(len(a), *b.shape)
+
+
+def _general_gradient(
+    a: Tensor, b: Tensor, grad: Tensor, needs_a: bool, needs_b: bool
+) -> Gradients:
+    """The same rule for vectors and batches of matrices, and in the layout that is fastest."""
+    if a.ndim >= 2 and _is_transposed(b):  # then so is its gradient, which saves a copy later
+        source = _TRANSPOSE(b)
         return (
-            Reshape(a.shape)(sum_to(grad @ _TRANSPOSE(right), left.shape)) if needs_a else None,
-            Reshape(b.shape)(_summed_products(left, grad, right.shape)) if needs_b else None,
+            sum_to(grad @ source, a.shape) if needs_a else None,
+            _TRANSPOSE(_summed_products(grad, a, source.shape)) if needs_b else None,
         )
+    if b.ndim == 2:
+        return (
+            grad @ _TRANSPOSE(b) if needs_a else None,
+            _outer_products(a, grad, b) if needs_b else None,
+        )
+    left, right = a, b  # with vectors viewed as matrices
+    if b.ndim == 1:
+        left, right = _rows(a), b[:, None]
+        grad = Reshape((len(left), 1))(grad)
+    elif a.ndim == 1:
+        left, grad = a[None], grad[..., None, :]
+    return (
+        Reshape(a.shape)(sum_to(grad @ _TRANSPOSE(right), left.shape)) if needs_a else None,
+        Reshape(b.shape)(_summed_products(left, grad, right.shape)) if needs_b else None,
+    )
 
 
 _MATMUL, _TRANSPOSE = MatMul(), Transpose()  # ops have no state, so these serve every call
@@ -84,7 +92,7 @@ def _summed_products(left: Tensor, right: Tensor, shape: Shape) -> Tensor:
 class OuterProducts(LazyGradient):
     """The sum of several left.T @ right, as one product of all their rows.
 
-    This is the gradient of a weight that a recurrent network uses at every time.
+    This is the gradient of a weight that a recurrent network uses at every time step.
     """
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
@@ -95,12 +103,17 @@ class OuterProducts(LazyGradient):
         return _MATMUL(_TRANSPOSE(left), right)
 
 
+def _has_few_rows(rows: int, m: int, n: int) -> bool:
+    """Whether writing an (m, n) gradient would cost more than reading the rows that make it."""
+    return rows * (m + n) < m * n
+
+
 def _outer_products(left: Tensor, right: Tensor, weight: Tensor) -> Tensor | LazyGradient:
-    """LazyGradient if it has so few rows that writing the result would cost more than reading them."""
+    """left.T @ right, which is the gradient of `weight`."""
     left, right = _rows(left), _rows(right)
     (rows, m), n = left.shape, right.shape[1]
-    if rows * (m + n) < m * n and left.dtype is right.dtype is weight.dtype:
-        return OuterProducts(left, right)
+    if _has_few_rows(rows, m, n) and left.dtype is right.dtype is weight.dtype:
+        return OuterProducts(left, right).deferred()
     return _MATMUL(_TRANSPOSE(left), right)
 
 
@@ -118,14 +131,14 @@ class MatMulAdd(MatMul):
             device.map("add", out, out, bias[0])
         return out
 
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> Sequence[Tensor | LazyGradient | None]:
-        (x, weight, *others), (needs_x, needs_weight, *for_others) = node.inputs, needed(node)
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (x, weight, *others), (needs_x, needs_weight, *needs_others) = node.inputs, needed(node)
         left, right = (grad, x) if self.transposed else (x, grad)
         parts = [
             _LINEAR[not self.transposed](grad, weight) if needs_x else None,
             _outer_products(left, right, weight) if needs_weight else None,
         ]
-        for bias, want in zip(others, for_others, strict=True):
+        for bias, want in zip(others, needs_others, strict=True):
             parts.append(sum_to(grad, bias.shape) if want else None)
         return parts
 

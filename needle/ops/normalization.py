@@ -1,16 +1,16 @@
-"""Standardising: (x - mean) / sqrt(variance + eps), then perhaps a scale and a shift."""
+"""Normalization: (x - mean) / sqrt(variance + eps), then perhaps a scale and a shift."""
 
 import math
-from collections.abc import Sequence
 
 from needle.autograd import Gradients, KernelOp, Tensor
+from needle.autograd.backward import needed
 from needle.autograd.modes import mode
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import float64, floating
-from needle.fusion import Composite
+from needle.fusion import Composite, planned_gradient
 from needle.ops.binary import minimum
 from needle.ops.reductions import Mean, Summation, reduced_sizes
-from needle.ops.shapes import MIN_SUM_IN_BLOCKS, in_blocks, stack
+from needle.ops.shapes import MIN_SUM_IN_BLOCKS, in_blocks
 from needle.ops.unary import rsqrt, sqrt
 
 
@@ -62,14 +62,10 @@ class RootMeanSquare(Composite):
     def formula(self, x: Tensor) -> Tensor:
         return _with_eps(QuadraticMean(self.axes)(x), self.eps)
 
-    def read_by_gradient(self, node: Tensor) -> Sequence[Tensor]:
-        return *node.inputs, node
-
-    def pull_back(
-        self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
-    ) -> Gradients:
-        (x,) = inputs
-        return [x / result * (grad / reduced_sizes(x.shape, self.axes).values)]
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        (x,) = node.inputs
+        return x / node * (grad / reduced_sizes(x.shape, self.axes).values)
 
 
 def _mean_and_divisor(x: Tensor, axes: Shape, eps: float) -> tuple[Tensor, Tensor]:
@@ -92,17 +88,17 @@ def snapshot(statistic: Tensor) -> Tensor:
 
 
 class Moments(Composite):
-    """The mean, the biased variance and the divisor sqrt(variance + eps), stacked."""
+    """The mean, the biased variance and the divisor sqrt(variance + eps)."""
 
     differentiable = False
 
     def __init__(self, axes: Shape, eps: float) -> None:
         self.axes, self.eps = axes, eps
 
-    def formula(self, x: Tensor) -> Tensor:
+    def formula(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mean = PreciseMean(self.axes)(x)
         std = QuadraticMean(self.axes)(x - mean)
-        return stack([mean, std * std, _with_eps(std, self.eps)])
+        return mean, std * std, _with_eps(std, self.eps)
 
 
 class NormalizeChannels(Composite):
@@ -128,24 +124,22 @@ class Normalize(Composite):
     def formula(self, x: Tensor, mean: Tensor, divisor: Tensor, *affine: Tensor) -> Tensor:
         return _normalized(x, mean, 1 / divisor, *affine)
 
-    def pull_back(
-        self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
-    ) -> Gradients:
-        x, mean, divisor, *affine = inputs
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        x, mean, divisor, *affine = node.inputs
         if mode.grad:  # the next order needs them as functions of x
             mean, divisor = _mean_and_divisor(x, self.axes, self.eps)
         total, count = Summation(self.axes, keepdims=True), math.prod(x.shape[i] for i in self.axes)
         scale = 1 / divisor
-        for_bias, for_weight = total(grad), total(grad * (x - mean)) * scale
-        level, tilt, gain = (
-            for_bias / count,
-            for_weight * scale / count,
-            _affine(scale, *affine[:1]),
-        )
-        # Neither a shift nor a stretch of x changes the result, so those parts of `grad` go.
-        for_x = (grad - level - (x - mean) * tilt) * gain if wanted[0] else None
-        for_affine = zip((for_weight, for_bias), affine, strict=False)
-        return for_x, None, None, *(part.reshape(like.shape) for part, like in for_affine)
+        dbias, dweight = total(grad), total(grad * (x - mean)) * scale
+        dx = None
+        if needed(node)[0]:
+            # Shifting or scaling x leaves the result unchanged, so those components of `grad` go.
+            along_ones, along_x = dbias / count, dweight * scale / count
+            gain = _affine(scale, *affine[:1])
+            dx = (grad - along_ones - (x - mean) * along_x) * gain
+        daffine = zip((dweight, dbias), affine, strict=False)
+        return dx, None, None, *(partial.reshape(like.shape) for partial, like in daffine)
 
 
 class LayerNorm(Composite):
@@ -168,11 +162,10 @@ class DivideByRootMeanSquare(RootMeanSquare):
     def formula(self, x: Tensor) -> Tensor:
         return x * self._scale(x)
 
-    def pull_back(
-        self, grad: Tensor, result: Tensor, inputs: Sequence[Tensor], wanted: Sequence[bool]
-    ) -> Gradients:
-        stretch = Mean(self.axes, keepdims=True)(grad * result)
-        return [(grad - result * stretch) * self._scale(*inputs)]
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        along_result = Mean(self.axes, keepdims=True)(grad * node)
+        return (grad - node * along_result) * self._scale(*node.inputs)
 
 
 class RMSNorm(LayerNorm):

@@ -1,5 +1,6 @@
 """What numpy's functions do with a tensor: stay in the graph, or refuse to drop its gradient."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor
-from needle.autograd.leaks import check_array, has_gradient_to_lose
+from needle.autograd.interop import check_array, has_gradient_to_lose, values_for
 from needle.autograd.primitives import OnHost
-from needle.autograd.readers import values_for
 from needle.backend import DType, Shape
 from needle.backend.dtypes import as_dtype, bool_
 from needle.ops import binary, comparisons, linalg, reductions, unary
@@ -97,13 +97,13 @@ _ON_BOOLS: dict[np.ufunc, Function] = {
     np.invert: comparisons.logical_not,
 }
 IN_PLACE: dict[np.ufunc, Function] = {
-    np.add: Tensor.__iadd__,
-    np.subtract: Tensor.__isub__,
-    np.multiply: Tensor.__imul__,
-    np.divide: Tensor.__itruediv__,
-    np.floor_divide: Tensor.__ifloordiv__,
-    np.remainder: Tensor.__imod__,
-    np.power: Tensor.__ipow__,
+    np.add: operator.iadd,
+    np.subtract: operator.isub,
+    np.multiply: operator.imul,
+    np.divide: operator.itruediv,
+    np.floor_divide: operator.ifloordiv,
+    np.remainder: operator.imod,
+    np.power: operator.ipow,
 }
 
 

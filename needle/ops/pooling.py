@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
+from needle.autograd import Elementwise, Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.backend import Array, Arrays, Device, DType, HostArray
 from needle.backend.dtypes import floating
 from needle.ops.binary import maximum
@@ -107,11 +107,10 @@ class WindowArgmax(KernelOp):
         return out
 
 
-class Match(KernelOp):
+class Match(Elementwise):
     """`x` where `a` equals `b`, and 0 elsewhere."""
 
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        return device.apply("match", *arrays)
+    kernel = "match"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         x, a, b = node.inputs

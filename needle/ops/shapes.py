@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
-from needle.autograd.postponed import LazyGradient
+from needle.autograd.lazy import LazyGradient
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import float32, float64, int64, promote
 from needle.backend.shapes import (
@@ -273,11 +273,8 @@ class Slice(KernelOp):
         (a,) = arrays
         return a[self.key]
 
-    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return SliceGradients(node.inputs[0].shape, self.key, grad).materialize()
-
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> tuple[SliceGradients]:
-        return (SliceGradients(node.inputs[0].shape, self.key, grad),)
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor | LazyGradient:
+        return SliceGradients(node.inputs[0].shape, self.key, grad).deferred()
 
 
 def _are_a_split(keys: Sequence[Key], shape: Shape) -> bool:

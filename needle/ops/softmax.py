@@ -2,18 +2,16 @@
 
 import math
 
-import numpy as np
-
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
-from needle.autograd.modes import mode
+from needle.autograd.tuples import GradientTuple, TensorTuple
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import floating
 from needle.backend.shapes import Axes, as_axes, one_axis
-from needle.fusion import Composite
+from needle.fusion import Composite, planned_gradient
 from needle.ops.binary import multiply_no_nan
 from needle.ops.comparisons import where
 from needle.ops.reductions import Max, Summation, summation, with_axes
-from needle.ops.shapes import reshape
+from needle.ops.shapes import Slice, reshape
 from needle.ops.unary import exp, log
 
 
@@ -41,6 +39,10 @@ def logsumexp(
     return where(nothing, -math.inf, log(total + nothing)) + reshape(top, total.shape)
 
 
+def _softmax_backward(grad: Tensor, result: Tensor, axes: Shape) -> Tensor:
+    return result * (grad - summation(grad * result, axes, True))
+
+
 class Softmax(Composite):
     def __init__(self, axes: Shape) -> None:
         self.axes = axes
@@ -49,11 +51,9 @@ class Softmax(Composite):
         weights = exp(a - _top(a, self.axes))
         return weights / summation(weights, self.axes, True)
 
-    def read_by_gradient(self, node: Tensor) -> tuple[Tensor]:
-        return (node,)
-
-    def pull_back(self, grad: Tensor, result: Tensor, *unused: object) -> Gradients:
-        return [result * (grad - summation(grad * result, self.axes, True))]
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return _softmax_backward(grad, node, self.axes)
 
 
 def softmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
@@ -68,8 +68,9 @@ class LogSoftmax(Softmax):
         shifted = a - _top(a, self.axes)
         return shifted - log(summation(exp(shifted), self.axes, True))
 
-    def pull_back(self, grad: Tensor, result: Tensor, *unused: object) -> Gradients:
-        return [grad - multiply_no_nan(exp(result), summation(grad, self.axes, True))]
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad - multiply_no_nan(exp(node), summation(grad, self.axes, True))
 
 
 def logsoftmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
@@ -80,33 +81,27 @@ def logsoftmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = 
 
 
 class SoftmaxCrossEntropy(KernelOp):
-    """Each row's loss, from (n, classes) logits and (n,) labels. The node saves the slopes."""
+    """From (n, classes) logits and (n,) labels: each row's loss, and its derivatives.
+
+    The second output is softmax(logits) - one_hot(labels), which the kernel gets almost for free.
+    """
 
     def compute_on(self, device: Device, arrays: Arrays) -> tuple[Array, Array]:
         logits, labels = arrays
         logits = device.cast(logits, floating(logits.dtype))
         losses = device.empty(labels.shape, logits.dtype)
-        slopes = device.empty(logits.shape, logits.dtype)
-        device.softmax_loss(losses, slopes, logits, labels)
-        return losses, slopes
+        derivatives = device.empty(logits.shape, logits.dtype)
+        device.softmax_loss(losses, derivatives, logits, labels)
+        return losses, derivatives
 
-    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        logits, labels = node.inputs
-        if not mode.grad:
-            return ScaleRows(node.saved)(grad), None
-        # The saved slopes are constants, which would make the next order 0.
-        slopes = softmax(logits) - (labels[:, None] == np.arange(logits.shape[1]))
-        return multiply_no_nan(slopes, grad[:, None]), None
+    def gradient(self, grads: GradientTuple, node: TensorTuple) -> Gradients:
+        (dlosses, dderivatives), dlogits = grads, None
+        if dlosses is not None:
+            dlogits = multiply_no_nan(node.output(1), _AS_COLUMN(dlosses))
+        if dderivatives is not None:  # only from the second order on
+            partial = _softmax_backward(dderivatives, softmax(node.inputs[0]), (1,))
+            dlogits = partial if dlogits is None else dlogits + partial
+        return dlogits, None
 
 
-class ScaleRows(KernelOp):
-    """A constant matrix, with each row multiplied by its own factor. A factor of 0 gives zeros."""
-
-    differentiable = False
-
-    def __init__(self, matrix: Array) -> None:
-        self.matrix = matrix
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        (factors,) = arrays
-        return device.apply("multiply_no_nan", self.matrix, factors[:, None])
+_AS_COLUMN = Slice((..., None))

@@ -2,22 +2,13 @@
 
 import math
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
+from needle.autograd import Elementwise, Gradients, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
 from needle.autograd.primitives import zero_gradient
-from needle.backend import Array, Arrays, Device
 from needle.ops.comparisons import isfinite, where
 
 
-class Function(KernelOp):
-    kernel: str
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        (a,) = arrays
-        return device.apply(self.kernel, a)
-
-
-class Exp(Function):
+class Exp(Elementwise):
     kernel = "exp"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -29,7 +20,7 @@ def exp(a: Operand) -> Tensor:
     return Exp()(a)
 
 
-class Log(Function):
+class Log(Elementwise):
     kernel = "log"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -41,7 +32,7 @@ def log(a: Operand) -> Tensor:
     return Log()(a)
 
 
-class Sqrt(Function):
+class Sqrt(Elementwise):
     kernel = "sqrt"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -58,7 +49,7 @@ def rsqrt(a: Operand) -> Tensor:
     return 1 / sqrt(a)
 
 
-class Log1p(Function):
+class Log1p(Elementwise):
     kernel = "log1p"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -70,7 +61,7 @@ def log1p(a: Operand) -> Tensor:
     return Log1p()(a)
 
 
-class Expm1(Function):
+class Expm1(Elementwise):
     kernel = "expm1"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -82,7 +73,7 @@ def expm1(a: Operand) -> Tensor:
     return Expm1()(a)
 
 
-class Sin(Function):
+class Sin(Elementwise):
     kernel = "sin"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -94,7 +85,7 @@ def sin(a: Operand) -> Tensor:
     return Sin()(a)
 
 
-class Cos(Function):
+class Cos(Elementwise):
     kernel = "cos"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -106,40 +97,27 @@ def cos(a: Operand) -> Tensor:
     return Cos()(a)
 
 
-class ActivationBackward(KernelOp):
-    """Given x and y, x times the slope of a function where its result is y. One pass does it."""
+class TanhBackward(Elementwise):
+    """a * (1 - y^2), where y is the result of tanh, in one pass over memory."""
 
-    kernel: str
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        return device.apply(self.kernel, *arrays)
-
-    def derivative_by_result(self, y: Tensor) -> Tensor:
-        """The slope's derivative by y."""
-        raise NotImplementedError
+    kernel = "tanh_backward"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (x, y), (needs_x, needs_y) = node.inputs, needed(node)
-        return self(grad, y) if needs_x else None, grad * x * self.derivative_by_result(
-            y
-        ) if needs_y else None
+        (a, y), (needs_a, needs_y) = node.inputs, needed(node)
+        return self(grad, y) if needs_a else None, grad * a * (y * -2) if needs_y else None
 
 
-class TanhBackward(ActivationBackward):
-    kernel = "tanh_backward"  # x * (1 - y * y)
+class SigmoidBackward(Elementwise):
+    """a * y * (1 - y), where y is the result of sigmoid."""
 
-    def derivative_by_result(self, y: Tensor) -> Tensor:
-        return y * -2
+    kernel = "sigmoid_backward"
 
-
-class SigmoidBackward(ActivationBackward):
-    kernel = "sigmoid_backward"  # x * y * (1 - y)
-
-    def derivative_by_result(self, y: Tensor) -> Tensor:
-        return 1 - y * 2
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, y), (needs_a, needs_y) = node.inputs, needed(node)
+        return self(grad, y) if needs_a else None, grad * a * (1 - y * 2) if needs_y else None
 
 
-class Tanh(Function):
+class Tanh(Elementwise):
     kernel = "tanh"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -151,7 +129,7 @@ def tanh(a: Operand) -> Tensor:
     return Tanh()(a)
 
 
-class Sigmoid(Function):
+class Sigmoid(Elementwise):
     kernel = "sigmoid"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -163,7 +141,7 @@ def sigmoid(a: Operand) -> Tensor:
     return Sigmoid()(a)
 
 
-class Softplus(Function):
+class Softplus(Elementwise):
     kernel = "softplus"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -175,7 +153,7 @@ def softplus(a: Operand) -> Tensor:
     return Softplus()(a)
 
 
-class Erf(Function):
+class Erf(Elementwise):
     kernel = "erf"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
@@ -188,12 +166,9 @@ def erf(a: Operand) -> Tensor:
     return Erf()(a)
 
 
-class Negate(KernelOp):
+class Negate(Elementwise):
+    kernel = "negate"
     needs_only_shapes = True
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        (a,) = arrays
-        return device.apply("negate", a)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return -grad
@@ -204,22 +179,18 @@ def negate(a: Operand) -> Tensor:
     return Negate()(a)
 
 
-class Relu(KernelOp):
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        (a,) = arrays
-        return device.apply("relu", a)
+class Relu(Elementwise):
+    kernel = "relu"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        # Gating by the result, not the input, means that only the result need be stored.
+        # With the result as the mask, a fused program need not store the input.
         return ReluBackward()(grad, node)
 
 
-class ReluBackward(KernelOp):
-    """`a`, but 0 where `by`, of the same shape, is not positive."""
+class ReluBackward(Elementwise):
+    """Its first input, but 0 where the second, of the same shape, is not positive."""
 
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, by = arrays
-        return device.apply("relu_backward", a, by)
+    kernel = "relu_backward"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         return ReluBackward()(grad, node.inputs[1]) if needed(node)[0] else None, None
@@ -230,21 +201,16 @@ def relu(a: Operand) -> Tensor:
     return Relu()(a)
 
 
-class Abs(KernelOp):
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        (a,) = arrays
-        return device.apply("abs", a)
+class Abs(Elementwise):
+    kernel = "abs"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return grad * Sign()(node.inputs[0])
 
 
-class Sign(KernelOp):
+class Sign(Elementwise):
+    kernel = "sign"
     differentiable = False
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        (a,) = arrays
-        return device.apply("sign", a)
 
 
 def abs(a: Operand) -> Tensor:
@@ -252,14 +218,11 @@ def abs(a: Operand) -> Tensor:
     return Abs()(a)
 
 
-class PiecewiseConstant(KernelOp):
+class PiecewiseConstant(Elementwise):
     reads_values = False
 
     def __init__(self, kernel: str) -> None:
         self.kernel = kernel
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        return device.apply(self.kernel, *arrays)
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         pairs = zip(node.inputs, needed(node), strict=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from needle import ops
 from needle.autograd import Tensor
-from needle.autograd.leaves import tensor
+from needle.autograd.creation import tensor
 from needle.autograd.modes import enable_grad, no_grad
 from needle.backend.dtypes import int64
 from needle.ops.factories import zeros, zeros_like
@@ -196,11 +196,9 @@ def _cubic_minimum(a: Point, b: Point, least: float, most: float) -> float:
     """Where the cubic with the losses and slopes of `a` and `b` is lowest, or else the middle."""
     a, b = (a, b) if a.t <= b.t else (b, a)
     try:
-        derivative_by_result = a.slope + b.slope - 3 * (b.loss - a.loss) / (b.t - a.t)
-        root = math.sqrt(derivative_by_result * derivative_by_result - a.slope * b.slope)
-        t = b.t - (b.t - a.t) * (b.slope + root - derivative_by_result) / (
-            b.slope - a.slope + 2 * root
-        )
+        bend = a.slope + b.slope - 3 * (b.loss - a.loss) / (b.t - a.t)
+        root = math.sqrt(bend * bend - a.slope * b.slope)
+        t = b.t - (b.t - a.t) * (b.slope + root - bend) / (b.slope - a.slope + 2 * root)
     except (ValueError, ZeroDivisionError):  # it has no minimum
         t = math.nan
     return (least + most) / 2 if math.isnan(t) else min(max(t, least), most)

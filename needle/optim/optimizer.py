@@ -6,7 +6,7 @@ from typing import Any
 
 from needle import ops
 from needle.autograd import Tensor, grad_state
-from needle.autograd.leaves import tensor, zero_grad
+from needle.autograd.creation import tensor, zero_grad
 from needle.autograd.modes import enable_grad, no_grad
 from needle.ops.factories import zeros, zeros_like
 from needle.optim.groups import SCHEDULES_NOTES, Group, Setting, listed

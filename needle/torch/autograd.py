@@ -1,12 +1,16 @@
 """Gradient modes, `grad`, and ops of your own in the form of a Function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 import needle as ndl
-from needle.autograd import Gradients, KernelOp, writes
+from needle.autograd import Gradients, KernelOp, inplace
+from needle.autograd.interop import array_for
 from needle.autograd.modes import Using, mode
-from needle.backend import Array, Arrays, Device
+from needle.autograd.tuples import as_tuple, with_zeros
+from needle.backend import Arrays, Device
 from needle.ops.shapes import sum_to
 from needle.torch.absent import explaining_absence
 from needle.torch.layouts import in_order_of
@@ -83,13 +87,13 @@ class Context:
         self.save_for_backward()
 
     def save_for_backward(self, *tensors: Any) -> None:
-        self._saved, self._saved_at = tensors, writes.next_sequence_number()
+        self._saved, self._saved_at = tensors, inplace.next_sequence_number()
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
         time = self._saved_at
         if any(
-            x is not None and (x.sequence_number > time or writes.written_since(x, time))
+            x is not None and (x.sequence_number > time or inplace.written_since(x, time))
             for x in self._saved
         ):
             raise RuntimeError("backward: a tensor that was saved for it has been changed in place")
@@ -97,53 +101,51 @@ class Context:
 
 
 class Applied(KernelOp):
-    """The node of one call of a Function. Its first input holds all the results, end to end."""
+    """The node of one call of a Function. Its first inputs are the results that hold floats."""
 
     reads_values = False  # the Context checks those that it saved
 
     def __init__(self, function: Any, ctx: Context, args: Sequence[Any], results: Sequence[Any]):
-        self.function, self.ctx, self.args, self.results = function, ctx, args, results
+        self.function, self.ctx = function, ctx
+        self.shapes = [x.shape if _requires_grad(x) else None for x in args]
+        self.are_floats = [_is_float(y) for y in results]
 
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        return arrays[0]
+    def compute_on(self, device: Device, arrays: Arrays) -> Any:
+        results = tuple(map(device.copy, arrays[: sum(self.are_floats)]))
+        return results if len(results) > 1 else results[0]
 
-    def unpack(self, joined: ndl.Tensor) -> list[Any]:
-        """Cut `joined` into the shapes of the results. One that holds no floats gets None."""
-        parts = iter(joined.split([y.numel() for y in self.results if _has_slope(y)]))
-        return [
-            in_order_of(y, adopt(next(parts).reshape(y.shape).to(y.dtype)))
-            if _has_slope(y)
-            else None
-            for y in self.results
-        ]
+    def spread(self, floats: Iterable[Any]) -> list[Any]:
+        """Put these in the places of the results that hold floats, and None in the others."""
+        remaining = iter(floats)
+        return [next(remaining) if is_float else None for is_float in self.are_floats]
 
-    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> Gradients:
+    def gradient(self, grad: Any, node: ndl.Tensor) -> Gradients:
         # PyTorch lets a rule change the gradients that it is given.
-        grads = _as_tuple(self.function.backward(self.ctx, *self.unpack(grad.clone())))
-        if len(grads) < len(self.args) or any(g is not None for g in grads[len(self.args) :]):
+        pairs = zip(node.outputs, as_tuple(with_zeros(grad, node)), strict=True)
+        given = self.spread(in_order_of(y, adopt(dy.clone())) for y, dy in pairs)
+        grads = as_tuple(self.function.backward(self.ctx, *given))
+        if len(grads) < len(self.shapes) or any(g is not None for g in grads[len(self.shapes) :]):
             name = self.function.__name__
             raise ValueError(
-                f"{name}.backward gave {len(grads)} gradients for {len(self.args)} inputs"
+                f"{name}.backward gave {len(grads)} gradients for {len(self.shapes)} inputs"
             )
-        pairs = [(x, g) for x, g in zip(self.args, grads, strict=False) if _is_tracked(x)]
-        for x, g in pairs:
-            if g is not None:
-                x.broadcast_to(g.shape)  # raises if the shapes do not fit
-        return [None, *(None if g is None else sum_to(g, x.shape) for x, g in pairs)]
+        partials: list[Any] = [None] * sum(self.are_floats)
+        for shape, dx in zip(self.shapes, grads, strict=False):
+            if shape is not None:
+                if dx is not None and np.broadcast_shapes(shape, dx.shape) != dx.shape:
+                    raise ValueError(f"backward: cannot broadcast {shape} to {dx.shape}")
+                partials.append(None if dx is None else sum_to(dx, shape))
+        return partials
 
     def __repr__(self) -> str:
         return self.function.__name__
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
-
-
-def _has_slope(x: Any) -> bool:
+def _is_float(x: Any) -> bool:
     return isinstance(x, ndl.Tensor) and x.dtype.kind == "f"
 
 
-def _is_tracked(x: Any) -> bool:
+def _requires_grad(x: Any) -> bool:
     return isinstance(x, ndl.Tensor) and x.requires_grad
 
 
@@ -155,18 +157,19 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
-        ctx = Context(tuple(map(_is_tracked, args)))
+        ctx = Context(tuple(map(_requires_grad, args)))
         with ndl.no_grad():
             result = cls.forward(*args) if cls.setup_context else cls.forward(ctx, *args)
             if cls.setup_context:
                 cls.setup_context(ctx, args, result)
-            results = _as_tuple(result)
-            floats = [ndl.flatten(y) for y in results if _has_slope(y)]
+            results = result if isinstance(result, tuple) else (result,)
+            floats = [y.detach() for y in results if _is_float(y)]
         if not (any(ctx.needs_input_grad) and floats):
             return result
-        joined, op = ndl.cat(floats), Applied(cls, ctx, args, results)
-        joined._read(f"{cls.__name__}.apply")  # a replay could not fill a new context
-        linked = op.unpack(op(joined, *filter(_is_tracked, args)))
+        array_for(f"{cls.__name__}.apply", floats[0])  # a replay could not fill a new context
+        op = Applied(cls, ctx, args, results)
+        nodes = as_tuple(op(*floats, *filter(_requires_grad, args)))
+        linked = op.spread(in_order_of(y, adopt(x)) for y, x in zip(floats, nodes, strict=True))
         outputs = [old if new is None else new for old, new in zip(results, linked, strict=True)]
         # A saved result needs its graph, or a second derivative would take it for a constant.
         with_graph = dict(zip(map(id, results), outputs, strict=True)) | {id(x): x for x in args}

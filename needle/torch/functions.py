@@ -12,9 +12,9 @@ import numpy as np
 
 from needle import ops
 from needle.autograd import Gradients, Tensor
+from needle.autograd.interop import values_for
 from needle.autograd.modes import mode
 from needle.autograd.primitives import zero_gradient
-from needle.autograd.readers import values_for
 from needle.backend.dtypes import floating, promote
 from needle.backend.shapes import Axes, Sizes, as_axis, as_shape
 from needle.ops import indexing

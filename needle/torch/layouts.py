@@ -14,27 +14,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from needle.autograd import Tensor, TensorOp, primitives
+from needle.autograd import Elementwise, Tensor, TensorOp, primitives
+from needle.autograd.inplace import share_memory
 from needle.autograd.mirrors import Mirror
-from needle.autograd.versions import share_memory
 from needle.backend import Array, HostArray, Shape
 from needle.backend.shapes import broadcast_strides, repeats
 from needle.nn.activations import Gelu, TanhGelu
 from needle.nn.losses import BinaryCrossEntropy, SigmoidCrossEntropy
-from needle.ops import binary, comparisons, shapes, unary
+from needle.ops import shapes
 from needle.ops.indexing import Selection
 from needle.ops.shapes import Slice
 
 _ALIASES = primitives.Detach, primitives.Depends, primitives.Variable
 _VIEWS = Slice, shapes.Permute, shapes.Transpose
-_ELEMENTWISE = {
+_LIKE_ELEMENTWISE = {
     primitives.Convert, primitives.Copy, BinaryCrossEntropy, Gelu, SigmoidCrossEntropy, TanhGelu,
-    *(
-        op
-        for module in (binary, comparisons, unary)
-        for op in vars(module).values()
-        if isinstance(op, type) and op.__module__ == module.__name__
-    ),
 }  # fmt: skip
 _CHANNELS_LAST = (0, 2, 3, 1)
 _cached = functools.lru_cache(maxsize=1024)
@@ -48,13 +42,13 @@ class Layout(NamedTuple):
         """Give `result` its layout. This one is that of one of the op's inputs."""
         kind, shape, layout = type(op), result._array.shape, None
         if kind in _VIEWS:
-            view = op.compute_on(result.device, [_without_values(self)])
+            view = op.compute(_without_values(self))
             layout = Layout(shape, view.strides)
         elif kind is shapes.Reshape:
             layout = _reshaped(self, shape)
         elif kind is shapes.BroadcastTo:
             layout = Layout(shape, broadcast_strides(*self, shape))
-        elif kind in _ELEMENTWISE:
+        elif isinstance(op, Elementwise) or kind in _LIKE_ELEMENTWISE:
             layout = _elementwise(shape, *map(layout_of, inputs))
         elif kind in _ALIASES:
             layout = inputs[0]._layout

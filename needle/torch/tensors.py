@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 import needle as ndl
-from needle.autograd import grad_state, leaves, writes
-from needle.autograd.leaks import has_gradient_to_lose
+from needle.autograd import backward, creation, grad_state, inplace
+from needle.autograd.interop import array_for, has_gradient_to_lose, values_for
 from needle.autograd.mirrors import mirrored
 from needle.autograd.tensor import wrap
 from needle.backend import devices
 from needle.backend.shapes import Sizes, as_shape
-from needle.ops import indexing, inplace
+from needle.ops import indexing
+from needle.ops.inplace import assign, relu_
 from needle.torch import functions, hardware, layouts
 from needle.torch.absent import lacks, meaningful, unusable
 from needle.torch.functions import Function, in_place
@@ -64,6 +65,11 @@ class Tensor(ndl.Tensor):
         if fresh._layout:
             self._layout = fresh._layout
 
+    def _finalize(self, op: ndl.TensorOp, inputs: Sequence[ndl.Tensor]) -> None:
+        for x in inputs:
+            if x._layout:
+                return x._layout.pass_on(op, inputs, self)
+
     def __getitem__(self, key: Any) -> Any:
         if type(key) in _BASIC_KEYS or (
             type(key) is tuple and _BASIC_KEYS.issuperset(map(type, key))
@@ -78,7 +84,7 @@ class Tensor(ndl.Tensor):
         return layouts.indexed(x, chosen, picked) if x._layout else picked
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        inplace.assign(*as_numpy_would(self, key), value, last_only=False)
+        assign(*as_numpy_would(self, key), value, last_only=False)
 
     def __index__(self) -> int:
         return super().__index__() if self.numel() != 1 else ndl.Tensor.__index__(self.reshape(()))
@@ -111,13 +117,13 @@ class Tensor(ndl.Tensor):
     def _shared(self, call: str) -> Any:
         """The values, read-only if numpy's writes would not reach every view of them."""
         if self.device.on_host and id(self.device.owner(self._array)) not in mirrored:
-            return self._read(call).view()
-        values = self._values(call)
+            return array_for(call, self).view()
+        values = values_for(call, self)
         values.setflags(write=False)
         return values
 
     def __repr__(self) -> str:
-        values = self._values("print() or repr()")
+        values = values_for("print() or repr()", self)
         parts = [np.array2string(values, precision=4, separator=", ", prefix="tensor(")]
         if self.dtype not in (ndl.float32, ndl.int64, ndl.bool):
             parts.append(f"dtype=torch.{self.dtype}")
@@ -132,7 +138,7 @@ class Tensor(ndl.Tensor):
             raise NotImplementedError(lacks("backward(create_graph=True)") + "; use autograd.grad")
         if gradient is None and self.numel() != 1:
             raise RuntimeError(f"backward: the shape {self.shape} is no scalar; pass its gradient")
-        leaves.backward(self, gradient, bool(retain_graph), in_place=True)
+        backward.backward(self, gradient, bool(retain_graph), in_place=True)
 
     @property
     def grad(self) -> Any:
@@ -151,9 +157,9 @@ class Tensor(ndl.Tensor):
 
     @data.setter
     def data(self, value: Any) -> None:
-        writes.check_current("data", [self])
-        if writes.place(value) != writes.place(self):  # as it is after `x.data -= y`
-            leaves.replace_values(self, value.detach())
+        inplace.check_current("data", [self])
+        if inplace.place(value) != inplace.place(self):  # as it is after `x.data -= y`
+            creation.replace_values(self, value.detach())
         if value._layout != self._layout:
             self._layout = value._layout
 
@@ -198,7 +204,7 @@ class Tensor(ndl.Tensor):
         return self.__isub__(other if alpha == 1 else other * alpha)
 
     def copy_(self, src: Any, non_blocking: bool = False) -> Any:
-        return inplace.assign(self, ..., src)
+        return assign(self, ..., src)
 
     def new_tensor(self, data: Any, *, dtype: Any = None, **options: Any) -> Any:
         return tensor(data, dtype=dtype or self.dtype, **options)
@@ -214,7 +220,7 @@ class Tensor(ndl.Tensor):
 
     new_empty, nelement, ndimension = new_zeros, ndl.Tensor.numel, ndl.Tensor.dim
     repeat = layouts.gives_contiguous(ndl.Tensor.repeat)
-    expand, relu_ = functions.expand, inplace.relu_
+    expand, relu_ = functions.expand, relu_
     expand_as: Function = lambda self, other: self.expand(other.shape)
     view_as: Function = lambda self, other: self.view(other.shape)
     reshape_as: Function = lambda self, other: self.reshape(other.shape)
@@ -246,7 +252,7 @@ def _in_copied_memory(x: Tensor, copy: ndl.Tensor, memo: dict[Any, Any]) -> Any:
     if (key := ("memory", id(owner))) not in memo:
         memory = storage.view(owner, (sum(map(abs, reaches)) // step + 1,), (step,), start)
         is_whole = array.flags.c_contiguous and array.size == memory.size
-        memo[key] = owner, copy if is_whole else leaves.copy_of(wrap(memory, x.device))
+        memo[key] = owner, copy if is_whole else creation.copy_of(wrap(memory, x.device))
         if is_whole:
             return copy._array
     offset = storage.address(array) - storage.address(owner) - start
@@ -256,7 +262,7 @@ def _in_copied_memory(x: Tensor, copy: ndl.Tensor, memo: dict[Any, Any]) -> Any:
 def zero_grads(params: Iterable[ndl.Tensor], set_to_none: bool) -> None:
     for p in params:
         old = None if set_to_none else grad_state.pending_grad(p)
-        leaves.zero_grad(p, set_to_none or old is not None)
+        creation.zero_grad(p, set_to_none or old is not None)
         if old is not None:  # PyTorch zeroes it in place
             grad_state.store(p, ndl.no_grad().call(old.zero_))
 

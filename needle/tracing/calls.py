@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from needle.autograd import Tensor, writes
-from needle.autograd.operands import Proxy, unwrapped
+from needle.autograd import Tensor, inplace
+from needle.autograd.interop import Proxy, unwrapped
 from needle.backend import Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend_cpu import native
@@ -111,7 +111,7 @@ class Arguments:
                 "jit: the function changed a list or dict of arrays that it was passed, of which "
                 "it had a copy; return the new value, or pass tensors"
             )
-        if not device.on_host and any(writes.written_since(x, x.sequence_number) for x in moved):
+        if not device.on_host and any(inplace.written_since(x, x.sequence_number) for x in moved):
             raise RuntimeError(
                 f"jit: the function changed an array that it was passed, but had a copy on "
                 f"{device}; pass a tensor that is there"

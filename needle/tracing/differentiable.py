@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
-from needle.autograd import Gradients, KernelOp, Tensor, TensorOp, versions, writes
-from needle.autograd.backward import backpropagate, needed
-from needle.autograd.leaves import copy_of
-from needle.autograd.modes import Using, mode
-from needle.autograd.partials import root_above
+from needle.autograd import Gradients, KernelOp, Tensor, TensorOp, inplace
+from needle.autograd.backward import needed, youngest_first
+from needle.autograd.creation import copy_of
+from needle.autograd.modes import mode
 from needle.autograd.primitives import Depends
 from needle.autograd.tensor import wrap
+from needle.autograd.tuples import TensorTuple, TupleGetItem, as_tuple
+from needle.autograd.vjp import vjp
 from needle.backend import Array, Arrays, Device
 from needle.backend.steps import Ref
 from needle.tracing.outcomes import Made, Owner, tensor_of
@@ -27,13 +28,14 @@ MAX_LAYOUTS = 4  # of incoming gradients, that get a replay each
 
 
 class Node(NamedTuple):
-    """A tensor that the function made. `inputs` count the outside tensors, and then the nodes."""
+    """A node that the function made. `inputs` count the outside tensors, and then the nodes."""
 
-    ref: Ref
+    outputs: tuple[Ref, ...]
+    is_tuple: bool
     op: TensorOp | None
     inputs: tuple[int, ...]
     needs_input_grad: Sequence[bool]
-    saved: Any
+    op_state: Any
 
 
 class View(KernelOp):
@@ -46,28 +48,8 @@ class View(KernelOp):
         return device.storage.view(arrays[0], self.ref.shape, self.ref.strides, self.ref.offset)
 
 
-class Bundle(dict[int, Tensor]):
-    """The gradients of a node with several outputs, by their numbers."""
-
-    def __add__(self, other: "Bundle") -> "Bundle":
-        self.update(other)  # each output has a node of its own, so it comes only once
-        return self
-
-    def materialize(self) -> "Bundle":
-        return self
-
-
-class Output(KernelOp):
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-    def gradient_parts(self, grad: Tensor, node: Tensor) -> Any:
-        return (Bundle({self.number: grad}),)
-
-
-def _link(x: Tensor, op: TensorOp, inputs: Sequence[Tensor], tracked: Sequence[bool]) -> Tensor:
-    x.op, x.inputs, x.needs_input_grad = op, tuple(inputs), tracked
-    x.sequence_number, x.requires_grad = writes.next_sequence_number(), True
+def _link(x: Tensor, op: TensorOp, inputs: Sequence[Tensor], needs_grad: Sequence[bool]) -> Tensor:
+    x.op, x.inputs, x.requires_grad, x.needs_input_grad = op, tuple(inputs), True, needs_grad
     return x
 
 
@@ -82,8 +64,7 @@ class Replayed(KernelOp):
         self.owners: list[Owner] = [recording.owner(x) for x in outside]
         self.outputs = [number[x] for x in outputs]
         self.nodes = [_describe(recording, x, number) for x in inside]
-        refs = [ref for x in self.nodes for ref in (x.ref, x.saved) if isinstance(ref, Ref)]
-        self.buffers = sorted({ref.buffer for ref in refs})
+        self.buffers = sorted({ref.buffer for node in self.nodes for ref in node.outputs})
         self.kept = [Made(recording.layouts[buffer]) for buffer in self.buffers]
         # The caller may change a result in place, so the rule gets a copy of such a buffer.
         results = {recording.ref(x._array).buffer for x in leaves if isinstance(x, Tensor)}
@@ -92,14 +73,14 @@ class Replayed(KernelOp):
         self.is_pure = all(x.op is None or isinstance(x.op, KernelOp) for x in self.nodes)
         self.replays: dict[tuple[Any, ...], list[Replay]] = {}
 
-        if recording.followed_writes or any(x.retains_grad for x in inside):
+        if recording.rebased or any(x.retains_grad for x in inside):
             recording.refuse("its graph has a change in place, or a retained gradient")
         if not _are_alike(outputs, outside, inside):
             recording.refuse(
                 "its results come from each other or from different weights; stack them"
             )
-        is_stale = any(writes.changed_in_place(x) is not None for x in inside)
-        if is_stale or any(x.op is None for x in outputs):
+        is_stale = any(inplace.changed_in_place(x) is not None for x in inside)
+        if is_stale or any(x.op is None or x.dtype.kind != "f" for x in outputs):
             recording.refuse(QUIETLY)
         if any(x.device is not recording.device for x in number):
             recording.refuse(QUIETLY)
@@ -110,73 +91,72 @@ class Replayed(KernelOp):
             buffers[i] = copy_of(buffers[i])
         outside = [tensor_of(owner, arguments) for owner in self.owners]
         inputs = [x if isinstance(x, Tensor) else wrap(x, buffers[0].device) for x in outside]
-        tracked = [x.requires_grad for x in inputs] + [False] * len(buffers)
-        if isinstance(result, Tensor):
-            return _link(result, self, inputs + buffers, tracked)
-        leaves = trees.leaves(result)
-        node = _link(wrap(buffers[0]._array, buffers[0].device), self, inputs + buffers, tracked)
-        for number, position in enumerate(self.positions):
-            _link(leaves[position], Output(number), [node], [True])
+        needs_grad = [x.requires_grad for x in inputs] + [False] * len(buffers)
+        leaves = [result] if isinstance(result, Tensor) else trees.leaves(result)
+        if len(self.positions) == 1:
+            node = leaves[self.positions[0]]
+            node.sequence_number = inplace.next_sequence_number()  # it is made after its inputs
+        else:
+            node = TensorTuple([leaves[i] for i in self.positions])
+        _link(node, self, inputs + buffers, needs_grad)
         return result
 
     def gradient(self, grad: Any, node: Tensor) -> Gradients:
-        seeds = grad if isinstance(grad, Bundle) else {0: grad}
+        out_grads = {i: x for i, x in enumerate(as_tuple(grad)) if x is not None}
         wanted = tuple(needed(node)[: len(self.owners)])
-        if writes.followed:
-            writes.check_current("backward", node.inputs)
+        if inplace.stale_views:
+            inplace.check_current("backward", node.inputs)
         if mode.grad or mode.every_op or not self.is_pure:
-            grads = self._pull_back(node.inputs, seeds, wanted)
+            grads = self._differentiate(node.inputs, out_grads, wanted)
         else:
-            grads = self._replay(node.inputs, seeds, wanted)
+            grads = self._replay(node.inputs, out_grads, wanted)
         return [*grads, *[None] * len(self.buffers)]
 
-    def _replay(self, inputs: Sequence[Tensor], seeds: dict[int, Tensor], wanted: Any) -> Any:
-        arguments = [*inputs, *seeds.values()]
-        replays = self.replays.setdefault((wanted, tuple(seeds)), [])
+    def _replay(self, inputs: Sequence[Tensor], out_grads: dict[int, Tensor], wanted: Any) -> Any:
+        arguments = [*inputs, *out_grads.values()]
+        replays = self.replays.setdefault((wanted, tuple(out_grads)), [])
         for replay in replays:
             if (grads := replay.run(arguments)) is not DECLINED:
                 return grads
         if len(replays) == MAX_LAYOUTS:
-            return self._pull_back(inputs, seeds, wanted)
+            return self._differentiate(inputs, out_grads, wanted)
         own = [x.detach() for x in arguments]  # two arguments may be one tensor now, and not later
         recording = Recording(inputs[0].device, own)
-        given = dict(zip(seeds, own[len(inputs) :], strict=True))
-        grads = recording.run(lambda: self._pull_back(own[: len(inputs)], given, wanted))
+        given = dict(zip(out_grads, own[len(inputs) :], strict=True))
+        grads = recording.run(lambda: self._differentiate(own[: len(inputs)], given, wanted))
         recording.result = [recording.describe(grad) for grad in grads]
         if recording.refusal is None:
             replays.append(Replay(recording))
         return grads
 
-    def _pull_back(
-        self, inputs: Sequence[Tensor], seeds: dict[int, Tensor], wanted: Sequence[bool]
+    def _differentiate(
+        self, inputs: Sequence[Tensor], out_grads: dict[int, Tensor], wanted: Sequence[bool]
     ) -> list[Tensor | None]:
-        outside = [
-            _link(x.detach(), Depends(), [x], [x.requires_grad]) for x in inputs[: len(wanted)]
-        ]
-        for x, source in zip(outside, inputs, strict=False):
-            x.requires_grad = source.requires_grad
+        """Build the function's graph again on the buffers, and run the backward pass through it."""
+        outside = []
+        for source in inputs[: len(wanted)]:
+            outside.append(_link(source.detach(), Depends(), [source], [source.requires_grad]))
+            outside[-1].requires_grad = source.requires_grad
         buffers = dict(zip(self.buffers, inputs[len(wanted) :], strict=True))
-        tensors = outside.copy()
-        on_the_way = {x for x, want in zip(outside, wanted, strict=True) if want}
-        for ref, op, numbers, tracked, saved in self.nodes:
-            x = View(ref)(buffers[ref.buffer])
-            if op is not None:
-                _link(x, op, [tensors[i] for i in numbers], tracked)
-                x.saved = View(saved)(buffers[saved.buffer])._array if type(saved) is Ref else saved
-                if not on_the_way.isdisjoint(x.inputs):
-                    on_the_way.add(x)
-            tensors.append(x)
-        outputs = [tensors[self.outputs[number]] for number in seeds]
-        root = root_above(outputs, [*seeds.values()])
-        with Using(wanted=on_the_way):
-            grads = dict.fromkeys(outside)
-            for x, grad in backpropagate([root, *reversed(tensors)], root):
-                if x in grads:
-                    grads[x] = grad
-        return list(grads.values())
+        nodes = outside.copy()
+        for node in self.nodes:
+            nodes.append(_rebuild(node, nodes, buffers))
+        outputs = [nodes[self.outputs[i]] for i in out_grads]
+        grads = vjp(outputs, list(out_grads.values()), list(compress(outside, wanted)))
+        return [grads.get(x) for x in outside]
 
     def __repr__(self) -> str:
         return f"Replayed({len(self.nodes)} nodes)"
+
+
+def _rebuild(node: Node, earlier: list[Tensor], buffers: dict[int, Tensor]) -> Tensor:
+    inputs = [earlier[i] for i in node.inputs]
+    if isinstance(node.op, TupleGetItem):
+        return inputs[0].outputs[node.op.index]
+    views = [View(ref)(buffers[ref.buffer]) for ref in node.outputs]
+    x = TensorTuple(views) if node.is_tuple else views[0]
+    x._op_state = node.op_state
+    return x if node.op is None else _link(x, node.op, inputs, node.needs_input_grad)
 
 
 def is_differentiable(recording: Recording, x: Any) -> bool:
@@ -197,21 +177,16 @@ def _are_alike(outputs: list[Tensor], outside: list[Tensor], inside: list[Tensor
 
 def _graph_of(recording: Recording, outputs: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """The tensors from outside that the outputs were computed from, and the rest, oldest first."""
-    found, unvisited = dict.fromkeys(outputs), outputs.copy()
-    while unvisited:
-        node = unvisited.pop()
-        if not recording.is_from_outside(node):
-            versions.rewind(node)
-            new = [x for x in dict.fromkeys(node.inputs) if x not in found]
-            found.update(dict.fromkeys(new))
-            unvisited += new
+    nodes = youngest_first(*outputs, since=recording.start)
+    used = [x for node in nodes if not recording.is_from_outside(node) for x in node.inputs]
+    found = dict.fromkeys([*outputs, *used])
     outside = [x for x in found if recording.is_from_outside(x)]
     return outside, sorted(found.keys() - set(outside), key=lambda x: x.sequence_number)
 
 
 def _describe(recording: Recording, x: Tensor, number: dict[Tensor, int]) -> Node:
-    saved = x.saved
-    if isinstance(x.op, KernelOp) and saved is not None:
-        saved = recording.ref(saved)
+    outputs = tuple(recording.ref(y._array) for y in x.outputs)
+    if not x.requires_grad:  # a constant, whatever it was computed from
+        return Node(outputs, False, None, (), (), None)
     inputs = tuple(number[y] for y in x.inputs)
-    return Node(recording.ref(x._array), x.op, inputs, x.needs_input_grad, saved if x.op else None)
+    return Node(outputs, isinstance(x, TensorTuple), x.op, inputs, x.needs_input_grad, x._op_state)

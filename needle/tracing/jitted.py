@@ -13,8 +13,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from needle.autograd import Tensor
 from needle.autograd.grad_state import GradState
+from needle.autograd.interop import unwrapped
 from needle.autograd.modes import mode
-from needle.autograd.operands import unwrapped
 from needle.backend import Device, devices
 from needle.backend_cpu import native
 from needle.tracing import audit, origins

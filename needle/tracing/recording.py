@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from needle.autograd import Tensor, TensorOp, writes
+from needle.autograd import Tensor, TensorOp, inplace
 from needle.autograd.grad_state import EMPTY, GradState, history
 from needle.autograd.listener import Field, Rule
 from needle.autograd.mirrors import linked
 from needle.autograd.modes import listening, mode
+from needle.autograd.tuples import as_tuple
 from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel, Storage
@@ -31,16 +32,17 @@ _FLAGS = "requires_grad", "retains_grad"  # which a call may set on its argument
 QUIETLY = ""  # a reason not to replay that is no fault of the function's, and gets no warning
 
 
-def _call_again(device: Device, function: Kernel, out: Array, *arrays: Array) -> None:
-    """What `device.call` does, into the array that a replay has set aside."""
-    values = as_host_array(function(*map(device.download, arrays)))
-    if (values.shape, values.dtype) != (out.shape, out.dtype):
+def _call_again(device: Device, function: Kernel, count: int, *arrays: Array) -> None:
+    """What `device.call` does, into the first `count` arrays, which a replay has set aside."""
+    outputs, inputs = arrays[:count], arrays[count:]
+    result = function(*map(device.download, inputs))
+    results = [as_host_array(x) for x in (result if isinstance(result, tuple) else [result])]
+    if [(x.shape, x.dtype) for x in results] != [(x.shape, x.dtype) for x in outputs]:
         name = type(getattr(function, "__self__", function)).__name__
-        raise RuntimeError(
-            f"jit: {name} gave {out.dtype} {out.shape} when it was recorded, and now gives "
-            f"{values.dtype} {values.shape}"
-        )
-    device.storage.upload(out, values)
+        before, now = (", ".join(f"{x.dtype} {x.shape}" for x in xs) for xs in (outputs, results))
+        raise RuntimeError(f"jit: {name} gave {before} when it was recorded, and now gives {now}")
+    for out, values in zip(outputs, results, strict=True):
+        device.storage.upload(out, values)
 
 
 class Recording(Trace):
@@ -48,9 +50,9 @@ class Recording(Trace):
 
     def __init__(self, device: Device, arguments: Sequence[Tensor]) -> None:
         super().__init__(device)
-        self.start, self._last_step = writes.next_sequence_number(), history.last_step
+        self.start, self._last_step = inplace.next_sequence_number(), history.last_step
         self.refusal: str | None = None  # why it cannot be replayed
-        self.ran_backward = self.stepped = self.followed_writes = self.in_callback = False
+        self.ran_backward = self.stepped = self.rebased = self.in_callback = False
         self.inputs: list[Input] = []
         self.borrowed = Borrowed()
         self.effects: list[Effect] = []
@@ -120,19 +122,20 @@ class Recording(Trace):
         if meets_graph and any(map(self.is_from_outside, inputs)):
             self.refuse(_OUTSIDE_GRAPH)
 
-    def computed(self, op: TensorOp, inputs: Sequence[Tensor], node: Tensor) -> None:
+    def computed(self, op: TensorOp, inputs: Sequence[Tensor], result: Any) -> None:
         if self.refusal is None and not self.in_callback:
             older = (x for x in inputs if self.is_from_outside(x))
             self.borrowed.op_ended(self.find(x._array, x.device.storage)[0] for x in older)
-        source = inputs[0].device if inputs else node.device
-        if source is not node.device and not source.on_host and not self.in_callback:
+        target = as_tuple(result)[0].device
+        source = inputs[0].device if inputs else target
+        if source is not target and not source.on_host and not self.in_callback:
             self.refuse(f"it copies a tensor from {source}; do that to what it returns")
 
     def touching(self, tensor: Tensor, field: Field) -> None:
         if self.in_callback:
             return
         if field == "op":
-            self.followed_writes = True
+            self.rebased = True
             if not (self._is_allocated(tensor) or tensor._detached_at > self.start):
                 self.refuse(
                     "it makes a tensor from outside part of its graph, by a change in place"
@@ -166,7 +169,7 @@ class Recording(Trace):
                 self._left_to_callback.add(tensor)
 
     def wrap_rule(self, rule: Rule) -> Rule:
-        def heard(grad: Tensor, node: Tensor) -> Sequence[Any]:
+        def heard(grad: Any, node: Tensor) -> Any:
             if self.is_from_outside(node):
                 self.refuse(_OUTSIDE_GRAPH)
             return rule(grad, node)
@@ -211,18 +214,20 @@ class Recording(Trace):
         else:
             self.device = device
 
-    def _hear_callback(self, call: Kernel, function: Kernel, *arrays: Array) -> Array:
+    def _hear_callback(self, call: Kernel, function: Kernel, *arrays: Array) -> Any:
         """This is Python that a replay will run too, and that may therefore do anything."""
         self.borrowed.using_op(getattr(function, "__self__", None))
         self.in_callback = True
         try:
-            out: Array = call(function, *arrays)
+            result = call(function, *arrays)
         finally:
             self.in_callback = False
-        self.add_buffer(out)
-        again = partial(_call_again, self.device, function)
-        self.calls.append(Call("call", (again, *map(self.operand, (out, *arrays)))))
-        return out
+        for out in (outputs := as_tuple(result)):
+            self.add_buffer(out)
+        again = partial(_call_again, self.device, function, len(outputs))
+        operands = map(self.operand, (*outputs, *arrays))
+        self.calls.append(Call("call", (again, len(outputs), *operands)))
+        return result
 
     # Buffers
 

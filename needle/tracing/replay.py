@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from itertools import starmap
 from typing import Any
 
-from needle.autograd import Tensor, writes
+from needle.autograd import Tensor, inplace
 from needle.autograd.grad_state import GradState, history
 from needle.autograd.modes import mode
 from needle.autograd.primitives import error_node
@@ -84,9 +84,9 @@ class Replay(Compiled):
         visible = [*descriptions(self.result), *(effect.value for effect in self.effects)]
         super().__init__(recording, inputs, [ref for value in visible for ref in _refs(value)])
 
-        self.counter = writes.VersionCounter()
+        self.counter = inplace.VersionCounter()
         for buffer in self.written & recording.fixed.keys():
-            writes.share_counter(recording.fixed[buffer], self.device, self.counter, self)
+            inplace.share_counter(recording.fixed[buffer], self.device, self.counter, self)
         self.written_inputs = [self.slots[b] for b in inputs if b in self.written]
 
     def run(self, arguments: Sequence[Any], batches: tuple[Array, ...] | None = None) -> Any:
@@ -95,9 +95,9 @@ class Replay(Compiled):
 
         `batches` are given in a steady state, where the last run's constant effects still stand.
         """
-        if writes.followed:
+        if inplace.stale_views:
             tensors = [x for x in (*arguments, *self.known) if isinstance(x, Tensor)]
-            writes.check_current("jit", tensors)
+            inplace.check_current("jit", tensors)
         arrays = self.fixed + (_arrays(self.given, arguments) if batches is None else batches)
         if self.others:
             arrays += _arrays(self.others, arguments)
@@ -128,7 +128,7 @@ class Replay(Compiled):
     def _date_writes(self, arrays: Sequence[Array]) -> None:
         self.counter.bump()
         for slot in self.written_inputs:
-            writes.note_write(arrays[slot], self.device)
+            inplace.note_write(arrays[slot], self.device)
 
     def _apply_effects(
         self, arrays: Sequence[Array], arguments: Sequence[Any], is_steady: bool
@@ -142,7 +142,7 @@ class Replay(Compiled):
         for owner, field, value in self.effects:
             value = self._make(value, arrays, arguments)
             if field == "_array":
-                writes.note_write(value, self.device)
+                inplace.note_write(value, self.device)
             if isinstance(target := tensor_of(owner, arguments), Tensor):  # and not an array
                 setattr(target, field, value)
 
@@ -159,11 +159,10 @@ class Replay(Compiled):
             return value
         if type(value) is MadeGrad:
             grad = self._make(value.grad, arrays, arguments)
-            time = (
-                0 if value.interrupted else writes.next_sequence_number()
-            )  # so, before the last step or after
+            # An interrupted gradient dates from before the last step.
+            time = 0 if value.interrupted else inplace.next_sequence_number()
             if value.modified:
-                writes.note_write(grad._array, grad.device)
+                inplace.note_write(grad._array, grad.device)
             return GradState(grad, time, value.consumers, value.mixed)
         if type(value) is Given:
             source = tensor_of(value.owner, arguments)

@@ -356,7 +356,7 @@ def test_an_op_that_stores_its_slope_can_be_used_twice():
 
 def test_a_built_in_op_computes_on_numpy_arrays_too():
     x = leaf([[1, 2], [3, 4]])
-    for y in x @ x, x.sum(0), x[1], nn.SoftmaxLoss("none")(x, [0, 1]):
+    for y in x @ x, x.sum(0), x[1], x[[1, 0]], x.softmax():
         close(y.op.compute(*(a.numpy() for a in y.inputs)), y)
         assert y.op.gradient_as_tuple(ndl.ones_like(y), y)[0].shape == x.shape
 

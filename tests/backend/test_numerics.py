@@ -134,9 +134,9 @@ def test_a_padding_row_can_be_normalized(differentiate):
     def standardised(x):
         return (x - x.mean(1, True)) / (x.std(1, keepdim=True) + 0.5) * [1, 2, 3]
 
-    _, slope, derivative_by_result = differentiate(standardised, [[0, 0, 0], [1, 2, 4]])
+    _, slope, curvature = differentiate(standardised, [[0, 0, 0], [1, 2, 4]])
     close(slope[0], [-2, 0, 2])
-    assert np.isfinite(as_numpy(derivative_by_result)).all()
+    assert np.isfinite(as_numpy(curvature)).all()
 
 
 @pytest.mark.parametrize(
@@ -161,21 +161,19 @@ def test_spreads_of_integers_of_one_value_and_of_none():
 
 
 def test_a_fully_masked_row_sends_no_gradient_through_logsumexp(differentiate):
-    value, slope, derivative_by_result = differentiate(
-        lambda x: x.logsumexp(1), [[-np.inf] * 2, [0, 0]]
-    )
+    value, slope, curvature = differentiate(lambda x: x.logsumexp(1), [[-np.inf] * 2, [0, 0]])
     close(value, [-np.inf, np.log(2)])
     close(slope, [[0, 0], [0.5, 0.5]])
-    close(derivative_by_result, np.zeros((2, 2)))
+    close(curvature, np.zeros((2, 2)))
 
 
 def test_an_infinite_logit_costs_nothing_if_it_is_right(differentiate):
     loss, targets = nn.BCEWithLogitsLoss(reduction="none"), ndl.tensor([0.0, 1, 1, 0, 0])
     logits = [-np.inf, np.inf, -np.inf, np.inf, np.nan]
-    value, slope, derivative_by_result = differentiate(lambda z: loss(z, targets), logits)
+    value, slope, curvature = differentiate(lambda z: loss(z, targets), logits)
     close(value, [0, 0, np.inf, np.inf, np.nan])
     close(slope, [0, 0, -1, 1, np.nan])
-    close(derivative_by_result, [0, 0, 0, 0, np.nan])
+    close(curvature, [0, 0, 0, 0, np.nan])
 
 
 def test_a_confident_logit_keeps_its_small_loss():

@@ -145,7 +145,7 @@ def test_programs_with_corrupted_descriptions():
             Product(c, a, b, stored=False, descent=Descent(weights, rate)),
             Product(c, a, b, (map_("exp", second, first), map_("add", c, second, 1)), stored=False),
             Chain((map_("negate", first, c), map_("copy", c, first))),
-            Callback(np.copyto, weights, (c,)),
+            Callback(np.copyto, (weights,), (c,)),
             Call("reduce", ("sum", sums, weights)),
         ],
     ]
@@ -202,7 +202,7 @@ def test_an_interrupt_stops_a_program_only_before_it_writes_to_outside_memory(wr
     (w, out, counter, signal_number), buffers = described(eye, eye.copy(), count, count)
     # interrupt_main only marks the signal as pending. It is written in C, so no Python code runs
     # during the replay, and nothing but the replay's own check can notice the signal.
-    ctrl_c = Callback(_thread.interrupt_main, signal_number, ())
+    ctrl_c = Callback(_thread.interrupt_main, (signal_number,), ())
     bump = Chain((map_("add", counter, counter, 1),))
     steps = [*[bump] * writes_first, *[Product(out, w, w)] * 200, bump]
     program = native.plan(buffers, [ctrl_c, *steps])
@@ -219,7 +219,7 @@ def test_an_interrupt_stops_a_program_only_before_it_writes_to_outside_memory(wr
 def test_calls_keep_no_references():
     dtype, x = np.dtype("f", metadata={}), np.ones(4, F)
     (ref,), buffers = described(x)
-    program = native.plan(buffers, [Callback(len, ref._replace(dtype=dtype), ())])
+    program = native.plan(buffers, [Callback(len, (ref._replace(dtype=dtype),), ())])
     before = sys.getrefcount(dtype), sys.getrefcount(x)
     for _ in range(10):
         native.map("add", native.empty((4,), dtype), x, x)

@@ -44,7 +44,7 @@ def test_a_product_waits_for_its_update():
 
 
 def test_nothing_moves_past_a_use_of_its_buffers_or_a_check():
-    python, check = Call("call", (print, ref(7))), Call("gather", (ref(6), ref(7)))
+    python, check = Call("call", (print, 1, ref(7))), Call("gather", (ref(6), ref(7)))
     for between in matmul(0, 5, 5), matmul(6, 3, 5), python, check:
         assert len(fuse.fuse([matmul(3, 0, 1), between, map_("relu", 4, 3)])) == 3
 
@@ -73,8 +73,8 @@ def test_each_group_becomes_its_kind_of_step():
     assert fuse.as_step([exp]) == Chain((exp,))
     assert fuse.as_step([total]) is total
     assert fuse.as_step([matmul(2, 0, 1)]) == Product(ref(2), ref(0), ref(1))
-    callback = fuse.as_step([Call("call", (print, ref(1), ref(0)))])
-    assert callback == Callback(print, ref(1), (ref(0),)) and callback.name == "call"
+    callback = fuse.as_step([Call("call", (print, 1, ref(1), ref(0)))])
+    assert callback == Callback(print, (ref(1),), (ref(0),)) and callback.name == "call"
 
 
 def test_a_product_is_stored_unless_its_maps_read_it_from_a_tile():
@@ -130,7 +130,7 @@ def test_costly_work_is_done_once_and_cheap_work_again():
 
 @pytest.mark.parametrize(
     "between",
-    [map_("sin", 0, 0), map_("sin", 1, 1), Call("call", (print, ref(7))), map_("sin", 2, 0)],
+    [map_("sin", 0, 0), map_("sin", 1, 1), Call("call", (print, 1, ref(7))), map_("sin", 2, 0)],
 )
 def test_work_is_done_again_if_its_input_or_a_result_may_have_changed(between):
     calls = [map_("exp", 1, 0), between, map_("exp", 2, 0)]

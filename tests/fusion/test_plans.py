@@ -286,7 +286,7 @@ def test_a_users_composite_may_draw_random_numbers(backend, planning):
     identical(x.grad, y)
 
 
-@pytest.mark.parametrize("method", ["gradient", "pull_back", "__call__"])
+@pytest.mark.parametrize("method", ["gradient", "__call__"])
 def test_a_users_composite_cannot_replace_its_gradient(method):
     mixin = type("Mixin", (), {method: lambda *args: None})
     with pytest.raises(TypeError, match=f"overrides {method}.*TensorOp"):

@@ -85,11 +85,11 @@ def test_first_and_second_derivatives(case):
         curvature = ndl.grad(lambda xs, u=u, gradient=gradient: along(u, gradient(xs)))
         step = numdifftools.MaxStepGenerator(base_step=1e-3, num_steps=3)
         slope = numdifftools.Gradient(reference, step=step)([0, 0])[0]
-        derivative_by_result = numdifftools.Hessian(reference, step=step)([0, 0])[0, 1]
+        second_difference = numdifftools.Hessian(reference, step=step)([0, 0])[0, 1]
         for device in BACKENDS:
             where, inputs = f"{case.op} on {device}, {shapes}", [placed(a, device) for a in arrays]
             close(along(u, gradient(inputs)), slope, 1e-7, where)
-            close(along(v, curvature(inputs)), derivative_by_result, 1e-5, where)
+            close(along(v, curvature(inputs)), second_difference, 1e-5, where)
 
 
 @pytest.mark.parametrize(

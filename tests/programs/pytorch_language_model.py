@@ -13,7 +13,7 @@ rng = np.random.default_rng(0)
 TEXT, CONTEXT, WIDTH = b"the rain in spain stays mainly in the plain. " * 2, 8, 16
 
 
-class Unfold(Dataset[tuple]):
+class Windows(Dataset[tuple]):
     def __len__(self):
         return len(TEXT) - CONTEXT
 
@@ -53,7 +53,7 @@ def start():
 
 
 def train(model, optimizer):
-    for step, (codes, targets) in enumerate(DataLoader(Unfold(), batch_size=8)):
+    for step, (codes, targets) in enumerate(DataLoader(Windows(), batch_size=8)):
         loss = F.cross_entropy(model(codes).view(-1, 128), targets.view(-1))
         loss.backward()
         if step % 2:

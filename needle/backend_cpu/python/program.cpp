@@ -200,7 +200,7 @@ class Program::Planner {
       const View view = read_stored(ref, written, read_);
       result.operands.emplace_back(view, py::getattr(ref, "dtype"));
     };
-    add(py::getattr(record, "out"), true);
+    for (py::handle ref : tuple_field(record, "outputs")) add(ref, true);
     for (py::handle ref : tuple_field(record, "inputs")) add(ref, false);
     return result;
   }

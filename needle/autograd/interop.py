@@ -1,23 +1,22 @@
-"""Keeps a gradient from being lost unseen, when numpy or Python converts a tensor unasked.
+"""How values pass between tensors and numpy or Python, with no gradient lost unseen.
 
-`numpy()`, `item()` and `detach()` say that the graph is to stay behind, and never come here.
+`numpy()`, `item()` and `detach()` say that the graph is to stay behind. An implicit conversion, as
+in `np.asarray(x)` or `math.sin(x)`, does not, and is checked here.
 """
-
-from __future__ import annotations
 
 import dis
 import sys
 import warnings
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd.modes import mode
-
-if TYPE_CHECKING:
-    from needle.autograd.tensor import Tensor
+from needle.autograd.tensor import Tensor
+from needle.backend import Array, HostArray
+from needle.utils import trees
 
 _PERCENT = next(bytes([x.opcode, x.arg or 0]) for x in dis.Bytecode("a % b") if x.argrepr == "%")
 
@@ -67,3 +66,40 @@ def _warn(message: str) -> None:
 def _is_formatting(caller: FrameType | None) -> bool:
     """`"%f" % x` asks for a float just as `math` does. Only the caller's instruction differs."""
     return caller is not None and caller.f_code.co_code.startswith(_PERCENT, caller.f_lasti)
+
+
+def array_for(call: str, x: Tensor) -> Array:
+    """The one way out for values. `call` says who asks, should a listener object."""
+    for listener in mode.listeners:
+        listener.leaving_ops(call)
+    return x._array
+
+
+def values_for(call: str, x: Tensor) -> HostArray:
+    """The values of `x`, in a numpy array that is only to be read."""
+    return x.device.storage.download(array_for(call, x))
+
+
+def value_for(call: str, x: Tensor) -> Any:
+    """The one value of `x`, as a Python number."""
+    if x._array.size != 1:
+        raise ValueError(f"{call} needs a tensor of one element, not of shape {x.shape}")
+    return values_for(call, x).item()
+
+
+class Proxy:
+    """Stands for a numpy array or scalar, whose values are in a tensor: see ops/array_proxy.py."""
+
+    tensor: Tensor
+
+    def __init__(self, tensor: Tensor) -> None:
+        vars(self)["tensor"] = tensor
+
+
+def unwrapped(tree: Any) -> Any:
+    """`tree` with each proxy's tensor in its place. If it has none, it is returned as it is."""
+    if isinstance(tree, Proxy):
+        return tree.tensor
+    if not any(isinstance(x, Proxy) for x in trees.leaves(tree)):
+        return tree
+    return trees.map_leaves(unwrapped, tree)
