@@ -67,9 +67,8 @@ MAPS: dict[str, Callable[..., Any]] = {
     "match": lambda x, a, b: np.where(a == b, x, 0),
     "where": np.where,
     "descend": lambda x, slope, rate: x - rate * slope,
-    "decay": lambda moment, x, keep, take: _flushed(keep * moment + take * x),
-    "decay_square": lambda moment, x, keep, take: _flushed(keep * moment + take * x * x),
-    "unbias": lambda x, t, beta1, beta2: x * np.sqrt(1 - beta2**t) / (1 - beta1**t),
+    "moving_average": lambda moment, x, keep, take: _flushed(keep * moment + take * x),
+    "moving_square": lambda moment, x, keep, take: _flushed(keep * moment + take * x * x),
     "adam": lambda x, mean, square, rate, eps: x - rate * (mean / (np.sqrt(square) + eps)),
 }
 

@@ -57,8 +57,8 @@ class Plan:
                 return routine(device, arrays)
             compiled = self.compile(routine, device, arrays)
         buffers = (*compiled.fixed, *arrays, *starmap(device.empty, compiled.allocations))
-        ran = compiled.program(buffers, None)
-        assert ran, "the layouts are those of the plan, and what it writes overlaps nothing"
+        if not compiled.program(buffers, None):  # an array that it writes overlaps another
+            return routine(device, arrays)
         return [ref and compiled.view(ref, buffers) for ref in self.results]
 
 

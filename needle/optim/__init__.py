@@ -1,7 +1,7 @@
 """Optimizers and learning-rate schedules."""
 
 from needle.optim import lr_scheduler
-from needle.optim.adaptive import Adadelta, RMSprop
+from needle.optim.adam import Adam, AdamW
 from needle.optim.lbfgs import LBFGS
 from needle.optim.lr_scheduler import (
     CosineAnnealingLR,
@@ -14,7 +14,8 @@ from needle.optim.lr_scheduler import (
     StepLR,
 )
 from needle.optim.optimizer import Optimizer, clip_grad_norm
-from needle.optim.rules import SGD, Adam, AdamW
+from needle.optim.rmsprop import Adadelta, RMSprop
+from needle.optim.sgd import SGD
 
 __all__ = [
     "LBFGS", "SGD", "Adadelta", "Adam", "AdamW", "CosineAnnealingLR", "ExponentialLR",

@@ -50,7 +50,7 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
-class Dial:
+class DeviceScalar:
     """A number that kernels read from a tensor, so that changing it changes no kernel call."""
 
     source: Tensor | None = None  # the program's own tensor, if it gave one
@@ -67,7 +67,7 @@ class Dial:
             self._tensors[device] = full((), self._value, dtype=float64, device=device)
         return self._tensors[device]
 
-    def turn_to(self, value: float) -> None:
+    def set(self, value: float) -> None:
         self._value, self.is_zero = value, value == 0
         for x in self._tensors.values():
             Write("copy", value)(x)
@@ -76,24 +76,24 @@ class Dial:
 class Group(MutableMapping[str, Any]):
     """A dict of "params" and their settings.
 
-    Schedules change the rate, the momentum and beta1 at every step, so rules read those from dials.
+    Schedules change lr, the momentum and beta1 at every step, so those are also device scalars.
     A learning rate that is given as a tensor follows that tensor's changes in place.
     """
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self.entries: dict[str, Any] = dict.fromkeys(entries)
         self._scheduled: dict[str, Any] = {}  # kept apart, so that `entries` stays as it is
-        self.rate, self.momentum = Dial(), Dial()
-        self.beta1, self.one_minus_beta1, self.beta2 = Dial(), Dial(), 0.0
+        self.lr, self.momentum = DeviceScalar(), DeviceScalar()
+        self.beta1, self.beta2 = DeviceScalar(), 0.0
         self.update(entries)
         for device in {p.device for p in self["params"]}:
-            for dial in self.rate, self.momentum, self.beta1, self.one_minus_beta1:
-                dial.on(device)
+            for scalar in self.lr, self.momentum, self.beta1:
+                scalar.on(device)
 
     def __getitem__(self, name: str) -> Any:
         if name in _SCHEDULED and name in self.entries:
-            if name == "lr" and self.rate.source is not None:
-                return float(self.rate.source)
+            if name == "lr" and self.lr.source is not None:
+                return float(self.lr.source)
             return self._scheduled[name]
         return self.entries[name]
 
@@ -107,14 +107,13 @@ class Group(MutableMapping[str, Any]):
         else:
             self.entries[name] = value
         if name == "lr":
-            self.rate.source = source
-            self.rate.turn_to(value)
+            self.lr.source = source
+            self.lr.set(value)
         elif name == "momentum":
-            self.momentum.turn_to(value)
+            self.momentum.set(value)
         elif name == "betas":
             beta1, self.beta2 = value
-            self.beta1.turn_to(beta1)
-            self.one_minus_beta1.turn_to(1 - beta1)
+            self.beta1.set(beta1)
 
     def __delitem__(self, name: str) -> None:
         del self.entries[name]
@@ -131,8 +130,8 @@ class Group(MutableMapping[str, Any]):
 
 def set_lr(group: MutableMapping[str, Any], lr: float) -> None:
     """As a schedule does: a learning rate that is a tensor changes in place."""
-    if isinstance(group, Group) and group.rate.source is not None:
-        Write("copy", _checked("lr", lr))(group.rate.source)
+    if isinstance(group, Group) and group.lr.source is not None:
+        Write("copy", _checked("lr", lr))(group.lr.source)
     else:
         group["lr"] = lr
 

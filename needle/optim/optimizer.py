@@ -107,6 +107,13 @@ class Optimizer:
                 state[name] = x.to(p.device)
         return state
 
+    def _buffer(self, p: Tensor, name: str) -> Tensor:
+        """One of those tensors. It starts as zeros if its setting was switched on later."""
+        state = self.state_beside(p)
+        if name not in state:
+            state[name] = zeros_like(p)
+        return state[name]
+
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
         """Change one parameter in place. This runs under `no_grad`."""
         raise NotImplementedError

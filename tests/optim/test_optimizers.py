@@ -212,7 +212,7 @@ def test_one_recording_serves_a_whole_schedule(rule, schedule, backend):
 def test_a_rule_of_ones_own_may_read_a_setting_that_the_schedule_leaves_alone(replaying):
     class Damped(optim.Optimizer):
         def update(self, p, grad, group):
-            p -= group.rate.on(p.device) * group["momentum"] * grad
+            p -= group.lr.on(p.device) * group["momentum"] * grad
 
     w = leaf(1)
     optimizer = Damped([w], {"lr": 1, "momentum": 0.5})

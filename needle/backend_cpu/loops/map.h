@@ -113,16 +113,14 @@ constexpr MapOp kMapOps[] = {
     op<3, numbers>("match", []<class V>(V x, V a, V b) { return a == b ? x : V{}; }),
     op<3, numbers>("where", [](auto condition, auto a, auto b) { return condition != 0 ? a : b; }),
     op<3, floats, 2>("descend", [](auto x, auto slope, auto rate) { return fma(-rate, slope, x); }),
-    op<4, floats, 2>("decay", [](auto moment, auto x, auto keep,
-                                 auto take) { return flushed(fma(keep, moment, take * x)); }),
-    op<4, floats, 2>("decay_square",
+    op<4, floats, 2>("moving_average",
+                     [](auto moment, auto x, auto keep, auto take) {
+                       return flushed(fma(keep, moment, take * x));
+                     }),
+    op<4, floats, 2>("moving_square",
                      [](auto moment, auto x, auto keep, auto take) {
                        return flushed(fma(keep, moment, take * x * x));
                      }),
-    op<4, floats>("unbias",
-                  [](auto x, auto t, auto beta1, auto beta2) {
-                    return x * sqrt(1 - power(beta2, t)) / (1 - power(beta1, t));
-                  }),
     op<5, floats, 2>("adam", [](auto x, auto mean, auto square, auto rate,
                                 auto eps) { return fma(-rate, mean / (sqrt(square) + eps), x); }),
     {},

@@ -3,18 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from needle import ops
-from needle.autograd import Tensor, as_tensor
+from needle.autograd import Tensor
+from needle.backend import DType
+from needle.fusion.updates import Symbol, flush, fused, sqrt
 from needle.ops.factories import zeros_like
+from needle.optim.adam import second_moment
 from needle.optim.groups import Group, Setting
-from needle.optim.moves import (
-    average_square_,
-    average_square_beside_eps_,
-    blend_,
-    descend_,
-    plus,
-    scale_and_add_,
-)
 from needle.optim.optimizer import Optimizer
 from needle.utils.arguments import explains_arguments
 
@@ -25,9 +19,38 @@ def _fraction(name: str, value: float) -> float:
     return float(value)
 
 
-def _slope(p: Tensor, grad: Tensor, group: Group) -> Tensor:
-    g = -grad if group["maximize"] else grad
-    return plus(g, group["weight_decay"], p) if group["weight_decay"] else g
+def _direction(p: Any, grad: Any, weight_decay: float, maximize: bool) -> Any:
+    g = -1 * grad if maximize else grad
+    return g + weight_decay * p if weight_decay else g
+
+
+@fused
+def _rmsprop(
+    p: Any, grad: Any, v: Any, mean: Any, b: Any, lr: Any, momentum: Any,
+    alpha: float, eps: float, weight_decay: float, maximize: bool, dtype: DType,
+) -> None:  # fmt: skip
+    g = _direction(p, grad, weight_decay, maximize)
+    v[...] = second_moment(alpha * v + (1 - alpha) * g * g, g, eps, dtype)
+    if mean is not None:
+        mean[...] = flush(alpha * mean + (1 - alpha) * g)
+        v = Symbol("relu", v - mean * mean)  # rounding can take it below 0
+    step = g / (sqrt(v) + eps)
+    if b is not None:
+        b[...] = flush(momentum * b + step)
+        step = b
+    p -= lr * step
+
+
+@fused
+def _adadelta(
+    p: Any, grad: Any, v: Any, u: Any, lr: Any,
+    rho: float, eps: float, weight_decay: float, maximize: bool,
+) -> None:  # fmt: skip
+    g = _direction(p, grad, weight_decay, maximize)
+    v[...] = flush(rho * v + (1 - rho) * g * g)
+    delta = sqrt((u + eps) / (v + eps)) * g
+    u[...] = flush(rho * u + (1 - rho) * delta * delta)
+    p -= lr * delta
 
 
 @explains_arguments
@@ -70,26 +93,13 @@ class RMSprop(Optimizer):
             state["momentum_buffer"] = zeros_like(p)
         return state
 
-    def _kept(self, p: Tensor, name: str) -> Tensor:
-        state = self.state_beside(p)
-        if name not in state:  # its setting was switched on later
-            state[name] = zeros_like(p)
-        return state[name]
-
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        alpha, eps = float(group["alpha"]), group["eps"]
-        g, v = _slope(p, grad, group), self._kept(p, "square_avg")
-        average_square_beside_eps_(v, alpha, g, eps)
-        if group["centered"]:
-            mean = self._kept(p, "grad_avg")
-            blend_(mean, as_tensor(alpha, beside=p), as_tensor(1 - alpha, beside=p), g)
-            v = ops.relu(v - mean * mean)  # rounding can take it below 0
-        step = g / (ops.sqrt(v) + eps)
-        if not group.momentum.is_zero:
-            b = self._kept(p, "momentum_buffer")
-            scale_and_add_(b, group.momentum.on(p.device), step)
-            step = b
-        descend_(p, group.rate.on(p.device), step)
+        v = self._buffer(p, "square_avg")
+        mean = self._buffer(p, "grad_avg") if group["centered"] else None
+        b = None if group.momentum.is_zero else self._buffer(p, "momentum_buffer")
+        lr, momentum = group.lr.on(p.device), group.momentum.on(p.device)
+        settings = float(group["alpha"]), group["eps"], group["weight_decay"]
+        _rmsprop(p, grad, v, mean, b, lr, momentum, *settings, bool(group["maximize"]), p.dtype)
 
 
 @explains_arguments
@@ -122,9 +132,6 @@ class Adadelta(Optimizer):
         return {"square_avg": zeros_like(p), "acc_delta": zeros_like(p)}
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        state, rho, eps = self.state_beside(p), float(group["rho"]), group["eps"]
-        g, v, u = _slope(p, grad, group), state["square_avg"], state["acc_delta"]
-        average_square_(v, rho, g)
-        delta = ops.sqrt((u + eps) / (v + eps)) * g
-        average_square_(u, rho, delta)
-        descend_(p, group.rate.on(p.device), delta)
+        v, u = self._buffer(p, "square_avg"), self._buffer(p, "acc_delta")
+        settings = float(group["rho"]), group["eps"], group["weight_decay"]
+        _adadelta(p, grad, v, u, group.lr.on(p.device), *settings, bool(group["maximize"]))

@@ -1,0 +1,169 @@
+"""Compiles an optimizer's update rule, written as a formula, to a few fused kernels.
+
+The formula runs once, on symbols. Each of its assignments becomes the largest kernels that match
+it, and those write in place, so an update allocates little and makes few passes over memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from needle.autograd import KernelOp, Tensor
+from needle.autograd.inplace import note_write
+from needle.backend import Array, Arrays, Device
+from needle.fusion import plans
+
+MIN_CALLS_TO_PLAN = 3  # a plan costs as much to look up as two small kernels do to call
+
+
+def _operator(kernel: str, reflected: bool = False) -> Callable[[Any, Any], Symbol]:
+    return lambda a, b: Symbol(kernel, b, a) if reflected else Symbol(kernel, a, b)
+
+
+class Symbol:
+    """kernel(*operands), which is computed when an assignment first needs it."""
+
+    slot: int | None = None  # from then on, its place among the update's arrays
+
+    def __init__(self, kernel: str, *operands: Symbol | float) -> None:
+        self.kernel, self.operands = kernel, operands
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__ = _operator("divide")
+    __pow__, __rpow__ = _operator("power"), _operator("power", reflected=True)
+
+
+class Variable(Symbol):
+    """One of the update's tensors. `x[...] = y`, `x += y` and `x -= y` write to it."""
+
+    def __init__(self, update: FusedUpdate, slot: int) -> None:
+        super().__init__("variable")
+        self.update, self.slot = update, slot
+
+    def __setitem__(self, key: Any, value: Symbol) -> None:
+        self.update.emit(value, self.slot)
+
+    def __iadd__(self, other: Any) -> Variable:
+        self[...] = self + other
+        return self
+
+    def __isub__(self, other: Any) -> Variable:
+        self[...] = self - other
+        return self
+
+
+def sqrt(x: Symbol) -> Symbol:
+    return Symbol("sqrt", x)
+
+
+def flush(x: Symbol) -> Symbol:
+    """A moving average, with 0 for its subnormal values, on which some CPUs are very slow."""
+    return Symbol("flush", x)
+
+
+# The formulas of the fused kernels, the largest first. A default is an operand that is left out.
+_KERNELS: list[tuple[str, Callable[..., Symbol]]] = [
+    ("adam", lambda p, m, v, lr, eps: p - lr * (m / (sqrt(v) + eps))),
+    ("moving_square", lambda v, g, keep, take: flush(keep * v + take * g * g)),
+    ("moving_average", lambda m, g, keep, take: flush(keep * m + take * g)),
+    ("moving_average", lambda m, g, keep, take=1.0: flush(keep * m + g)),
+    ("descend", lambda p, g, lr: p - lr * g),
+]
+
+
+def _matches(pattern: Any, x: Any, bound: dict[str, Any]) -> bool:
+    """A pattern with no operands is a placeholder, which `bound` then maps to a part of `x`."""
+    if not pattern.operands:
+        return bound.setdefault(pattern.kernel, x) is x
+    if not isinstance(x, Symbol) or x.slot is not None or x.kernel != pattern.kernel:
+        return False
+    return all(_matches(*pair, bound) for pair in zip(pattern.operands, x.operands, strict=True))
+
+
+def _select_kernel(x: Symbol) -> Symbol:
+    for kernel, formula in _KERNELS:
+        parameters = inspect.signature(formula).parameters
+        bound: dict[str, Any] = {}
+        if _matches(formula(*map(Symbol, parameters)), x, bound):
+            return Symbol(kernel, *(bound.get(name, p.default) for name, p in parameters.items()))
+    return x
+
+
+class FusedUpdate(KernelOp):
+    """Each call is (kernel, the output's slot, operands): an int is a slot, and a float itself."""
+
+    differentiable = False
+
+    def __init__(self, inputs: int) -> None:
+        self.slots = inputs  # and then the temporaries
+        self.calls: list[tuple[str, int, list[float]]] = []
+        self.written: set[int] = set()
+
+    def emit(self, x: Symbol, target: int | None = None) -> int:
+        """Add the calls that compute `x`, into `target` or else a temporary. Return its slot."""
+        if x.slot is not None and target is None:
+            return x.slot
+        call = _select_kernel(x)
+        operands = [self.emit(y) if isinstance(y, Symbol) else float(y) for y in call.operands]
+        if target is None:
+            x.slot = target = self.slots
+            self.slots += 1
+        else:
+            self.written.add(target)
+        self.calls.append((call.kernel, target, operands))
+        return target
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        if len(self.calls) < MIN_CALLS_TO_PLAN:
+            self._run(device, arrays)
+        else:
+            plans.run(self._run, device, arrays, self)
+        for slot in self.written:
+            note_write(arrays[slot], device)
+        return arrays[0]
+
+    def _run(self, device: Device, arrays: Arrays) -> Arrays:
+        slots = list(arrays)
+        for kernel, target, operands in self.calls:
+            values: list[Any] = [slots[x] if type(x) is int else x for x in operands]
+            if target == len(slots):  # either a scalar, or as large as the parameter
+                like = max((x for x in values if type(x) is not float), key=_rank)
+                slots.append(device.empty(like.shape, like.dtype))
+            device.map(kernel, slots[target], *values)
+        return ()
+
+    def __repr__(self) -> str:
+        return f"FusedUpdate({', '.join(kernel for kernel, _, _ in self.calls)})"
+
+
+def _rank(array: Any) -> int:
+    return array.ndim
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(formula: Callable[..., None], *signature: Any) -> FusedUpdate:
+    update = FusedUpdate(signature.count(Tensor))
+    slots = iter(range(update.slots))
+    formula(*(Variable(update, next(slots)) if x is Tensor else x for x in signature))
+    return update
+
+
+def fused(formula: Callable[..., None]) -> Callable[..., None]:
+    """Make an update rule one op. Its arguments are tensors, and settings that can be hashed."""
+
+    @functools.wraps(formula)
+    def update(*arguments: Any) -> None:
+        tensors, signature = [], []
+        for x in arguments:
+            if isinstance(x, Tensor):
+                tensors.append(x)
+                x = Tensor
+            signature.append(x)
+        _compile(formula, *signature)(*tensors)
+
+    return update

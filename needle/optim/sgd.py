@@ -1,0 +1,56 @@
+"""Stochastic gradient descent, as PyTorch defines it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from needle.autograd import Tensor
+from needle.fusion.updates import flush, fused
+from needle.ops.factories import zeros_like
+from needle.optim.groups import Group, Setting
+from needle.optim.optimizer import Optimizer
+from needle.utils.arguments import explains_arguments
+
+
+@fused
+def _sgd(
+    p: Any, g: Any, lr: Any, weight_decay: float, v: Any, momentum: Any, nesterov: bool
+) -> None:
+    if weight_decay:
+        g = g + weight_decay * p
+    if v is not None:
+        v[...] = flush(momentum * v + g)
+        g = g + momentum * v if nesterov else v
+    p -= lr * g
+
+
+@explains_arguments
+class SGD(Optimizer):
+    """g = grad + weight_decay * p;  v = momentum * v + g;  p -= lr * v
+
+    With `nesterov`, p -= lr * (g + momentum * v).
+    """
+
+    momentum, weight_decay, nesterov = Setting(), Setting(), Setting()
+    _made_when_needed = ("momentum_buffer",)
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        *,  # PyTorch has `dampening` here
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        settings = dict(lr=lr, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
+        super().__init__(params, settings)
+
+    def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
+        return {} if group.momentum.is_zero else {"momentum_buffer": zeros_like(p)}
+
+    def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
+        settings, v, momentum = group.entries, None, None
+        if not group.momentum.is_zero:
+            v, momentum = self._buffer(p, "momentum_buffer"), group.momentum.on(p.device)
+        lr = group.lr.on(p.device)
+        _sgd(p, grad, lr, settings["weight_decay"], v, momentum, bool(settings["nesterov"]))
