@@ -24,7 +24,6 @@ WITHOUT: dict[str, Callable[..., Any]] = {
     "simplify.drop_dead_work": lambda run, calls, private: calls,
     "simplify.drop_repeated_work": lambda run, calls, private: calls,
     "fuse.fuse": lambda run, calls: [[call] for call in calls],
-    "ordering.hasten": lambda run, groups: groups,
     "loops.find_loops": lambda run, groups: [stage for x in groups for stage in run([x])],
     "fuse.keep_in_tiles": lambda run, groups, private: run(groups, set()),
     "memory_planning.plan_buffers": lambda run, uses, sizes: run([set().union(*uses)], sizes),

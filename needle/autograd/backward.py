@@ -114,7 +114,9 @@ def backpropagate(
         for x, partial in partials:
             pending[x] = pending[x] + partial if x in pending else partial
         if partials and kept is not None and node not in kept:
-            node.op, node.inputs, node.needs_input_grad, node._op_state = _FREED, (), (), None
+            node.op, node.inputs, node.needs_input_grad = _FREED, (), ()
+            if node._op_state:
+                node._op_state = None
             if type(node) is TensorTuple:
                 node.drop_outputs()
         del partials
@@ -130,12 +132,12 @@ def chain_rule(node: Tensor, grad: Any) -> list[tuple[Tensor, Any]]:
     for listener in mode.listeners:
         rule = listener.wrap_rule(rule)
     partials: Any = rule(grad, node)
-    if not isinstance(partials, (tuple, list)):
+    if isinstance(partials, (Tensor, LazyGradient)):
         partials = (partials,)
 
-    pairs = []
-    for x, is_needed, partial in zip(node.inputs, needed(node), partials, strict=True):
-        if is_needed and partial is not None:
+    pairs, is_needed = [], needed(node)
+    for i, x in enumerate(node.inputs):
+        if is_needed[i] and (partial := partials[i]) is not None:
             if isinstance(partial, Tensor) and partial._array.dtype is not x._array.dtype:
                 partial = partial.to(x.dtype) if x.dtype.kind == "f" else partial  # mixed dtypes
             pairs.append((x, partial))

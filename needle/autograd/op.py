@@ -77,8 +77,10 @@ class TensorOp:
         else:
             result = node = wrap(values, device, kind)
         if is_in_graph:
-            node.op, node.inputs, node._op_state = self, inputs, op_state
+            node.op, node.inputs = self, inputs
             node.requires_grad, node.needs_input_grad = True, needs_input_grad
+            if op_state:
+                node._op_state = op_state
 
         if kind is not Tensor:
             for output in result if type(result) is tuple else (result,):

@@ -141,11 +141,12 @@ class Tensor(Methods):
 
 
 Operand: TypeAlias = Tensor | ArrayLike
+_allocate = object.__new__
 
 
 def wrap(array: Array, device: Device, kind: type[Tensor] = Tensor) -> Tensor:
     """A leaf that shares `array`'s memory, and requires no gradient."""
-    x = object.__new__(kind)
+    x = _allocate(kind)
     x._array, x.device = array, device
     x.sequence_number, x.requires_grad = next_sequence_number(), False
     return x

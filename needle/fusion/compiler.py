@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from needle.backend import Array
 from needle.backend.dtypes import float64
 from needle.backend.steps import Buffer, Call, Loop, Ref, Step
-from needle.fusion import fuse, loops, memory_planning, ordering, simplify
+from needle.fusion import fuse, loops, memory_planning, simplify
 from needle.fusion.layouts import reshape_and_transpose, size
 from needle.fusion.trace import Group, Trace, touched, written
 
@@ -46,7 +46,7 @@ def _optimise(trace: Trace, slots: dict[int, int]) -> tuple[list[Step], int]:
     private = set(range(len(trace.layouts))) - slots.keys()
     calls = simplify.propagate_copies(trace.calls, private, trace)
     calls = simplify.drop_dead_work(simplify.drop_repeated_work(calls, private), private)
-    stages = loops.find_loops(ordering.hasten(fuse.fuse(calls)))
+    stages = loops.find_loops(fuse.fuse(calls))
     users = Counter(buffer for stage in stages for buffer in touched(_calls(stage)))
     own = {buffer for buffer in private if users[buffer] == 1}
 

@@ -146,24 +146,17 @@ def _rank(array: Any) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(formula: Callable[..., None], *signature: Any) -> FusedUpdate:
-    update = FusedUpdate(signature.count(Tensor))
-    slots = iter(range(update.slots))
-    formula(*(Variable(update, next(slots)) if x is Tensor else x for x in signature))
+def _compile(formula: Callable[..., None], inputs: int, **settings: Any) -> FusedUpdate:
+    update = FusedUpdate(inputs)
+    formula(*(Variable(update, slot) for slot in range(inputs)), **settings)
     return update
 
 
 def fused(formula: Callable[..., None]) -> Callable[..., None]:
-    """Make an update rule one op. Its arguments are tensors, and settings that can be hashed."""
+    """Make an update rule one op. It takes tensors by position, and settings by keyword."""
 
     @functools.wraps(formula)
-    def update(*arguments: Any) -> None:
-        tensors, signature = [], []
-        for x in arguments:
-            if isinstance(x, Tensor):
-                tensors.append(x)
-                x = Tensor
-            signature.append(x)
-        _compile(formula, *signature)(*tensors)
+    def update(*tensors: Tensor, **settings: Any) -> None:
+        _compile(formula, len(tensors), **settings)(*tensors)
 
     return update

@@ -182,7 +182,7 @@ class MulScalar(WithScalar):
     kernel = "multiply"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return grad * self.scalar
+        return self(grad)
 
 
 def mul_scalar(a: Operand, scalar: Operand) -> Tensor:
@@ -194,7 +194,7 @@ class DivScalar(WithScalar):
     kernel = "divide"
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        return grad / self.scalar
+        return self(grad)
 
 
 def divide_scalar(a: Operand, scalar: Operand) -> Tensor:

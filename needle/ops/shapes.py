@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -125,6 +126,11 @@ class Permute(KernelOp):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return Permute(inverse(self.axes))(grad)
+
+
+@functools.cache
+def reversing_axes(ndim: int) -> Permute:
+    return Permute(tuple(reversed(range(ndim))))
 
 
 def permute(a: Operand, axes: Axes) -> Tensor:

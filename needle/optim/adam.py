@@ -19,7 +19,7 @@ from needle.utils.arguments import explains_arguments
 @fused
 def _adam(
     p: Any, g: Any, m: Any, v: Any, t: Any, lr: Any, beta1: Any,
-    beta2: float, eps: float, weight_decay: float, decoupled: bool, dtype: DType,
+    *, beta2: float, eps: float, weight_decay: float, decoupled: bool, dtype: DType,
 ) -> None:  # fmt: skip
     # Correcting lr and eps for the bias gives the same step as correcting m and v, with less work.
     t += 1
@@ -78,10 +78,12 @@ class Adam(Optimizer):
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
         state, settings = self.state_beside(p), group.entries
-        m, v, t = state["exp_avg"], state["exp_avg_sq"], state["step"]
-        lr, beta1, beta2 = group.lr.on(p.device), group.beta1.on(p.device), group.beta2
-        eps, decay = settings["eps"], settings["weight_decay"]
-        _adam(p, grad, m, v, t, lr, beta1, beta2, eps, decay, self._decouples_decay, p.dtype)
+        _adam(
+            p, grad, state["exp_avg"], state["exp_avg_sq"], state["step"],
+            group.lr.on(p.device), group.beta1.on(p.device),
+            beta2=group.beta2, eps=settings["eps"], weight_decay=settings["weight_decay"],
+            decoupled=self._decouples_decay, dtype=p.dtype,
+        )  # fmt: skip
 
 
 @explains_arguments

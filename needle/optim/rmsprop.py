@@ -26,16 +26,18 @@ def _direction(p: Any, grad: Any, weight_decay: float, maximize: bool) -> Any:
 
 @fused
 def _rmsprop(
-    p: Any, grad: Any, v: Any, mean: Any, b: Any, lr: Any, momentum: Any,
-    alpha: float, eps: float, weight_decay: float, maximize: bool, dtype: DType,
+    p: Any, grad: Any, lr: Any, momentum: Any, v: Any, *buffers: Any, has_momentum: bool,
+    centered: bool, alpha: float, eps: float, weight_decay: float, maximize: bool, dtype: DType,
 ) -> None:  # fmt: skip
     g = _direction(p, grad, weight_decay, maximize)
     v[...] = second_moment(alpha * v + (1 - alpha) * g * g, g, eps, dtype)
-    if mean is not None:
+    if centered:
+        mean = buffers[0]
         mean[...] = flush(alpha * mean + (1 - alpha) * g)
         v = Symbol("relu", v - mean * mean)  # rounding can take it below 0
     step = g / (sqrt(v) + eps)
-    if b is not None:
+    if has_momentum:
+        b = buffers[-1]
         b[...] = flush(momentum * b + step)
         step = b
     p -= lr * step
@@ -44,13 +46,22 @@ def _rmsprop(
 @fused
 def _adadelta(
     p: Any, grad: Any, v: Any, u: Any, lr: Any,
-    rho: float, eps: float, weight_decay: float, maximize: bool,
+    *, rho: float, eps: float, weight_decay: float, maximize: bool,
 ) -> None:  # fmt: skip
     g = _direction(p, grad, weight_decay, maximize)
     v[...] = flush(rho * v + (1 - rho) * g * g)
     delta = sqrt((u + eps) / (v + eps)) * g
     u[...] = flush(rho * u + (1 - rho) * delta * delta)
     p -= lr * delta
+
+
+def _buffer_names(group: Group) -> list[str]:
+    names = ["square_avg"]
+    if group["centered"]:
+        names.append("grad_avg")
+    if not group.momentum.is_zero:
+        names.append("momentum_buffer")
+    return names
 
 
 @explains_arguments
@@ -86,20 +97,16 @@ class RMSprop(Optimizer):
         super().__init__(params, settings)
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
-        state = {"square_avg": zeros_like(p)}
-        if group["centered"]:
-            state["grad_avg"] = zeros_like(p)
-        if not group.momentum.is_zero:
-            state["momentum_buffer"] = zeros_like(p)
-        return state
+        return {name: zeros_like(p) for name in _buffer_names(group)}
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        v = self._buffer(p, "square_avg")
-        mean = self._buffer(p, "grad_avg") if group["centered"] else None
-        b = None if group.momentum.is_zero else self._buffer(p, "momentum_buffer")
-        lr, momentum = group.lr.on(p.device), group.momentum.on(p.device)
-        settings = float(group["alpha"]), group["eps"], group["weight_decay"]
-        _rmsprop(p, grad, v, mean, b, lr, momentum, *settings, bool(group["maximize"]), p.dtype)
+        buffers = [self._buffer(p, name) for name in _buffer_names(group)]
+        _rmsprop(
+            p, grad, group.lr.on(p.device), group.momentum.on(p.device), *buffers,
+            has_momentum=not group.momentum.is_zero, centered=bool(group["centered"]),
+            alpha=float(group["alpha"]), eps=group["eps"], weight_decay=group["weight_decay"],
+            maximize=bool(group["maximize"]), dtype=p.dtype,
+        )  # fmt: skip
 
 
 @explains_arguments
@@ -133,5 +140,7 @@ class Adadelta(Optimizer):
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
         v, u = self._buffer(p, "square_avg"), self._buffer(p, "acc_delta")
-        settings = float(group["rho"]), group["eps"], group["weight_decay"]
-        _adadelta(p, grad, v, u, group.lr.on(p.device), *settings, bool(group["maximize"]))
+        _adadelta(
+            p, grad, v, u, group.lr.on(p.device), rho=float(group["rho"]), eps=group["eps"],
+            weight_decay=group["weight_decay"], maximize=bool(group["maximize"]),
+        )  # fmt: skip

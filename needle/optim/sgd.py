@@ -13,8 +13,9 @@ from needle.utils.arguments import explains_arguments
 
 @fused
 def _sgd(
-    p: Any, g: Any, lr: Any, weight_decay: float, v: Any, momentum: Any, nesterov: bool
-) -> None:
+    p: Any, g: Any, lr: Any, v: Any = None, momentum: Any = None,
+    *, weight_decay: float, nesterov: bool = False,
+) -> None:  # fmt: skip
     if weight_decay:
         g = g + weight_decay * p
     if v is not None:
@@ -49,8 +50,9 @@ class SGD(Optimizer):
         return {} if group.momentum.is_zero else {"momentum_buffer": zeros_like(p)}
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        settings, v, momentum = group.entries, None, None
-        if not group.momentum.is_zero:
-            v, momentum = self._buffer(p, "momentum_buffer"), group.momentum.on(p.device)
-        lr = group.lr.on(p.device)
-        _sgd(p, grad, lr, settings["weight_decay"], v, momentum, bool(settings["nesterov"]))
+        lr, settings = group.lr.on(p.device), group.entries
+        if group.momentum.is_zero:
+            return _sgd(p, grad, lr, weight_decay=settings["weight_decay"])
+        v, momentum = self._buffer(p, "momentum_buffer"), group.momentum.on(p.device)
+        decay, nesterov = settings["weight_decay"], bool(settings["nesterov"])
+        _sgd(p, grad, lr, v, momentum, weight_decay=decay, nesterov=nesterov)

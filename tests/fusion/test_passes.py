@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from needle.backend.steps import Call, Callback, Chain, Descent, Product, Ref, Tile
-from needle.fusion import fuse, loops, memory_planning, ordering, simplify
+from needle.fusion import fuse, loops, memory_planning, simplify
 
 
 def ref(buffer, strides=(16, 4)):
@@ -152,18 +152,6 @@ def test_chains_join_from_two_sides_and_across_a_reshape():
 def test_a_long_chain_takes_few_tiles():
     (group,) = fuse.keep_in_tiles([[map_("exp", i + 1, i) for i in range(20)]], set(range(1, 20)))
     assert {x for call in group for x in call.args if isinstance(x, Tile)} == {tile(1)}
-
-
-def test_an_update_comes_early_but_never_before_a_check():
-    first, other = [map_("exp", 0, 9)], [map_("exp", 5, 9)]
-    update, check = (
-        [matmul(3, 0, 1), map_("descend", 2, 2, 3, 0.1)],
-        [Call("gather", (ref(6), ref(7)))],
-    )
-    assert ordering.hasten([first, other, update]) == [first, update, other]
-    assert ordering.hasten([first, check, other, update]) == [first, check, update, other]
-    reader = [map_("exp", 5, 2)]
-    assert ordering.hasten([first, reader, update]) == [first, reader, update]
 
 
 def test_only_steps_that_keep_to_their_rows_share_a_loop():

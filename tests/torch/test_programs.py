@@ -94,7 +94,7 @@ def test_a_missing_script_is_one_line():
 
 def test_importing_it_changes_nothing_in_needle():
     source = """
-import sys, needle as ndl, needle.utils.extras
+import sys, needle as ndl, needle.utils.installation
 modules = [m for name, m in sys.modules.items() if name.startswith("needle.")]
 classes = [x for m in modules for x in vars(m).values() if isinstance(x, type)]
 def contents():
