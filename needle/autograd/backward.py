@@ -110,10 +110,12 @@ def backpropagate(
         if isinstance(grad, LazyGradient):
             grad = grad.materialize()
         yield node, grad
+        if node.op is None:
+            continue
         partials = chain_rule(node, grad)
         for x, partial in partials:
             pending[x] = pending[x] + partial if x in pending else partial
-        if partials and kept is not None and node not in kept:
+        if kept is not None and partials and node not in kept:
             node.op, node.inputs, node.needs_input_grad = _FREED, (), ()
             if node._op_state:
                 node._op_state = None

@@ -93,14 +93,16 @@ def accumulate(grads: Mapping[Tensor, Tensor], in_place: bool) -> None:
             if held.grad is not None:
                 mixed = held.mixed or held.is_interrupted(history.last_step)
                 grad = no_grad().call(operator.iadd if in_place else operator.add, held.grad, grad)
-            write(x, GradState(grad, next_sequence_number(), mixed=mixed))
+            write(x, GradState(grad, next_sequence_number(), EMPTY.consumers, mixed))
 
 
 def consume(params: Iterable[Tensor], optimizer: object) -> None:
     now = history.last_step = next_sequence_number()
+    consumer = frozenset([optimizer])
     for x in params:
         if (state := read(x)).grad is not None:
-            write(x, GradState(state.grad, now, state.consumers | {optimizer}))
+            consumers = state.consumers | consumer if state.consumers else consumer
+            write(x, GradState(state.grad, now, consumers))
 
 
 def withhold(x: Tensor, optimizer: object) -> None:

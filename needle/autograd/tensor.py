@@ -41,9 +41,9 @@ class Tensor(Methods):
     requires_grad: bool
     sequence_number: int  # counts up as tensors are made, so it is higher than those of the inputs
 
-    op: TensorOp | None = None
-    inputs: tuple[Tensor, ...] = ()
-    needs_input_grad: Sequence[bool] = ()  # which inputs required a gradient when the op ran
+    op: TensorOp | None
+    inputs: tuple[Tensor, ...]
+    needs_input_grad: Sequence[bool]  # which inputs required a gradient when the op ran
     retains_grad = False
     _grad_state = grad_state.EMPTY  # holds .grad
 
@@ -73,6 +73,7 @@ class Tensor(Methods):
         """Take over the values of a tensor that has just been made."""
         self._array, self.device = source._array, source.device
         self.sequence_number = source.sequence_number
+        self.op, self.inputs, self.needs_input_grad = None, (), ()
 
     def _finalize(self, op: TensorOp, inputs: Sequence[Tensor]) -> None:
         """A hook for a `result_class`, which is called on each result of an op."""
@@ -149,4 +150,5 @@ def wrap(array: Array, device: Device, kind: type[Tensor] = Tensor) -> Tensor:
     x = _allocate(kind)
     x._array, x.device = array, device
     x.sequence_number, x.requires_grad = next_sequence_number(), False
+    x.op, x.inputs, x.needs_input_grad = None, (), ()
     return x

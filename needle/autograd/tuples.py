@@ -30,6 +30,7 @@ class TensorTuple(Tensor):
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         self.device, self.requires_grad = outputs[0].device, True
         self.sequence_number = next_sequence_number()
+        self.op, self.inputs, self.needs_input_grad = None, (), ()
         self._kind = type(outputs[0])
         self._count = len(outputs)
         self._items: list[Item] = []

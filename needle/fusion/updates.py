@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -95,28 +96,34 @@ def _select_kernel(x: Symbol) -> Symbol:
 
 
 class FusedUpdate(KernelOp):
-    """Each call is (kernel, the output's slot, operands): an int is a slot, and a float itself."""
+    """Calls of map on numbered slots, which hold the inputs and then numbers and temporaries."""
 
     differentiable = False
 
     def __init__(self, inputs: int) -> None:
-        self.slots = inputs  # and then the temporaries
-        self.calls: list[tuple[str, int, list[float]]] = []
+        self.inputs = inputs
+        self.others: list[float | None] = []  # None is for a temporary
+        self.calls: list[tuple[str, int, Callable[[list[Any]], tuple[Any, ...]]]] = []
         self.written: set[int] = set()
 
-    def emit(self, x: Symbol, target: int | None = None) -> int:
-        """Add the calls that compute `x`, into `target` or else a temporary. Return its slot."""
+    def emit(self, x: Symbol | float, target: int | None = None) -> int:
+        """Add the calls that compute `x`, into `target` or else a new slot. Return the slot."""
+        if not isinstance(x, Symbol):
+            return self._new_slot(float(x))
         if x.slot is not None and target is None:
             return x.slot
         call = _select_kernel(x)
-        operands = [self.emit(y) if isinstance(y, Symbol) else float(y) for y in call.operands]
+        operands = [self.emit(operand) for operand in call.operands]
         if target is None:
-            x.slot = target = self.slots
-            self.slots += 1
+            x.slot = target = self._new_slot(None)
         else:
             self.written.add(target)
-        self.calls.append((call.kernel, target, operands))
+        self.calls.append((call.kernel, target, operator.itemgetter(target, *operands)))
         return target
+
+    def _new_slot(self, value: float | None) -> int:
+        self.others.append(value)
+        return self.inputs + len(self.others) - 1
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         if len(self.calls) < MIN_CALLS_TO_PLAN:
@@ -128,21 +135,17 @@ class FusedUpdate(KernelOp):
         return arrays[0]
 
     def _run(self, device: Device, arrays: Arrays) -> Arrays:
-        slots = list(arrays)
-        for kernel, target, operands in self.calls:
-            values: list[Any] = [slots[x] if type(x) is int else x for x in operands]
-            if target == len(slots):  # either a scalar, or as large as the parameter
-                like = max((x for x in values if type(x) is not float), key=_rank)
-                slots.append(device.empty(like.shape, like.dtype))
-            device.map(kernel, slots[target], *values)
+        slots: list[Any] = [*arrays, *self.others]
+        for kernel, target, arguments in self.calls:
+            if slots[target] is None:  # it is a scalar, or else as large as the parameter
+                operands = [x for x in arguments(slots)[1:] if not isinstance(x, float)]
+                like = max(operands, key=operator.attrgetter("ndim"))
+                slots[target] = device.empty(like.shape, like.dtype)
+            device.map(kernel, *arguments(slots))
         return ()
 
     def __repr__(self) -> str:
         return f"FusedUpdate({', '.join(kernel for kernel, _, _ in self.calls)})"
-
-
-def _rank(array: Any) -> int:
-    return array.ndim
 
 
 @functools.lru_cache(maxsize=256)

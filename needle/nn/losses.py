@@ -376,7 +376,10 @@ def cross_entropy(
     _check_labels("cross_entropy", z, y)
     rows, (indices, counts) = _as_rows(z), _without_ignored(y, ignore_index)
     weights = _class_weights("cross_entropy", weight, rows)
-    losses, shares = SoftmaxCrossEntropy()(rows, indices)[0], None
+    is_plain_mean = reduction == "mean" and counts is weights is None and not label_smoothing
+    losses, shares = SoftmaxCrossEntropy(is_plain_mean)(rows, indices)[0], None
+    if is_plain_mean:
+        return losses
     if weights is not None:
         shares = weights[indices]
         losses = multiply_no_nan(losses, shares)

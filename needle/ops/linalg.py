@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from needle.autograd import Gradients, KernelOp, Operand, Tensor
 from needle.autograd.backward import needed
 from needle.autograd.lazy import LazyGradient
+from needle.autograd.modes import mode
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64, promote
 from needle.backend.shapes import broadcast_shapes
@@ -34,20 +35,14 @@ class MatMul(KernelOp):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
-        if a.ndim == b.ndim == 2 and not _has_faster_gradient(a, b):
+        if mode.grad and a.ndim == b.ndim == 2:
             return grad @ b.T if needs_a else None, a.T @ grad if needs_b else None
-        return _general_gradient(a, b, grad, needs_a, needs_b)
+        return _fast_gradient(a, b, grad, needs_a, needs_b)
 
 
-def _has_faster_gradient(a: Tensor, b: Tensor) -> bool:
-    return _is_transposed(b) or _has_few_rows(len(a), *b.shape)
-
-
-def _general_gradient(
-    a: Tensor, b: Tensor, grad: Tensor, needs_a: bool, needs_b: bool
-) -> Gradients:
-    """The same rule for vectors and batches of matrices, and in the layout that is fastest."""
-    if a.ndim >= 2 and _is_transposed(b):  # then so is its gradient, which saves a copy later
+def _fast_gradient(a: Tensor, b: Tensor, grad: Tensor, needs_a: bool, needs_b: bool) -> Gradients:
+    """The same rule in fewer ops and in the best layout, and for vectors and batches too."""
+    if _is_transposed(b) and a.ndim >= 2:  # then so is its gradient, which saves a copy later
         source = _TRANSPOSE(b)
         return (
             sum_to(grad @ source, a.shape) if needs_a else None,
@@ -55,7 +50,7 @@ def _general_gradient(
         )
     if b.ndim == 2:
         return (
-            grad @ _TRANSPOSE(b) if needs_a else None,
+            _LINEAR[True](grad, b) if needs_a else None,
             _outer_products(a, grad, b) if needs_b else None,
         )
     left, right = a, b  # with vectors viewed as matrices
@@ -78,8 +73,23 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _is_transposed(x: Tensor) -> bool:
-    strides = x._array.strides  # noqa: SLF001
-    return x.ndim >= 2 and min(x.shape[-2:]) > 1 and strides[-2] < strides[-1]
+    a = x._array  # noqa: SLF001
+    return a.ndim >= 2 and a.strides[-2] < a.strides[-1] and min(a.shape[-2:]) > 1
+
+
+class TransposedMatMul(KernelOp):
+    """a.T @ b for two matrices, as one op."""
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        a, b = arrays
+        return _MATMUL.compute_on(device, (a.swapaxes(0, 1), b))
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
+        return b @ grad.T if needs_a else None, a @ grad if needs_b else None
+
+
+_TRANSPOSED_MATMUL = TransposedMatMul()
 
 
 def _summed_products(left: Tensor, right: Tensor, shape: Shape) -> Tensor:
@@ -100,21 +110,17 @@ class OuterProducts(LazyGradient):
 
     def compute(self, *columns: Sequence[Tensor]) -> Tensor:
         left, right = map(cat_rows, columns)
-        return _MATMUL(_TRANSPOSE(left), right)
-
-
-def _has_few_rows(rows: int, m: int, n: int) -> bool:
-    """Whether writing an (m, n) gradient would cost more than reading the rows that make it."""
-    return rows * (m + n) < m * n
+        return _TRANSPOSED_MATMUL(left, right)
 
 
 def _outer_products(left: Tensor, right: Tensor, weight: Tensor) -> Tensor | LazyGradient:
     """left.T @ right, which is the gradient of `weight`."""
     left, right = _rows(left), _rows(right)
     (rows, m), n = left.shape, right.shape[1]
-    if _has_few_rows(rows, m, n) and left.dtype is right.dtype is weight.dtype:
+    # With few rows, writing the result would cost more than reading them.
+    if rows * (m + n) < m * n and left.dtype is right.dtype is weight.dtype:
         return OuterProducts(left, right).deferred()
-    return _MATMUL(_TRANSPOSE(left), right)
+    return _TRANSPOSED_MATMUL(left, right)
 
 
 class MatMulAdd(MatMul):

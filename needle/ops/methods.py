@@ -272,7 +272,7 @@ class Methods:
     @property
     def T(self: Tensor) -> Tensor:
         """All axes reversed."""
-        return shapes.reversing_axes(self._array.ndim)(self)
+        return shapes.Permute(tuple(range(self._array.ndim))[::-1])(self)
 
     def add_(self: Tensor, b: Operand) -> Tensor:
         """self += b, in place."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -126,11 +125,6 @@ class Permute(KernelOp):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return Permute(inverse(self.axes))(grad)
-
-
-@functools.cache
-def reversing_axes(ndim: int) -> Permute:
-    return Permute(tuple(reversed(range(ndim))))
 
 
 def permute(a: Operand, axes: Axes) -> Tensor:

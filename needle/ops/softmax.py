@@ -10,8 +10,8 @@ from needle.backend.shapes import Axes, as_axes, one_axis
 from needle.fusion import Composite, planned_gradient
 from needle.ops.binary import multiply_no_nan
 from needle.ops.comparisons import where
-from needle.ops.reductions import Max, Summation, summation, with_axes
-from needle.ops.shapes import Slice, reshape
+from needle.ops.reductions import Max, Mean, Summation, summation, with_axes
+from needle.ops.shapes import reshape
 from needle.ops.unary import exp, log
 
 
@@ -81,10 +81,13 @@ def logsoftmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = 
 
 
 class SoftmaxCrossEntropy(KernelOp):
-    """From (n, classes) logits and (n,) labels: each row's loss, and its derivatives.
+    """From (n, classes) logits and (n,) labels: each row's loss or their mean, and the derivatives.
 
     The second output is softmax(logits) - one_hot(labels), which the kernel gets almost for free.
     """
+
+    def __init__(self, mean: bool) -> None:
+        self.mean = mean
 
     def compute_on(self, device: Device, arrays: Arrays) -> tuple[Array, Array]:
         logits, labels = arrays
@@ -92,16 +95,17 @@ class SoftmaxCrossEntropy(KernelOp):
         losses = device.empty(labels.shape, logits.dtype)
         derivatives = device.empty(logits.shape, logits.dtype)
         device.softmax_loss(losses, derivatives, logits, labels)
-        return losses, derivatives
+        return _MEAN.compute_on(device, [losses]) if self.mean else losses, derivatives
 
     def gradient(self, grads: GradientTuple, node: TensorTuple) -> Gradients:
-        (dlosses, dderivatives), dlogits = grads, None
-        if dlosses is not None:
-            dlogits = multiply_no_nan(node.output(1), _AS_COLUMN(dlosses))
+        (dloss, dderivatives), (logits, _), dlogits = grads, node.inputs, None
+        if dloss is not None:
+            factors = dloss / len(logits) if self.mean else dloss[:, None]
+            dlogits = multiply_no_nan(node.output(1), factors)
         if dderivatives is not None:  # only from the second order on
-            partial = _softmax_backward(dderivatives, softmax(node.inputs[0]), (1,))
+            partial = _softmax_backward(dderivatives, softmax(logits), (1,))
             dlogits = partial if dlogits is None else dlogits + partial
         return dlogits, None
 
 
-_AS_COLUMN = Slice((..., None))
+_MEAN = Mean((0,))

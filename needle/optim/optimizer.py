@@ -15,6 +15,7 @@ from needle.utils.arguments import with_settings
 
 Work = list[tuple[Tensor, Tensor, Group]]  # parameters, each with its gradient and its group
 
+_NO_GRAD = no_grad()
 _NOT_SETTINGS = ("params", "name", *SCHEDULES_NOTES)
 
 
@@ -153,13 +154,16 @@ class Optimizer:
         A `closure` is called first, to compute the gradients, and its result is returned.
         """
         loss = None if closure is None else enable_grad()(closure)()
-        with no_grad():
-            work = self._work()
-            for p, grad, group in work:
-                self._init_state(p, group)
-                self.update(p, grad, group)
-            self._consume([p for p, _, _ in work])
+        _NO_GRAD.call(self._update_all)
         return loss
+
+    def _update_all(self) -> None:
+        work = self._work()
+        for p, grad, group in work:
+            if not self.state.get(p):
+                self._init_state(p, group)
+            self.update(p, grad, group)
+        self._consume([p for p, _, _ in work])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, or set them to zeros. It is not needed after `step`."""
