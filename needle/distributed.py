@@ -44,7 +44,7 @@ _CHECKSUM_BYTES = 4
 
 
 def _check_launcher() -> None:
-    """Under a launcher that MPI does not recognise, each task would be rank 0 of its own job."""
+    """Under a launcher that MPI does not recognize, each task would be rank 0 of its own job."""
     name = next((name for name in _TASK_COUNTS if os.environ.get(name)), None)
     if name and (tasks := int(os.environ[name])) != world_size:
         raise RuntimeError(
@@ -65,7 +65,7 @@ class _Watch:
     """Waits for collectives, but not for a rank that has left.
 
     At exit each rank tells the next how many collectives it took part in. If the ranks disagree,
-    some rank is waiting in one that its neighbour will never join, and that rank raises.
+    some rank is waiting in one that its neighbor will never join, and that rank raises.
     """
 
     def __init__(self) -> None:
@@ -102,9 +102,9 @@ def _divide_cores() -> None:
     """Ranks that the launcher has bound to different cores are not competing."""
     mine = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
     host = _world.Split_type(MPI.COMM_TYPE_SHARED)
-    rivals = sum(bool(mine & theirs) for theirs in host.allgather(mine))
+    local_ranks = sum(bool(mine & theirs) for theirs in host.allgather(mine))
     if backend_cpu.cores.requested_threads() is None:
-        backend_cpu.set_num_threads(max(1, backend_cpu.get_num_threads() // rivals))
+        backend_cpu.set_num_threads(max(1, backend_cpu.get_num_threads() // local_ranks))
 
 
 _check_launcher()

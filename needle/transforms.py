@@ -43,10 +43,10 @@ def _in_place_of(value: Any, variable: Tensor) -> Any:
 
 
 def _gradients(
-    outputs: list[Tensor], seeds: list[Any], variables: list[Tensor], keep_graph: bool
+    outputs: list[Tensor], vectors: list[Any], variables: list[Tensor], keep_graph: bool
 ) -> list[Tensor]:
-    """The gradient of sum(output * seed), over all the outputs, by each variable."""
-    found = Using(grad=keep_graph).call(gradients, outputs, seeds, variables)
+    """The gradient of sum(output * vector), over all the outputs, by each variable."""
+    found = Using(grad=keep_graph).call(gradients, outputs, vectors, variables)
     return [found[x] if x in found else zero_gradient(x) for x in variables]
 
 
@@ -79,7 +79,7 @@ class Linearization:
         )
 
     def _check_used(self, stands_for: dict[Tensor, Any], inner: list[Tensor]) -> None:
-        """Refuse a result that goes round a variable, straight to the tensor that it stands for."""
+        """Refuse a result that bypasses a variable, and uses the tensor that it stands for."""
         reached, own = {*self.outputs, *inner}, set(self.variables)
         for node in youngest_first(*reached):
             if node in reached and node not in own:
@@ -104,8 +104,8 @@ class Linearization:
         return self.result if self.keeps_graph() else trees.map_leaves(Tensor.detach, self.result)
 
     def vjp(self, cotangent: Any) -> tuple[Any, ...]:
-        seeds = trees.leaves_like(self.result, cotangent)
-        grads = _gradients(self.outputs, seeds, self.variables, self.keeps_graph(*seeds))
+        vectors = trees.leaves_like(self.result, cotangent)
+        grads = _gradients(self.outputs, vectors, self.variables, self.keeps_graph(*vectors))
         return tuple(trees.with_leaves(self.primals, grads))
 
 
@@ -167,13 +167,13 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
         raise TypeError("jvp: primals and tangents must be tuples, with an entry for each argument")
     point = Linearization(f, primals)
     pairs = zip(point.variables, trees.leaves_like(point.primals, tangents), strict=True)
-    seeds = [as_tensor(tangent, beside=x) for x, tangent in pairs]
-    for x, seed in zip(point.variables, seeds, strict=True):
-        if seed.shape != x.shape:
-            raise ValueError(f"jvp: a primal is {x.shape}, but its tangent is {seed.shape}")
+    vectors = [as_tensor(tangent, beside=x) for x, tangent in pairs]
+    for x, vector in zip(point.variables, vectors, strict=True):
+        if vector.shape != x.shape:
+            raise ValueError(f"jvp: a primal is {x.shape}, but its tangent is {vector.shape}")
     cotangents = [zero_gradient(y).requires_grad_() for y in point.outputs]
     grads = _gradients(point.outputs, cotangents, point.variables, keep_graph=True)
-    derivatives = _gradients(grads, seeds, cotangents, point.keeps_graph(*seeds))
+    derivatives = _gradients(grads, vectors, cotangents, point.keeps_graph(*vectors))
     return point.value(), trees.with_leaves(point.result, derivatives)
 
 
@@ -186,9 +186,9 @@ def jacobian(f: Function, argnums: Argnums = 0) -> Function:
         def block(y: Tensor) -> Any:
             rows = []
             for position in np.ndindex(y.shape):
-                seed = zero_gradient(y)
-                seed[position] = 1
-                rows.append(_gradients([y], [seed], point.variables, point.keeps_graph()))
+                vector = zero_gradient(y)
+                vector[position] = 1
+                rows.append(_gradients([y], [vector], point.variables, point.keeps_graph()))
             blocks = []
             for i, x in enumerate(point.variables):
                 stacked = (

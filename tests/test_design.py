@@ -127,7 +127,7 @@ def test_the_core_knows_its_listeners_by_their_hooks_alone():
 def test_the_apps_use_public_names_only():
     public = {f"needle.{name}" for name in ndl.__all__}
     public |= {f"needle.data.{name}" for name in ndl.data.__all__}
-    used = {name for path in (ROOT / "apps").glob("*.py") for name in imported(path)}
+    used = {name for path in (ROOT / "apps").rglob("*.py") for name in imported(path)}
     assert {x for x in used if re.match(r"needle\.(?!apps\.)", x)} - public == set()
 
 

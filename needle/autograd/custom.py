@@ -149,7 +149,7 @@ class OnceDifferentiable(Depends):
 
 
 class _NumpyUse(Listener):
-    """Hears whether a rule takes values out of the graph, and what arrays it brings back."""
+    """Notes whether a rule takes values out of the graph, and what arrays it brings back."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The one hook through which the tools above the core hear what it does."""
+"""The one hook through which the tools above the core observe what it does."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Field: TypeAlias = Literal["_array", "op"]
 
 
 class Listener:
-    """Hears one thread, while it is in `mode.listeners`. Override what you want to hear."""
+    """Observes one thread, while it is in `mode.listeners`. Override the hooks that you need."""
 
     def __init__(self) -> None:
         self.taps: dict[Device, Device] = {}

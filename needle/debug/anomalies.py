@@ -24,7 +24,7 @@ _ADVICE = "Run the step again under `with ndl.detect_anomaly():`, which raises a
 
 @Using(listeners=())
 def _values(x: Tensor) -> HostArray:
-    """Looking for a fault is no part of the program, so no listener hears of it."""
+    """Looking for a fault is not part of the program, so no listener is told of it."""
     return Tensor.numpy(x)
 
 

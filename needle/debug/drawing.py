@@ -88,8 +88,8 @@ def _box(node: Tensor, name: str | None, with_values: bool) -> str:
         if (grad := grad_state.read(node).grad) is not None:
             lines.append(f"grad {_numbers(grad)}")
     is_weight = isinstance(node, Parameter) or node.requires_grad
-    colour = "white" if node.op else "lightblue" if is_weight else "gray92"
-    return f"[label={_quoted(*lines)}, fillcolor={colour}]"
+    color = "white" if node.op else "lightblue" if is_weight else "gray92"
+    return f"[label={_quoted(*lines)}, fillcolor={color}]"
 
 
 @Using(listeners=())

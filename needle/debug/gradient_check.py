@@ -68,23 +68,23 @@ def _worst_error(
     return None
 
 
-def _random_rewinder() -> Callable[[], None]:
+def _save_random_state() -> Callable[[], None]:
     """A function that returns every random stream to the state that it has now."""
     states = [(stream, stream.get_state()) for stream in all_streams()]
 
-    def rewind() -> None:
+    def restore_random_state() -> None:
         for stream, state in states:
             stream.set_state(state)
 
-    return rewind
+    return restore_random_state
 
 
 def _restricted(f: Function, arguments: Sequence[Any], varied: Sequence[int]) -> Function:
     """f of the varied arguments alone, flattened, and with the same random numbers each time."""
-    rewind = _random_rewinder()
+    restore_random_state = _save_random_state()
 
     def restricted(*values: Tensor) -> Tensor:
-        rewind()
+        restore_random_state()
         given = dict(zip(varied, values, strict=True))
         return _flat(f(*(given.get(i, x) for i, x in enumerate(arguments))))
 
@@ -108,7 +108,7 @@ def _check(
     return None
 
 
-def _blame(result: Tensor) -> str:
+def _find_faulty_op(result: Tensor) -> str:
     """Check each op alone, on the values that it had. Users' ops are the likelier, and go first."""
     oldest_first = dict.fromkeys(map(producer, reversed(youngest_first(result))))
     nodes = [(node.op, node) for node in oldest_first if node.op]
@@ -118,9 +118,8 @@ def _blame(result: Tensor) -> str:
             continue
         inputs = [x.detach() for x in node.inputs]
         if _check(lambda *xs, op=op: copy.copy(op)(*xs), inputs, varied, [""] * len(varied)):
-            return (
-                f"The gradient rule of {type(op).__name__} is wrong, or the op has no slope here."
-            )
+            return f"The gradient rule of {type(op).__name__} is wrong, "
+                "or the op is not differentiable here."
     return "Each op's rule is right: look for detach(), .data or numpy() between them."
 
 
@@ -155,14 +154,16 @@ def gradcheck(f: Function, *inputs: Any) -> bool:
     def unflattened(*values: Any) -> Any:
         return f(*trees.with_leaves(inputs, values))
 
-    rewind = _random_rewinder()
+    restore_random_state = _save_random_state()
     with Using(grad=True, every_op=True), np.errstate(all="ignore"):
-        # A function that goes round its arguments would pass with zeros; a transform refuses it.
+        # A function that bypasses its arguments would pass with zeros; a transform refuses it.
         pairs = zip(trees.leaves(inputs), flat, strict=True)
         passed = [given if isinstance(given, Tensor) else x for given, x in pairs]
         vjp(_restricted(unflattened, flat, varied), *(passed[i] for i in varied))
-        rewind()
+        restore_random_state()
         if problem := _check(unflattened, flat, varied, names):
-            raise AssertionError(f"gradcheck: {problem}. {_blame(_flat(unflattened(*flat)))}")
-    rewind()
+            raise AssertionError(
+                f"gradcheck: {problem}. {_find_faulty_op(_flat(unflattened(*flat)))}"
+            )
+    restore_random_state()
     return True

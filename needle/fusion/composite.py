@@ -23,7 +23,7 @@ Op = TypeVar("Op", bound=KernelOp)
 
 
 class _Redirect(Listener):
-    """Sends kernels to a tapped device. Its listener hears those, but not the ops inside an op."""
+    """Sends kernels to a tapped device. Its listener sees those, but not the ops inside an op."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -47,7 +47,7 @@ def planned_gradient(rule: Callable[[Op, Any, Any], Any]) -> Callable[[Op, Any, 
     """Run a gradient rule as one plan, for an op whose settings can be hashed.
 
     A plan reads arrays. So the rule runs as it is whenever its ops have to be recorded in a graph,
-    heard by a listener, or checked for stale inputs.
+    seen by a listener, or checked for stale inputs.
     """
 
     @functools.wraps(rule)

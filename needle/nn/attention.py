@@ -1,4 +1,4 @@
-"""Attention: each query takes an average of the values, weighted by its likeness to their keys."""
+"""Attention: each query averages the values, weighted by its similarity to their keys."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from needle.nn.module import Layer, Parameter
 from needle.ops.factories import AboveDiagonal, zeros
 from needle.ops.random import dropout_mask, randn
 
-QUERIES_AT_ONCE, MAX_BLOCKS = 64, 8
+QUERY_BLOCK, MAX_BLOCKS = 64, 8
 
 
 class AttentionWeights(Composite):
@@ -48,7 +48,7 @@ class Attention(AttentionWeights):
     def formula(self, v: Tensor, *others: Any) -> Tensor:
         q, k, *masks = others
         length = q.shape[-2]
-        height = max(QUERIES_AT_ONCE, math.ceil(length / MAX_BLOCKS))
+        height = max(QUERY_BLOCK, math.ceil(length / MAX_BLOCKS))
         if length <= height:
             return super().formula(q, k, *masks) @ v
         given = dict(zip(("keep", "bias"), masks, strict=False))
@@ -111,8 +111,8 @@ def _masked_attention(
         bias, keep = ops.where(keep, bias, 0), keep.to(bias.dtype)
     if check_probability(dropout_p) > 0:
         like_scores = zeros((), dtype=q.dtype, device=q.device).broadcast_to(shape)
-        survivors = dropout_mask(like_scores, dropout_p)
-        keep = survivors if keep is None else keep * survivors
+        dropout_keep = dropout_mask(like_scores, dropout_p)
+        keep = dropout_keep if keep is None else keep * dropout_keep
     settings = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale), bool(is_causal)
     masks = [x for x in (keep, bias) if x is not None]
     if not with_weights:

@@ -36,7 +36,7 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
     return ops.summation(losses) if check_reduction(reduction) == "sum" else losses
 
 
-def _alike(loss: str, prediction: Operand, target: Operand) -> list[Tensor]:
+def _same_shape(loss: str, prediction: Operand, target: Operand) -> list[Tensor]:
     a, b = as_tensors(prediction, target)
     if a.shape != b.shape:
         raise ValueError(
@@ -48,19 +48,19 @@ def _alike(loss: str, prediction: Operand, target: Operand) -> list[Tensor]:
 
 def mse_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
     """(prediction - target)^2, for equal shapes."""
-    a, b = _alike("mse_loss", prediction, target)
+    a, b = _same_shape("mse_loss", prediction, target)
     return reduced((a - b) ** 2, reduction)
 
 
 def l1_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
     """|prediction - target|, for equal shapes."""
-    a, b = _alike("l1_loss", prediction, target)
+    a, b = _same_shape("l1_loss", prediction, target)
     return reduced(ops.abs(a - b), reduction)
 
 
-def _huber(miss: Tensor, delta: float) -> Tensor:
-    limited = ops.clip(miss, -delta, delta)
-    return limited * (miss - limited / 2)
+def _huber(error: Tensor, delta: float) -> Tensor:
+    limited = ops.clip(error, -delta, delta)
+    return limited * (error - limited / 2)
 
 
 def huber_loss(
@@ -69,7 +69,7 @@ def huber_loss(
     """Half the squared error up to an error of `delta`, and a straight line from there on."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be above 0, not {delta}")
-    a, b = _alike("huber_loss", prediction, target)
+    a, b = _same_shape("huber_loss", prediction, target)
     return reduced(_huber(a - b, delta), reduction)
 
 
@@ -79,7 +79,7 @@ def smooth_l1_loss(
     """`huber_loss` with a delta of `beta`, divided by it. At 0 that is `l1_loss`."""
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta must be at least 0, not {beta}")
-    a, b = _alike("smooth_l1_loss", prediction, target)
+    a, b = _same_shape("smooth_l1_loss", prediction, target)
     return reduced(_huber(a - b, beta) / beta if beta else ops.abs(a - b), reduction)
 
 
@@ -91,7 +91,7 @@ def kl_div(
     A class whose target probability is 0 adds 0, even if its input is -inf.
     The mean divergence of a batch's rows is `reduction="batchmean"`: the sum, divided by n.
     """
-    log_q, p = _alike("kl_div", input, target)
+    log_q, p = _same_shape("kl_div", input, target)
     if log_target:
         losses = multiply_no_nan(p - log_q, ops.exp(p))
     else:
@@ -116,7 +116,7 @@ def binary_cross_entropy(
     input: Operand, target: Operand, weight: Operand | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """-y log(p) - (1 - y) log(1 - p), from probabilities p. No log goes below -100."""
-    p, y = _alike("binary_cross_entropy", input, target)
+    p, y = _same_shape("binary_cross_entropy", input, target)
     losses = BinaryCrossEntropy()(p, y if y.dtype.kind == "f" else y.to(p.dtype))
     return reduced(_weighted(losses, weight), reduction)
 
@@ -130,7 +130,7 @@ def binary_cross_entropy_with_logits(
     pos_weight: Operand | None = None,
 ) -> Tensor:
     """-pos_weight y log(sigmoid(z)) - (1 - y) log(1 - sigmoid(z)), without overflow."""
-    z, y = _alike("binary_cross_entropy_with_logits", logits, target)
+    z, y = _same_shape("binary_cross_entropy_with_logits", logits, target)
     if pos_weight is None:
         losses = SigmoidCrossEntropy()(z, y)
     else:
@@ -229,8 +229,8 @@ class SigmoidCrossEntropy(KernelOp):
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         z, y = arrays
-        miss = device.apply("subtract", device.apply_as(z.dtype, "less", 0, z), y)
-        cost = device.apply("multiply_no_nan", z, miss)  # a correct infinite logit costs nothing
+        error = device.apply("subtract", device.apply_as(z.dtype, "less", 0, z), y)
+        cost = device.apply("multiply_no_nan", z, error)  # a correct infinite logit costs nothing
         tail = device.apply("softplus", device.apply("negate", device.apply("abs", z)))
         return device.apply("add", cost, tail)
 
@@ -242,9 +242,9 @@ class SigmoidCrossEntropy(KernelOp):
         )
 
 
-LEAST_LOG = -100
-# The true slope overflows for a tiny p, and the sigmoid that made p would turn that into NaN.
-LEAST_VARIANCE = 1e-12
+MIN_LOG = -100
+# The true derivative overflows for a tiny p, and the sigmoid that made p would turn that into NaN.
+MIN_VARIANCE = 1e-12
 
 
 def _probabilities(values: HostArray) -> HostArray:
@@ -262,18 +262,18 @@ class BinaryCrossEntropy(KernelOp):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         p, y = (device.call(_probabilities, values) for values in arrays)
         apply = device.apply
-        log_yes = apply("maximum", apply("log", p), LEAST_LOG)
-        log_no = apply("maximum", apply("log1p", apply("negate", p)), LEAST_LOG)
-        cost_of_no = apply("multiply", apply("subtract", y, 1.0), log_no)
-        return apply("subtract", cost_of_no, apply("multiply", y, log_yes))
+        log_p = apply("maximum", apply("log", p), MIN_LOG)
+        log_not_p = apply("maximum", apply("log1p", apply("negate", p)), MIN_LOG)
+        negative_term = apply("multiply", apply("subtract", y, 1.0), log_not_p)
+        return apply("subtract", negative_term, apply("multiply", y, log_p))
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (p, y), (needs_p, needs_y) = node.inputs, needed(node)
         dp = dy = None
         if needs_p:
-            dp = grad * (p - y) / clip(p * (1 - p), min=LEAST_VARIANCE)
+            dp = grad * (p - y) / clip(p * (1 - p), min=MIN_VARIANCE)
         if needs_y:
-            dy = grad * (clip(log1p(-p), min=LEAST_LOG) - clip(log(p), min=LEAST_LOG))
+            dy = grad * (clip(log1p(-p), min=MIN_LOG) - clip(log(p), min=MIN_LOG))
         return dp, dy
 
 
@@ -281,7 +281,7 @@ def _labels_fit(logits: Shape, labels: Shape) -> bool:
     return logits != () and labels == (logits[:1] + logits[2:] if len(logits) > 1 else ())
 
 
-def _why_labels_misfit(z: Tensor, y: Tensor) -> str:
+def _explain_mismatch(z: Tensor, y: Tensor) -> str:
     if _labels_fit(y.shape, z.shape) or (z.dtype.kind != "f" and y.dtype.kind == "f"):
         return "the arguments look swapped: pass the logits first, and then the labels"
     if z.shape == y.shape and z.ndim > 1 and z.shape[1] > 1:
@@ -297,7 +297,7 @@ def _check_labels(op: str, z: Tensor, y: Tensor) -> None:
     if not _labels_fit(z.shape, y.shape):
         raise ValueError(
             f"{op}: the labels {y.shape} do not fit the logits {z.shape}; "
-            + _why_labels_misfit(z, y)
+            + _explain_mismatch(z, y)
         )
     if y.dtype.kind not in "iu":
         raise TypeError(f"{op}: labels must be class indices, not {y.dtype}; use .long()")
@@ -326,26 +326,32 @@ def _without_ignored(y: Tensor, ignore_index: int | None) -> tuple[Tensor, Tenso
     labels = y if y.ndim == 1 else y.flatten()
     if ignore_index is None:
         return labels, None
-    counts = labels.long() != ignore_index
-    return ops.where(counts, labels, 0), counts
+    is_counted = labels.long() != ignore_index
+    return ops.where(is_counted, labels, 0), is_counted
 
 
 def _total(
-    losses: Tensor, shares: Tensor | None, counts: Tensor | None, shape: Shape, reduction: str
+    losses: Tensor,
+    sample_weights: Tensor | None,
+    is_counted: Tensor | None,
+    shape: Shape,
+    reduction: str,
 ) -> Tensor:
-    """Reduce the losses that count. A mean divides by the sum of `shares`, their weights."""
-    if counts is not None:
-        losses = ops.where(counts, losses, 0)
-        shares = counts.to(losses.dtype) if shares is None else shares * counts
-    if reduction == "mean" and shares is not None:
-        return losses.sum() / shares.sum()
+    """Reduce the losses that count. A mean divides by the sum of their weights."""
+    if is_counted is not None:
+        losses = ops.where(is_counted, losses, 0)
+        sample_weights = (
+            is_counted.to(losses.dtype) if sample_weights is None else sample_weights * is_counted
+        )
+    if reduction == "mean" and sample_weights is not None:
+        return losses.sum() / sample_weights.sum()
     return reduced(losses if losses.shape == shape else losses.reshape(shape), reduction)
 
 
-def _surprises(rows: Tensor, weights: Tensor | None) -> Tensor:
+def _negative_log_probabilities(rows: Tensor, weights: Tensor | None) -> Tensor:
     """What each class would cost, if it were the label."""
-    surprises = -ops.log_softmax(rows)
-    return surprises if weights is None else multiply_no_nan(surprises, weights)
+    costs = -ops.log_softmax(rows)
+    return costs if weights is None else multiply_no_nan(costs, weights)
 
 
 def cross_entropy(
@@ -374,27 +380,27 @@ def cross_entropy(
         return reduced(_soft_cross_entropy(z, y, weight, label_smoothing), reduction)
 
     _check_labels("cross_entropy", z, y)
-    rows, (indices, counts) = _as_rows(z), _without_ignored(y, ignore_index)
+    rows, (indices, is_counted) = _as_rows(z), _without_ignored(y, ignore_index)
     weights = _class_weights("cross_entropy", weight, rows)
-    is_plain_mean = reduction == "mean" and counts is weights is None and not label_smoothing
-    losses, shares = SoftmaxCrossEntropy(is_plain_mean)(rows, indices)[0], None
+    is_plain_mean = reduction == "mean" and is_counted is weights is None and not label_smoothing
+    losses, sample_weights = SoftmaxCrossEntropy(is_plain_mean)(rows, indices)[0], None
     if is_plain_mean:
         return losses
     if weights is not None:
-        shares = weights[indices]
-        losses = multiply_no_nan(losses, shares)
+        sample_weights = weights[indices]
+        losses = multiply_no_nan(losses, sample_weights)
     if label_smoothing:
-        spread = _surprises(rows, weights).mean(1)
+        spread = _negative_log_probabilities(rows, weights).mean(1)
         losses = multiply_no_nan(losses, 1 - label_smoothing) + spread * label_smoothing
-    return _total(losses, shares, counts, y.shape, reduction)
+    return _total(losses, sample_weights, is_counted, y.shape, reduction)
 
 
 def _soft_cross_entropy(z: Tensor, y: Tensor, weight: Operand | None, smoothing: float) -> Tensor:
-    rows, chances = _as_rows(z), _as_rows(y)
+    rows, probabilities = _as_rows(z), _as_rows(y)
     if smoothing:
-        chances = chances * (1 - smoothing) + smoothing / rows.shape[1]
-    surprises = _surprises(rows, _class_weights("cross_entropy", weight, rows))
-    return multiply_no_nan(surprises, chances).sum(1).reshape(z.shape[:1] + z.shape[2:])
+        probabilities = probabilities * (1 - smoothing) + smoothing / rows.shape[1]
+    costs = _negative_log_probabilities(rows, _class_weights("cross_entropy", weight, rows))
+    return multiply_no_nan(costs, probabilities).sum(1).reshape(z.shape[:1] + z.shape[2:])
 
 
 def nll_loss(
@@ -408,14 +414,14 @@ def nll_loss(
     """-input[label], from log-probabilities, such as `log_softmax` gives, and class indices."""
     z, y = as_tensors(input, target)
     _check_labels("nll_loss", z, y)
-    rows, (indices, counts) = _as_rows(z), _without_ignored(y, ignore_index)
+    rows, (indices, is_counted) = _as_rows(z), _without_ignored(y, ignore_index)
     weights = _class_weights("nll_loss", weight, rows)
     indices = ClassIndices("nll_loss", rows.shape[1])(indices)
-    losses, shares = -rows[np.arange(len(rows)), indices], None
+    losses, sample_weights = -rows[np.arange(len(rows)), indices], None
     if weights is not None:
-        shares = weights[indices]
-        losses = multiply_no_nan(losses, shares)
-    return _total(losses, shares, counts, y.shape, reduction)
+        sample_weights = weights[indices]
+        losses = multiply_no_nan(losses, sample_weights)
+    return _total(losses, sample_weights, is_counted, y.shape, reduction)
 
 
 class SoftmaxLoss(Loss):

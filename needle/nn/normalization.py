@@ -1,4 +1,4 @@
-"""Layers that standardise their input, then scale by `weight` and shift by `bias`."""
+"""Layers that normalize their input, then scale by `weight` and shift by `bias`."""
 
 import math
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ def layer_norm(
     bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Standardise over the last axes, whose sizes are `normalized_shape`."""
+    """Normalize over the last axes, whose sizes are `normalized_shape`."""
     x, shape = _input(input, weight), as_shape(normalized_shape)
     axes = _last_axes("LayerNorm", x, shape)
     scale, shift = _fitted("LayerNorm", x, shape, shape, weight=weight, bias=bias)
@@ -87,15 +87,15 @@ def group_norm(
     bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Standardise each group of channels in each example of (n, channels, ...)."""
+    """Normalize each group of channels in each example of (n, channels, ...)."""
     x = _input(input, weight)
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"GroupNorm: the channels of {x.shape} do not form {num_groups} groups")
     groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
     view = groups.shape[1:3] + (1,) * (x.ndim - 2)
     scale, shift = _fitted("GroupNorm", x, x.shape[1:2], view, weight=weight, bias=bias)
-    standardise = norms.LayerNorm(tuple(range(2, groups.ndim)), float(eps))
-    return standardise(groups, *_affine(scale, shift)).reshape(x.shape)
+    normalize = norms.LayerNorm(tuple(range(2, groups.ndim)), float(eps))
+    return normalize(groups, *_affine(scale, shift)).reshape(x.shape)
 
 
 def batch_norm(
@@ -108,7 +108,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Standardise each channel of (n, channels, ...) by the running statistics.
+    """Normalize each channel of (n, channels, ...) by the running statistics.
 
     In training, use the batch's own, and move the running ones, if given, toward them in place.
     """
@@ -225,9 +225,9 @@ class GroupNorm(Normalization):
 
 
 class BatchNorm1d(Normalization):
-    """Standardises each channel of (n, channels) or (n, channels, length) over the batch.
+    """Normalizes each channel of (n, channels) or (n, channels, length) over the batch.
 
-    Training moves `running_mean` and the unbiased `running_var` by `momentum`; `eval()` uses them.
+    Training updates `running_mean` and the unbiased `running_var`, and `eval()` uses them.
     A layer made with `track_running_stats=False` has neither, and always uses the batch's own.
     Setting it to False later holds them still.
     """

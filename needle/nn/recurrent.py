@@ -36,10 +36,10 @@ def gru_update(*inputs: Tensor) -> State:
 
 
 def lstm_update(
-    admit: Tensor, forget: Tensor, new: Tensor, emit: Tensor, h: Tensor, c: Tensor
+    input_gate: Tensor, forget_gate: Tensor, new: Tensor, output_gate: Tensor, h: Tensor, c: Tensor
 ) -> State:
-    c = sigmoid(forget) * c + sigmoid(admit) * tanh(new)
-    return sigmoid(emit) * tanh(c), c
+    c = sigmoid(forget_gate) * c + sigmoid(input_gate) * tanh(new)
+    return sigmoid(output_gate) * tanh(c), c
 
 
 CELL_TYPES = {
@@ -98,7 +98,7 @@ class Recurrent(Layer):
             bias_hh = zeros((), dtype=x.dtype, device=x.device)
         return [ops.broadcast_to(bias_hh, x.shape), x]
 
-    def _first_state(self, given: Any, leading: Shape, x: Tensor) -> State:
+    def _initial_state(self, given: Any, leading: Shape, x: Tensor) -> State:
         """The given state, checked, or else zeros."""
         name, shapes = type(self).__name__, [(*leading, self.proj_size or self.hidden_size)]
         if self.mode == "LSTM":
@@ -144,7 +144,7 @@ class RNNCellBase(Recurrent):
                 f"{type(self).__name__}: expected (n, {self.input_size}) or ({self.input_size},), "
                 f"not the shape {x.shape}"
             )
-        state = self._first_state(hx, x.shape[:-1], x)
+        state = self._initial_state(hx, x.shape[:-1], x)
         state = step(CELL_TYPES[self.mode], self.weight_hh, self._sums(x, ""), state)
         if self.mode != "LSTM":
             return state[0]
@@ -230,7 +230,7 @@ class RNNBase(Recurrent):
                 f"n, with a length above 0, not the shape {x.shape}"
             )
         batch = (x.shape[1 - time],) if x.ndim == 3 else ()
-        first = self._first_state(hx, (self.num_layers * len(self._directions()), *batch), x)
+        first = self._initial_state(hx, (self.num_layers * len(self._directions()), *batch), x)
         x = x.transpose(0, 1) if time else x
         finals: list[State] = []
         for layer in range(self.num_layers):

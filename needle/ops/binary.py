@@ -118,7 +118,7 @@ class Power(Elementwise):
         a, b = (x if x.dtype.kind == "f" else x.to(grad.dtype) for x in node.inputs)
         needs_a, needs_b = needed(node)
         da = db = None
-        # Where a slope is 0 but its formula gives 0 * inf, a base of 1 gives 0.
+        # Where a derivative is 0 but its formula gives 0 * inf, a base of 1 gives 0.
         if needs_a:
             base = where((a == 0) & (b == 0), 1, a)
             da = sum_to(grad * b * base ** (b - 1), a.shape)
@@ -129,7 +129,7 @@ class Power(Elementwise):
 
 
 def power(a: Operand, b: Operand) -> Tensor:
-    """a ** b. The slope of x ** 0 is 0, also at 0, and so is that of 0 ** p for p >= 0."""
+    """a ** b. The derivative of x ** 0 is 0, also at 0, and so is that of 0 ** p for p >= 0."""
     return PowerScalar(b)(a) if type(b) in SCALAR_TYPES else Power()(a, b)
 
 
@@ -141,7 +141,7 @@ class WithScalar(Elementwise):
             name = type(self).__name__
             if getattr(scalar, "requires_grad", False):
                 raise TypeError(f"{name}: a scalar gets no gradient; use an operator")
-            # An array can change later, so it is read as a tensor, which listeners hear.
+            # An array can change later, so it is read as a tensor, which listeners observe.
             scalar = (as_tensor if type(scalar) is np.ndarray else np.asarray)(scalar).item()
             if not isinstance(scalar, int | float):
                 raise TypeError(f"{name}: the scalar must be an int or a float, not {scalar!r}")
@@ -223,7 +223,7 @@ def power_scalar(a: Operand, scalar: Operand) -> Tensor:
     return PowerScalar(scalar)(a)
 
 
-def _winners_share(grad: Tensor, loses: Tensor, tied: Tensor) -> Tensor:
+def _share_of_gradient(grad: Tensor, loses: Tensor, tied: Tensor) -> Tensor:
     return where(loses, 0, where(tied, grad / 2, grad))
 
 
@@ -233,8 +233,8 @@ class Maximum(Elementwise):
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (
-            sum_to(_winners_share(grad, a < b, a == b), a.shape) if needs_a else None,
-            sum_to(_winners_share(grad, b < a, a == b), b.shape) if needs_b else None,
+            sum_to(_share_of_gradient(grad, a < b, a == b), a.shape) if needs_a else None,
+            sum_to(_share_of_gradient(grad, b < a, a == b), b.shape) if needs_b else None,
         )
 
 
@@ -249,8 +249,8 @@ class Minimum(Elementwise):
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (
-            sum_to(_winners_share(grad, a > b, a == b), a.shape) if needs_a else None,
-            sum_to(_winners_share(grad, b > a, a == b), b.shape) if needs_b else None,
+            sum_to(_share_of_gradient(grad, a > b, a == b), a.shape) if needs_a else None,
+            sum_to(_share_of_gradient(grad, b > a, a == b), b.shape) if needs_b else None,
         )
 
 
@@ -259,7 +259,7 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return Minimum()(a, b)
 
 
-def _limited(a: Tensor, beyond: Callable[..., Tensor], limit: Operand) -> Tensor:
+def _clip_one_side(a: Tensor, beyond: Callable[..., Tensor], limit: Operand) -> Tensor:
     if issubclass(type(limit), SCALARS) and limit == limit:
         return where(beyond(a, limit), limit, a)
     limit = as_tensor(limit, beside=a)
@@ -267,18 +267,18 @@ def _limited(a: Tensor, beyond: Callable[..., Tensor], limit: Operand) -> Tensor
 
 
 def clip(a: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """Limit to [min, max]. The slope is 1 inside and on the limits. A limit of NaN gives NaN."""
+    """Limit to [min, max]. The derivative is 1 on the limits too. A limit of NaN gives NaN."""
     result = as_tensor(a)
     if min is None and max is None:
         raise ValueError("clip: give min, max or both")
     if min is not None:
-        result = _limited(result, operator.lt, min)
+        result = _clip_one_side(result, operator.lt, min)
     if max is not None:
-        result = _limited(result, operator.gt, max)
+        result = _clip_one_side(result, operator.gt, max)
     return result
 
 
-def _not_zero(divisor: HostArray) -> HostArray:
+def _check_nonzero(divisor: HostArray) -> HostArray:
     if not divisor.all():
         raise ZeroDivisionError("an integer was divided by zero")
     return divisor
@@ -289,7 +289,7 @@ def checked_divisor(a: Operand, b: Operand) -> Operand:
     dividend, divisor = as_tensors(a, b)
     if "f" in (dividend.dtype.kind, divisor.dtype.kind) or (isinstance(b, int) and b != 0):
         return b
-    OnHost(_not_zero)(divisor)
+    OnHost(_check_nonzero)(divisor)
     return b
 
 

@@ -28,7 +28,7 @@ _TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = Permute(CHANNELS_LAST), Permute(CHANNELS
 
 
 class Axis(NamedTuple):
-    """How a kernel moves along the height or the width of an image."""
+    """How a window slides along the height or the width of an image."""
 
     size: int
     kernel: int
@@ -38,7 +38,7 @@ class Axis(NamedTuple):
     after: int
 
     @property
-    def reach(self) -> int:
+    def extent(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
     @property
@@ -47,10 +47,10 @@ class Axis(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return (self.padded - self.reach) // self.stride + 1
+        return (self.padded - self.extent) // self.stride + 1
 
     def backward(self, first: int) -> "tuple[slice, Axis]":
-        """The taps that reach pixels first, first + stride and so on, last tap first, and how they
+        """The taps that extent pixels first, first + stride and so on, last tap first, and how they
         move over the results to gather those pixels' gradients.
         """
         gaps = {tap: first + self.before - tap * self.dilation for tap in range(self.kernel)}
@@ -94,7 +94,7 @@ def _axes(
         raise ValueError(f"{op}: padding can be 'valid', or 'same' at stride 1, not {padding!r}")
     fields = zip(shape[-2:], kernel, stride, dilation, totals, strict=True)
     axes = [Axis(n, k, s, d, total // 2, total - total // 2) for n, k, s, d, total in fields]
-    if any(axis.reach > axis.padded for axis in axes):
+    if any(axis.extent > axis.padded for axis in axes):
         raise ValueError(
             f"{op}: the kernel {kernel} at dilation {dilation} is larger than the input "
             f"{shape} with padding {padding}"
@@ -244,17 +244,17 @@ class Convolution(KernelOp):
         total = device.full((groups, fan_out, fan_in, *kernel), 0, x.dtype)
         terms, pixels = math.prod(kernel) * fan_in, math.prod(y.shape[1:3])
         for part, patches in self.patches(device, x, self.axes):
-            share = device.empty((groups, terms, fan_out), x.dtype)
+            partial = device.empty((groups, terms, fan_out), x.dtype)
             results = self.pixels(device, y[part])
             if terms <= 2 * pixels:  # a small product for each image can join a loop over them
-                each = device.empty((patches.shape[1], *share.shape), x.dtype)
+                each = device.empty((patches.shape[1], *partial.shape), x.dtype)
                 results = results.reshape(groups, len(each), pixels, fan_out).swapaxes(0, 1)
                 device.matmul(each, patches.transpose(1, 0, 4, 5, 6, 2, 3), results)
-                device.reduce("sum", share[None], each)
+                device.reduce("sum", partial[None], each)
             else:
-                self.multiply(device, share, patches.transpose(0, 4, 5, 6, 1, 2, 3), results)
-            share = share.reshape(groups, *kernel, fan_in, fan_out).transpose(0, 4, 3, 1, 2)
-            device.map("add", total, total, share)
+                self.multiply(device, partial, patches.transpose(0, 4, 5, 6, 1, 2, 3), results)
+            partial = partial.reshape(groups, *kernel, fan_in, fan_out).transpose(0, 4, 3, 1, 2)
+            device.map("add", total, total, partial)
         return total.reshape(y.shape[3], fan_in, *kernel)
 
 

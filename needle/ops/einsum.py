@@ -14,7 +14,7 @@ from needle.autograd import Operand, Tensor, as_tensors
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
 
-class Labelled(NamedTuple):
+class Labeled(NamedTuple):
     tensor: Tensor
     labels: list[str]  # one for each axis
 
@@ -27,7 +27,7 @@ def _labels(term: str, spare: int) -> list[str]:
     return [*before, *(f"...{-i}" for i in range(spare if ellipsis else 0, 0, -1)), *after]
 
 
-def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[Labelled], list[str]]:
+def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[Labeled], list[str]]:
     """The operands with their labels, and the result's labels."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     if len(terms := inputs.split(",")) != len(tensors):
@@ -37,7 +37,7 @@ def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[Labelled], list[s
         labels = _labels(term, x.ndim - len(term.replace("...", "")))
         if len(labels) != x.ndim:
             raise ValueError(f"einsum: {term!r} does not name each axis of the shape {x.shape}")
-        operands.append(Labelled(x, labels))
+        operands.append(Labeled(x, labels))
     uses = Counter(label for x in operands for label in x.labels)
     if not arrow:
         output = "..." + "".join(sorted(x for x in uses if x.isalpha() and uses[x] == 1))
@@ -47,7 +47,7 @@ def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[Labelled], list[s
     return operands, result
 
 
-def _diagonal(x: Labelled) -> Labelled:
+def _diagonal(x: Labeled) -> Labeled:
     """Where a label is repeated, keep the elements whose indices along those axes are equal."""
     sizes = dict(zip(x.labels, x.tensor.shape, strict=True))
     if len(sizes) == len(x.labels):
@@ -55,10 +55,10 @@ def _diagonal(x: Labelled) -> Labelled:
     if x.tensor.shape != tuple(sizes[label] for label in x.labels):
         raise ValueError(f"einsum: axes with one label differ in size, in {x.tensor.shape}")
     indices = dict(zip(sizes, np.indices(tuple(sizes.values()), sparse=True), strict=True))
-    return Labelled(x.tensor[tuple(indices[label] for label in x.labels)], list(sizes))
+    return Labeled(x.tensor[tuple(indices[label] for label in x.labels)], list(sizes))
 
 
-def _sizes(operands: list[Labelled]) -> dict[str, int]:
+def _sizes(operands: list[Labeled]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for x in operands:
         for label, n in zip(x.labels, x.tensor.shape, strict=True):
@@ -69,20 +69,20 @@ def _sizes(operands: list[Labelled]) -> dict[str, int]:
     return sizes
 
 
-def _without_broadcasts(x: Labelled, sizes: dict[str, int]) -> Labelled:
+def _without_broadcasts(x: Labeled, sizes: dict[str, int]) -> Labeled:
     """An axis of length 1 that meets a longer one is as good as absent."""
     kept = [label for label, n in zip(x.labels, x.tensor.shape, strict=True) if n == sizes[label]]
-    return x if kept == x.labels else Labelled(x.tensor.reshape([sizes[k] for k in kept]), kept)
+    return x if kept == x.labels else Labeled(x.tensor.reshape([sizes[k] for k in kept]), kept)
 
 
-def _arranged(x: Labelled, labels: Sequence[str]) -> Tensor:
+def _arranged(x: Labeled, labels: Sequence[str]) -> Tensor:
     """Put these axes in this order, and sum over the others."""
     others = [i for i, label in enumerate(x.labels) if label not in labels]
     ordered = x.tensor.permute(*others, *map(x.labels.index, labels))
     return ordered.sum(tuple(range(len(others)))) if others else ordered
 
 
-def _product(a: Labelled, b: Labelled, wanted: Collection[str], sizes: dict[str, int]) -> Labelled:
+def _product(a: Labeled, b: Labeled, wanted: Collection[str], sizes: dict[str, int]) -> Labeled:
     """(batch, rows, inner) @ (batch, inner, columns), where each stands for a group of labels."""
     batch = [x for x in a.labels if x in b.labels and x in wanted]
     inner = [x for x in a.labels if x in b.labels and x not in wanted]
@@ -93,12 +93,12 @@ def _product(a: Labelled, b: Labelled, wanted: Collection[str], sizes: dict[str,
     left = _arranged(a, batch + rows + inner).reshape(*leading, m, k)
     right = _arranged(b, batch + inner + columns).reshape(*leading, k, n)
     product, labels = left @ right if inner else left * right, batch + rows + columns
-    return Labelled(product.reshape([sizes[x] for x in labels]), labels)
+    return Labeled(product.reshape([sizes[x] for x in labels]), labels)
 
 
-def _multiply_a_pair(
-    operands: list[Labelled], result: list[str], sizes: dict[str, int]
-) -> list[Labelled]:
+def _contract_a_pair(
+    operands: list[Labeled], result: list[str], sizes: dict[str, int]
+) -> list[Labeled]:
     """Replace two operands by their product: the two for which that is smallest."""
     choices = []
     for i, j in combinations(range(len(operands)), 2):
@@ -122,9 +122,9 @@ def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Tensor:
     given: Sequence[Any] = operands
     if len(given) == 1 and isinstance(given[0], list | tuple):
         given = given[0]
-    labelled, result = _parse(equation, as_tensors(*given))
-    sizes = _sizes(labelled := [_diagonal(x) for x in labelled])
-    labelled = [_without_broadcasts(x, sizes) for x in labelled]
-    while len(labelled) > 1:
-        labelled = _multiply_a_pair(labelled, result, sizes)
-    return _arranged(labelled[0], result)
+    labeled, result = _parse(equation, as_tensors(*given))
+    sizes = _sizes(labeled := [_diagonal(x) for x in labeled])
+    labeled = [_without_broadcasts(x, sizes) for x in labeled]
+    while len(labeled) > 1:
+        labeled = _contract_a_pair(labeled, result, sizes)
+    return _arranged(labeled[0], result)

@@ -1,4 +1,4 @@
-"""Ways to make a leaf, all in PyTorch's spelling."""
+"""Ways to make a leaf, all by PyTorch's convention."""
 
 from functools import partial
 from typing import Any
@@ -180,7 +180,7 @@ class AboveDiagonal(Full):
 
 
 class ClassIndices(KernelOp):
-    """Labels as int64, checked to lie in [0, classes). Indexing would wrap -1 round."""
+    """Labels as int64, checked to lie in [0, classes). Indexing would wrap -1 around."""
 
     differentiable = False
 

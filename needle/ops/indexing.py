@@ -306,10 +306,10 @@ class Scatter(KernelOp):
         if needs_a:
             da = self(grad, zeros_like(values), positions)
         if needs_values:
-            turns = arange(len(positions), device=a.device)
-            last_turns = self(zeros_like(a, dtype=int64), turns, positions)
-            stays = Gather()(last_turns, positions) == turns
-            dvalues = where(stays, Gather()(grad, positions), 0)
+            order = arange(len(positions), device=a.device)
+            last_writes = self(zeros_like(a, dtype=int64), order, positions)
+            is_last = Gather()(last_writes, positions) == order
+            dvalues = where(is_last, Gather()(grad, positions), 0)
         return da, dvalues, None
 
 

@@ -84,7 +84,7 @@ class IndexPut(KernelOp):
         if needs_values:
             dvalues = take(grad, chosen)
             if chosen.indices and self.last_only:
-                dvalues = where(_last_written(grad, chosen), dvalues, 0)
+                dvalues = where(_is_last_write(grad, chosen), dvalues, 0)
             elif needs_previous and not chosen.indices:
                 dvalues = dvalues.clone()  # a view would keep each of a loop's copies of `grad`
             dvalues = sum_to(dvalues, values.shape)
@@ -101,7 +101,7 @@ class InPlaceRelu(Relu):
         return arrays[0]  # it has been written already
 
 
-def _last_written(a: Tensor, chosen: Selection) -> Tensor:
+def _is_last_write(a: Tensor, chosen: Selection) -> Tensor:
     """Of the values for an index that is repeated, only the last stays, and gets a gradient."""
     sliced, count = Slice(chosen.slices)(a).shape, len(chosen.indices)
     order = arange(len(chosen.indices[0]), device=a.device)
@@ -161,7 +161,7 @@ def assign(a: Tensor, key: Any, value: Operand, last_only: bool = True) -> Tenso
 
 
 def update(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) -> Tensor:
-    """`a += value`, `a.add_(value)` and their kin. `op` has the name of its kernel."""
+    """`a += value`, `a.add_(value)` and the like. `op` has the name of its kernel."""
     kernel, value = op.__name__, as_tensor(value, beside=a)
     values = _source(kernel, a, value, a.shape)
     if a.dtype.kind != "f" and (values.dtype.kind == "f" or kernel == "divide"):

@@ -54,7 +54,7 @@ def _with_eps(root: Tensor, eps: float) -> Tensor:
 
 
 class RootMeanSquare(Composite):
-    """sqrt(mean(x^2) + eps). Its rule is smooth at 0, where QuadraticMean has a kink."""
+    """sqrt(mean(x^2) + eps). Its rule is smooth at 0, where that of QuadraticMean is undefined."""
 
     def __init__(self, axes: Shape, eps: float) -> None:
         self.axes, self.eps = axes, eps

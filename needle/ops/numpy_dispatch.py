@@ -45,7 +45,7 @@ UFUNCS: dict[np.ufunc, Callable[..., Tensor]] = {
     np.not_equal: comparisons.not_equal,
 }
 
-_WITHOUT_SLOPE = {
+_NOT_DIFFERENTIABLE = {
     "zeros_like", "ones_like", "empty_like", "size", "result_type",
     "argmax", "argmin", "argsort", "nonzero", "count_nonzero",
 }  # fmt: skip
@@ -67,18 +67,18 @@ def call_on_arrays(function: Callable[..., Any], name: str, args: Any, kwargs: A
         return NotImplemented
     if function in (np.shape, np.ndim):  # they read no values
         return getattr(tensors[0], name)
-    tracked = [x for x in tensors if has_gradient_to_lose(x) and name not in _WITHOUT_SLOPE]
-    if not (tracked and ("out" in kwargs or function.__name__ in _WRITERS)):
+    in_graph = [x for x in tensors if has_gradient_to_lose(x) and name not in _NOT_DIFFERENTIABLE]
+    if not (in_graph and ("out" in kwargs or function.__name__ in _WRITERS)):
         args, kwargs = trees.map_leaves(
             lambda x: values_for(f"np.{name}()", x) if isinstance(x, Tensor) else x,
             (args, kwargs),
         )
         result = function(*args, **kwargs)
-        if not tracked:
+        if not in_graph:
             return result
         kinds = {np.asarray(x).dtype.kind for x in trees.leaves(result)}
         if kinds <= set("biuU"):
-            for x in tracked:
+            for x in in_graph:
                 if x.dtype.kind != "f" and not kinds.isdisjoint("iu"):  # as for a sum of integers
                     check_array(x)
             return result
@@ -174,7 +174,7 @@ def _accumulating(name: str, reduce: Function) -> Function:
     return method
 
 
-def _spread(name: str, reduce: Function) -> Function:
+def _dispersion(name: str, reduce: Function) -> Function:
     def method(a: Tensor, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Tensor:
         floats = a.to(_accumulator(name, a, None))
         return reduce(floats, axis=axis, keepdims=keepdims, correction=ddof)
@@ -264,8 +264,8 @@ METHODS: dict[str, Function] = {
     "sum": _accumulating("sum", reductions.summation),
     "mean": _accumulating("mean", reductions.mean),
     "prod": _accumulating("prod", reductions.prod),
-    "var": _spread("var", reductions.var),
-    "std": _spread("std", reductions.std),
+    "var": _dispersion("var", reductions.var),
+    "std": _dispersion("std", reductions.std),
     "max": _selecting(reductions.max),
     "min": _selecting(reductions.min),
     "argmax": _selecting(reductions.argmax),

@@ -69,7 +69,7 @@ class Fold(KernelOp):
 
 
 def _first_inside(axis: Axis) -> HostArray:
-    """For each window along an axis, the first of its places that is not padding."""
+    """For each window along an axis, the first of its positions that is not padding."""
     overhang = np.maximum(axis.before - np.arange(axis.steps) * axis.stride, 0)
     return np.ceil(overhang / axis.dilation)
 
@@ -77,19 +77,19 @@ def _first_inside(axis: Axis) -> HostArray:
 class WindowMax(Max):
     """The first of a tie gets all the gradient, as in PyTorch."""
 
-    def __init__(self, moves: Sequence[Axis]) -> None:
+    def __init__(self, geometry: Sequence[Axis]) -> None:
         super().__init__(WINDOW_AXES)
-        self.moves = moves
+        self.geometry = geometry
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (windows,) = node.inputs
-        winners, (kh, kw) = WindowArgmax(grad.dtype)(windows), windows.shape[2::2]
-        if any(axis.before for axis in self.moves):  # padding ties with -inf, and must not win
-            row, column = map(_first_inside, self.moves)
+        argmax, (kh, kw) = WindowArgmax(grad.dtype)(windows), windows.shape[2::2]
+        if any(axis.before for axis in self.geometry):  # padding ties with -inf, and must not win
+            row, column = map(_first_inside, self.geometry)
             first = row.reshape(-1, 1, 1, 1, 1) * kw + column.reshape(-1, 1, 1)
-            winners = maximum(winners, first.astype(grad.dtype))
+            argmax = maximum(argmax, first.astype(grad.dtype))
         positions = np.arange(kh * kw, dtype=grad.dtype).reshape(kh, 1, kw, 1)
-        return Match()(Reshape(winners.shape)(grad), winners, positions)
+        return Match()(Reshape(argmax.shape)(grad), argmax, positions)
 
 
 class WindowArgmax(KernelOp):

@@ -130,7 +130,7 @@ def randn_like(
 
 
 @cache
-def _whole_numbers(dtype: DType) -> range:
+def _integers(dtype: DType) -> range:
     """Those that a dtype holds without a gap."""
     if dtype.kind == "f":
         largest = 2 ** (np.finfo(dtype).nmant + 1)
@@ -139,7 +139,7 @@ def _whole_numbers(dtype: DType) -> range:
 
 
 def check_holds(op: str, dtype: DType, low: int, high: int) -> None:
-    held = _whole_numbers(dtype)
+    held = _integers(dtype)
     if low < held.start or high > held.stop:
         raise ValueError(f"{op}: {dtype} cannot hold every integer from {low} to {high - 1}")
 
@@ -225,7 +225,7 @@ def randperm(
     return op().requires_grad_(requires_grad)
 
 
-def _categories(stream: Stream, count: int, replacement: bool, weights: HostArray) -> HostArray:
+def _multinomial(stream: Stream, count: int, replacement: bool, weights: HostArray) -> HostArray:
     rows = np.atleast_2d(weights).astype(float64)
     if (bad := rows[~np.isfinite(rows) | (rows < 0)]).size:
         raise ValueError(f"multinomial: a weight must be finite and not negative, but is {bad[0]}")
@@ -251,15 +251,17 @@ def multinomial(a: Operand, num_samples: int, replacement: bool = False) -> Tens
         raise ValueError(f"multinomial: needs a vector or a matrix, not the shape {a.shape}")
     if num_samples < 1:
         raise ValueError(f"multinomial: cannot draw {num_samples} samples")
-    return OnHost(_categories, current_stream(), operator.index(num_samples), replacement)(a)
+    return OnHost(_multinomial, current_stream(), operator.index(num_samples), replacement)(a)
 
 
-def _coin_flips(stream: Stream, chances: HostArray) -> HostArray:
-    if (bad := chances[~((chances >= 0) & (chances <= 1))]).size:
+def _bernoulli(stream: Stream, probabilities: HostArray) -> HostArray:
+    if (bad := probabilities[~((probabilities >= 0) & (probabilities <= 1))]).size:
         raise ValueError(f"bernoulli: a probability must be from 0 to 1, but is {bad[0]}")
-    return np.asarray(stream.random_sample(chances.shape) < chances, chances.dtype)
+    return np.asarray(
+        stream.random_sample(probabilities.shape) < probabilities, probabilities.dtype
+    )
 
 
 def bernoulli(a: Operand) -> Tensor:
     """For each element, 1 with that probability and else 0, in the dtype of `a`."""
-    return OnHost(_coin_flips, current_stream())(a)
+    return OnHost(_bernoulli, current_stream())(a)

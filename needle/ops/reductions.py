@@ -97,8 +97,8 @@ def summation(
 class Mean(Summation):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (a,) = arrays
-        may_wrap_round = a.dtype.kind != "f" and a.dtype.itemsize == 8
-        total = super().compute_on(device, [device.cast(a, float64)] if may_wrap_round else arrays)
+        may_overflow = a.dtype.kind != "f" and a.dtype.itemsize == 8
+        total = super().compute_on(device, [device.cast(a, float64)] if may_overflow else arrays)
         out = device.empty(total.shape, floating(a.dtype))
         device.map("divide", out, total, reduced_sizes(a.shape, self.axes).values)
         return out
@@ -143,14 +143,14 @@ def var(
     _refuse_flags("var", axes, *flags)
     a, axes = with_axes("var", a, axes, axis, dim)
     count = reduced_sizes(a.shape, axes).values
-    freedom = builtins.max(count - (correction if unbiased else 0), 0)
+    degrees = builtins.max(count - (correction if unbiased else 0), 0)
     # A power of two divides exactly. Above sqrt(count), it keeps the sum below the variance.
     shrink = 2.0 ** (count.bit_length() // 2 + 1)
     a = a / shrink
     # Measured from one of their own, equal values are exactly 0, however their mean would round.
     a = a - a.detach()[tuple(slice(1 if i in axes else None) for i in range(a.ndim))]
     squares = (a - Mean(axes, keepdims=True)(a)) ** 2
-    return Summation(axes, keepdims or keepdim)(squares) / (freedom / shrink**2)
+    return Summation(axes, keepdims or keepdim)(squares) / (degrees / shrink**2)
 
 
 def _magnitude(a: Tensor, axes: Shape) -> Tensor:
@@ -171,7 +171,7 @@ def std(
     correction: float = 1,
     unbiased: bool = True,
 ) -> Tensor:
-    """The square root of `var`, also where that overflows. Its slope is 0 where it is 0."""
+    """The square root of `var`, also where that overflows. Its derivative is 0 where it is 0."""
     _refuse_flags("std", axes, *flags)
     a, axes = with_axes("std", a, axes, axis, dim)
     scale = _magnitude(a.to(floating(a.dtype)), axes)
@@ -190,8 +190,8 @@ class Max(Reduction):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (a,) = node.inputs
-        winners = a == self.restore_axes(node, a)
-        return self.restore_axes(grad, a) / summation(winners, self.axes, True) * winners
+        is_extreme = a == self.restore_axes(node, a)
+        return self.restore_axes(grad, a) / summation(is_extreme, self.axes, True) * is_extreme
 
 
 class Min(Max):
@@ -254,7 +254,7 @@ def argmax(
     return Argmax(axes, keepdims or keepdim)(a)
 
 
-def _first_extreme(op: type[Max], a: Tensor, axes: Shape, keepdims: bool) -> Tensor:
+def _arg_extreme(op: type[Max], a: Tensor, axes: Shape, keepdims: bool) -> Tensor:
     best = op(axes, keepdims=True)(a.detach())
     return Argmax(axes, keepdims)((a == best) | (a != a))
 
@@ -270,7 +270,7 @@ def argmin(
 ) -> Tensor:
     """The position of the first smallest value, counted in row-major order over `axes`."""
     a, axes = with_axes("argmin", a, axes, axis, dim)
-    return _first_extreme(Min, a, axes, keepdims or keepdim)
+    return _arg_extreme(Min, a, axes, keepdims or keepdim)
 
 
 def _extreme(
@@ -297,7 +297,7 @@ def _extreme(
     if dim is None:
         return op(axes, keepdims)(a)
     axis = as_axis(op.kernel, dim, a.ndim)
-    indices = _first_extreme(op, a, axes, keepdims=True)
+    indices = _arg_extreme(op, a, axes, keepdims=True)
     positions = np.arange(a.shape[axis]).reshape(-1, *[1] * (a.ndim - axis - 1))
     values = summation(where(indices == positions, a, 0), axis, keepdims).to(a.dtype)
     return ValuesAndIndices(values, indices.reshape(values.shape))
@@ -345,14 +345,14 @@ class EuclideanNorm(Reduction):
 
 
 def _power(a: Tensor, p: float) -> Tensor:
-    """a ** p for a >= 0, with slope 0 at 0, where the true one may be infinite."""
+    """a ** p for a >= 0, with derivative 0 at 0, where the true one may be infinite."""
     zero = a == 0
     base = where(zero, 1, a)
     return where(zero, 0 if p > 0 else math.inf, base**p)
 
 
 def norm(a: Operand, p: float | str | None = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    """sum(|a| ** p) ** (1 / p) over `dim`, by default all axes. Its slope is 0 where it is 0.
+    """sum(|a| ** p) ** (1 / p) over `dim`, by default all axes. Its derivative is 0 where it is 0.
 
     p may also be inf or -inf for the largest or smallest |a|, 0 to count what is not zero, or
     "fro", which is 2.

@@ -277,7 +277,7 @@ class Slice(KernelOp):
         return SliceGradients(node.inputs[0].shape, self.key, grad).deferred()
 
 
-def _are_a_split(keys: Sequence[Key], shape: Shape) -> bool:
+def _are_a_partition(keys: Sequence[Key], shape: Shape) -> bool:
     """Whether the keys take each element once, by cutting one axis."""
     parts, whole = [], slice(None)
     for key in keys:
@@ -304,7 +304,7 @@ class Unslice(KernelOp):
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         first, *others = arrays
-        if others and _are_a_split(self.keys, self.shape):
+        if others and _are_a_partition(self.keys, self.shape):
             out = device.empty(self.shape, first.dtype)
             for key, piece in zip(self.keys, arrays, strict=True):
                 device.map("copy", out[key], piece)
@@ -320,7 +320,7 @@ class Unslice(KernelOp):
 
 
 class SliceGradients(LazyGradient):
-    """The gradients of slices. Once they are larger than the tensor, they repay a buffer."""
+    """The gradients of slices. Once they are larger than the tensor, a buffer is cheaper."""
 
     def __init__(self, shape: Shape, key: Key, grad: Tensor) -> None:
         super().__init__((key, grad), grad.dtype, grad.numel(), math.prod(shape))
@@ -401,7 +401,7 @@ def repeat(a: Tensor, *repeats: Sizes) -> Tensor:
 
 
 def roll(a: Operand, shifts: int | Sequence[int], dims: Axes = None) -> Tensor:
-    """Shift along each of `dims`, or along the flattened tensor. What falls off comes round."""
+    """Shift along each of `dims`, or along the flattened tensor. Values wrap around."""
     a = as_tensor(a)
     if dims is None:
         return roll(a.flatten(), shifts, 0).reshape(a.shape)

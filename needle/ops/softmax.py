@@ -15,8 +15,8 @@ from needle.ops.shapes import reshape
 from needle.ops.unary import exp, log
 
 
-def _top(a: Tensor, axes: Shape) -> Tensor:
-    """What to subtract so that exp cannot overflow. No slope depends on it."""
+def _shift(a: Tensor, axes: Shape) -> Tensor:
+    """What to subtract so that exp cannot overflow. No derivative depends on it."""
     largest = Max if a.numel() else Summation
     return largest(axes, keepdims=True)(a.detach().to(floating(a.dtype)))
 
@@ -32,11 +32,11 @@ def logsumexp(
 ) -> Tensor:
     """log(sum(exp(a))), without overflow."""
     a, axes = with_axes("logsumexp", a, axes, axis, dim)
-    top = _top(a, axes)
-    top = where(abs(top) == math.inf, 0, top)
-    total = summation(exp(a - top), axes, keepdims or keepdim)
-    nothing = total == 0  # log's slope is infinite there, and would turn exp's 0 into NaN
-    return where(nothing, -math.inf, log(total + nothing)) + reshape(top, total.shape)
+    shift = _shift(a, axes)
+    shift = where(abs(shift) == math.inf, 0, shift)
+    total = summation(exp(a - shift), axes, keepdims or keepdim)
+    is_empty = total == 0  # log's derivative is infinite there, and would turn exp's 0 into NaN
+    return where(is_empty, -math.inf, log(total + is_empty)) + reshape(shift, total.shape)
 
 
 def _softmax_backward(grad: Tensor, result: Tensor, axes: Shape) -> Tensor:
@@ -48,7 +48,7 @@ class Softmax(Composite):
         self.axes = axes
 
     def formula(self, a: Tensor) -> Tensor:
-        weights = exp(a - _top(a, self.axes))
+        weights = exp(a - _shift(a, self.axes))
         return weights / summation(weights, self.axes, True)
 
     @planned_gradient
@@ -65,7 +65,7 @@ def softmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = Non
 
 class LogSoftmax(Softmax):
     def formula(self, a: Tensor) -> Tensor:
-        shifted = a - _top(a, self.axes)
+        shifted = a - _shift(a, self.axes)
         return shifted - log(summation(exp(shifted), self.axes, True))
 
     @planned_gradient

@@ -197,7 +197,7 @@ class ReluBackward(Elementwise):
 
 
 def relu(a: Operand) -> Tensor:
-    """max(a, 0), with slope 0 at 0. NaN stays NaN."""
+    """max(a, 0), with derivative 0 at 0. NaN stays NaN."""
     return Relu()(a)
 
 
@@ -214,7 +214,7 @@ class Sign(Elementwise):
 
 
 def abs(a: Operand) -> Tensor:
-    """|a|, with slope 0 at 0."""
+    """|a|, with derivative 0 at 0."""
     return Abs()(a)
 
 
@@ -241,7 +241,7 @@ def floor(a: Operand) -> Tensor:
 
 
 def round(a: Operand, *, decimals: int = 0) -> Tensor:
-    """Round to so many decimal places, in the same dtype. A half goes to the even neighbour."""
+    """Round to so many decimal places, in the same dtype. A half goes to the even neighbor."""
     a = as_tensor(a)
     if decimals == 0:
         return PiecewiseConstant("round" if a.dtype.kind == "f" else "copy")(a)

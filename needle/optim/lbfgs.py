@@ -14,7 +14,7 @@ from needle.optim.groups import Group
 from needle.optim.optimizer import Optimizer, as_number
 from needle.utils.arguments import explains_arguments
 
-LEAST_CURVATURE = 1e-10  # a step that found less says nothing that can be trusted
+MIN_CURVATURE = 1e-10  # a step that found less says nothing that can be trusted
 
 Pair = tuple[Tensor, Tensor]
 
@@ -51,9 +51,9 @@ def _direction(grad: Tensor, history: list[Pair]) -> Tensor:
 class LBFGS(Optimizer):
     """A quasi-Newton method, for a smooth loss over all the data at once.
 
-    Each `step(closure)` moves up to `max_iter` times, and stops early after `max_eval` calls of the
-    closure, or when the gradient or the progress is within its tolerance. It remembers
-    `history_size` moves, in twice as many copies of the parameters.
+    Each `step(closure)` takes up to `max_iter` iterations, and stops early after `max_eval` calls
+    of the closure, or when the gradient or the progress is within its tolerance. It remembers
+    `history_size` steps, in twice as many copies of the parameters.
     """
 
     def __init__(
@@ -84,7 +84,9 @@ class LBFGS(Optimizer):
 
     def add_param_group(self, entries: Mapping[str, Any]) -> None:
         if self.param_groups:
-            raise ValueError("LBFGS moves all its parameters as one vector, so it takes one group")
+            raise ValueError(
+                "LBFGS updates all its parameters as one vector, so it takes one group"
+            )
         super().add_param_group(entries)
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
@@ -116,7 +118,7 @@ class LBFGS(Optimizer):
                 (a.to(grad.device, grad.dtype), b.to(grad.device, grad.dtype))
                 for a, b in (*self._history, self._latest)
             ]
-            if _dot(s, y := grad - before) > LEAST_CURVATURE:
+            if _dot(s, y := grad - before) > MIN_CURVATURE:
                 history.append((s, y))
             self._history = history[-limit:]
 
@@ -178,8 +180,8 @@ class LBFGS(Optimizer):
         self._history, self._latest = pairs[:-1], pairs[-1] if pairs else None
 
 
-ENOUGH_DECREASE = 1e-4  # as a share of what the first slope promises
-FLAT_ENOUGH = 0.9  # as a share of the first slope
+SUFFICIENT_DECREASE = 1e-4  # c1 of the Wolfe conditions, or Armijo's
+CURVATURE = 0.9  # c2
 MARGIN = 0.1  # the share of a bracket, at each end, in which a trial would teach little
 
 
@@ -196,9 +198,9 @@ def _cubic_minimum(a: Point, b: Point, least: float, most: float) -> float:
     """Where the cubic with the losses and slopes of `a` and `b` is lowest, or else the middle."""
     a, b = (a, b) if a.t <= b.t else (b, a)
     try:
-        bend = a.slope + b.slope - 3 * (b.loss - a.loss) / (b.t - a.t)
-        root = math.sqrt(bend * bend - a.slope * b.slope)
-        t = b.t - (b.t - a.t) * (b.slope + root - bend) / (b.slope - a.slope + 2 * root)
+        d1 = a.slope + b.slope - 3 * (b.loss - a.loss) / (b.t - a.t)
+        d2 = math.sqrt(d1 * d1 - a.slope * b.slope)
+        t = b.t - (b.t - a.t) * (b.slope + d2 - d1) / (b.slope - a.slope + 2 * d2)
     except (ValueError, ZeroDivisionError):  # it has no minimum
         t = math.nan
     return (least + most) / 2 if math.isnan(t) else min(max(t, least), most)
@@ -211,23 +213,23 @@ def _lower_first(a: Point, b: Point) -> tuple[Point, Point]:
 def strong_wolfe(
     probe: Callable[[float], Point], start: Point, t: float, retries: int, resolution: float
 ) -> Point:
-    """A point where the loss has fallen enough and the slope is flat enough, trying `t` first.
+    """A point that meets the strong Wolfe conditions, trying the step length `t` first.
 
     It goes further out until two points bracket such a place, and then narrows the bracket. After
     `retries` more probes, or in a bracket narrower than `resolution`, it settles for the lowest.
     """
 
-    def has_fallen(point: Point) -> bool:
-        return point.loss <= start.loss + ENOUGH_DECREASE * point.t * start.slope
+    def meets_armijo(point: Point) -> bool:
+        return point.loss <= start.loss + SUFFICIENT_DECREASE * point.t * start.slope
 
-    def is_flat(point: Point) -> bool:
-        return abs(point.slope) <= -FLAT_ENOUGH * start.slope
+    def meets_curvature(point: Point) -> bool:
+        return abs(point.slope) <= -CURVATURE * start.slope
 
     near, far = start, probe(t)
     for used in range(retries):
-        if not has_fallen(far) or (used > 1 and far.loss >= near.loss):
+        if not meets_armijo(far) or (used > 1 and far.loss >= near.loss):
             break
-        if is_flat(far):
+        if meets_curvature(far):
             return far
         if far.slope >= 0:
             break
@@ -249,9 +251,9 @@ def strong_wolfe(
             t = inside
         was_at_edge = t != inside
         point = probe(t)
-        if not has_fallen(point) or point.loss >= low.loss:
+        if not meets_armijo(point) or point.loss >= low.loss:
             low, high = _lower_first(low, point)
-        elif is_flat(point):
+        elif meets_curvature(point):
             return point
         elif point.slope * (high.t - low.t) >= 0:
             low, high = point, low

@@ -41,7 +41,7 @@ class LRScheduler:
     """A subclass defines `get_lr`, and sets its own attributes before it calls `__init__`.
 
     The schedule starts at the epoch after `last_epoch`. The first schedule of an optimizer notes
-    each group's rate as its "initial_lr", and `base_lrs` lists those.
+    each group's learning rate as its "initial_lr", and `base_lrs` lists those.
     """
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
@@ -61,7 +61,7 @@ class LRScheduler:
         return with_settings(self, self.state_dict())
 
     def get_lr(self) -> list[float]:
-        """Each group's rate for `last_epoch`."""
+        """Each group's learning rate for `last_epoch`."""
         raise NotImplementedError(f"{type(self).__name__} does not define get_lr")
 
     def step(self) -> None:
@@ -85,7 +85,7 @@ class LRScheduler:
         self.last_lrs = self._rates()
 
     def get_last_lr(self) -> list[float]:
-        """Each group's current rate."""
+        """Each group's current learning rate."""
         return self._rates()
 
     def _rates(self) -> list[float]:
@@ -96,7 +96,7 @@ class LRScheduler:
         return {name: copy.copy(x) for name, x in vars(self).items() if name != "optimizer"}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Return to a `state_dict`, and set the optimizer's rates to match."""
+        """Return to a `state_dict`, and set the optimizer's learning rates to match."""
         if odd := saved.keys() ^ self.state_dict().keys():
             raise ValueError(f"the state does not fit a {type(self).__name__}: see {sorted(odd)}")
         if len(saved["last_lrs"]) != (count := len(self.optimizer.param_groups)):
@@ -107,7 +107,7 @@ class LRScheduler:
 
 @explains_arguments
 class StepLR(LRScheduler):
-    """Multiplies the rate by `gamma` every `step_size` epochs."""
+    """Multiplies the learning rate by `gamma` every `step_size` epochs."""
 
     def __init__(
         self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1
@@ -122,7 +122,7 @@ class StepLR(LRScheduler):
 
 @explains_arguments
 class MultiStepLR(LRScheduler):
-    """Multiplies the rate by `gamma` at each of the epochs in `milestones`."""
+    """Multiplies the learning rate by `gamma` at each of the epochs in `milestones`."""
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class MultiStepLR(LRScheduler):
 
 @explains_arguments
 class ExponentialLR(LRScheduler):
-    """Multiplies the rate by `gamma` every epoch."""
+    """Multiplies the learning rate by `gamma` every epoch."""
 
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         self.gamma = gamma
@@ -165,7 +165,7 @@ def _line(start: float, end: float, progress: float) -> float:
 
 @explains_arguments
 class CosineAnnealingLR(LRScheduler):
-    """Follows half a cosine from the first rate down to `eta_min`, over `T_max` epochs."""
+    """Follows half a cosine from the initial rate down to `eta_min`, over `T_max` epochs."""
 
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
@@ -176,7 +176,7 @@ class CosineAnnealingLR(LRScheduler):
     def _start(self) -> None:
         self.last_epoch += 1
         self.last_lrs = self._rates()
-        if self.last_epoch == 0:  # it goes on from where an earlier schedule left the rate
+        if self.last_epoch == 0:  # it goes on from where an earlier schedule left the learning rate
             self.base_lrs = self._rates()
 
     def get_lr(self) -> list[float]:
@@ -185,7 +185,7 @@ class CosineAnnealingLR(LRScheduler):
 
 @explains_arguments
 class LambdaLR(LRScheduler):
-    """The rate is the first rate times `lr_lambda(epoch)`. A list has a function for each group.
+    """Multiplies the initial rate by `lr_lambda(epoch)`. A list has a function for each group.
 
     The functions are not saved, but the attributes of a callable object are.
     """
@@ -224,7 +224,7 @@ class OneCycleLR(LRScheduler):
     """Rises from max_lr / div_factor to `max_lr`, then falls to the start / final_div_factor.
 
     The rise takes the share `pct_start` of the steps. With `three_phase`, a fall as long leads back
-    to the start first. The momentum, or Adam's beta1, falls while the rate rises, and then returns.
+    to the start first. The momentum, or Adam's beta1, falls while lr rises, and then returns.
     """
 
     def __init__(
@@ -295,7 +295,7 @@ class OneCycleLR(LRScheduler):
 
 @explains_arguments
 class ReduceLROnPlateau(LRScheduler):
-    """Multiplies the rate by `factor` when a metric has not improved for over `patience` epochs.
+    """Multiplies the learning rate by `factor` when a metric stalls for over `patience` epochs.
 
     To improve is to beat the best by `threshold`, times the best's magnitude if `threshold_mode` is
     "rel". The `cooldown` epochs after a cut do not count. No cut goes below `min_lr`, and one of

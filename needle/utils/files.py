@@ -1,4 +1,4 @@
-"""Replaces a file in one step, by writing a hidden draft beside it and renaming that."""
+"""Replaces a file in one step, by writing a hidden temporary file beside it and renaming that."""
 
 import glob
 import os
@@ -17,31 +17,31 @@ def _lock(file: BinaryIO) -> None:
         fcntl.flock(file, (fcntl.LOCK_EX if file.writable() else fcntl.LOCK_SH) | fcntl.LOCK_NB)
 
 
-def _remove_abandoned_drafts(target: Path) -> None:
-    """A writer locks its draft before the first byte, so one with bytes and no lock is dead."""
-    for draft in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp"):
+def _remove_abandoned_files(target: Path) -> None:
+    """A writer locks its file before the first byte, so one with bytes and no lock is abandoned."""
+    for temporary in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp"):
         with suppress(OSError):
-            if draft.stat().st_size:
-                with open(draft, "rb") as file:
+            if temporary.stat().st_size:
+                with open(temporary, "rb") as file:
                     _lock(file)
-                draft.unlink()
+                temporary.unlink()
 
 
 def replace_file(target: Path, chunks: Iterable[bytes | memoryview]) -> None:
     """If this fails or is killed, the old file is still there."""
-    _remove_abandoned_drafts(target)
-    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    _remove_abandoned_files(target)
+    temporary = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with open(draft, "xb") as file:
+        with open(temporary, "xb") as file:
             with suppress(OSError):  # a file system without locks keeps its drafts
                 _lock(file)
             if target.exists():
-                draft.chmod(target.stat().st_mode)
+                temporary.chmod(target.stat().st_mode)
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
             if sys.platform == "win32":  # which cannot rename an open file
                 file.close()
-            os.replace(draft, target)
+            os.replace(temporary, target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -106,7 +106,7 @@ def is_pickle(file: BinaryIO) -> bool:
 
 
 def _other_format(file: BinaryIO) -> str | None:
-    """What a file that is no safetensors file is instead, and what to do with it."""
+    """What a file that is not a safetensors file is instead, and what to do with it."""
     start, members = _start_and_members(file)
     if start.startswith(b"\x93NUMPY"):
         return "it is a numpy .npy file; read it with numpy.load"
