@@ -118,8 +118,8 @@ def _find_faulty_op(result: Tensor) -> str:
             continue
         inputs = [x.detach() for x in node.inputs]
         if _check(lambda *xs, op=op: copy.copy(op)(*xs), inputs, varied, [""] * len(varied)):
-            return f"The gradient rule of {type(op).__name__} is wrong, "
-                "or the op is not differentiable here."
+            name = type(op).__name__
+            return f"The gradient rule of {name} is wrong, or the op is not differentiable here."
     return "Each op's rule is right: look for detach(), .data or numpy() between them."
 
 
