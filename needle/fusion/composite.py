@@ -78,8 +78,6 @@ def _run_rule(
     """Make a node of a plan's own tensors, which are the gradients, the outputs and the inputs."""
     count = (len(tensors) - len(needs)) // 2
     grads, outputs, inputs = tensors[:count], tensors[count : 2 * count], tensors[2 * count :]
-    for x, needs_grad in zip(inputs, needs, strict=True):
-        x.requires_grad = needs_grad
     grad, node = (grads[0], outputs[0]) if count == 1 else (grads, TensorTuple(outputs))
     node.op, node.inputs, node.needs_input_grad = op, inputs, needs
     return as_tuple(rule(op, grad, node))
@@ -129,6 +127,8 @@ class Composite(KernelOp):
         """Override this if there is a shorter way than to differentiate the formula."""
         with enable_grad():
             variables = [Depends()(x) for x in node.inputs]  # two inputs may be one tensor
+            # An input may need a gradient and no longer say so, as in a replay of the graph.
+            chosen = [x.requires_grad_() for x in compress(variables, needed(node))]
             outputs = as_tuple(self.formula(*variables))
-        grads = vjp(outputs, as_tuple(grad), list(compress(variables, needed(node))))
+        grads = vjp(outputs, as_tuple(grad), chosen)
         return [grads.get(x) for x in variables]
