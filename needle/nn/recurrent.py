@@ -39,14 +39,18 @@ def lstm_update(
     input_gate: Tensor, forget_gate: Tensor, new: Tensor, output_gate: Tensor, h: Tensor, c: Tensor
 ) -> State:
     c = sigmoid(forget_gate) * c + sigmoid(input_gate) * tanh(new)
-    return sigmoid(output_gate) * tanh(c), c
+    return sigmoid(output_gate), c
+
+
+def lstm_output(output_gate: Tensor, c: Tensor) -> State:
+    return output_gate * tanh(c), c
 
 
 CELL_TYPES = {
     "RNN_TANH": CellType(tanh_update, gates=1),
     "RNN_RELU": CellType(relu_update, gates=1),
     "GRU": CellType(gru_update, gates=3, sums=2),
-    "LSTM": CellType(lstm_update, gates=4, states=2),
+    "LSTM": CellType(lstm_update, gates=4, states=2, finish=lstm_output),
 }
 
 
@@ -146,9 +150,7 @@ class RNNCellBase(Recurrent):
             )
         state = self._initial_state(hx, x.shape[:-1], x)
         state = step(CELL_TYPES[self.mode], self.weight_hh, self._sums(x, ""), state)
-        if self.mode != "LSTM":
-            return state[0]
-        return tuple(part.clone() for part in state)  # views of one array, which callers may change
+        return state if self.mode == "LSTM" else state[0]
 
 
 class RNNCell(RNNCellBase):

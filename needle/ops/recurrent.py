@@ -31,6 +31,12 @@ class CellType(NamedTuple):
     gates: int  # in each sum
     sums: int = 1
     states: int = 1
+    # Completes `update`, if one part of the state comes from another, as an LSTM's h does from c.
+    # The graph must show that to a program that differentiates by c.
+    finish: Callable[..., State] = lambda *state: state
+
+    def advance(self, *gates_and_state: Tensor) -> State:
+        return self.finish(*self.update(*gates_and_state))
 
     def split(self, inputs: Sequence[Any]) -> list[Any]:
         """The arguments of `update`, from the sums and the state, as tensors or as arrays."""
@@ -56,7 +62,7 @@ def step(
     projection: Tensor | None = None,
 ) -> State:
     total = linear(state[0], weight, sums[0], transposed=True)
-    h, *others = as_tuple(CellUpdate(cell)(total, *sums[1:], *state))
+    h, *others = cell.finish(*as_tuple(CellUpdate(cell)(total, *sums[1:], *state)))
     return h if projection is None else linear(h, projection, None, transposed=True), *others
 
 
@@ -120,7 +126,7 @@ class Unrolled(Composite):
             device.matmul(total, histories[0][t], weight)
             device.map("add", total, total, addends[t])
             inputs = self.cell.split([total, *(x[t] for x in others)])
-            state = on_arrays(self.cell.update, device, inputs)
+            state = on_arrays(self.cell.advance, device, inputs)
             for history, new in zip(histories, state, strict=True):
                 device.map("copy", history[t + 1], new)
         return ()
@@ -186,6 +192,6 @@ class BackpropagationThroughTime(KernelOp):
     def _update_gradient(self, *tensors: Tensor) -> Gradients:
         """From the next state's gradients and the arguments of `update`, to their gradients."""
         dstate, arguments = tensors[: self.cell.states], tensors[self.cell.states :]
-        state = enable_grad().call(self.cell.update, *(x.requires_grad_() for x in arguments))
+        state = enable_grad().call(self.cell.advance, *(x.requires_grad_() for x in arguments))
         grads = vjp(state, dstate, arguments)
         return [grads.get(x) for x in arguments]

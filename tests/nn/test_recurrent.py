@@ -151,3 +151,14 @@ def test_arrays_and_an_empty_batch_are_taken():
 def test_a_misfit_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(ndl.ones(5, 2, 3))
+
+
+def test_the_gradient_of_a_cell_state_counts_the_path_through_its_own_h(torch):
+    def gradient(lib):
+        cell = lib.nn.LSTMCell(1, 2)
+        for p in cell.parameters():
+            p.data = lib.full(tuple(p.shape), 0.5)
+        h, c = cell(lib.ones(1, 1))
+        return lib.autograd.grad(cell(lib.ones(1, 1), (h, c))[0].sum(), c)[0]
+
+    close(gradient(ndl), gradient(torch))
