@@ -121,7 +121,9 @@ def gradient(grad: Any, node: Tensor) -> Gradients:
     assert op is not None
     check_current(type(op).__name__, (*node.inputs, *node.outputs))  # it may read them with no op
     run = _gradient_with_graph if mode.grad else _gradient_as_it_ran
-    parts = Using(in_backward=False).call(run, op, with_zeros(grad, node), node)
+    # Other nodes may share the gradient, and the rule may change it in place.
+    copy = trees.map_leaves(Tensor.clone, with_zeros(grad, node))
+    parts = Using(in_backward=False).call(run, op, copy, node)
     rule = f"{type(op).__name__}.gradient"
     if len(parts) != len(node.inputs):
         raise ValueError(f"{rule} returned {len(parts)} gradients for {len(node.inputs)} inputs")

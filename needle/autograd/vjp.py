@@ -10,7 +10,7 @@ from needle.autograd.backward import (
     youngest_first,
 )
 from needle.autograd.course import original
-from needle.autograd.inplace import next_sequence_number
+from needle.autograd.inplace import check_current, next_sequence_number
 from needle.autograd.interop import unwrapped
 from needle.autograd.modes import Using, mode
 from needle.autograd.primitives import Depends, ErrorNode, zero_gradient
@@ -66,6 +66,7 @@ def gradients(
     retain_graph: bool = True,
 ) -> dict[Tensor, Tensor]:
     """`vjp` for a program: None in `out_grads` means ones, and each result has its own memory."""
+    check_current("backward", outputs)
     start = next_sequence_number()
     initial = [initial_gradient(y, grad) for y, grad in zip(outputs, out_grads, strict=True)]
     found = vjp(outputs, initial, inputs, retain_graph)

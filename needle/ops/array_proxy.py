@@ -69,6 +69,10 @@ class _Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
             return call_ufunc(ufunc, method, args, kwargs)
         return call_on_arrays(getattr(ufunc, method), ufunc.__name__, args, kwargs)
 
+    def _viewable(self) -> Tensor:
+        """The tensor whose memory a view would share."""
+        return self.tensor
+
     def _store(self, ufunc: np.ufunc, method: str, args: Any) -> Any:
         """`ufunc(*args, out=self)`, as `self += x` calls it."""
         raise NotImplementedError
@@ -95,7 +99,7 @@ class _Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
         if name in METHODS and not _has_tensor((args, kwargs)):
             result = NotImplemented
             with contextlib.suppress(TypeError):  # as for an argument that it lacks
-                result = METHODS[name](self.tensor, *unwrapped(args), **unwrapped(kwargs))
+                result = METHODS[name](self._viewable(), *unwrapped(args), **unwrapped(kwargs))
             if isinstance(result, Tensor) and name in _NEVER_SCALAR and type(self) is ArrayProxy:
                 return self if result is self.tensor else ArrayProxy(result)
             if result is not NotImplemented:
@@ -122,7 +126,7 @@ class _Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
 
     def __getitem__(self, key: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
-        picked = self.tensor[key]
+        picked = self._viewable()[key]
         if picked.ndim or any(part is ... for part in parts):
             return ArrayProxy(picked)
         return ScalarProxy(picked.clone())
@@ -214,6 +218,9 @@ class ScalarProxy(_Numpylike):
 
     def _values(self) -> Any:
         return self.tensor.numpy()[()]
+
+    def _viewable(self) -> Tensor:
+        return self.tensor.clone()
 
     def _store(self, ufunc: np.ufunc, method: str, args: Any) -> Any:
         return getattr(ufunc, method)(*args)

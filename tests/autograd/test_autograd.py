@@ -549,3 +549,17 @@ def test_an_op_may_keep_its_slope_in_a_buffer_that_it_reuses():
     op, a, b = Sin(), leaf([0]), leaf([3])
     (op(a) + op(b)).backward()
     close([a.grad.item(), b.grad.item()], np.cos([0, 3]))
+
+
+def test_a_users_rule_may_change_its_incoming_gradient():
+    class Double(ndl.TensorOp):
+        def compute(self, x):
+            return 2 * x
+
+        def gradient(self, out_grad, node):
+            out_grad *= 2
+            return out_grad
+
+    x, y = leaf([1]), leaf([1])
+    ((Double()(x) + y) * 3).backward()
+    assert (x.grad.item(), y.grad.item()) == (6, 3)

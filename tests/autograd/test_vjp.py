@@ -119,3 +119,19 @@ def test_mistakes_name_the_fix():
     ]:
         with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
             call()
+
+
+def test_an_output_that_was_changed_through_a_view_is_refused():
+    def f(x):
+        y = x * 1
+        y[:1].mul_(3)
+        return y
+
+    x = leaf([1, 2])
+    for differentiate in (
+        lambda: ndl.autograd.grad(f(x), x, ndl.ones(2)),
+        lambda: ndl.jacobian(f)(x),
+        lambda: ndl.jvp(f, (x,), (x,)),
+    ):
+        with pytest.raises(RuntimeError, match="through another view"):
+            differentiate()

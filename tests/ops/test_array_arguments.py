@@ -231,3 +231,15 @@ def test_jit_and_the_transforms_nest():
     close(settled(lambda x: inner(x * 2), a), 4)
     eager = ndl.jit(lambda x: inner(x * x.sum().item()))
     close([eager(a).item() for _ in range(6)], [16] * 6)
+
+
+@pytest.mark.parametrize("reshape", [lambda s: s.reshape(1), lambda s: s[None], lambda s: s[...]])
+def test_an_array_that_is_made_from_a_scalar_is_a_copy(reshape):
+    def f(x):
+        total = (x * x).sum()
+        array = reshape(total)
+        array *= 3
+        return total
+
+    value, gradient = ndl.value_and_grad(f)(np.array([1.0, 2.0]))
+    assert (value.item(), gradient.tolist()) == (f(np.array([1.0, 2.0])), [2, 4])
