@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import needle as ndl
-from needle.apps import cli, plots
-from needle.apps.ensemble import Ensemble
+from needle.apps.common import cli, plots
+from needle.apps.tabular.ensemble import Ensemble
 
 if TYPE_CHECKING:  # What needs pandas is imported on use, so that its absence gets one line.
-    from needle.apps.table_dataset import Dataset
+    from needle.apps.tabular.dataset import Dataset
 
 HELD_OUT = 0.2
 
@@ -61,9 +61,9 @@ def split(rows: int, seed: int) -> list[np.ndarray]:
 
 def train(data: "Dataset", rows: np.ndarray, options: Namespace) -> tuple[np.ndarray, np.ndarray]:
     """Learn from these rows. Return a prediction for every row, and the learning curves."""
-    from needle.apps import table_features
+    from needle.apps.tabular import features
 
-    X = table_features.encode(data.columns, rows, data.target[rows])
+    X = features.encode(data.columns, rows, data.target[rows])
     ndl.manual_seed(options.seed)
     model = Ensemble(X.shape[1], options.hidden, options.device)
     history = model.fit(X[rows], data.target[rows], options.epochs, jit=not options.no_jit)
@@ -96,14 +96,14 @@ def write_predictions(path: Path, name: str, predictions: np.ndarray) -> None:
 
 
 def main() -> None:
-    from needle.apps import table_dataset
+    from needle.apps.tabular import dataset
 
     options = parse()
     cli.check_distinct(
         training=options.train, test=options.predict, out=options.out, plot=options.plot
     )
     plots.check(options.plot)
-    data = table_dataset.load(options)
+    data = dataset.load(options)
     y = data.target
     held_out, used = split(len(y), options.seed)
     print(*data.summary, sep="\n")

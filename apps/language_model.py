@@ -11,8 +11,9 @@ import numpy as np
 from tqdm import tqdm
 
 import needle as ndl
-from needle.apps import checkpoints, cli, plots, texts
-from needle.apps.text_models import CONTEXT, MODELS
+from needle.apps.common import checkpoints, cli, plots
+from needle.apps.text import corpus
+from needle.apps.text.models import CONTEXT, MODELS
 
 TRAINING_SHARE = 0.9
 WARM_UP = 100  # steps
@@ -142,15 +143,15 @@ def main() -> None:
     cli.check_distinct(text=options.text, checkpoint=options.checkpoint, plot=options.plot)
     plots.check(options.plot)
 
-    text = texts.read(options.text, options.encoding) if options.text else texts.python_manual()
-    alphabet = texts.Alphabet(text)
+    text = corpus.read(options.text, options.encoding) if options.text else corpus.python_manual()
+    alphabet = corpus.Alphabet(text)
     tokens = alphabet.encode(text)
     if len(tokens) < (least := math.ceil((CONTEXT + 1) / TRAINING_SHARE)):
         raise ValueError(
             f"{options.text} is too short: it has {len(tokens)} characters, and needs {least}"
         )
     training, validation = np.split(tokens, [int(TRAINING_SHARE * len(tokens))])
-    prompt = alphabet.encode(texts.composed(options.prompt)) if options.prompt else tokens[:1]
+    prompt = alphabet.encode(corpus.composed(options.prompt)) if options.prompt else tokens[:1]
 
     ndl.manual_seed(options.seed)
     model = MODELS[options.model](len(alphabet)).to(device)

@@ -13,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 import needle as ndl
-from needle.apps import checkpoints, cli, plots
+from needle.apps.common import checkpoints, cli, plots
 
 COLUMNS = ("Epoch", "Train Loss", "Train Err", "Test Loss", "Test Err")
 SCORING_BATCH = 500

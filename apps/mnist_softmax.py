@@ -3,7 +3,8 @@
 from argparse import Namespace
 
 import needle as ndl
-from needle.apps import cli, mnist
+from needle.apps import mnist
+from needle.apps.common import cli
 from needle.apps.mnist_mlp import step
 
 

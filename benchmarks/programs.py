@@ -66,7 +66,7 @@ def language_model(rounds: int, text: Path | None = None, flags: str = "") -> No
     }
     with tempfile.TemporaryDirectory() as folder:
         if text is None:
-            from needle.apps.texts import python_manual
+            from needle.apps.text.corpus import python_manual
 
             text = Path(folder, "manual.txt")
             text.write_text(python_manual(), encoding="utf-8")

@@ -12,8 +12,9 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 from benchmarks.harness import table
-from needle.apps import csv_regression, table_dataset
-from needle.apps.table_columns import Column
+from needle.apps import csv_regression
+from needle.apps.tabular import dataset
+from needle.apps.tabular.columns import Column
 
 MAX_CATEGORIES = 255  # the most that the boosting takes
 
@@ -31,7 +32,7 @@ def errors(path: Path, target: str | None, seeds: int) -> np.ndarray:
     """For each seed, the RMSE of the app and of boosting, which share both sets of rows."""
     options = csv_regression.parse([str(path)])
     options.target = target
-    data = table_dataset.load(options)
+    data = dataset.load(options)
     X = pd.DataFrame({str(i): _for_boosting(column) for i, column in enumerate(data.columns)})
     y, results = data.target, []
     for options.seed in range(seeds):

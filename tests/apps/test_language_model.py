@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import needle as ndl
-from needle.apps import cli, language_model, text_models, texts
+from needle.apps import language_model
+from needle.apps.common import cli
+from needle.apps.text import corpus, models
 from tests.helpers import ROOT, app, close, fails_in_one_line
 from tests.test_distributed import needs_mpi, on
 
@@ -31,8 +33,8 @@ def path(tmp_path):
 @pytest.fixture
 def run(monkeypatch, capsys, native):
     """Runs the app here, on small models. Returns what it printed, or its one line of error."""
-    models = {name: partial(kind, **SMALL[name]) for name, kind in text_models.MODELS.items()}
-    monkeypatch.setattr(language_model, "MODELS", models)
+    small_models = {name: partial(kind, **SMALL[name]) for name, kind in models.MODELS.items()}
+    monkeypatch.setattr(language_model, "MODELS", small_models)
 
     def run(*args, fails=False):
         monkeypatch.setattr(sys, "argv", ["language_model.py", *map(str, (*QUICK, *args))])
@@ -50,7 +52,7 @@ def run(monkeypatch, capsys, native):
 
 def small(name):
     ndl.manual_seed(0)
-    return text_models.MODELS[name](7, **SMALL[name])
+    return models.MODELS[name](7, **SMALL[name])
 
 
 def loss_in(output):
@@ -58,7 +60,7 @@ def loss_in(output):
 
 
 def test_without_a_file_it_reads_the_python_manual():
-    manual = texts.python_manual()
+    manual = corpus.python_manual()
     cut = int(0.9 * len(manual))
     assert len(manual) > 200_000
     assert set(manual[:cut].split("\n\n")).isdisjoint(manual[cut:].split("\n\n"))
@@ -73,7 +75,7 @@ def test_it_learns_and_then_continues_the_prompt(run, path, name):
 
 
 def test_the_default_model_has_the_published_size_and_start():
-    weights = dict(text_models.GPT(65).named_parameters())
+    weights = dict(models.GPT(65).named_parameters())
     assert sum(w.numel() for w in weights.values()) == 804_096
     for name, deviation in ("tokens", 0.02), ("blocks.3.dense_out", 0.02 / 8**0.5):
         assert weights[f"{name}.weight"].numpy().std() == pytest.approx(deviation, rel=0.05)
@@ -203,7 +205,7 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(run, path, tmp_path):
 )
 def test_text_is_the_same_however_it_was_saved(path, saved):
     path.write_bytes(saved.encode())
-    assert texts.read(path) == TEXT
+    assert corpus.read(path) == TEXT
 
 
 @pytest.mark.parametrize(
@@ -258,7 +260,7 @@ def test_as_a_script_a_missing_file_gets_one_line(tmp_path):
 
 @needs_mpi
 def test_two_ranks_resume_a_run_and_equal_one_process(run, path, tmp_path, monkeypatch):
-    monkeypatch.setattr(language_model, "MODELS", text_models.MODELS)  # as the ranks have them
+    monkeypatch.setattr(language_model, "MODELS", models.MODELS)  # as the ranks have them
     alone, shared = tmp_path / "alone", tmp_path / "shared"
     expected = run(path, "--lr", 0.01, "--steps", 6, "--checkpoint", alone)
     run(path, "--lr", 0.01, "--steps", 2, "--checkpoint", shared)

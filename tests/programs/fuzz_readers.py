@@ -16,7 +16,9 @@ from pathlib import Path
 import numpy as np
 
 import needle as ndl
-from needle.apps import checkpoints, csv_regression, table_dataset, table_features
+from needle.apps import csv_regression
+from needle.apps.common import checkpoints
+from needle.apps.tabular import dataset, features
 
 rng = random.Random(0)
 EDGES = [0, 1, 2, 255, 2049, 2051, 2**15, 2**24, 2**30, 2**31, 2**32 - 1]
@@ -134,8 +136,8 @@ def csv(path):
         for file in path, test:
             damage = rng.choice([damage_bytes, damage_text, damage_text])
             file.write_bytes(damage(good) if file == victim else good)
-        data = table_dataset.load(options)
-        inputs = table_features.encode(data.columns, np.arange(len(data.target)), data.target)
+        data = dataset.load(options)
+        inputs = features.encode(data.columns, np.arange(len(data.target)), data.target)
         assert np.isfinite(inputs).all() and np.isfinite(data.target).all()
 
     return attempt

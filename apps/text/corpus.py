@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from needle.apps import text_files
+from needle.apps.common import text_files
 
 
 def composed(text: str) -> str:

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from needle.apps.table_columns import Column
+from needle.apps.tabular.columns import Column
 
 MAX_CATEGORIES = 64  # that get an input of their own, in each column
 CYCLES = {"dates": (365.2425, 7, 1), "times": (24,)}  # in days, and in hours

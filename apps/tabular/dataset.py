@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from needle.apps.table_columns import Column, Reader
-from needle.apps.tables import Table
+from needle.apps.tabular.columns import Column, Reader
+from needle.apps.tabular.tables import Table
 
 MIN_ROWS = 5
 FEW_CATEGORIES = 10  # which are no identifiers, even in a column that is nearly all gaps

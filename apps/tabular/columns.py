@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from needle.apps import table_cells
-from needle.apps.table_cells import Reading
-from needle.apps.tables import Table, listed
+from needle.apps.tabular import parsing
+from needle.apps.tabular.parsing import Reading
+from needle.apps.tabular.tables import Table, listed
 
 # Whole numbers under such a name are labels, not amounts.
 LABEL_NAME = re.compile(
@@ -33,7 +33,7 @@ class Reader:
         self.table, self.cells, self.order = table, table.cells, options.dates
         self.missing = options.missing
         sample = pd.Series(pd.unique(table.cells.to_numpy().flat[:5000]), dtype=object)
-        self.decimal = options.decimal or table_cells.decimal_mark(sample)
+        self.decimal = options.decimal or parsing.decimal_mark(sample)
         self.faults: list[str] = []
         self.notes: dict[str, list[str]] = defaultdict(list)
         self.skip(table.remarks, "titles or footnotes")
@@ -41,7 +41,7 @@ class Reader:
             self.notes["lines where a quoted cell runs on to the next"] += map(str, table.wrapped)
 
     def is_gap(self, cells: pd.Series) -> pd.Series:
-        gaps = cells.isin([*table_cells.GAPS, *self.missing])
+        gaps = cells.isin([*parsing.GAPS, *self.missing])
         codes = pd.to_numeric(pd.Series(self.missing), errors="coerce").dropna()
         if len(codes):  # -999 may be written -999.0
             gaps |= self._parse(cells, "numbers", None).values.isin(codes)
@@ -69,7 +69,7 @@ class Reader:
         cells, order = distinct[filled], (like and like.order) or self.order
         if kind is None and self._holds_labels(column, cells):
             kind = "categories"
-        elif kind is None and table_cells.are_dates_in_digits(cells):
+        elif kind is None and parsing.are_dates_in_digits(cells):
             kind = "dates"
         for tried in [kind] if kind else ["numbers", "dates", "times", "categories"]:
             reading = self._parse(cells, tried, order)
@@ -105,15 +105,15 @@ class Reader:
 
     def _parse(self, cells: pd.Series, kind: str, order: str | None) -> Reading:
         if kind == "categories":
-            return Reading(table_cells.categories(cells))
+            return Reading(parsing.categories(cells))
         if kind == "dates":
-            return table_cells.dates(cells, order)
+            return parsing.dates(cells, order)
         if kind == "times":
-            return Reading(table_cells.times(cells))
-        return table_cells.numbers(cells, self.decimal, self.table.separator)
+            return Reading(parsing.times(cells))
+        return parsing.numbers(cells, self.decimal, self.table.separator)
 
     def _signs(self, column: int, cells: pd.Series) -> set[str]:
-        signs = table_cells.signs(cells)
+        signs = parsing.signs(cells)
         if len(signs) > 1:
             self.fault(column, f"mixes {' and '.join(sorted(signs))}")
         elif signs == {"%"} and len(bare := cells[~cells.str.contains("%") & (cells != "0")]):

@@ -5,7 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from needle.apps import csv_regression, table_dataset
+from needle.apps import csv_regression
+from needle.apps.tabular import dataset
 from tests.helpers import ROOT, python
 
 NAN = np.nan
@@ -19,7 +20,7 @@ def load(tmp_path):
             (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
         if test is not None:
             flags += "--predict", str(tmp_path / "test.csv"), "--out", str(tmp_path / "out.csv")
-        return table_dataset.load(csv_regression.parse([str(tmp_path / "train.csv"), *flags]))
+        return dataset.load(csv_regression.parse([str(tmp_path / "train.csv"), *flags]))
 
     return load
 

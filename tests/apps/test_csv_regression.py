@@ -7,8 +7,9 @@ import pytest
 from sklearn.datasets import load_diabetes
 
 import needle as ndl
-from needle.apps import csv_regression, table_dataset
-from needle.apps.ensemble import Ensemble
+from needle.apps import csv_regression
+from needle.apps.tabular import dataset
+from needle.apps.tabular.ensemble import Ensemble
 from tests.helpers import ROOT, app, app_without, fails_in_one_line, python
 
 EXAMPLE = ROOT / "apps/generated_rents.csv"
@@ -163,7 +164,7 @@ def summary_of(path, *flags):
 
 
 def load(path, *flags):
-    return table_dataset.load(csv_regression.parse([str(x) for x in (path, *flags)]))
+    return dataset.load(csv_regression.parse([str(x) for x in (path, *flags)]))
 
 
 def test_what_flatters_the_held_out_error_is_pointed_out(save):

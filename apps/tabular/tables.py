@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from needle.apps import table_cells, text_files
+from needle.apps.common import text_files
+from needle.apps.tabular import parsing
 
 MAX_CELLS = 100_000_000
 SAMPLE = 200  # rows that show how a file is laid out
@@ -51,7 +52,7 @@ class Table:
         used = np.flatnonzero(text[widths == width].any(axis=0)).max(initial=0) + 1
 
         # Titles and footnotes are words that are alone on their line, or comments.
-        wordy = ~cells[0].str.fullmatch(table_cells.FIGURE)
+        wordy = ~cells[0].str.fullmatch(parsing.FIGURE)
         alone = (text.sum(axis=1) <= 1) & ~text[:, used - 1]
         comment = cells[0].str.startswith("#") & (widths != width)
         remark = (wordy & alone & (widths < width)) | comment | (widths == 0)
@@ -137,8 +138,8 @@ class Table:
     def _is_header(self, cells: pd.DataFrame) -> bool:
         """A header has words above columns of figures."""
         sample = cells.iloc[:SAMPLE]
-        figures = sample.map(lambda cell: bool(table_cells.FIGURE.fullmatch(cell)))
-        words = ~figures & ~sample.isin(table_cells.GAPS)
+        figures = sample.map(lambda cell: bool(parsing.FIGURE.fullmatch(cell)))
+        words = ~figures & ~sample.isin(parsing.GAPS)
         numeric = figures.iloc[1:].sum() > words.iloc[1:].sum()
         named = (words.iloc[0] & numeric).sum()
         numbers = pd.to_numeric(sample.iloc[0][figures.iloc[0]], errors="coerce").to_numpy(float)
@@ -158,9 +159,9 @@ class Table:
     def _check_single_header(self, missing: list[str]) -> None:
         """A further row of the header has words or years above columns of other figures."""
         sample = self.cells.iloc[:SAMPLE]
-        figures = sample.map(lambda cell: bool(table_cells.FIGURE.fullmatch(cell))).to_numpy()
+        figures = sample.map(lambda cell: bool(parsing.FIGURE.fullmatch(cell))).to_numpy()
         years = sample.map(lambda cell: bool(_YEAR.fullmatch(cell))).to_numpy()
-        words = ~figures & ~sample.isin([*table_cells.GAPS, *missing]).to_numpy()
+        words = ~figures & ~sample.isin([*parsing.GAPS, *missing]).to_numpy()
         for rows in range(min(MAX_HEADER_ROWS, len(sample) - 1), 1, -1):
             numeric = figures[rows:].any(axis=0) & ~words[rows:].any(axis=0)
             lone_years = years[1:rows] & ~years[rows:].any(axis=0) & numeric
@@ -177,7 +178,7 @@ class Table:
     def _check_not_data(self, headings: pd.DataFrame) -> None:
         """What was skipped as a title may have been counted in --header-rows."""
         last = headings.iloc[-1]
-        if (last.str.fullmatch(table_cells.FIGURE) & ~last.str.fullmatch(_YEAR)).any():
+        if (last.str.fullmatch(parsing.FIGURE) & ~last.str.fullmatch(_YEAR)).any():
             raise ValueError(
                 f"{self.path}: line {last.name} looks like data; --header-rows counts from line "
                 f"{headings.index[0]}, below the title"

@@ -1,0 +1,1 @@
+"""What the apps share: command lines, checkpoints, plots and text files."""

@@ -1,0 +1,1 @@
+"""The parts of language_model.py: the corpus and the models."""
