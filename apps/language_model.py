@@ -15,11 +15,11 @@ from needle.apps.common import checkpoints, cli, plots
 from needle.apps.text import corpus
 from needle.apps.text.models import CONTEXT, MODELS
 
-TRAINING_SHARE = 0.9
-WARM_UP = 100  # steps
+TRAIN_FRACTION = 0.9
+WARMUP_STEPS = 100
 MAX_NORM = 1.0  # of the gradient
 SAVE_EVERY = 100  # steps
-SCORING_BATCH = 16
+EVAL_BATCH = 16
 
 Model = Callable[..., ndl.Tensor]
 
@@ -35,17 +35,17 @@ def windows_at(tokens: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 def learning_rate(step: int, peak: float, decay_steps: int) -> float:
-    """A line up to `peak`, and then half a cosine down to a tenth of it. Steps count from 1."""
-    if step <= WARM_UP:
-        return peak * step / WARM_UP
+    """Linear warmup to `peak`, then cosine decay to a tenth of it. Steps count from 1."""
+    if step <= WARMUP_STEPS:
+        return peak * step / WARMUP_STEPS
     if step >= decay_steps:
         return peak / 10
-    progress = (step - WARM_UP) / (decay_steps - WARM_UP)
+    progress = (step - WARMUP_STEPS) / (decay_steps - WARMUP_STEPS)
     return peak * (0.1 + 0.9 * (1 + math.cos(math.pi * progress)) / 2)
 
 
-def check_loss(loss: float, vocabulary: int) -> None:
-    if not loss < 100 * math.log(vocabulary + 1):
+def check_loss(loss: float, vocab_size: int) -> None:
+    if not loss < 100 * math.log(vocab_size + 1):
         raise FloatingPointError(f"training diverged, with a loss of {loss:.5g}; lower --lr")
 
 
@@ -60,14 +60,14 @@ def train(
         {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
     ]
     optimizer: Any = ndl.optim.AdamW(groups, betas=(0.9, 0.99))
-    parts = {"model": model, "optimizer": optimizer}
+    objects = {"model": model, "optimizer": optimizer}
     checkpoint = options.checkpoint if leader else None
-    history = checkpoints.resume(checkpoint, settings, parts) if checkpoint else []
+    history = checkpoints.resume(checkpoint, settings, objects) if checkpoint else []
     if options.mpi:
         optimizer = ndl.distributed.DataParallel(optimizer, MAX_NORM)
         history = ndl.distributed.broadcast(history)
 
-    def learn(windows: ndl.Tensor) -> ndl.Tensor:
+    def train_step(windows: ndl.Tensor) -> ndl.Tensor:
         loss = losses(model, windows).mean()
         loss.backward()
         if not options.mpi:  # on MPI, the optimizer clips the mean of the ranks' gradients
@@ -75,7 +75,7 @@ def train(
         optimizer.step()
         return loss
 
-    run = learn if options.no_jit else ndl.jit(learn)
+    run = train_step if options.no_jit else ndl.jit(train_step)
     steps = range(len(history) + 1, options.steps + 1)
     with tqdm(steps, unit="step", leave=False, disable=None if leader else True) as bar:
         for step in bar:
@@ -87,7 +87,7 @@ def train(
             history.append([loss])
             bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
             if checkpoint and (step % SAVE_EVERY == 0 or step == options.steps):
-                checkpoints.save(checkpoint, settings, parts, history)
+                checkpoints.save(checkpoint, settings, objects, history)
     return history
 
 
@@ -95,8 +95,8 @@ def train(
 def validate(model: Model, tokens: np.ndarray, device: ndl.Device) -> float:
     """The mean loss on every token but the first, in windows that follow one another."""
     starts = np.arange(0, len(tokens) - 1, CONTEXT)
-    padded = np.pad(tokens, (0, CONTEXT))  # a model never looks ahead, so this changes nothing
-    batches = ndl.from_numpy(windows_at(padded, starts), device).split(SCORING_BATCH)
+    padded = np.pad(tokens, (0, CONTEXT))  # the models are causal, so this changes nothing
+    batches = ndl.from_numpy(windows_at(padded, starts), device).split(EVAL_BATCH)
     every_loss = ndl.cat([losses(model, windows) for windows in batches])
     return every_loss[: len(tokens) - 1].mean().item()
 
@@ -111,7 +111,7 @@ def sample(
         seen = tokens[-CONTEXT:]
         padded = seen + [0] * (CONTEXT - len(seen))  # one shape, so that jit replays
         logits = model(ndl.tensor([padded], device=device))[0, len(seen) - 1].numpy()
-        # The largest logit, after Gumbel noise of this scale, is such a draw.
+        # The Gumbel-max trick: the argmax of logits plus this noise is such a draw.
         noise = np.random.gumbel(scale=temperature, size=len(logits))
         tokens.append(int(np.argmax(logits + noise)))
     return tokens
@@ -123,13 +123,13 @@ def parser() -> cli.Parser:
     add("text", nargs="?", type=Path, help="a text file; without one, Python's manual")
     add("--encoding", default="utf-8", help="such as cp1252, shift_jis or utf-16")
     add("--model", choices=MODELS, default="gpt", help="the network")
-    add("--steps", type=cli.count, default=2000, help="batches to learn from")
-    add("--batch", type=cli.count, default=12, help=f"windows of {CONTEXT} characters a step")
-    add("--lr", type=cli.rate, default=0.001, help="the highest learning rate")
-    add("--decay-steps", type=cli.count, default=2000, help="when the rate is down to a tenth")
+    add("--steps", type=cli.count, default=2000, help="training steps")
+    add("--batch", type=cli.count, default=12, help=f"windows of {CONTEXT} characters per step")
+    add("--lr", type=cli.positive, default=0.001, help="the peak learning rate")
+    add("--decay-steps", type=cli.count, default=2000, help="the length of the cosine decay")
     add("--prompt", help="how the sample starts; without one, as the text does")
     add("--length", type=cli.count, default=500, help="characters to add to the prompt")
-    add("--temperature", type=cli.not_negative, default=0.8, help="0 takes the likeliest")
+    add("--temperature", type=cli.non_negative, default=0.8, help="0 is greedy")
     add("--checkpoint", type=cli.output_file, metavar="FILE", help="save as it goes, and resume")
     add("--mpi", action="store_true", help="share each batch among MPI ranks")
     return flags
@@ -144,21 +144,21 @@ def main() -> None:
     plots.check(options.plot)
 
     text = corpus.read(options.text, options.encoding) if options.text else corpus.python_manual()
-    alphabet = corpus.Alphabet(text)
-    tokens = alphabet.encode(text)
-    if len(tokens) < (least := math.ceil((CONTEXT + 1) / TRAINING_SHARE)):
+    vocabulary = corpus.Vocabulary(text)
+    tokens = vocabulary.encode(text)
+    if len(tokens) < (least := math.ceil((CONTEXT + 1) / TRAIN_FRACTION)):
         raise ValueError(
             f"{options.text} is too short: it has {len(tokens)} characters, and needs {least}"
         )
-    training, validation = np.split(tokens, [int(TRAINING_SHARE * len(tokens))])
-    prompt = alphabet.encode(corpus.composed(options.prompt)) if options.prompt else tokens[:1]
+    training, validation = np.split(tokens, [int(TRAIN_FRACTION * len(tokens))])
+    prompt = vocabulary.encode(corpus.normalize(options.prompt)) if options.prompt else tokens[:1]
 
     ndl.manual_seed(options.seed)
-    model = MODELS[options.model](len(alphabet)).to(device)
+    model = MODELS[options.model](len(vocabulary)).to(device)
     settings = {
         "model": type(model).__name__,
         "text": f"of checksum {zlib.crc32(text.encode()):08x}",
-        "characters": len(alphabet),
+        "characters": len(vocabulary),
         "--seed": options.seed,
         "--batch": options.batch,
         "--lr": options.lr,
@@ -170,9 +170,9 @@ def main() -> None:
 
     forward = model if options.no_jit else ndl.jit(model)
     loss = validate(forward, validation, device)
-    check_loss(loss, len(alphabet))
+    check_loss(loss, len(vocabulary))
     print(f"validation loss {loss:.4f}", flush=True)
-    print(alphabet.decode(sample(forward, prompt, options.length, options.temperature, device)))
+    print(vocabulary.decode(sample(forward, prompt, options.length, options.temperature, device)))
     if options.plot:
         plots.language_model(options.plot, np.array(history)[:, 0], loss)
 

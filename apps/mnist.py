@@ -16,7 +16,7 @@ import needle as ndl
 from needle.apps.common import checkpoints, cli, plots
 
 COLUMNS = ("Epoch", "Train Loss", "Train Err", "Test Loss", "Test Err")
-SCORING_BATCH = 500
+EVAL_BATCH = 500
 
 # These change how a run is carried out or how far it goes, but not what it computes.
 _FREE_FLAGS = {"epochs", "device", "no_jit", "plot", "checkpoint", "mpi"}
@@ -25,8 +25,8 @@ _FREE_FLAGS = {"epochs", "device", "no_jit", "plot", "checkpoint", "mpi"}
 def parser(description: str | None, epochs: int, lr: float, batch: int = 100) -> cli.Parser:
     flags = cli.Parser(description)
     flags.add_argument("--epochs", type=cli.count, default=epochs, help="passes over the data")
-    flags.add_argument("--lr", type=cli.rate, default=lr, help="learning rate")
-    flags.add_argument("--batch", type=cli.count, default=batch, help="images a step")
+    flags.add_argument("--lr", type=cli.positive, default=lr, help="learning rate")
+    flags.add_argument("--batch", type=cli.count, default=batch, help="images per step")
     flags.add_argument("--data", type=Path, metavar="DIR", help="another set in MNIST's format")
     flags.add_argument(
         "--checkpoint", type=cli.output_file, metavar="FILE", help="save each epoch, and resume"
@@ -45,10 +45,10 @@ def _row(cells: Any) -> str:
 
 @ndl.no_grad()
 def predict(model: Callable[..., ndl.Tensor], images: ndl.Tensor) -> ndl.Tensor:
-    return ndl.cat([model(batch) for batch in images.split(SCORING_BATCH)])
+    return ndl.cat([model(batch) for batch in images.split(EVAL_BATCH)])
 
 
-def score(logits: ndl.Tensor, labels: ndl.Tensor) -> list[float]:
+def evaluate(logits: ndl.Tensor, labels: ndl.Tensor) -> list[float]:
     """The loss and the error rate."""
     errors = logits.argmax(axes=1) != labels
     return [ndl.nn.SoftmaxLoss()(logits, labels).item(), errors.sum().item() / len(labels)]
@@ -79,9 +79,9 @@ def train(
     classes = max(y.max().item(), y_test.max().item()) + 1
     model = build(X.shape[1], classes, options).to(device)
     optimizer: Any = ndl.optim.SGD(model.parameters(), options.lr, momentum)
-    schedule = ndl.optim.StepLR(optimizer, step_size=1, gamma=decay)
+    scheduler = ndl.optim.StepLR(optimizer, step_size=1, gamma=decay)
 
-    parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    objects = {"model": model, "optimizer": optimizer, "schedule": scheduler}
     settings = {f"--{k}": v for k, v in vars(options).items() if k not in _FREE_FLAGS}
     history: list[list[float]] = []
     if options.checkpoint and leader:
@@ -91,11 +91,11 @@ def train(
             **settings,
             "--data": f"of checksum {fingerprint}",
         }
-        history = checkpoints.resume(options.checkpoint, settings, parts)
+        history = checkpoints.resume(options.checkpoint, settings, objects)
     if options.mpi:
         optimizer = ndl.distributed.DataParallel(optimizer)
-        history, position = ndl.distributed.broadcast((history, schedule.state_dict()))
-        schedule.load_state_dict(position)
+        history, scheduler_state = ndl.distributed.broadcast((history, scheduler.state_dict()))
+        scheduler.load_state_dict(scheduler_state)
 
     step = partial(step, model, optimizer)
     step = step if options.no_jit else ndl.jit(step)
@@ -110,20 +110,20 @@ def train(
         for i in tqdm(starts, f"epoch {epoch}", leave=False, disable=None if leader else True):
             batch = X[i : i + options.batch], y[i : i + options.batch]
             step(*(optimizer.share(*batch) if options.mpi else batch))
-        schedule.step()
+        scheduler.step()
         if not leader:
             continue
         model.eval()
-        figures = score(predict(forward, X), y) + score(predict(forward, X_test), y_test)
-        if not all(map(math.isfinite, figures)) or figures[0] > 100 * math.log(max(classes, 2)):
+        metrics = evaluate(predict(forward, X), y) + evaluate(predict(forward, X_test), y_test)
+        if not all(map(math.isfinite, metrics)) or metrics[0] > 100 * math.log(max(classes, 2)):
             raise FloatingPointError(
-                f"training diverged in epoch {epoch}, with a loss of {figures[0]:.5g}; lower --lr"
+                f"training diverged in epoch {epoch}, with a loss of {metrics[0]:.5g}; lower --lr"
             )
-        history.append(figures)
-        print(_row([epoch, *(f"{x:.5f}" for x in figures)]), flush=True)
+        history.append(metrics)
+        print(_row([epoch, *(f"{x:.5f}" for x in metrics)]), flush=True)
         if options.checkpoint:
-            checkpoints.save(options.checkpoint, settings, parts, history)
+            checkpoints.save(options.checkpoint, settings, objects, history)
 
     if options.plot and leader:
-        chances = predict(model.eval(), X_test).softmax().numpy()
-        plots.mnist(options.plot, np.array(history), arrays[2], arrays[3], chances)
+        probs = predict(model.eval(), X_test).softmax().numpy()
+        plots.mnist(options.plot, np.array(history), arrays[2], arrays[3], probs)

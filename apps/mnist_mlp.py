@@ -20,10 +20,10 @@ class TwoLayerNetwork(ndl.nn.Module):
 def step(
     model: ndl.nn.Module, optimizer: ndl.optim.Optimizer, images: ndl.Tensor, labels: ndl.Tensor
 ) -> None:
-    """Learn from one batch."""
+    """One training step, on one batch."""
     loss = ndl.nn.functional.cross_entropy(model(images), labels)
-    loss.backward()  # leaves the slope of the loss by each weight in that weight's .grad
-    optimizer.step()  # weight -= lr * weight.grad, which uses the gradients up
+    loss.backward()  # backpropagation: leaves the loss's gradient in each weight's .grad
+    optimizer.step()  # weight -= lr * weight.grad, which consumes the gradients
 
 
 def main() -> None:

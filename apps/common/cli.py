@@ -41,13 +41,13 @@ def seed(text: str) -> int:
     return int(text)
 
 
-def rate(text: str) -> float:
+def positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be a finite number above 0, not {text}")
     return float(text)
 
 
-def not_negative(text: str) -> float:
+def non_negative(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"must be a finite number from 0 up, not {text}")
     return abs(float(text))  # numpy takes -0.0 for negative

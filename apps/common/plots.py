@@ -1,4 +1,4 @@
-"""The pictures behind --plot."""
+"""The figures behind --plot."""
 
 import math
 from pathlib import Path
@@ -14,7 +14,7 @@ def _figure(**options: Any) -> Any:
 
 
 def check(path: Path | None) -> None:
-    """Fail before training if the picture could not be drawn after it."""
+    """Fail before training if the figure could not be drawn after it."""
     if path and path.suffix[1:].lower() not in _figure().canvas.get_supported_filetypes():
         raise ValueError(f"--plot {path}: name a file that ends in .png, .svg or .pdf")
 
@@ -41,14 +41,14 @@ def language_model(path: Path, losses: np.ndarray, validation: float) -> None:
     figure = _figure(figsize=(6, 4))
     axes = figure.subplots()
     axes.axhline(validation, color="gray", linestyle="--", label="validation, at the end")
-    _curves(axes, "Loss, in nats a character", {"training": losses})
+    _curves(axes, "Loss, in nats per character", {"training": losses})
     axes.set(xlabel="step")
     figure.savefig(path)
 
 
-def _confusions(axes: Any, labels: np.ndarray, guesses: np.ndarray, classes: int) -> None:
+def _confusion_matrix(axes: Any, labels: np.ndarray, predictions: np.ndarray, classes: int) -> None:
     counts = np.zeros((classes, classes), int)
-    np.add.at(counts, (labels, guesses), 1)
+    np.add.at(counts, (labels, predictions), 1)
     mistakes = counts * (1 - np.eye(classes))
     axes.imshow(mistakes, cmap="Reds", vmin=0, vmax=1.5 * max(mistakes.max(), 1))
     axes.set(title="Confusion matrix, test set", xlabel="predicted", ylabel="true")
@@ -59,19 +59,19 @@ def _confusions(axes: Any, labels: np.ndarray, guesses: np.ndarray, classes: int
 
 
 def mnist(
-    path: Path, history: np.ndarray, images: np.ndarray, labels: np.ndarray, chances: np.ndarray
+    path: Path, history: np.ndarray, images: np.ndarray, labels: np.ndarray, probs: np.ndarray
 ) -> None:
     figure = _figure(figsize=(12, 5.6))
     top, bottom = figure.subfigures(2, height_ratios=(2.7, 1))
     loss, error, confusions = top.subplots(1, 3)
     _curves(loss, "Loss", {"training": history[:, 0], "test": history[:, 2]})
     _curves(error, "Error, %", {"training": 100 * history[:, 1], "test": 100 * history[:, 3]})
-    guesses = chances.argmax(1)
-    _confusions(confusions, labels, guesses, chances.shape[1])
+    predictions = probs.argmax(1)
+    _confusion_matrix(confusions, labels, predictions, probs.shape[1])
 
     bottom.suptitle("The most confident mistakes")
-    wrong = np.flatnonzero(guesses != labels)
-    worst = wrong[np.lexsort((chances[wrong, labels[wrong]], -chances[wrong].max(1)))]
+    wrong = np.flatnonzero(predictions != labels)
+    worst = wrong[np.lexsort((probs[wrong, labels[wrong]], -probs[wrong].max(1)))]
     pixels = images.shape[1]
     height = max(n for n in range(1, math.isqrt(pixels) + 1) if pixels % n == 0)
     panels = bottom.subplots(1, 12)
@@ -79,5 +79,5 @@ def mnist(
         axes.axis("off")
     for axes, i in zip(panels, worst, strict=False):
         axes.imshow(images[i].reshape(height, -1), cmap="gray_r")
-        axes.set_title(f"{labels[i]}, taken for {guesses[i]}\n{chances[i].max():.2%}", size=9)
+        axes.set_title(f"{labels[i]}, taken for {predictions[i]}\n{probs[i].max():.2%}", size=9)
     figure.savefig(path)

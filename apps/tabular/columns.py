@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from needle.apps.tabular import parsing
-from needle.apps.tabular.parsing import Reading
+from needle.apps.tabular.parsing import Parsed
 from needle.apps.tabular.tables import Table, listed
 
 # Whole numbers under such a name are labels, not amounts.
@@ -21,31 +21,31 @@ LABEL_NAME = re.compile(
 @dataclass
 class Column:
     kind: str  # numbers, dates, times or categories
-    values: np.ndarray  # floats with NaN for a gap, or for categories, text with "" for a gap
+    values: np.ndarray  # floats, NaN if missing; or for categories, text, "" if missing
     signs: set[str]
     order: str | None
 
 
 class Reader:
-    """Reads one table's columns. Faults are gathered, so that one run can name them all."""
+    """Reads one table's columns. Errors are collected, so that one run can name them all."""
 
     def __init__(self, table: Table, options: Namespace) -> None:
         self.table, self.cells, self.order = table, table.cells, options.dates
         self.missing = options.missing
         sample = pd.Series(pd.unique(table.cells.to_numpy().flat[:5000]), dtype=object)
         self.decimal = options.decimal or parsing.decimal_mark(sample)
-        self.faults: list[str] = []
+        self.errors: list[str] = []
         self.notes: dict[str, list[str]] = defaultdict(list)
         self.skip(table.remarks, "titles or footnotes")
         if table.wrapped:  # Two stray quotes can make one row of many.
             self.notes["lines where a quoted cell runs on to the next"] += map(str, table.wrapped)
 
-    def is_gap(self, cells: pd.Series) -> pd.Series:
-        gaps = cells.isin([*parsing.GAPS, *self.missing])
+    def is_missing(self, cells: pd.Series) -> pd.Series:
+        missing = cells.isin([*parsing.MISSING, *self.missing])
         codes = pd.to_numeric(pd.Series(self.missing), errors="coerce").dropna()
         if len(codes):  # -999 may be written -999.0
-            gaps |= self._parse(cells, "numbers", None).values.isin(codes)
-        return gaps
+            missing |= self._parse(cells, "numbers", None).values.isin(codes)
+        return missing
 
     def skip(self, lines: list[int], reason: str) -> None:
         if lines:
@@ -56,8 +56,8 @@ class Reader:
         if count != 0:
             self.notes[what].append((f"{count} in " if count else "") + self.table.label(column))
 
-    def fault(self, column: int, problem: str) -> None:
-        self.faults.append(f"{self.table.label(column)} {problem}")
+    def error(self, column: int, problem: str) -> None:
+        self.errors.append(f"{self.table.label(column)} {problem}")
 
     def read(self, column: int, kind: str | None = None, like: Column | None = None) -> Column:
         """Read a column as `kind`, or as what it seems to hold. A test column is `like` another."""
@@ -65,34 +65,34 @@ class Reader:
         _, firsts, counts = np.unique(codes, return_index=True, return_counts=True)
         # Each text is read once, and known by the first line that has it.
         distinct = pd.Series(texts, self.cells.index[firsts], dtype=object)
-        filled = ~self.is_gap(distinct).to_numpy()
+        filled = ~self.is_missing(distinct).to_numpy()
         cells, order = distinct[filled], (like and like.order) or self.order
         if kind is None and self._holds_labels(column, cells):
             kind = "categories"
         elif kind is None and parsing.are_dates_in_digits(cells):
             kind = "dates"
         for tried in [kind] if kind else ["numbers", "dates", "times", "categories"]:
-            reading = self._parse(cells, tried, order)
-            if _mostly_read(tried, reading.values.notna().to_numpy(), counts[filled]):
+            parsed = self._parse(cells, tried, order)
+            if _mostly_read(tried, parsed.values.notna().to_numpy(), counts[filled]):
                 break
 
-        strays = cells[reading.values.isna()]
+        strays = cells[parsed.values.isna()]
         if len(strays):
             found = listed([f"{cell[:40]!r} on line {line}" for line, cell in strays.items()])
-            self.fault(column, f"should hold {tried}, but has {found}")
-        if reading.doubt:
-            self.fault(column, reading.doubt)
+            self.error(column, f"should hold {tried}, but has {found}")
+        if parsed.ambiguity:
+            self.error(column, parsed.ambiguity)
         signs = self._signs(column, cells) if tried == "numbers" else set()
         if tried == "categories":
-            reading = self._parse(distinct[filled | self._is_category(distinct, like)], tried, None)
-        values = reading.values.reindex(distinct.index)
+            parsed = self._parse(distinct[filled | self._is_category(distinct, like)], tried, None)
+        values = parsed.values.reindex(distinct.index)
         values = values.fillna("") if tried == "categories" else values.astype(float)
-        return Column(tried, values.to_numpy()[codes], signs, reading.order)
+        return Column(tried, values.to_numpy()[codes], signs, parsed.order)
 
     def _is_category(self, cells: pd.Series, like: Column | None) -> np.ndarray:
-        """Whether each would be a gap among numbers, but names a category among words.
+        """Whether each would be missing among numbers, but names a category among words.
 
-        `none` always does. NA (Namibia) and a minus sign do if the gaps are empty cells.
+        `none` always does. NA (Namibia) and a minus sign do if missing values are empty cells.
         """
         words = cells.str.casefold()
         meant = words.isin(like.values) if like else (cells == "").any()
@@ -103,21 +103,21 @@ class Reader:
         named = LABEL_NAME.search(self.table.names[column])
         return bool(named and cells.str.fullmatch(r"[-\d]+(\.0)?").all())
 
-    def _parse(self, cells: pd.Series, kind: str, order: str | None) -> Reading:
+    def _parse(self, cells: pd.Series, kind: str, order: str | None) -> Parsed:
         if kind == "categories":
-            return Reading(parsing.categories(cells))
+            return Parsed(parsing.categories(cells))
         if kind == "dates":
             return parsing.dates(cells, order)
         if kind == "times":
-            return Reading(parsing.times(cells))
+            return Parsed(parsing.times(cells))
         return parsing.numbers(cells, self.decimal, self.table.separator)
 
     def _signs(self, column: int, cells: pd.Series) -> set[str]:
         signs = parsing.signs(cells)
         if len(signs) > 1:
-            self.fault(column, f"mixes {' and '.join(sorted(signs))}")
+            self.error(column, f"mixes {' and '.join(sorted(signs))}")
         elif signs == {"%"} and len(bare := cells[~cells.str.contains("%") & (cells != "0")]):
-            self.fault(column, f"has percentages, but {bare.iloc[0]!r} on line {bare.index[0]}")
+            self.error(column, f"has percentages, but {bare.iloc[0]!r} on line {bare.index[0]}")
         return signs
 
     def summary(self) -> list[str]:

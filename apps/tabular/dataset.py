@@ -10,7 +10,7 @@ from needle.apps.tabular.columns import Column, Reader
 from needle.apps.tabular.tables import Table
 
 MIN_ROWS = 5
-FEW_CATEGORIES = 10  # which are no identifiers, even in a column that is nearly all gaps
+FEW_CATEGORIES = 10  # which are no identifiers, even in a column that is nearly all missing
 
 
 @dataclass
@@ -49,9 +49,9 @@ def load(options: Namespace) -> Dataset:
         test = Table(options.predict, options, like=table)
         readers.append(Reader(test, options))
         _add_test_rows(readers[1], train, columns, target)
-    if faults := [f"{x.table.path}: {'; '.join(x.faults)}" for x in readers if x.faults]:
+    if errors := [f"{x.table.path}: {'; '.join(x.errors)}" for x in readers if x.errors]:
         advice = "A word can be declared --missing, and a column --categories, or you can --drop it"
-        raise ValueError(". ".join(faults) + f". {advice}" * ("should hold" in str(faults)))
+        raise ValueError(". ".join(errors) + f". {advice}" * ("should hold" in str(errors)))
     if not columns:
         raise ValueError(" ".join([*train.summary(), "; no column is left to predict from"]))
     name = table.names[target] if table.has_header else ""
@@ -62,7 +62,7 @@ def load(options: Namespace) -> Dataset:
 def _read_target(train: Reader, target: int) -> np.ndarray:
     """Read the target, and skip the rows that have none to learn from."""
     cells, path = train.cells[target], train.table.path
-    train.skip(list(cells.index[train.is_gap(cells)]), "they have no target")
+    train.skip(list(cells.index[train.is_missing(cells)]), "they have no target")
     if len(train.cells) < MIN_ROWS:
         raise ValueError(
             f"{path} has {len(train.cells)} rows with a value in {train.table.label(target)}, "
@@ -71,11 +71,11 @@ def _read_target(train: Reader, target: int) -> np.ndarray:
     y = train.read(target, "numbers").values
     top, others = y.argmax(), np.delete(y, y.argmax())
     if np.isnan(y).mean() > 0.5:
-        train.faults = []
+        train.errors = []
         example = train.cells[target][np.isnan(y)].iloc[0][:40]
-        train.fault(target, f"is text, such as {example!r}; name a --target that holds numbers")
+        train.error(target, f"is text, such as {example!r}; name a --target that holds numbers")
     elif (y == y[0]).all():
-        train.fault(target, "is the target, but is the same in every row")
+        train.error(target, "is the target, but is the same in every row")
     elif len(y) > MIN_ROWS and y[top] > 2 * abs(others).max() and np.isclose(y[top], others.sum()):
         train.skip([train.cells.index[top]], "a total of the others")
         return others
@@ -87,17 +87,17 @@ def _read_target(train: Reader, target: int) -> np.ndarray:
 
 def _read_input(train: Reader, i: int, is_label: bool) -> Column | None:
     column = train.read(i, "categories" if is_label else None)
-    gaps = _gaps(column)
-    distinct = len(pd.unique(column.values[~gaps]))
-    if distinct + gaps.any() < 2:
+    missing = _missing(column)
+    distinct = len(pd.unique(column.values[~missing]))
+    if distinct + missing.any() < 2:
         train.note("left out, as empty or constant", i)
         return None
-    few = max(2, min(len(gaps) / 2, FEW_CATEGORIES))
-    if column.kind == "categories" and not is_label and distinct > max(few, (~gaps).sum() / 2):
+    few = max(2, min(len(missing) / 2, FEW_CATEGORIES))
+    if column.kind == "categories" and not is_label and distinct > max(few, (~missing).sum() / 2):
         train.note("left out, as identifiers or free text", i)
         return None
     train.note(column.kind, i)
-    train.note("gaps", i, gaps.sum())
+    train.note("missing values", i, missing.sum())
     return column
 
 
@@ -116,7 +116,7 @@ def _note_leaks(train: Reader, columns: dict[int, Column], y: np.ndarray) -> Non
                 train.note("kept, though it is nearly a copy of the target", i)
 
 
-def _gaps(column: Column) -> np.ndarray:
+def _missing(column: Column) -> np.ndarray:
     return column.values == "" if column.kind == "categories" else np.isnan(column.values)
 
 
@@ -124,21 +124,21 @@ def _add_test_rows(test: Reader, train: Reader, columns: dict[int, Column], targ
     if test.table.separator == train.table.separator:
         test.decimal = test.decimal or train.decimal
     if not test.table.has_header and _looks_shifted(test.table, train.table, target):
-        test.faults.append("its columns seem to be one place off, as with a missing or extra id")
+        test.errors.append("its columns seem to be one place off, as with a missing or extra id")
         return
     for i, column in columns.items():
         try:
             j = test.table.counterpart(train.table, i, target)
         except ValueError as error:
-            test.faults += {str(error)} - set(test.faults)
+            test.errors += {str(error)} - set(test.errors)
             continue
         new = test.read(j, column.kind, like=column)
-        known, gaps = column.values[~_gaps(column)], _gaps(new)
-        if not gaps.all() and _differ(new.signs, column.signs):
-            test.fault(j, f"is in {_unit(new)} here, and in {_unit(column)} for training")
-        test.note("gaps", j, gaps.sum())
+        known, missing = column.values[~_missing(column)], _missing(new)
+        if not missing.all() and _differ(new.signs, column.signs):
+            test.error(j, f"is in {_unit(new)} here, and in {_unit(column)} for training")
+        test.note("missing values", j, missing.sum())
         if column.kind == "categories":
-            test.note("new categories", j, (~pd.Series(new.values[~gaps]).isin(known)).sum())
+            test.note("new categories", j, (~pd.Series(new.values[~missing]).isin(known)).sum())
         else:
             distance = np.abs(new.values - (known.max() + known.min()) / 2)
             test.note("far outside the training values", j, (distance > 1.5 * np.ptp(known)).sum())

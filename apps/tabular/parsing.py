@@ -9,11 +9,11 @@ import pandas as pd
 
 _MARKERS = ["", "?", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "..", "\\N", "NaN", "NaT"]
 _MARKERS += ["na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "none", "missing"]
-GAPS = {spell(marker) for marker in _MARKERS for spell in (str, str.upper, str.title)}
+MISSING = {spell(marker) for marker in _MARKERS for spell in (str, str.upper, str.title)}
 
 LARGEST = 1e100  # whose square can still be summed
 SIGNS = "$€£¥₹₩₽%"
-FIGURE = re.compile(r"[\W_]*\d[\d\W]*([eET][\d\W]+Z?)?")  # like a number or a date, not a name
+NUMERIC = re.compile(r"[\W_]*\d[\d\W]*([eET][\d\W]+Z?)?")  # like a number or a date, not a name
 
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 _GROUPED = r"[1-9]\d{0,2}((,\d\d)*,\d{3}|([,\s'\u2019]\d{3})+)(\.\d*)?"
@@ -26,30 +26,30 @@ _SPELLED = rf"(?=.*{_MONTH})(?=.*(\d{{4}}|\d\D+\d\d)).{{6,40}}"
 _YEAR_LAST = r"^(\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d))(?:,? (.*))?$"
 
 
-class Reading(NamedTuple):
+class Parsed(NamedTuple):
     values: pd.Series
-    doubt: str = ""  # names a cell that has two readings, and the flag that chooses
+    ambiguity: str = ""  # names a cell that has two readings, and the flag that chooses
     order: str | None = None  # of day, month and year, if the cells show it
 
 
-def _doubt(cells: pd.Series, question: str) -> str:
+def _ambiguity(cells: pd.Series, question: str) -> str:
     return f"has {cells.iloc[0]!r} on line {cells.index[0]}, {question}" if len(cells) else ""
 
 
-def numbers(cells: pd.Series, decimal: str | None, separator: str) -> Reading:
+def numbers(cells: pd.Series, decimal: str | None, separator: str) -> Parsed:
     """The decimal mark is the one that reads the most cells. `decimal` settles a tie."""
     if decimal and (values := _numbers(cells, decimal)).notna().all():
-        return Reading(values)
+        return Parsed(values)
     point, comma = (_numbers(cells, mark) for mark in ".,")
     if point.count() != comma.count():
-        return Reading(max(point, comma, key=pd.Series.count))
+        return Parsed(max(point, comma, key=pd.Series.count))
     if decimal:
-        return Reading(point if decimal == "." else comma)
+        return Parsed(point if decimal == "." else comma)
     unclear = cells[(point - comma).abs() > 0]
     # Points are decimal except between semicolons, and dollars and pounds always have them.
     usual = unclear.str.contains("[$£]") | (~unclear.str.contains(",") & (separator != ";"))
     question = "which could be a decimal or thousands: give --decimal . or --decimal ,"
-    return Reading(point, _doubt(unclear[~usual], question))
+    return Parsed(point, _ambiguity(unclear[~usual], question))
 
 
 def decimal_mark(cells: pd.Series) -> str | None:
@@ -64,12 +64,12 @@ def _numbers(cells: pd.Series, decimal: str) -> pd.Series:
         cells = cells.str.replace(".", "\0").str.replace(",", ".").str.replace("\0", ",")
     values = pd.to_numeric(cells, errors="coerce").astype(float)
     if values.hasnans:
-        plain = cells[values.isna()].map(_undress)
+        plain = cells[values.isna()].map(_strip_formatting)
         values = values.fillna(pd.to_numeric(plain, errors="coerce").astype(float))
     return values.where(values.abs() < LARGEST)
 
 
-def _undress(cell: str) -> str:
+def _strip_formatting(cell: str) -> str:
     """'($1,200.50)' becomes '-1200.50', and an accountant's '$ -' becomes '0'."""
     if re.fullmatch(rf"[{SIGNS}]\s*-|-\s*[{SIGNS}]", cell):
         return "0"
@@ -108,7 +108,7 @@ def are_dates_in_digits(cells: pd.Series) -> bool:
     return not cells.str.match(r"1\d\.").all()  # 10.2024 alone may well be a number
 
 
-def dates(cells: pd.Series, order: str | None) -> Reading:
+def dates(cells: pd.Series, order: str | None) -> Parsed:
     """Days since 1970. The order of day and month is the one that reads the most, or `order`."""
     clear = cells[cells.str.fullmatch(f"{_YEAR_FIRST}|{_PERIOD}|{_PACKED}|{_SPELLED}", case=False)]
     days = _days(clear, "ISO8601").fillna(_days(clear, "%m.%Y"))
@@ -116,7 +116,7 @@ def dates(cells: pd.Series, order: str | None) -> Reading:
 
     parts = cells.str.extract(_YEAR_LAST).dropna(subset=0)
     if parts.empty:
-        return Reading(days, _doubt_of_century(cells, days))
+        return Parsed(days, _ambiguous_century(cells, days))
     digits, clock = parts[0].str.replace("[/.]", "-", regex=True), parts[1].fillna("0:00")
     orders = {"dmy": "%d-%m-%y", "mdy": "%m-%d-%y"}
     if order == "ymd" or parts[0].str.contains("-").all():
@@ -132,14 +132,14 @@ def dates(cells: pd.Series, order: str | None) -> Reading:
     unclear = pd.DataFrame({name: readings[name] for name in best}).std(axis=1) > 0
     question = "an ambiguous date: give " + " or ".join(f"--dates {name}" for name in best)
     days = days.fillna(readings[best[0]] + times(clock) / 24)
-    doubt = _doubt(cells[parts.index][unclear], question) or _doubt_of_century(cells, days)
-    return Reading(days, doubt, best[0] if len(best) == 1 else None)
+    ambiguity = _ambiguity(cells[parts.index][unclear], question) or _ambiguous_century(cells, days)
+    return Parsed(days, ambiguity, best[0] if len(best) == 1 else None)
 
 
-def _doubt_of_century(cells: pd.Series, days: pd.Series) -> str:
+def _ambiguous_century(cells: pd.Series, days: pd.Series) -> str:
     """Two-digit years wrap round, so births in 68 and 69 may come out 99 years apart."""
     late = cells[days > days.min() + 90 * 365]
-    return _doubt(late[~late.str.contains(r"\d{4}")], "whose year needs four digits")
+    return _ambiguity(late[~late.str.contains(r"\d{4}")], "whose year needs four digits")
 
 
 def _days(cells: pd.Series, form: str) -> pd.Series:

@@ -52,7 +52,7 @@ class Table:
         used = np.flatnonzero(text[widths == width].any(axis=0)).max(initial=0) + 1
 
         # Titles and footnotes are words that are alone on their line, or comments.
-        wordy = ~cells[0].str.fullmatch(parsing.FIGURE)
+        wordy = ~cells[0].str.fullmatch(parsing.NUMERIC)
         alone = (text.sum(axis=1) <= 1) & ~text[:, used - 1]
         comment = cells[0].str.startswith("#") & (widths != width)
         remark = (wordy & alone & (widths < width)) | comment | (widths == 0)
@@ -132,17 +132,17 @@ class Table:
             found = listed([f"line {line} has {count}" for line, count in uneven.items()])
             raise ValueError(
                 f"{self.path}: most lines have {width} cells {self.layout()}, but {found}; "
-                "mend them, or name the --separator"
+                "fix them, or name the --separator"
             )
 
     def _is_header(self, cells: pd.DataFrame) -> bool:
-        """A header has words above columns of figures."""
+        """A header has words above columns of numbers."""
         sample = cells.iloc[:SAMPLE]
-        figures = sample.map(lambda cell: bool(parsing.FIGURE.fullmatch(cell)))
-        words = ~figures & ~sample.isin(parsing.GAPS)
-        numeric = figures.iloc[1:].sum() > words.iloc[1:].sum()
+        is_number = sample.map(lambda cell: bool(parsing.NUMERIC.fullmatch(cell)))
+        words = ~is_number & ~sample.isin(parsing.MISSING)
+        numeric = is_number.iloc[1:].sum() > words.iloc[1:].sum()
         named = (words.iloc[0] & numeric).sum()
-        numbers = pd.to_numeric(sample.iloc[0][figures.iloc[0]], errors="coerce").to_numpy(float)
+        numbers = pd.to_numeric(sample.iloc[0][is_number.iloc[0]], errors="coerce").to_numpy(float)
         steps = np.diff(numbers)
         if named >= len(numbers) or (named and (steps > 0).all()):
             return True
@@ -157,17 +157,17 @@ class Table:
         return False
 
     def _check_single_header(self, missing: list[str]) -> None:
-        """A further row of the header has words or years above columns of other figures."""
+        """A further row of the header has words or years above columns of other numbers."""
         sample = self.cells.iloc[:SAMPLE]
-        figures = sample.map(lambda cell: bool(parsing.FIGURE.fullmatch(cell))).to_numpy()
+        is_number = sample.map(lambda cell: bool(parsing.NUMERIC.fullmatch(cell))).to_numpy()
         years = sample.map(lambda cell: bool(_YEAR.fullmatch(cell))).to_numpy()
-        words = ~figures & ~sample.isin([*parsing.GAPS, *missing]).to_numpy()
+        words = ~is_number & ~sample.isin([*parsing.MISSING, *missing]).to_numpy()
         for rows in range(min(MAX_HEADER_ROWS, len(sample) - 1), 1, -1):
-            numeric = figures[rows:].any(axis=0) & ~words[rows:].any(axis=0)
+            numeric = is_number[rows:].any(axis=0) & ~words[rows:].any(axis=0)
             lone_years = years[1:rows] & ~years[rows:].any(axis=0) & numeric
             lone_years &= lone_years.sum(axis=1, keepdims=True) > 1
             named = (words[1:rows] & numeric | lone_years).sum(axis=1)
-            data = (figures[1:rows] & numeric & ~lone_years).sum(axis=1)
+            data = (is_number[1:rows] & numeric & ~lone_years).sum(axis=1)
             if named[-1] > data[-1] and (named >= data).all():
                 raise ValueError(
                     f"{self.path}: the header seems to take up {rows} rows, lines "
@@ -178,7 +178,7 @@ class Table:
     def _check_not_data(self, headings: pd.DataFrame) -> None:
         """What was skipped as a title may have been counted in --header-rows."""
         last = headings.iloc[-1]
-        if (last.str.fullmatch(parsing.FIGURE) & ~last.str.fullmatch(_YEAR)).any():
+        if (last.str.fullmatch(parsing.NUMERIC) & ~last.str.fullmatch(_YEAR)).any():
             raise ValueError(
                 f"{self.path}: line {last.name} looks like data; --header-rows counts from line "
                 f"{headings.index[0]}, below the title"

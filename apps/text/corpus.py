@@ -1,4 +1,4 @@
-"""Reading a text, and numbering its characters."""
+"""Reading a text, and tokenizing it by character."""
 
 import unicodedata
 from pathlib import Path
@@ -9,13 +9,13 @@ import numpy as np
 from needle.apps.common import text_files
 
 
-def composed(text: str) -> str:
+def normalize(text: str) -> str:
     """An accented letter is one character, however it was typed."""
     return unicodedata.normalize("NFC", text)
 
 
 def read(path: Path, encoding: str = "utf-8") -> str:
-    return composed(text_files.read(path, encoding, "plain UTF-8 text"))
+    return normalize(text_files.read(path, encoding, "plain UTF-8 text"))
 
 
 def python_manual() -> str:
@@ -24,8 +24,8 @@ def python_manual() -> str:
     return "\n\n".join(dict.fromkeys(paragraphs))
 
 
-class Alphabet:
-    """The characters of a text, in order. A token is a character's number among them."""
+class Vocabulary:
+    """The characters of a text, in order. A token is a character's index among them."""
 
     def __init__(self, text: str) -> None:
         self.characters = sorted(set(text))
@@ -34,9 +34,9 @@ class Alphabet:
         return len(self.characters)
 
     def encode(self, text: str) -> np.ndarray:
-        numbers = {character: i for i, character in enumerate(self.characters)}
+        indices = {character: i for i, character in enumerate(self.characters)}
         try:
-            return np.fromiter(map(numbers.__getitem__, text), np.int64)
+            return np.fromiter(map(indices.__getitem__, text), np.int64)
         except KeyError as error:
             raise ValueError(f"the prompt has {error}, which is nowhere in the text") from None
 

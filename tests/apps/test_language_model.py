@@ -176,7 +176,7 @@ def test_a_finished_checkpoint_samples_and_plots_without_training(run, path, tmp
     monkeypatch.delattr(ndl.optim.Optimizer, "step")
     again = run(path, "--checkpoint", saved, "--prompt", "plain", "--plot", plot)
     assert again.startswith(f"validation loss {loss_in(first):.4f}\nplain")
-    assert saved.read_bytes() == before and "nats a character" in plot.read_text()
+    assert saved.read_bytes() == before and "nats per character" in plot.read_text()
 
 
 def test_a_checkpoint_of_another_run_is_refused_and_kept(run, path, tmp_path):

@@ -197,8 +197,8 @@ def test_the_summary_accounts_for_every_column_and_row(load):
         "left out, as empty or constant: 'one', 'empty'",
         "categories: 'kind'",
         "numbers: 'x'",
-        "gaps: 1 in 'x'",
-        "gaps: 1 in 'kind'",
+        "missing values: 1 in 'x'",
+        "missing values: 1 in 'kind'",
         "new categories: 1 in 'kind'",
         "far outside the training values: 1 in 'x'",
     ]
