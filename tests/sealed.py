@@ -12,9 +12,9 @@ import numpy as np
 from needle.backend import Device, host, reference
 from needle.backend.protocol import KERNELS
 from needle.backend.steps import Call, Callback, Loop, Product, Ref, Tile, ref_to
-from needle.tracing import origins
+from needle.tracing.guards import trust
 
-origins.PLACES[Path(__file__)] = origins.Origin.CORE  # like a real backend, it is not followed
+trust.PLACES[Path(__file__)] = trust.Origin.CORE  # like a real backend, it is not followed
 
 
 class Sealed:

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "chain.h"
+#include "elementwise.h"
 
 namespace needle {
 

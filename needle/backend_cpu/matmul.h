@@ -15,7 +15,7 @@
 #include <optional>
 #include <vector>
 
-#include "chain.h"
+#include "elementwise.h"
 
 namespace needle {
 

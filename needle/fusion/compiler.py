@@ -7,8 +7,7 @@ from needle.backend import Array
 from needle.backend.dtypes import float64
 from needle.backend.steps import Buffer, Call, Loop, Ref, Step
 from needle.fusion import fuse, loops, memory_planning, simplify
-from needle.fusion.layouts import reshape_and_transpose, size
-from needle.fusion.trace import Group, Trace, touched, written
+from needle.fusion.ir import Group, Trace, reshape_and_transpose, size, touched, written
 
 Moves = dict[int, tuple[int, int]]  # by buffer: the one that it lies in, and its offset there
 

@@ -6,9 +6,19 @@ from typing import Any
 
 from needle.backend.shapes import inverse
 from needle.backend.steps import MAX_TILES, Call, Callback, Chain, Descent, Product, Ref, Tile
-from needle.fusion.layouts import are_apart, broadcast, memory_order, permuted, reshaped, size, span
+from needle.fusion.ir import (
+    Group,
+    are_apart,
+    broadcast,
+    memory_order,
+    permuted,
+    reshaped,
+    size,
+    span,
+    touched,
+    written,
+)
 from needle.fusion.simplify import new_checks
-from needle.fusion.trace import Group, touched, written
 
 MAX_GROUP = 32  # calls
 

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from needle.backend import DType
 from needle.backend.steps import Call, Ref
-from needle.fusion.layouts import broadcast, reshaped, size, span
+from needle.fusion.ir import Group, broadcast, reshaped, size, span, touched, written
 from needle.fusion.simplify import ALWAYS
-from needle.fusion.trace import Group, touched, written
 
 MIN_TURNS = 8  # so that threads get nearly equal shares
 MIN_ELEMENTS = 1 << 15  # fewer stay in cache as they are

@@ -11,7 +11,7 @@ from needle.autograd.tuples import as_tuple
 from needle.backend import Array, Arrays, Device
 from needle.backend.protocol import Kernel
 from needle.fusion.compiler import Compiled
-from needle.fusion.trace import Trace
+from needle.fusion.ir import Trace
 
 # It calls kernels, and which ones depends on nothing but its arrays' layouts.
 Routine = Callable[[Device, Arrays], Sequence[Array | None]]

@@ -4,8 +4,7 @@ from collections import Counter
 from typing import Any
 
 from needle.backend.steps import Call, Ref
-from needle.fusion.layouts import size
-from needle.fusion.trace import Trace, touched, written
+from needle.fusion.ir import Trace, size, touched, written
 
 # These run even if their results are unused, since they raise errors or have effects.
 ALWAYS = ("call", "gather", "scatter", "softmax_loss")

@@ -19,8 +19,7 @@ from needle.autograd.tuples import TensorTuple, TupleGetItem, as_tuple
 from needle.autograd.vjp import vjp
 from needle.backend import Array, Arrays, Device
 from needle.backend.steps import Ref
-from needle.tracing.outcomes import Made, Owner, tensor_of
-from needle.tracing.recording import QUIETLY, Recording
+from needle.tracing.record import QUIETLY, Made, Owner, Recording, tensor_of
 from needle.tracing.replay import DECLINED, Replay
 from needle.utils import trees
 

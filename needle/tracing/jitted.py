@@ -17,16 +17,15 @@ from needle.autograd.interop import unwrapped
 from needle.autograd.modes import mode
 from needle.backend import Device, devices
 from needle.backend_cpu import native
-from needle.tracing import audit, origins
-from needle.tracing.calls import Arguments, Signature, added_attributes
+from needle.tracing import cache
+from needle.tracing.cache import Misses, ShortCut, Sighting, Variant
 from needle.tracing.differentiable import Replayed, is_differentiable
-from needle.tracing.guards import Guards
-from needle.tracing.misses import Misses, Sighting
-from needle.tracing.placing import device_near
-from needle.tracing.reads import Reads, obstacle
-from needle.tracing.recording import QUIETLY, Recording
+from needle.tracing.guards import trust
+from needle.tracing.guards.builder import Guards
+from needle.tracing.guards.tracer import Reads, obstacle
+from needle.tracing.record import QUIETLY, Recording
 from needle.tracing.replay import DECLINED, Replay, without_graph
-from needle.tracing.variants import ShortCut, Variant
+from needle.tracing.signature import Arguments, Signature, added_attributes, device_near
 from needle.utils import trees
 
 MAX_RECORDINGS = 128
@@ -186,7 +185,7 @@ class Jitted(Generic[P, R]):
         if earlier and not changed and recording.borrowed.ops and earlier.has_moved():
             recording.refuse("an op's `compute` changes state that the function reads")
         is_usable = not changed and recording.refusal is None
-        if earlier and is_usable and (difference := audit.difference(recording, earlier.recording)):
+        if earlier and is_usable and (difference := cache.difference(recording, earlier.recording)):
             recording.refuse(f"it ran again on the same state, and {difference}")
         variant = Variant(recording, node, reads.guards, call, device)
         recording.release()
@@ -218,7 +217,7 @@ class Jitted(Generic[P, R]):
         if reason is not QUIETLY and topic not in self._warned:
             self._warned.add(topic)
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-            ours = list(takewhile(lambda x: origins.of_code(x.f_code) in origins.OURS, frames))
+            ours = list(takewhile(lambda x: trust.of_code(x.f_code) in trust.OURS, frames))
             message = f"jit: {self._name()} runs eagerly, since {reason}"
             warnings.warn(message, stacklevel=len(ours) + 1)
 

@@ -12,19 +12,19 @@ from needle.autograd.tensor import wrap
 from needle.backend import Array
 from needle.backend.steps import Ref
 from needle.fusion.compiler import Compiled
+from needle.fusion.ir import written
 from needle.fusion.simplify import new_checks
-from needle.fusion.trace import written
-from needle.tracing.outcomes import (
+from needle.tracing.record import (
     Effect,
     Given,
     Input,
     Made,
     MadeGrad,
+    Recording,
     descriptions,
     rebuild,
     tensor_of,
 )
-from needle.tracing.recording import Recording
 
 DECLINED: Any = object()
 

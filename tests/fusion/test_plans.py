@@ -8,7 +8,7 @@ import pytest
 import needle as ndl
 from needle import nn
 from needle.backend.steps import Ref
-from needle.fusion import Composite, layouts, plans
+from needle.fusion import Composite, ir, plans
 from needle.nn import functional as F
 from tests.helpers import close, identical, leaf
 
@@ -163,7 +163,7 @@ def test_views_that_are_called_apart_share_no_byte():
         shape, strides = tuple(rng.integers(1, 5, 2)), tuple(4 * rng.integers(-3, 12, 2))
         offsets = 4 * rng.integers(100, 120, 2)
         views = [np.ndarray(shape, "f", memory, x, strides) for x in offsets]
-        apart = layouts.are_apart(*(Ref(0, x, shape, strides, memory.dtype) for x in offsets))
+        apart = ir.are_apart(*(Ref(0, x, shape, strides, memory.dtype) for x in offsets))
         assert not (apart and np.shares_memory(*views))
         verdicts.add((apart, np.may_share_memory(*views)))
     assert (True, True) in verdicts  # interleaved, as blocks of columns are

@@ -17,7 +17,6 @@ import pytest
 
 import needle as ndl
 from needle import nn
-from needle.tracing import opcodes
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -177,7 +176,7 @@ def test_an_unknown_instruction_runs_eagerly(monkeypatch):
 
 
 def test_an_untested_python_runs_eagerly(monkeypatch):
-    monkeypatch.setattr(opcodes, "TESTED_VERSIONS", ())
+    monkeypatch.setattr(bytecode, "TESTED_VERSIONS", ())
     runs_eagerly(lambda x: x * 2, "not been tested on Python 3")
 
 

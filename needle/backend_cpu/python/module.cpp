@@ -6,7 +6,7 @@
 #include "guard.h"
 #include "program.h"
 #include "signals.h"
-#include "steady.h"
+#include "fast_path.h"
 
 namespace needle {
 namespace {

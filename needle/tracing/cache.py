@@ -1,22 +1,30 @@
 """One recording of a jitted function, with the state in which it holds."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import starmap
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from needle.autograd import Tensor, grad_state
+import numpy as np
+
+from needle.autograd import Tensor, TensorOp, grad_state
+from needle.autograd.grad_state import GradState
 from needle.autograd.modes import mode
 from needle.backend import Array, Device
+from needle.backend.steps import Call, Ref
 from needle.backend_cpu import native
-from needle.tracing import origins
-from needle.tracing.calls import Arguments
+from needle.fusion.ir import written
 from needle.tracing.differentiable import Replayed
-from needle.tracing.guards import ATTRIBUTES, CLASS, TENSOR_FIELDS, Guards
-from needle.tracing.outcomes import MadeGrad, grad_status, tensor_of
-from needle.tracing.recording import QUIETLY, Recording
+from needle.tracing.guards import trust
+from needle.tracing.guards.builder import ATTRIBUTES, CLASS, TENSOR_FIELDS, Guards
+from needle.tracing.record import QUIETLY, MadeGrad, Recording, grad_status, tensor_of
 from needle.tracing.replay import DECLINED, Replay
+from needle.tracing.signature import Arguments
+from needle.utils import trees
 
 
 class Terms(NamedTuple):
@@ -40,7 +48,7 @@ def _is_programs_own(value: Any) -> bool:
     kind = type(value)
     if kind is FunctionType:
         return True
-    is_instance = not (origins.is_immutable(kind) or issubclass(kind, Tensor | type))
+    is_instance = not (trust.is_immutable(kind) or issubclass(kind, Tensor | type))
     return is_instance and bool(kind.__weakrefoffset__)
 
 
@@ -171,3 +179,136 @@ class Variant:
         places += [(x, "_grad_state") for x in self._with_grads - whole]
         others = [x for x in self.snapshots if (id(x[0]), x[1]) not in covered]
         return (*others, *starmap(native.snapshot, places))
+
+
+RECORDINGS_IF_RECURRING = 4  # a first step, which may make state, a steady one, and their audits
+CALLS_TO_COUNT_AS_RECURRING = 32  # in a row. One return after other calls counts as well.
+
+
+@dataclass
+class Sighting:
+    """The history of one signature."""
+
+    last_call: int
+    calls: int = 1
+    recurs: bool = False
+    credit: int = RECORDINGS_IF_RECURRING
+    unsettled: int = 0  # recordings in a row that changed Python's state
+
+    def has_credit(self) -> bool:
+        return self.recurs and self.credit > 0
+
+
+class Misses:
+    """Tells a fixed set of models or shapes, which repay their recordings, from ever new ones."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.changed: dict[int | str, bool] = {}  # the arguments that last changed; True for floats
+        self._last: dict[int | str, Any] = {}
+        self._sightings: dict[int, Sighting] = {}
+        self._stranger = Sighting(0)  # stands for all signatures, once there are too many
+
+    def note(self, call: Arguments, number: int) -> Sighting:
+        """`number` counts all the function's calls."""
+        now, given = call.descriptions(), dict(enumerate(call.args)) | call.kwargs
+        if now != self._last:
+            differing = (key for key in now if now[key] != self._last.get(key, now[key]))
+            self.changed = {key: isinstance(given[key], float | np.floating) for key in differing}
+            self._last = now
+        if len(self._sightings) > self.capacity:
+            return self._stranger
+        seen = self._sightings.setdefault(hash(call.signature), Sighting(number))
+        if seen.last_call != number:
+            seen.calls += 1
+            seen.recurs |= number > seen.last_call + 1 or seen.calls >= CALLS_TO_COUNT_AS_RECURRING
+            seen.last_call = number
+        return seen
+
+    def may_yet_recur(self, seen: Sighting) -> bool:
+        only_floats = bool(self.changed) and all(self.changed.values())
+        return not (seen is self._stranger or seen.recurs or only_floats)
+
+    def explain(self, function: Callable[..., Any], call: Arguments) -> str | None:
+        """Which argument stood in the way of a replay, and what to do about it."""
+        if not self.changed:
+            return None
+        key = max(self.changed, key=self.changed.__getitem__)
+        name = _parameter(function, key)
+        leaves = trees.leaves(call.args[key] if isinstance(key, int) else call.kwargs[key])
+        if any(isinstance(x, int | float | np.number) for x in leaves):
+            return f"its argument {name} keeps changing; pass a number that changes as a tensor"
+        if any(isinstance(x, Tensor | np.ndarray) for x in leaves):
+            return f"the shapes of its argument {name} keep changing; pad it to a few shapes"
+        return f"its argument {name} keeps changing; pass the same object, or only its tensors"
+
+
+def _parameter(function: Callable[..., Any], key: int | str) -> str:
+    if isinstance(key, str):
+        return f"`{key}`"
+    try:
+        parameter = list(inspect.signature(function).parameters.values())[key]
+    except (IndexError, ValueError):  # it is among *args, or the function is written in C
+        return f"at position {key}"
+    is_named = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+    return f"`{parameter.name}`" if is_named else f"at position {key}"
+
+
+def difference(new: Recording, old: Recording) -> str | None:
+    """Say where two recordings of one function part ways, if they do."""
+    for i, (ours, theirs) in enumerate(zip(new.calls, old.calls, strict=False)):
+        if not _same(ours, theirs):
+            return f"kernel call {i} changed from {_summary(theirs)} to {_summary(ours)}"
+    if len(new.calls) != len(old.calls):
+        return f"it made {len(new.calls)} kernel calls, not {len(old.calls)}"
+    for part in ("layouts", "inputs", "effects", "result"):
+        if not _same(getattr(new, part), getattr(old, part)):
+            return f"its {part} changed"
+    changed = written(new.calls)
+    for buffer, array in new.fixed.items():
+        before = old.fixed.get(buffer)
+        if array is before:
+            continue
+        if (
+            before is None
+            or buffer in changed
+            or not _same(*map(new.device.download, (array, before)))
+        ):
+            return f"it used another array of shape {array.shape}"
+    return None
+
+
+def _summary(call: Call) -> str:
+    shown = (
+        x.shape if isinstance(x, Ref) else x for x in call.args if isinstance(x, Ref | float | int)
+    )
+    return f"{call.name}({', '.join(map(str, shown))})"
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if type(a) is not type(b) or isinstance(a, Tensor):
+        return False
+    if isinstance(a, GradState):  # an optimizer that the call itself makes is another each time
+        return len(a.consumers) == len(b.consumers)
+    if type(a) is Ref:
+        return bool(a == b)
+    if isinstance(a, (list, tuple)):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, dict):
+        return _same(list(a.items()), list(b.items()))
+    if isinstance(a, float):
+        return a.hex() == b.hex()
+    if isinstance(a, np.ndarray | np.generic):
+        return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+    if isinstance(a, partial):
+        return _same((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
+    if isinstance(a, MethodType):
+        return _same((a.__func__, a.__self__), (b.__func__, b.__self__))
+    if isinstance(a, TensorOp):
+        return _same(vars(a), vars(b))
+    if isinstance(a, FunctionType):
+        cells = ([cell.cell_contents for cell in f.__closure__ or ()] for f in (a, b))
+        return a.__code__ is b.__code__ and _same(*cells)
+    return bool(a == b)

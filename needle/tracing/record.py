@@ -1,12 +1,13 @@
-"""Runs a function eagerly, and notes every kernel call and every change to a tensor."""
+"""Runs a function eagerly, and records its kernel calls, its side effects and its result."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from needle.autograd import Tensor, TensorOp, inplace
+from needle.autograd import KernelOp, Tensor, TensorOp, inplace
 from needle.autograd.grad_state import EMPTY, GradState, history
 from needle.autograd.listener import Field, Rule
 from needle.autograd.mirrors import linked
@@ -15,11 +16,124 @@ from needle.autograd.tuples import as_tuple
 from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel, Storage
-from needle.backend.steps import Call, Ref
-from needle.fusion.trace import Trace, written
-from needle.tracing import purity
-from needle.tracing.borrowed import Borrowed
-from needle.tracing.outcomes import Effect, Given, Input, Made, MadeGrad, Owner, grad_status
+from needle.backend.steps import Call, Ref, ref_to
+from needle.fusion.ir import Trace, written
+from needle.tracing.guards import trust
+from needle.tracing.guards.builder import Guards
+from needle.utils import trees
+
+Owner = int | Tensor  # a position among the tensor arguments, or a tensor from outside
+
+
+def tensor_of(owner: Owner, arguments: Sequence[Any]) -> Any:
+    return arguments[owner] if isinstance(owner, int) else owner
+
+
+class Made(NamedTuple):
+    """A tensor that a replay must make."""
+
+    ref: Ref
+    requires_grad: bool = False
+    accumulates: bool = True
+    had_graph: bool = False
+    grad_state: "GradState | MadeGrad" = EMPTY
+    kind: type[Tensor] = Tensor
+    layout: Any = None
+
+
+class Given(NamedTuple):
+    """A tensor that was there before the call."""
+
+    owner: Owner
+
+
+class MadeGrad(NamedTuple):
+    """A GradState that a replay must make, since it holds a gradient."""
+
+    grad: Made | Given
+    consumers: frozenset[object]
+    mixed: bool
+    modified: bool
+    interrupted: bool
+
+
+class Input(NamedTuple):
+    """An array that each call takes anew: that of a tensor, or of the tensor's gradient."""
+
+    owner: Owner
+    of_grad: bool
+    layout: Ref
+
+
+class Effect(NamedTuple):
+    owner: Owner
+    field: str
+    value: Any
+
+
+def grad_status(state: GradState, pending_only: bool, last_step: int) -> tuple[Any, ...] | None:
+    """All that can decide what a call does with a gradient, but its values."""
+    if state is EMPTY or (pending_only and state.consumers):
+        return None
+    grad = state.grad
+    layout = None if grad is None else (ref_to(grad._array, 0), grad.requires_grad)
+    flags = state.mixed, state.is_modified(), state.is_interrupted(last_step)
+    return layout, state.consumers, flags
+
+
+def descriptions(tree: Any) -> list[Any]:
+    """The leaves of a described result. They are tuples, which `trees` would take apart."""
+    found: list[Any] = []
+    rebuild(found.append, tree)
+    return found
+
+
+def rebuild(function: Callable[[Any], Any], tree: Any) -> Any:
+    return trees.map_leaves(function, tree, leaf_types=(Made, Given))
+
+
+def _checksum(array: Array) -> bytes:
+    return hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()
+
+
+class Borrowed:
+    def __init__(self) -> None:
+        self.ops: list[tuple[TensorOp, Guards]] = []
+        self._of_tensors: dict[int, Array] = {}  # the memory of tensors from outside, by its id
+        self._just_used: list[tuple[Array, Array]] = []
+        self._arrays: list[tuple[Array, bytes]] = []
+
+    def using_op(self, op: Any) -> None:
+        if isinstance(op, TensorOp) and not isinstance(op, KernelOp):
+            object.__getstate__(op)  # as `compute` will; the first time, it adds to the class
+            guards = Guards()
+            guards.reflect(guards.found(op))
+            guards.watch(type(op), "compute")  # a replay calls the one that it was recorded with
+            self.ops.append((op, guards))
+
+    def using_array(self, root: Array, array: Array) -> None:
+        if isinstance(array, np.ndarray):
+            self._just_used.append((root, array))
+
+    def op_ended(self, of_tensors: Iterable[Array]) -> None:
+        self._of_tensors.update({id(root): root for root in of_tensors})
+        plain = (array for root, array in self._just_used if id(root) not in self._of_tensors)
+        self._arrays += [(array, _checksum(array)) for array in plain]
+        self._just_used.clear()
+
+    def conclude(self) -> str | None:
+        """At the end of the call, say why they cannot be used again, if so."""
+        arrays, self._arrays, self._of_tensors = self._arrays, [], {}
+        for op, guards in self.ops:
+            if guards.changed():
+                return f"something is stored on {type(op).__name__}; use `node` in its gradient"
+        if any(_checksum(array) != before for array, before in arrays):
+            return "it changes an array after computing with it; make a new one"
+        return None
+
+    def snapshots(self) -> list[tuple[Any, ...]]:
+        return [x for _, guards in self.ops for x in guards.snapshots.values()]
+
 
 _UNSTORED = (
     ".grad was used up by step() inside a jitted function, which does not store it; "
@@ -279,7 +393,7 @@ class Recording(Trace):
 
     def describe(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
-            if not isinstance(value, purity.CONSTANTS):
+            if not isinstance(value, trust.CONSTANTS):
                 self.refuse(f"it returns a {type(value).__name__}; return tensors, lists and dicts")
             return value
         if self.is_from_outside(value):

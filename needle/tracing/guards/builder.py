@@ -25,8 +25,8 @@ import numpy as np
 
 from needle.autograd import Tensor
 from needle.backend_cpu import native
-from needle.tracing import origins, purity
-from needle.tracing.origins import OURS, TRUSTED, Origin
+from needle.tracing.guards import trust
+from needle.tracing.guards.trust import OURS, TRUSTED, Origin
 
 # In the place of a name, for `native.snapshot`: an object's contents, all that is in its __dict__,
 # its length, and its class. For a class and its bases: all their members, or else the outline,
@@ -64,7 +64,7 @@ def _attributes(owner: Any) -> Any:
 
 def _is_builtin(kind: type) -> bool:
     """A class such as `list` or `str`, whose instances have no attributes of their own."""
-    return origins.is_immutable(kind) and kind.__module__ == "builtins" and not kind.__dictoffset__
+    return trust.is_immutable(kind) and kind.__module__ == "builtins" and not kind.__dictoffset__
 
 
 class Guards:
@@ -118,12 +118,12 @@ class Guards:
         member = _in_class(kind, name)
         is_outlined = member is UNKNOWN or (name[:2] == name[-2:] == "__" and callable(member))
         if not (
-            origins.is_immutable(kind) or (is_outlined and (id(kind), OUTLINE) in self.snapshots)
+            trust.is_immutable(kind) or (is_outlined and (id(kind), OUTLINE) in self.snapshots)
         ):
             self.watch(kind, name)
 
     def _watch_outline(self, kind: type) -> None:
-        if not origins.is_immutable(kind) and origins.of_class(kind) not in TRUSTED:
+        if not trust.is_immutable(kind) and trust.of_class(kind) not in TRUSTED:
             self.watch(kind, OUTLINE)
 
     def _watch_defaults(self, function: Any) -> None:
@@ -157,7 +157,7 @@ class Guards:
         return self.found(value) if is_outside else value
 
     def length(self, owner: Any) -> None:
-        if type(owner) not in (*purity.CONTAINERS, OrderedDict, np.ndarray):
+        if type(owner) not in (*trust.CONTAINERS, OrderedDict, np.ndarray):
             self.let_loose(owner)
         elif id(owner) in self.outside:
             self.watch(owner, LENGTH)
@@ -165,7 +165,7 @@ class Guards:
     def attribute(self, owner: Any, name: str) -> Any:
         """`owner.name`, found without running any code."""
         kind, is_outside = type(owner), id(owner) in self.outside
-        if name in purity.REFLECTIVE_ATTRIBUTES and not isinstance(owner, ModuleType):
+        if name in trust.REFLECTIVE_ATTRIBUTES and not isinstance(owner, ModuleType):
             self.let_loose(owner)
             self.reflect(owner if name == "__dict__" else UNKNOWN)
             return UNKNOWN
@@ -183,21 +183,21 @@ class Guards:
         if isinstance(owner, type):
             return self._class_attribute(owner, name)
         if isinstance(owner, np.ndarray) or _is_builtin(kind):
-            if name in purity.IMPURE_METHODS:
+            if name in trust.IMPURE_METHODS:
                 self.blame("has effects")
             self.spelling = self.spelling.removesuffix(f".{name}")
             self.let_loose(owner)
             return UNKNOWN
-        if isinstance(owner, purity.CONTAINERS) or not (
-            kind is FunctionType or purity.shows_its_state(kind)
+        if isinstance(owner, trust.CONTAINERS) or not (
+            kind is FunctionType or trust.shows_its_state(kind)
         ):
             self.let_loose(owner)
         return self._own_attribute(owner, name, is_outside)
 
     def _class_attribute(self, kind: type, name: str) -> Any:
-        if origins.is_immutable(kind) or origins.of_class(kind) in (*TRUSTED, Origin.STANDARD):
+        if trust.is_immutable(kind) or trust.of_class(kind) in (*TRUSTED, Origin.STANDARD):
             value = getattr(kind, name, UNKNOWN)
-            if not purity.is_pure(kind) and not purity.shows_its_state(kind):
+            if not trust.is_pure(kind) and not trust.shows_its_state(kind):
                 self.blame("may hide state")
             return self.found(value)
         self.watch_member(kind, name)
@@ -230,12 +230,12 @@ class Guards:
         if not hasattr(type(member), "__get__"):
             return self.found(member)
         # A method or a property. Python's are followed when they run; C's get the whole object.
-        self.let_loose(owner if purity.is_in_c(member) else self.found(member))
+        self.let_loose(owner if trust.is_in_c(member) else self.found(member))
         return UNKNOWN
 
     def stray_attribute(self, name: str, assigned: bool) -> None:
         """An attribute of something that only running the line would tell: so of all it can be."""
-        if name in purity.REFLECTIVE_ATTRIBUTES:
+        if name in trust.REFLECTIVE_ATTRIBUTES:
             self.reflect(UNKNOWN)
         elif (name, assigned) not in self._strays:
             self._strays.add((name, assigned))
@@ -261,7 +261,7 @@ class Guards:
                     self.reflect(each)
         elif isinstance(owner, ModuleType):
             self.watch(vars(owner), ALL)
-            if owner not in (math, operator) and origins.of_module(owner) not in OURS:
+            if owner not in (math, operator) and trust.of_module(owner) not in OURS:
                 self.blame("may look up any name in a module")
         elif isinstance(owner, Tensor):
             self.watch(vars(owner), LENGTH)
@@ -271,10 +271,10 @@ class Guards:
             if not isinstance(owner, type) and _attributes(owner) is not _NO_ATTRIBUTES:
                 self.let_loose(self.found(_attributes(owner)))
             kind = owner if isinstance(owner, type) else type(owner)
-            if not origins.is_immutable(kind):
+            if not trust.is_immutable(kind):
                 self.watch(kind, MEMBERS)
             for base in kind.__mro__:
-                if not origins.is_immutable(base) and origins.of_class(base) not in _PYTHONS:
+                if not trust.is_immutable(base) and trust.of_class(base) not in _PYTHONS:
                     for name, member in list(vars(base).items()):
                         is_data = not name.startswith(("__", "_abc_")) and not callable(member)
                         if is_data or type(member) is MemberDescriptorType:
@@ -285,7 +285,7 @@ class Guards:
             return
         self._loose[id(value)] = value
         kind = type(value)
-        if isinstance(value, purity.CONTAINERS):
+        if isinstance(value, trust.CONTAINERS):
             self._let_items_loose(value)
         elif isinstance(value, np.ndarray):
             self.arrays.append(value)
@@ -300,14 +300,14 @@ class Guards:
             self._let_all_loose(parts)
         elif isinstance(value, type):
             self._let_class_loose(value)
-        elif purity.is_in_c(value) or kind in purity.NUMPY_FUNCTIONS:
+        elif trust.is_in_c(value) or kind in trust.NUMPY_FUNCTIONS:
             self._let_builtin_loose(value)
         elif _is_read_unseen(value):
             self.reflect(value)
         elif not (
             isinstance(value, ModuleType)
-            or purity.shows_its_state(kind)
-            or origins.of_class(kind) is Origin.CORE  # a tensor or a device, say
+            or trust.shows_its_state(kind)
+            or trust.of_class(kind) is Origin.CORE  # a tensor or a device, say
         ):
             self.blame(f"is a {kind.__name__}, which may hide state")
         if _has_attributes(value):
@@ -326,7 +326,7 @@ class Guards:
                 self.let_loose(self.found(value))
 
     def _let_items_loose(self, items: Any) -> None:
-        kind = next(x for x in purity.CONTAINERS if isinstance(items, x))
+        kind = next(x for x in trust.CONTAINERS if isinstance(items, x))
         if kind not in (tuple, frozenset):
             self.watch(items, ALL, 1 + kind.__len__(items))
         if isinstance(items, OrderedDict):  # which keeps its order apart
@@ -338,9 +338,9 @@ class Guards:
             self._let_all_loose([items.default_factory])
 
     def _let_function_loose(self, function: FunctionType) -> None:
-        if (origin := origins.of_code(function.__code__)) not in TRUSTED:
+        if (origin := trust.of_code(function.__code__)) not in TRUSTED:
             self.functions.setdefault(function.__code__, []).append(function)
-        elif not purity.is_pure(function) and not hasattr(function, "__wrapped__"):
+        elif not trust.is_pure(function) and not hasattr(function, "__wrapped__"):
             self.blame("has state of its own")
         else:  # such as a decorator's, which calls what it closes over
             if origin is Origin.CORE:
@@ -348,14 +348,14 @@ class Guards:
             self._let_all_loose(inspect.getclosurevars(function).nonlocals.values())
 
     def _let_class_loose(self, kind: type) -> None:
-        if kind in purity.REFLECTIVE:
+        if kind in trust.REFLECTIVE:
             self.reflect(UNKNOWN)
-        elif not (purity.is_pure(kind) or purity.shows_its_state(kind) or issubclass(kind, type)):
+        elif not (trust.is_pure(kind) or trust.shows_its_state(kind) or issubclass(kind, type)):
             self.blame("may hide state")
         if hasattr(kind, "_fields") and isinstance(new := kind.__new__, FunctionType):
             self.watch(new, ALL)  # a named tuple's constructor is not followed
             self._let_all_loose(new.__defaults__ or ())
-        if origins.of_class(kind) is Origin.CORE:
+        if trust.of_class(kind) is Origin.CORE:
             self._watch_defaults(_in_class(kind, "__init__"))
         self._watch_outline(kind)
         self._watch_outline(type(kind))
@@ -364,18 +364,18 @@ class Guards:
     def _let_builtin_loose(self, function: Any) -> None:
         owner = getattr(function, "__self__", None)
         if (
-            function in purity.REFLECTIVE
-            or getattr(function, "__name__", "") in purity.REFLECTIVE_ATTRIBUTES
+            function in trust.REFLECTIVE
+            or getattr(function, "__name__", "") in trust.REFLECTIVE_ATTRIBUTES
         ):
             self.reflect(UNKNOWN)
         if owner is not None and not isinstance(owner, ModuleType):
             self._let_all_loose([owner])
-        elif not purity.is_pure(function):
+        elif not trust.is_pure(function):
             self.blame("has effects, or state of its own")
 
     def enter(self, function: FunctionType) -> None:
         """Guard what a function from outside holds, now that it runs."""
-        if origins.of_code(function.__code__) not in OURS:
+        if trust.of_code(function.__code__) not in OURS:
             self.watch(function, ALL)
         self._watch_defaults(function)
         for value in *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values():
@@ -407,8 +407,8 @@ def _wrapped(value: Any) -> tuple[Any, ...] | None:
 def _is_read_unseen(value: Any) -> bool:
     """Whether its methods read its attributes, but are not followed, as with an np.poly1d."""
     kind = type(value)
-    is_numpys = any(origins.of_class(base) is Origin.NUMPY for base in kind.__mro__)
-    is_plain = purity.shows_its_state(kind) and not isinstance(value, purity.CONSTANTS)
+    is_numpys = any(trust.of_class(base) is Origin.NUMPY for base in kind.__mro__)
+    is_plain = trust.shows_its_state(kind) and not isinstance(value, trust.CONSTANTS)
     return isinstance(value, SimpleNamespace) or (is_numpys and is_plain)
 
 
@@ -419,11 +419,11 @@ def _has_fallback(owner: Any) -> bool:
 def _has_attributes(value: Any) -> bool:
     """Whether `value` may have attributes that a program can change."""
     if isinstance(value, FunctionType):
-        return bool(vars(value)) or origins.of_code(value.__code__) not in OURS
+        return bool(vars(value)) or trust.of_code(value.__code__) not in OURS
     if isinstance(value, Tensor | ModuleType):
         return True
-    if isinstance(value, type) and origins.is_immutable(value):
+    if isinstance(value, type) and trust.is_immutable(value):
         return False
     kind = value if isinstance(value, type) else type(value)
-    is_fixed = _is_builtin(kind) or origins.of_class(kind) in TRUSTED
-    return not is_fixed and purity.shows_its_state(kind)
+    is_fixed = _is_builtin(kind) or trust.of_class(kind) in TRUSTED
+    return not is_fixed and trust.shows_its_state(kind)

@@ -1,7 +1,11 @@
 """The arguments of a call to a jitted function."""
 
 import copy
-from collections.abc import Callable
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,7 +17,7 @@ from needle.backend.dtypes import as_host_array
 from needle.backend_cpu import native
 from needle.ops.array_proxy import ArrayProxy, check_plain
 from needle.ops.factories import from_numpy
-from needle.tracing.guards import TENSOR_FIELDS
+from needle.tracing.guards.builder import TENSOR_FIELDS
 
 Signature = tuple[Any, ...]
 
@@ -144,3 +148,33 @@ def _with_proxies(value: Any, proxies: Any) -> Any:
     for key, item in zip(keys, items, strict=True):
         result[key] = item
     return result
+
+
+MAX_VALUES, MAX_ITEMS = 2000, 16  # to look at, in all and in one container
+_EMPTY = CellType()
+
+
+def _neighbours(value: Any) -> Iterable[Any]:
+    if isinstance(value, FunctionType):
+        names = value.__code__.co_names
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != _EMPTY]
+        return [*cells, *(value.__globals__[x] for x in names if x in value.__globals__)]
+    if isinstance(value, MethodType):
+        return value.__self__, value.__func__
+    if isinstance(value, functools.partial):
+        return *value.args, *value.keywords.values(), value.func
+    if isinstance(value, list | tuple | dict):
+        return itertools.islice(value.values() if isinstance(value, dict) else value, MAX_ITEMS)
+    return () if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {}).values()
+
+
+def device_near(roots: list[Any]) -> Device | None:
+    """That of the nearest tensor. A wrong guess is no wrong result: mixing devices is an error."""
+    queue = deque(roots)
+    for _ in range(MAX_VALUES):
+        if not queue:
+            break
+        if isinstance(value := queue.popleft(), Tensor):
+            return value.device
+        queue.extend(_neighbours(value))
+    return None

@@ -1,4 +1,4 @@
-#include "chain.h"
+#include "elementwise.h"
 
 #include <algorithm>
 #include <cstdlib>

@@ -13,10 +13,10 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from needle.autograd.modes import mode
-from needle.tracing import opcodes, origins
-from needle.tracing.guards import UNKNOWN, Guards
-from needle.tracing.origins import OURS, TRUSTED, Origin
-from needle.tracing.paths import Path, paths_by_line
+from needle.tracing.guards import bytecode, trust
+from needle.tracing.guards.builder import UNKNOWN, Guards
+from needle.tracing.guards.bytecode import Path, paths_by_line
+from needle.tracing.guards.trust import OURS, TRUSTED, Origin
 
 _CACHED = type(functools.cache(len))
 _IMPORTER = importlib.util.module_from_spec.__code__.co_filename
@@ -24,7 +24,7 @@ _IMPORTER = importlib.util.module_from_spec.__code__.co_filename
 
 def obstacle() -> str | None:
     """Why no call can be followed just now, if so."""
-    if not opcodes.is_tested_python():
+    if not bytecode.is_tested_python():
         return f"it has not been tested on Python {sys.version.split()[0]}; use another, or upgrade"
     events: list[str] = []
 
@@ -57,7 +57,7 @@ def _functions_in(member: Any) -> Iterator[FunctionType]:
 
 
 def _stays_put(frame: FrameType) -> bool:
-    return origins.of_code(frame.f_code) is Origin.LAYERS
+    return trust.of_code(frame.f_code) is Origin.LAYERS
 
 
 def _is_called_by_followed_code(frame: FrameType) -> bool:
@@ -81,7 +81,7 @@ class Reads:
         self._inner: set[int] = set()  # the code of functions that the call itself may define
         # Those of needle's tools that are listening, such as the profiler, change no result.
         kinds = (type(x) for x in mode.listeners)
-        self._tools = {inspect.getfile(x) for x in kinds if origins.of_class(x) in OURS}
+        self._tools = {inspect.getfile(x) for x in kinds if trust.of_class(x) in OURS}
 
     def follow(self, function: Callable[[], Any], roots: list[Any]) -> Any:
         """Run `function`, which gets all its state from `roots`. A debugger misses this call."""
@@ -103,7 +103,7 @@ class Reads:
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         code, guards = frame.f_code, self.guards
-        origin = origins.of_file(file := code.co_filename)
+        origin = trust.of_file(file := code.co_filename)
         if origin in TRUSTED or guards.culprit or self._importing or self._is_paused():
             return None
         if frame.f_globals.get("_tuple_new") is tuple.__new__ and code.co_name == "<lambda>":

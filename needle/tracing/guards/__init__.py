@@ -1,0 +1,1 @@
+"""Guards: the conditions on Python's state under which a recording may be replayed."""
