@@ -1,6 +1,6 @@
 """What each of jit's passes wins.
 
-The effects are smaller than a shared machine's noise, so the variants run in one process, an epoch
+The effects are smaller than a shared machine's noise, so all versions run in one process, an epoch
 or a step each in turn, and the figure is the median of the paired ratios.
 """
 
@@ -21,13 +21,13 @@ CASES = "mlp", "regression", "deep, Adam"
 
 # By module and name: what stands in for each pass, given the pass itself and its arguments.
 WITHOUT: dict[str, Callable[..., Any]] = {
-    "simplify.drop_dead_work": lambda run, calls, private: calls,
-    "simplify.drop_repeated_work": lambda run, calls, private: calls,
+    "simplify.eliminate_dead_code": lambda run, calls, private: calls,
+    "simplify.eliminate_common_subexpressions": lambda run, calls, private: calls,
     "fuse.fuse": lambda run, calls: [[call] for call in calls],
     "loops.find_loops": lambda run, groups: [stage for x in groups for stage in run([x])],
     "fuse.keep_in_tiles": lambda run, groups, private: run(groups, set()),
     "memory_planning.plan_buffers": lambda run, uses, sizes: run([set().union(*uses)], sizes),
-    "fuse.find_descent": lambda run, product, maps: None,
+    "fuse.match_sgd_update": lambda run, product, maps: None,
 }
 
 

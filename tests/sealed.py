@@ -14,7 +14,7 @@ from needle.backend.protocol import KERNELS
 from needle.backend.steps import Call, Callback, Loop, Product, Ref, Tile, ref_to
 from needle.tracing.guards import trust
 
-trust.PLACES[Path(__file__)] = trust.Origin.CORE  # like a real backend, it is not followed
+trust.ORIGINS[Path(__file__)] = trust.Origin.CORE  # like a real backend, it is not traced
 
 
 class Sealed:
@@ -104,18 +104,20 @@ def run_step(step, arrays):
         return
     if isinstance(step, Loop):
         parts = [operand(part.layout) for part in step.parts]
-        for turn in reversed(range(step.turns)):  # any order will do
+        for iteration in reversed(range(step.iterations)):  # any order will do
             own = kernels.empty((step.local_bytes // 8,), np.float64)
             for inner in step.steps:
-                run_step(inner, (*(part[turn] for part in parts), own))
+                run_step(inner, (*(part[iteration] for part in parts), own))
         return
-    calls = [step] if isinstance(step, Call) else step.maps
     if isinstance(step, Product):
+        calls = step.epilogue
         product = tiles[Tile(0, step.out.shape, step.out.dtype)] = operand(step.out)
         kernels.matmul(product, operand(step.a), operand(step.b))
-        if step.descent:
-            weights, rate = step.descent
-            calls = [Call("map", ("descend", weights, weights, step.out, rate))]
+        if step.sgd_update:
+            weights, lr = step.sgd_update
+            calls = [Call("map", ("descend", weights, weights, step.out, lr))]
+    else:
+        calls = [step] if isinstance(step, Call) else step.maps
     for call in calls:
         getattr(kernels, call.kernel)(*map(operand, call.args))
 

@@ -1,4 +1,4 @@
-"""Device: the one door to a backend."""
+"""Device: the interface to a backend."""
 
 from __future__ import annotations
 
@@ -52,10 +52,10 @@ class Device:
 
     def tapped(self, wrap: Callable[[str, Kernel], Kernel]) -> Device:
         """This device, with wrap(name, kernel) in the place of each kernel and of `call`."""
-        twin = Device(self.name, self, self.storage)
+        wrapped = Device(self.name, self, self.storage)
         for name in (*KERNELS, "call"):
-            setattr(twin, name, wrap(name, getattr(self, name)))
-        return twin
+            setattr(wrapped, name, wrap(name, getattr(self, name)))
+        return wrapped
 
     def call(self, function: Callable[..., Any], *arrays: Array) -> Any:
         """Run Python in a kernel's place. It takes numpy arrays, and returns one or a tuple."""

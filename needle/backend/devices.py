@@ -16,7 +16,7 @@ _NUMPY = Device("cpu_numpy", reference, host)
 _CPU = Device("cpu", native, host, native.plan) if native else _NUMPY
 DEVICES = {"cpu": _CPU, "cpu_numpy": _NUMPY}
 if native:
-    _CPU.apply = native.hasten_apply(_CPU.apply)  # type: ignore[method-assign]
+    _CPU.apply = native.with_fast_path(_CPU.apply)  # type: ignore[method-assign]
 
 
 def device(name: DeviceLike = None) -> Device:

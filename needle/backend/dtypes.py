@@ -70,7 +70,7 @@ def floating(dtype: DType) -> DType:
     return dtype if dtype.kind == "f" else float32
 
 
-_NEVER_WHOLE = {
+_FLOAT_ONLY = {
     "divide", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "softplus", "erf",
     "log1p", "expm1", "floor", "round",
 }  # fmt: skip
@@ -79,7 +79,7 @@ _NEVER_WHOLE = {
 def result_dtype(op: str, operands: Sequence[Array | float]) -> DType:
     """The dtype of an elementwise op on arrays and numbers."""
     dtype = promote(*[x.dtype for x in operands if not isinstance(x, (int, float))])
-    if op in _NEVER_WHOLE or dtype.kind == "f":
+    if op in _FLOAT_ONLY or dtype.kind == "f":
         return floating(dtype)
     for x in operands:
         if isinstance(x, (int, float)):

@@ -58,7 +58,7 @@ class Kernels(Protocol):
     def scatter(self, op: str, out: Array, values: Array, /, *indices: Array) -> None:
         """out[indices] = values if op is "copy", or += if it is "add", one row after another."""
 
-    def softmax_loss(self, losses: Array, slopes: Array, logits: Array, labels: Array, /) -> None:
+    def softmax_loss(self, losses: Array, grads: Array, logits: Array, labels: Array, /) -> None:
         """Write each row's cross-entropy, and its gradient: softmax(logits) - one_hot(labels)."""
 
     def random(self, out: Array, key: Array, /) -> None:
@@ -90,4 +90,4 @@ class Storage(Protocol):
         """False if the two certainly share no memory."""
 
     def is_writable(self, a: Array, /) -> bool:
-        """False for a broadcast, and for memory that was lent to be read."""
+        """False for a broadcast, and for read-only memory."""

@@ -66,10 +66,10 @@ MAPS: dict[str, Callable[..., Any]] = {
     "sigmoid_backward": lambda x, y: x * (y * (1 - y)),
     "match": lambda x, a, b: np.where(a == b, x, 0),
     "where": np.where,
-    "descend": lambda x, slope, rate: x - rate * slope,
+    "descend": lambda x, grad, lr: x - lr * grad,
     "moving_average": lambda moment, x, keep, take: _flushed(keep * moment + take * x),
     "moving_square": lambda moment, x, keep, take: _flushed(keep * moment + take * x * x),
-    "adam": lambda x, mean, square, rate, eps: x - rate * (mean / (np.sqrt(square) + eps)),
+    "adam": lambda x, mean, square, lr, eps: x - lr * (mean / (np.sqrt(square) + eps)),
 }
 
 
@@ -114,7 +114,7 @@ def reduce(op: str, out: Array, a: Array) -> None:
 
 def matmul(out: Array, a: Array, b: Array) -> None:
     a = a.reshape(*out.shape[:-1], b.shape[-2])
-    # numpy hears Ctrl-C only between calls, and multiplies integers far more slowly than floats.
+    # numpy handles Ctrl-C only between calls, and multiplies integers far more slowly than floats.
     rows = max(1, (2**33 if out.dtype.kind == "f" else 2**27) // max(b.size, 1))
     with np.errstate(all="ignore"):
         for i in range(0, out.shape[-2], rows):
@@ -141,7 +141,7 @@ def scatter(op: str, out: Array, values: Array, *indices: Array) -> None:
             out[indices] = values
 
 
-def softmax_loss(losses: Array, slopes: Array, logits: Array, labels: Array) -> None:
+def softmax_loss(losses: Array, grads: Array, logits: Array, labels: Array) -> None:
     classes = logits.shape[1]
     if (bad := labels[(labels < 0) | (labels >= classes)]).size:
         raise IndexError(f"label {bad[0]} is out of range for {classes} classes")
@@ -151,12 +151,12 @@ def softmax_loss(losses: Array, slopes: Array, logits: Array, labels: Array) -> 
         weights = np.exp(shifted)
         totals = weights.sum(1)
         losses[...] = np.log(totals) - shifted[chosen]
-        slopes[...] = weights / totals[:, None]
-        slopes[chosen] -= 1
+        grads[...] = weights / totals[:, None]
+        grads[chosen] -= 1
 
 
-def _scramble(x: Array) -> Array:
-    """MurmurHash3's finaliser."""
+def _mix(x: Array) -> Array:
+    """MurmurHash3's finalizer."""
     x = (x ^ x >> 16) * 0x85EBCA6B
     x = (x ^ x >> 13) * 0xC2B2AE35
     return x ^ x >> 16
@@ -164,5 +164,5 @@ def _scramble(x: Array) -> Array:
 
 def random(out: Array, key: Array) -> None:
     high, low = divmod(key.item() % 2**64, 2**32)
-    bits = _scramble(_scramble(np.arange(out.size, dtype=np.uint32) + low) ^ high) >> 8
+    bits = _mix(_mix(np.arange(out.size, dtype=np.uint32) + low) ^ high) >> 8
     out[...] = bits.reshape(out.shape) / 2**24

@@ -44,12 +44,12 @@ def _counted_from_zero(op: str, axes: Shape, ndim: int) -> Shape:
     return result
 
 
-def one_axis(op: str, default: Any, **spellings: Any) -> Any:
+def one_axis(op: str, default: Any, **aliases: Any) -> Any:
     """The value given under one of several names, such as numpy's axis and PyTorch's dim."""
-    given = [name for name, value in spellings.items() if value is not None]
+    given = [name for name, value in aliases.items() if value is not None]
     if len(given) > 1:
         raise TypeError(f"{op}: {' and '.join(given)} mean the same; give one")
-    return spellings[given[0]] if given else default
+    return aliases[given[0]] if given else default
 
 
 def inverse(order: Sequence[int]) -> Shape:

@@ -3,7 +3,7 @@
 A program works on numbered buffers, and is given an array for each when it runs. Its steps run in
 order. `relu(x @ w + bias)`, with x, w, bias and the result y as Refs, is the single step
 
-    Product(partial_sums, x, w, stored=False, maps=(
+    Product(partial_sums, x, w, stored=False, epilogue=(
         Call("map", ("add", Tile(1, ...), Tile(0, ...), bias)),
         Call("map", ("relu", y, Tile(1, ...))),
     ))
@@ -37,7 +37,7 @@ def ref_to(array: Array, buffer: int, offset: int = 0) -> Ref:
 
 
 class Tile(NamedTuple):
-    """An intermediate that exists only inside one step, which makes and uses it piece by piece."""
+    """An intermediate that exists only inside one step, a tile at a time."""
 
     number: int  # below MAX_TILES; it may be given to another once this one has been read
     shape: Shape
@@ -89,8 +89,8 @@ class Call(NamedTuple):
         return Call(self.kernel, tuple(map(move, self.args)))
 
 
-class Chain(NamedTuple):
-    """One or more maps with outputs of one shape, which may run together, a piece at a time."""
+class FusedElementwise(NamedTuple):
+    """One or more maps with outputs of one shape, which may run together, a tile at a time."""
 
     maps: tuple[Call, ...]
 
@@ -99,31 +99,31 @@ class Chain(NamedTuple):
         return "+".join(call.name for call in self.maps)
 
 
-class Descent(NamedTuple):
-    """weights -= rate * product, with the bits of the map "descend". `rate` has no axes."""
+class SgdUpdate(NamedTuple):
+    """weights -= lr * product, bit for bit as the map "descend" does it. `lr` is a scalar."""
 
     weights: Ref
-    rate: Ref
+    lr: Ref
 
 
 class Product(NamedTuple):
-    """out = a @ b, followed on each finished piece by a chain of maps or else by a descent."""
+    """out = a @ b, followed on each finished tile by an epilogue of maps or by an SGD update."""
 
     out: Ref
     a: Ref
     b: Ref
-    maps: tuple[Call, ...] = ()
-    stored: bool = True  # if not, the maps read the product as Tile 0, and `out` is scratch memory
-    descent: Descent | None = None  # only with no maps, and a product that is not stored
+    epilogue: tuple[Call, ...] = ()
+    stored: bool = True  # if not, the epilogue reads the product as Tile 0, and `out` is scratch
+    sgd_update: SgdUpdate | None = None  # only with no epilogue, and if it is not stored
 
     @property
     def name(self) -> str:
-        after = ["descend"] if self.descent else [call.name for call in self.maps]
+        after = ["descend"] if self.sgd_update else [call.name for call in self.epilogue]
         return "+".join(["matmul", *after])
 
 
 class Callback(NamedTuple):
-    """Python that runs in a kernel's place, as function(*outputs, *inputs) on arrays."""
+    """Python code that runs in place of a kernel, as function(*outputs, *inputs) on arrays."""
 
     function: Callable[..., object]
     outputs: tuple[Ref, ...]
@@ -135,13 +135,14 @@ class Callback(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """Steps that each treat the rows of their operands apart, run on a block of rows at a time.
+    """Steps that each treat their operands' rows independently, run a block of rows at a time.
 
-    The turns may run at once. In turn i, the steps' buffer j is row i of `parts[j]`. Their last
-    buffer has `local_bytes`, and lasts for one turn. The bits are those of the steps run whole.
+    The iterations may run in parallel. In iteration i, the steps' buffer j is row i of `parts[j]`.
+    Their last buffer has `local_bytes`, and lasts for one iteration. The results are bit for bit
+    those of the steps run whole.
     """
 
-    turns: int
+    iterations: int
     parts: tuple[Buffer, ...]
     local_bytes: int
     steps: tuple["Step", ...]  # no Callback, and no Loop
@@ -151,7 +152,7 @@ class Loop(NamedTuple):
         return f"loop({', '.join(step.name for step in self.steps)})"
 
 
-Step: TypeAlias = Call | Chain | Product | Callback | Loop
+Step: TypeAlias = Call | FusedElementwise | Product | Callback | Loop
 
 # program(arrays, seconds) runs the steps, and appends the time of each to `seconds` if that is a
 # list. It returns False, having run nothing, if an array differs from its buffer's layout or if a

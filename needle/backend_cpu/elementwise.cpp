@@ -12,7 +12,7 @@
 namespace needle {
 namespace {
 
-// The odd cache lines keep neighbouring tiles out of each other's sets.
+// The odd cache lines keep neighboring tiles out of each other's sets.
 constexpr Index kTileBytes = kTileElements * 8 + 5 * 64;
 constexpr double kGrain = 32768;
 constexpr Index kSmallTile = 256;      // elements: too few to repay the cost of setting a tile up
@@ -71,20 +71,20 @@ void broadcast(View& view, const Axes& target) {
 }
 
 template <class F>
-void each_view(std::span<Map> chain, F f) {
-  for (Map& map : chain)
+void each_view(std::span<Map> maps, F f) {
+  for (Map& map : maps)
     for (View& view : map.operands()) f(view);
 }
 
 template <class Predicate>
-bool any_view(std::span<Map> chain, Predicate holds) {
-  for (Map& map : chain)
+bool any_view(std::span<Map> maps, Predicate holds) {
+  for (Map& map : maps)
     for (const View& view : map.operands())
       if (holds(view)) return true;
   return false;
 }
 
-// Such a map is never left half done, since running it again would not mend that.
+// Such a map is never left half done, since running it again would not repair that.
 bool updates_in_place(const Map& map) {
   return std::any_of(map.views + 1, map.views + map.count, [&out = map.out()](const View& input) {
     return input.kind == View::memory && out.kind == View::memory && input.slot == out.slot &&
@@ -92,40 +92,40 @@ bool updates_in_place(const Map& map) {
   });
 }
 
-void swap_axes(std::span<Map> chain, int i, int j) {
-  each_view(chain, [&](View& view) {
+void swap_axes(std::span<Map> maps, int i, int j) {
+  each_view(maps, [&](View& view) {
     std::swap(view.shape[i], view.shape[j]);
     std::swap(view.strides[i], view.strides[j]);
   });
 }
 
 // Puts the axes in the last output's order in memory, after those of length 1.
-void sort_axes(std::span<Map> chain) {
-  const View& out = chain.back().out();
+void sort_axes(std::span<Map> maps) {
+  const View& out = maps.back().out();
   auto rank = [&](int axis) {
     return out.shape[axis] == 1 ? INT64_MAX : std::abs(out.strides[axis]);
   };
   for (int i = 1; i < out.ndim; ++i)
-    for (int j = i; j > 0 && rank(j - 1) < rank(j); --j) swap_axes(chain, j - 1, j);
+    for (int j = i; j > 0 && rank(j - 1) < rank(j); --j) swap_axes(maps, j - 1, j);
 }
 
 // Axes gather at the inner end; each one that merges leaves an axis of length 1 behind.
-void merge_axes(std::span<Map> chain) {
-  const View& out = chain.back().out();
+void merge_axes(std::span<Map> maps) {
+  const View& out = maps.back().out();
   int inner = out.ndim - 1;
   for (int axis = inner - 1; axis >= 0 && out.shape[axis] != 1; --axis) {
     auto jumps = [&](const View& v) {
       return v.strides[axis] != v.strides[inner] * v.shape[inner];
     };
-    if (any_view(chain, jumps)) {
-      swap_axes(chain, axis, --inner);
+    if (any_view(maps, jumps)) {
+      swap_axes(maps, axis, --inner);
     } else {
-      each_view(chain, [&](View& v) { v.shape[inner] *= std::exchange(v.shape[axis], 1); });
+      each_view(maps, [&](View& v) { v.shape[inner] *= std::exchange(v.shape[axis], 1); });
     }
   }
   const int ndim = std::max(out.ndim - inner, 2), dropped = out.ndim - ndim;
   if (dropped == 0) return;
-  each_view(chain, [&](View& view) {
+  each_view(maps, [&](View& view) {
     std::copy_n(view.shape + dropped, ndim, view.shape);
     std::copy_n(view.strides + dropped, ndim, view.strides);
     view.ndim = ndim;
@@ -142,16 +142,15 @@ char* own_tiles() {
 }
 
 // An operand that the loop cannot read as it lies, for its dtype or its strides, has its bit set in
-// `unfit`. It is staged: converted into a contiguous tile of the lane type first, or out of one
-// after.
-[[gnu::noinline]] void run_staged(const Map& map, unsigned unfit, Index rows, Index cols,
+// `staged`. It is converted into a contiguous tile of the lane type first, or out of one after.
+[[gnu::noinline]] void run_staged(const Map& map, unsigned staged, Index rows, Index cols,
                                   Block* blocks) {
   const Index size = size_of(map.lane);
   char* const spare = scratch(Scratch::staging, kMaxOperands * kTileBytes);
   const Block out = blocks[0];
   bool done = false;
   for (int i = 0; i < map.count; ++i) {
-    if (!(unfit >> i & 1)) continue;
+    if (!(staged >> i & 1)) continue;
     const Dtype dtype = map.views[i].dtype;
     const Block given = std::exchange(blocks[i], {spare + i * kTileBytes, cols * size, size});
     if (i == 0) continue;
@@ -163,7 +162,7 @@ char* own_tiles() {
     }
   }
   if (!done) map.loop(rows, cols, blocks);
-  if (unfit & 1) loops().from_lanes[map.lane][map.out().dtype](rows, cols, out, blocks[0]);
+  if (staged & 1) loops().from_lanes[map.lane][map.out().dtype](rows, cols, out, blocks[0]);
 }
 
 }  // namespace
@@ -196,18 +195,18 @@ void Map::plan(std::string_view name) {
   broadcast(views[0], out());
 }
 
-Tiling plan_tiles(std::span<Map> chain) {
-  sort_axes(chain);
-  merge_axes(chain);
-  const View& out = chain.back().out();
+Tiling plan_tiles(std::span<Map> maps) {
+  sort_axes(maps);
+  merge_axes(maps);
+  const View& out = maps.back().out();
   const int row = out.ndim - 2, col = out.ndim - 1;
   // Few and short rows make small tiles: borrow a longer axis.
   for (int axis = row - 1; axis >= 0 && out.shape[row] * out.shape[col] < kSmallTile; --axis)
-    if (out.shape[axis] > out.shape[row]) swap_axes(chain, axis, row);
+    if (out.shape[axis] > out.shape[row]) swap_axes(maps, axis, row);
   auto transposed = [&](const View& v) {
     return v.strides[row] != 0 && std::abs(v.strides[row]) < std::abs(v.strides[col]);
   };
-  const bool square = out.shape[row] > 1 && any_view(chain, transposed);
+  const bool square = out.shape[row] > 1 && any_view(maps, transposed);
   const Index cols = std::clamp<Index>(out.shape[col], 1, square ? kSquareTileCols : kTileElements);
   return {kTileElements / cols, cols};
 }
@@ -217,13 +216,14 @@ Block scratch_tile(int slot, Index cols, Dtype dtype) {
 }
 
 // A single value of another dtype, such as a learning rate, is converted on the spot.
-void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Index col, Index cols) {
+void run_tile(FusedMaps maps, Bases bases, Index outer, Index row, Index rows, Index col,
+              Index cols) {
   char* const tiles = own_tiles();
-  for (const Map& map : chain) {
+  for (const Map& map : maps) {
     const int last = map.out().ndim - 1, count = map.count;
     Block blocks[kMaxOperands];
     Scalar singles[kMaxOperands];
-    unsigned unfit = 0;
+    unsigned staged = 0;
     for (int i = 0; i < count; ++i) {
       const View& view = map.views[i];
       Block& block = blocks[i];
@@ -247,40 +247,41 @@ void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Inde
         singles[i] = in_lane_type(map.lane, view.dtype, block.data);
         block = block_of(singles[i]);
       } else {
-        unfit |= 1 << i;
+        staged |= 1 << i;
       }
     }
-    unfit ? run_staged(map, unfit, rows, cols, blocks) : map.loop(rows, cols, blocks);
+    staged ? run_staged(map, staged, rows, cols, blocks) : map.loop(rows, cols, blocks);
   }
 }
 
-void run_chain(Chain chain, Tiling tiling, Bases bases) {
-  const Axes& axes = chain[0].out();
+void run_elementwise(FusedMaps maps, Tiling tiling, Bases bases) {
+  const Axes& axes = maps[0].out();
   const Index size = axes.size();
   if (size == 0) return;
   const Index rows = axes.shape[axes.ndim - 2], cols = axes.shape[axes.ndim - 1];
   if (size == rows * cols && rows <= tiling.rows && cols <= tiling.cols)
-    return run_tile(chain, bases, 0, 0, rows, 0, cols);
+    return run_tile(maps, bases, 0, 0, rows, 0, cols);
   const Index down = ceil_div(rows, tiling.rows), across = ceil_div(cols, tiling.cols);
   const Index tiles = size / (rows * cols) * down * across;
-  const bool may_stop = std::none_of(chain.begin(), chain.end(), updates_in_place);
-  parallel_range(tiles, threads_for(work_of(chain), kGrain), [&](Index first, Index end) {
+  const bool may_stop = std::none_of(maps.begin(), maps.end(), updates_in_place);
+  parallel_range(tiles, threads_for(work_of(maps), kGrain), [&](Index first, Index end) {
     for (Index t = first; t < end; ++t) {
-      if (may_stop) stop_if_cancelled();
+      if (may_stop) stop_if_canceled();
       const Index row = t / across % down * tiling.rows, col = t % across * tiling.cols;
-      run_tile(chain, bases, t / across / down, row, std::min(tiling.rows, rows - row), col,
+      run_tile(maps, bases, t / across / down, row, std::min(tiling.rows, rows - row), col,
                std::min(tiling.cols, cols - col));
     }
   });
 }
 
-Step plan_chain(std::vector<Map> maps) {
-  require(!maps.empty(), "map: the chain is empty");
+Step plan_elementwise(std::vector<Map> maps) {
+  require(!maps.empty(), "map: there are no ops to fuse");
   for (const Map& map : maps)
-    require(map.out().same_shape(maps[0].out()), "map: the ops of a chain differ in shape");
+    require(map.out().same_shape(maps[0].out()), "map: the fused ops differ in shape");
   const Tiling tiling = plan_tiles(maps);
   const double work = work_of(maps);
-  return {[maps = std::move(maps), tiling](Bases bases) { run_chain(maps, tiling, bases); }, work};
+  return {[maps = std::move(maps), tiling](Bases bases) { run_elementwise(maps, tiling, bases); },
+          work};
 }
 
 }  // namespace needle

@@ -1,5 +1,5 @@
 // Elementwise ops over one shape, run a tile at a time so that intermediates stay in cache.
-// An eager op is a chain of one; jit builds longer ones, and hangs them on matrix products.
+// An eager op runs alone; jit fuses several, or makes them the epilogue of a matrix product.
 #pragma once
 
 #include <span>
@@ -32,12 +32,12 @@ struct Map {
 };
 
 // One or more maps whose outputs have the same shape.
-using Chain = std::span<const Map>;
+using FusedMaps = std::span<const Map>;
 
-inline double work_of(Chain chain) {
+inline double work_of(FusedMaps maps) {
   double cost = 0;
-  for (const Map& map : chain) cost += map.cost;
-  return chain[0].out().size() * cost;
+  for (const Map& map : maps) cost += map.cost;
+  return maps[0].out().size() * cost;
 }
 
 struct Tiling {
@@ -45,12 +45,13 @@ struct Tiling {
 };
 
 // Sorts and merges axes so that rows are as long as the layouts allow, and sizes the tiles.
-Tiling plan_tiles(std::span<Map> chain);
+Tiling plan_tiles(std::span<Map> maps);
 
-void run_chain(Chain chain, Tiling tiling, Bases bases);
+void run_elementwise(FusedMaps maps, Tiling tiling, Bases bases);
 
 // Runs part of the last two axes, at flat position `outer` of the others.
-void run_tile(Chain chain, Bases bases, Index outer, Index row, Index rows, Index col, Index cols);
+void run_tile(FusedMaps maps, Bases bases, Index outer, Index row, Index rows, Index col,
+              Index cols);
 
 // The calling thread's scratch tile `slot`, as rows of `cols` elements.
 Block scratch_tile(int slot, Index cols, Dtype dtype);

@@ -66,7 +66,7 @@ struct Pairing {
         for (Index i = first; i < last; ++i) {
           const std::intptr_t rows[] = {bases[indexed.slot] + indexed.offset + chosen[i],
                                         bases[listed.slot] + listed.offset + i * listed.strides[0]};
-          run_chain({&row, 1}, tiling, rows);
+          run_elementwise({&row, 1}, tiling, rows);
         }
       });
     };

@@ -13,17 +13,16 @@ std::vector<std::string> instruction_sets();
 void use_instruction_set(const std::string& name);
 const Loops& loops();
 
-Step plan_chain(std::vector<Map> maps);
+Step plan_elementwise(std::vector<Map> maps);
 Step plan_reduce(std::string_view op, const View& out, const View& a, bool in_loop);
 Step plan_gather(const View& out, const View& a, std::vector<View> indices);
 Step plan_scatter(std::string_view op, const View& out, const View& values,
                   std::vector<View> indices);
-Step plan_softmax_loss(const View& losses, const View& slopes, const View& logits,
+Step plan_softmax_loss(const View& losses, const View& grads, const View& logits,
                        const View& labels);
 Step plan_random(const View& out, const View& key);
 
-// In turn i of `count`, buffer j of the steps is row i of parts[j], and the last is the thread's
-// own.
+// In iteration i of `count`, the steps' buffer j is row i of parts[j]. The last is thread-local.
 Step plan_loop(Index count, std::vector<View> parts, Index local_bytes, std::vector<Step> steps);
 
 }  // namespace needle

@@ -15,7 +15,7 @@ Step plan_loop(Index count, std::vector<View> parts, Index local_bytes, std::vec
       std::vector<std::intptr_t> inner(parts.size() + 1);
       inner.back() = reinterpret_cast<std::intptr_t>(scratch(Scratch::locals, local_bytes));
       for (Index i = first; i < last; ++i) {
-        stop_if_cancelled();
+        stop_if_canceled();
         for (std::size_t j = 0; j < parts.size(); ++j)
           inner[j] = bases[parts[j].slot] + parts[j].offset + i * parts[j].strides[0];
         for (const Step& step : steps) step.run(inner.data());

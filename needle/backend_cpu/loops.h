@@ -43,7 +43,7 @@ struct PanelProduct {
   Block addend;  // if null, to = A B
   Block to;
   double scale = 1;
-  std::span<const Block> wanted = {};  // others of the shape of `to`, prefetched tile by tile
+  std::span<const Block> prefetched = {};  // others of the shape of `to`, prefetched tile by tile
 };
 
 struct MatmulLoops {
@@ -58,8 +58,8 @@ struct MatmulLoops {
 };
 
 // `scratch` has a vector for each class.
-using SoftmaxLossLoop = void (*)(Index rows, Index classes, Block losses, Block slopes,
-                                 Block logits, const Index* labels, char* scratch);
+using SoftmaxLossLoop = void (*)(Index rows, Index classes, Block losses, Block grads, Block logits,
+                                 const Index* labels, char* scratch);
 using RandomLoop = void (*)(char* to, Index first, Index last, std::uint64_t key);
 
 struct Loops {

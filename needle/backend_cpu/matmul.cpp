@@ -16,8 +16,7 @@ using Range = Matmul::Range;
 
 constexpr Index kStrip = 24;                 // rows: a whole number of tiles of 6 and of 8
 constexpr Index kTallestStrip = 5 * kStrip;  // and the rows of A that are packed at a time
-// Of B, for each byte of a vector: wider vectors come with larger L2 caches. The rest is for A and
-// C.
+// B's share of the L2 cache, for each byte of a vector: wider vectors come with larger caches.
 constexpr Index kBlockBytes = 6400;
 constexpr Index kBandRows = 40 * kStrip;  // whose A and C stay in cache from one block to the next
 constexpr Index kMaxPanels = 64;          // in a block, which lists them on the stack
@@ -134,7 +133,7 @@ void Matmul::run_in_slices(const Operands& at, Index threads) const {
       const Block operands[] = {to, i == 1 ? slice(0) : to, slice(i)};
       add(1, rows.size() * n, operands);
     }
-    finish(at, rows, {0, n});
+    run_epilogue(at, rows, {0, n});
   }
 }
 
@@ -145,20 +144,20 @@ void Matmul::run_in_rectangles(const Operands& at, Index threads) const {
   const Index line = kLine / size, parts = across * down, owned = columns_to_own(across);
   const Index row_unit = method == by_rows ? line : 1,
               col_unit = c_row % kLine ? loop->lanes : line;
-  const Index bite = ceil_div(m, kBites * kStrip) * kStrip;
+  const Index chunk = ceil_div(m, kChunks * kStrip) * kStrip;
   alignas(2 * kLine) std::atomic<Index> next_row = 0;
-  const Paces paces(parts);
-  paces.run([&](Index part) {
+  const LoadBalancer balancer(parts);
+  balancer.run([&](Index part) {
     double done = 0;
     auto run = [&](Range rows, Range cols) {
       if (rows.size() && cols.size()) run_rectangle(at, rows, cols);
       done += double(rows.size()) * cols.size();
     };
     const Index top = part - part % down, end = top + down;  // the parts with the same columns
-    run(between(m, paces.before(part, top, end), paces.before(part + 1, top, end), row_unit),
-        between(owned, paces.before(top, 0, parts), paces.before(end, 0, parts), col_unit));
-    for (Index row; owned < n && (row = next_row.fetch_add(bite, std::memory_order_relaxed)) < m;)
-      run({row, std::min(m, row + bite)}, {owned, n});
+    run(between(m, balancer.before(part, top, end), balancer.before(part + 1, top, end), row_unit),
+        between(owned, balancer.before(top, 0, parts), balancer.before(end, 0, parts), col_unit));
+    for (Index row; owned < n && (row = next_row.fetch_add(chunk, std::memory_order_relaxed)) < m;)
+      run({row, std::min(m, row + chunk)}, {owned, n});
     return done;
   });
 }
@@ -197,7 +196,7 @@ void Matmul::run_block(const Operands& at, Range rows, Range cols, Range terms) 
   const std::size_t together = kMaxPanelBytes / (panel_width() * size);
   const Index height = strip_height(cols.size(), strip.packed || panels.size() > together);
   for (Index row = rows.first; row < rows.last; row += height) {
-    stop_if_cancelled();
+    stop_if_canceled();
     strip.rows = {row, std::min(rows.last, row + height)};
     locate_rows(at, rows, strip);
     for (std::size_t first = 0; first < panels.size(); first += together)
@@ -205,10 +204,9 @@ void Matmul::run_block(const Operands& at, Range rows, Range cols, Range terms) 
   }
 }
 
-// A taller strip uses each panel more often, but the maps that follow need it to fit a scratch
-// tile.
+// A taller strip uses each panel more often, but an epilogue needs it to fit a scratch tile.
 Index Matmul::strip_height(Index cols, bool wide_or_packed) const {
-  if (then.empty()) return kTallestStrip;
+  if (epilogue.empty()) return kTallestStrip;
   if (wide_or_packed) return kStrip;
   return std::min(kTallestStrip, kTileElements / (kStrip * cols) * kStrip);
 }
@@ -216,7 +214,7 @@ Index Matmul::strip_height(Index cols, bool wide_or_packed) const {
 // One panel would read the copy just once. Terms that are only fairly far apart take many to repay.
 bool Matmul::worth_packing_a(Index panels) const {
   if (scattered_a()) return panels > 1;
-  return spread_a() && then.empty() && panels > kPanelsToPackSpreadA;
+  return spread_a() && epilogue.empty() && panels > kPanelsToPackSpreadA;
 }
 
 bool Matmul::worth_packing_b(const Operands& at, Range rows) const {
@@ -272,7 +270,7 @@ void Matmul::locate_rows(const Operands& at, Range block_rows, Strip& strip) con
 
 // Hands a strip and some panels to the SIMD tiles, which compute to = addend + scale A B. C holds
 // the sums from one layer to the next, and the last layer sends them where they are wanted. Narrow
-// panels come several at a time, so that the maps that follow have long rows to work on.
+// panels come several at a time, so that the epilogue has long rows to work on.
 void Matmul::multiply(const Operands& at, const Strip& strip, std::span<const Panel> panels) const {
   const Range rows = strip.rows, cols{panels.front().cols.first, panels.back().cols.last};
   const bool first_layer = strip.terms.first == at.terms.first;
@@ -282,22 +280,22 @@ void Matmul::multiply(const Operands& at, const Strip& strip, std::span<const Pa
   product.a = strip.data, product.a_rows = strip.row_offsets, product.a_cols = strip.term_offsets;
   product.addend = first_layer ? Block{} : c_block(at, rows.first, cols.first);
   product.to = last_layer ? destination(at, rows.first, cols) : c_block(at, rows.first, cols.first);
-  if (descent) {
-    const auto& [weights, rate] = *descent;
+  if (sgd_update) {
+    const auto& [weights, lr] = *sgd_update;
     product.to = product.addend = block_at(weights, at.bases, rows.first, cols.first);
-    product.scale = -*reinterpret_cast<const double*>(rate.data(at.bases));
+    product.scale = -*reinterpret_cast<const double*>(lr.data(at.bases));
   }
-  Block wanted[1 + kMaxFollowers];  // what the tiles will write, and what the maps will then use
+  Block prefetched[1 + kMaxEpilogueOperands];  // the tiles' output, and the epilogue's operands
   std::size_t count = 0;
   if (m * n * size > kCachedBytes) {
-    if (stored || descent || !last_layer) wanted[count++] = product.to;
+    if (stored || sgd_update || !last_layer) prefetched[count++] = product.to;
     if (last_layer)
-      for (const View& view : followers)
-        wanted[count++] = block_at(view, at.bases, rows.first, cols.first);
+      for (const View& view : epilogue_operands)
+        prefetched[count++] = block_at(view, at.bases, rows.first, cols.first);
   }
-  product.wanted = {wanted, count};
+  product.prefetched = {prefetched, count};
   // The tiles ask for the line where each of their rows ends. It may start in the one before.
-  for (const Block& block : product.wanted)
+  for (const Block& block : product.prefetched)
     if ((reinterpret_cast<std::intptr_t>(block.data) | block.row) % kLine)
       for (Index r = 0; r < rows.size(); ++r) __builtin_prefetch(block.data + r * block.row);
   for (const Panel& panel : panels) {
@@ -306,9 +304,9 @@ void Matmul::multiply(const Operands& at, const Strip& strip, std::span<const Pa
     const Index bytes = product.cols * size;
     product.to.data += bytes;
     if (product.addend.data) product.addend.data += bytes;
-    for (std::size_t i = 0; i < count; ++i) wanted[i].data += bytes;
+    for (std::size_t i = 0; i < count; ++i) prefetched[i].data += bytes;
   }
-  if (last_layer) finish(at, rows, cols);
+  if (last_layer) run_epilogue(at, rows, cols);
 }
 
 // Computes the transpose of C, a panel at a time, from a narrow B and a transposed A.
@@ -323,7 +321,7 @@ void Matmul::run_by_rows(const Operands& at, Range rows) const {
   for (Index p = 0; p < panels; ++p) {
     const Range span = share(rows, p, panels, loop->lanes);
     for (Index first = at.terms.first; first < at.terms.last; first += kMaxDepth) {
-      stop_if_cancelled();
+      stop_if_canceled();
       const Index depth = std::min(kMaxDepth, at.terms.last - first);
       Block panel{at.a + span.first * size + first * along, along, size};
       if (span.size() % loop->lanes) {
@@ -334,7 +332,7 @@ void Matmul::run_by_rows(const Operands& at, Range rows) const {
                       first > at.terms.first ? transposed : Block{}, transposed});
     }
     loop->pack(span.size(), n, destination(at, span.first, {0, n}), {sums, size, transposed.row});
-    finish(at, span, {0, n});
+    run_epilogue(at, span, {0, n});
   }
 }
 
@@ -350,13 +348,13 @@ void Matmul::run_dots(const Operands& at, Range rows, Range cols) const {
   const auto dots = method == by_terms ? loop->dots : loop->plain_dots;
   for (Index row = rows.first; row < rows.last; row += kStrip)
     for (Index col = cols.first; col < cols.last; col += kDotColumns) {
-      stop_if_cancelled();
+      stop_if_canceled();
       const Range strip{row, std::min(rows.last, row + kStrip)};
       const Range span{col, std::min(cols.last, col + kDotColumns)};
       dots(strip.size(), span.size(), depth, destination(at, row, span),
            {at.a + row * down + at.terms.first * along, down, along},
            {right.data + col * right.row, right.row, right.col});
-      finish(at, strip, span);
+      run_epilogue(at, strip, span);
     }
 }
 
@@ -370,10 +368,10 @@ Block Matmul::destination(const Operands& at, Index row, Range cols) const {
   return scratch_tile(0, cols.size(), out.dtype);
 }
 
-// Runs the maps that follow the product, on a part of it that is still in cache.
-void Matmul::finish(const Operands& at, Range rows, Range cols) const {
-  if (!then.empty() && at.terms.size() == k)
-    run_tile(then, at.bases, 0, rows.first, rows.size(), cols.first, cols.size());
+// On a part of the product that is still in cache.
+void Matmul::run_epilogue(const Operands& at, Range rows, Range cols) const {
+  if (!epilogue.empty() && at.terms.size() == k)
+    run_tile(epilogue, at.bases, 0, rows.first, rows.size(), cols.first, cols.size());
 }
 
 }  // namespace needle

@@ -21,9 +21,9 @@ namespace needle {
 
 constexpr Index kLine = 64;  // bytes in a cache line
 
-// weights -= rate * C, for a single rate.
-struct Descent {
-  View weights, rate;
+// weights -= lr * C, for a scalar learning rate.
+struct SgdUpdate {
+  View weights, lr;
 };
 
 class Matmul {
@@ -33,8 +33,8 @@ class Matmul {
 
   // Runs `maps` on each part of C as it is finished. Unless `stored`, that part is in scratch tile
   // 0, and `out` holds no more than partial sums.
-  void follow_with(std::vector<Map> maps, bool stored);
-  void follow_with(const Descent& descent);
+  void set_epilogue(std::vector<Map> maps, bool stored);
+  void set_epilogue(const SgdUpdate& sgd_update);
 
   void operator()(Bases bases) const;
 
@@ -51,9 +51,9 @@ class Matmul {
  private:
   // What the lanes of a vector hold.
   enum Method {
-    by_columns,  // neighbouring columns of C: the general method
-    by_rows,     // neighbouring rows of C, where it has too few columns to fill a vector
-    by_terms,    // neighbouring terms of one sum, as in a dot product
+    by_columns,  // neighboring columns of C: the general method
+    by_rows,     // neighboring rows of C, where it has too few columns to fill a vector
+    by_terms,    // neighboring terms of one sum, as in a dot product
     by_scalars,  // nothing: for integers, and for empty sums
   };
 
@@ -61,7 +61,7 @@ class Matmul {
   static constexpr Index kMaxDepth = 800;  // terms that are summed in registers before C is touched
   static constexpr Index kPackedDepth = 256;  // the same, when each takes a line of A
 
-  static constexpr std::size_t kMaxFollowers = 7;
+  static constexpr std::size_t kMaxEpilogueOperands = 7;
 
   // Planning
   bool is_narrow() const;
@@ -101,7 +101,7 @@ class Matmul {
   void multiply(const Operands& at, const Strip& strip, std::span<const Panel> panels) const;
   Block c_block(const Operands& at, Index row, Index col) const;
   Block destination(const Operands& at, Index row, Range cols) const;
-  void finish(const Operands& at, Range rows, Range cols) const;
+  void run_epilogue(const Operands& at, Range rows, Range cols) const;
 
   View out, a, b;
   int batch_axes;
@@ -115,10 +115,10 @@ class Matmul {
   Method method = by_scalars;
   Index slices = 1;  // parts that each sum is cut into, for threads to share
 
-  std::vector<Map> then;
-  std::vector<View> followers;  // the matrices that those maps use, which are worth prefetching
+  std::vector<Map> epilogue;
+  std::vector<View> epilogue_operands;  // those that are worth prefetching
   bool stored = true;
-  std::optional<Descent> descent;  // only if it is done in registers; otherwise it is in `then`
+  std::optional<SgdUpdate> sgd_update;  // if done in registers, and not as an epilogue
 };
 
 }  // namespace needle

@@ -36,7 +36,7 @@ constexpr double kGrain = 10000;
 // A product with fewer rows or columns is bound by reading its other operand, as if it had these.
 constexpr Index kMemoryBoundSide = 4;
 constexpr double kMapElementsPerMultiplyAdd = 4;  // a map also loads and stores each vector
-constexpr Index kTermsPerVisit = 16;              // turns multiply-adds into a Step's unit of work
+constexpr Index kTermsPerVisit = 16;              // multiply-adds in a Step's unit of work
 // Each thread reads all of its rows of A, and should have this many panels to use them on.
 constexpr Index kMinPanelsPerThread = 2, kManyPanels = 16;
 // Panels are shared by their rows only if there are a few strips, each worth taking from a queue.
@@ -79,40 +79,40 @@ Matmul::Matmul(const View& out, const View& a, const View& b, Index parts) : out
   multiply_adds = double(rows) * cols * k / (method == by_scalars ? 1 : loop->lanes);
 }
 
-void Matmul::follow_with(std::vector<Map> maps, bool store) {
+void Matmul::set_epilogue(std::vector<Map> maps, bool store) {
   require(store || !maps.empty(), "matmul: the product is neither stored nor used");
   for (const Map& map : maps)
-    require(batch_axes == 0 && map.out().same_shape(out),
-            "matmul: the chain that follows has another shape");
-  then = std::move(maps), stored = store;
-  for (Map& map : then)
+    require(batch_axes == 0 && map.out().same_shape(out), "matmul: the epilogue has another shape");
+  epilogue = std::move(maps), stored = store;
+  for (Map& map : epilogue)
     for (const View& view : map.operands()) {
       auto is_it = [&](const View& x) { return x.slot == view.slot && x.offset == view.offset; };
       const bool lies_like_c =
           view.kind == View::memory && view.strides[0] && view.strides[1] == size;
-      const bool is_new = !is_it(out) && std::none_of(followers.begin(), followers.end(), is_it);
-      if (lies_like_c && is_new && followers.size() < kMaxFollowers) followers.push_back(view);
+      const bool is_new =
+          !is_it(out) && std::none_of(epilogue_operands.begin(), epilogue_operands.end(), is_it);
+      if (lies_like_c && is_new && epilogue_operands.size() < kMaxEpilogueOperands)
+        epilogue_operands.push_back(view);
     }
 }
 
 // Where a tile's sums are complete in registers, the update is done there: the weights' memory
 // traffic then overlaps the next tile's arithmetic. Anywhere else it is the map that it stands for.
-void Matmul::follow_with(const Descent& update) {
-  const auto& [weights, rate] = update;
-  require(
-      batch_axes == 0 && weights.same_shape(out) && weights.dtype == out.dtype && rate.ndim == 0,
-      "matmul: a descent needs weights like the product, and a single rate");
+void Matmul::set_epilogue(const SgdUpdate& update) {
+  const auto& [weights, lr] = update;
+  require(batch_axes == 0 && weights.same_shape(out) && weights.dtype == out.dtype && lr.ndim == 0,
+          "matmul: an SGD update needs weights like the product, and a scalar learning rate");
   const bool complete_in_registers = method == by_columns && slices == 1 && k <= layer_depth();
-  if (complete_in_registers && weights.strides[1] == size && rate.dtype == f64) {
-    descent = update, stored = false;
+  if (complete_in_registers && weights.strides[1] == size && lr.dtype == f64) {
+    sgd_update = update, stored = false;
     return;
   }
   View product = out;
   product.kind = View::tile, product.slot = 0;
   Map map;
-  for (const View& operand : {weights, weights, product, rate}) map.views[map.count++] = operand;
+  for (const View& operand : {weights, weights, product, lr}) map.views[map.count++] = operand;
   map.plan("descend");
-  follow_with({map}, false);
+  set_epilogue({map}, false);
 }
 
 // Rows this far apart each take a page of their own, or crowd into a few sets of the cache.
@@ -180,7 +180,7 @@ double Matmul::work() const {
 }
 
 Index Matmul::threads_worth() const {
-  const double map_elements = double(m) * n * (descent ? 1 : then.size());
+  const double map_elements = double(m) * n * (sgd_update ? 1 : epilogue.size());
   return threads_for(batch * (multiply_adds + map_elements / kMapElementsPerMultiplyAdd), kGrain);
 }
 
@@ -198,7 +198,7 @@ Index Matmul::threads_across(Index threads) const {
 }
 
 // One panel more or less counts where each thread has few. Then each owns as many as the others,
-// and those left over go to whoever is free. Each bite of those reads B again, so it must need no
+// and those left over go to whoever is free. Each chunk of those reads B again, so it must need no
 // packing.
 Index Matmul::columns_to_own(Index across) const {
   const Index panels = ceil_div(n, panel_width());

@@ -15,15 +15,15 @@ bool contiguous(const View& view) {
 
 }  // namespace
 
-Step plan_softmax_loss(const View& losses, const View& slopes, const View& logits,
+Step plan_softmax_loss(const View& losses, const View& grads, const View& logits,
                        const View& labels) {
-  require(is_float(logits.dtype) && losses.dtype == logits.dtype && slopes.dtype == logits.dtype &&
+  require(is_float(logits.dtype) && losses.dtype == logits.dtype && grads.dtype == logits.dtype &&
               !is_float(labels.dtype),
           "softmax_loss: needs floats of one dtype, and integer labels");
-  require(logits.ndim == 2 && slopes.ndim == 2 && losses.ndim == 1 && labels.ndim == 1 &&
-              std::equal(logits.shape, logits.shape + 2, slopes.shape) &&
+  require(logits.ndim == 2 && grads.ndim == 2 && losses.ndim == 1 && labels.ndim == 1 &&
+              std::equal(logits.shape, logits.shape + 2, grads.shape) &&
               losses.shape[0] == logits.shape[0] && labels.shape[0] == logits.shape[0] &&
-              contiguous(losses) && contiguous(slopes),
+              contiguous(losses) && contiguous(grads),
           "softmax_loss: the shapes do not fit");
   const Index rows = logits.shape[0], classes = logits.shape[1], size = size_of(logits.dtype);
   require(classes <= INT32_MAX, "softmax_loss: at most 2^31 - 1 classes");
@@ -40,7 +40,7 @@ Step plan_softmax_loss(const View& losses, const View& slopes, const View& logit
     parallel_range(rows, threads_for(work, kGrain), [&](Index first, Index last) {
       loops().softmax_loss[logits.dtype](
           last - first, classes, {losses.data(bases) + first * size, size, 0},
-          {slopes.data(bases) + first * classes * size, classes * size, size},
+          {grads.data(bases) + first * classes * size, classes * size, size},
           {logits.data(bases) + first * logits.strides[0], logits.strides[0], logits.strides[1]},
           label + first, scratch(Scratch::packed_b, classes * 64));
     });

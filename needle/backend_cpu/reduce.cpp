@@ -69,7 +69,7 @@ struct Reduce {
     parallel_range(all_rows / rows * down * across, threads, [&](Index first, Index last) {
       alignas(64) char results[(kBatch + 16) * 8];
       for (Index t = first; t < last; ++t) {
-        stop_if_cancelled();
+        stop_if_canceled();
         const Index row = t / across % down * height, col = t % across * width;
         const Index m = std::min(height, rows - row), n = std::min(width, cols - col);
         auto block = [&](char* data, const Axes& axes) {
@@ -89,7 +89,7 @@ struct Reduce {
     char* parts = scratch(Scratch::partial_sums, (kSlices + 1) * row);
     parallel_range(kSlices, threads, [&](Index first, Index last) {
       for (Index i = first; i < last; ++i) {
-        stop_if_cancelled();
+        stop_if_canceled();
         const Index start = reduced.shape[0] * i / kSlices;
         Axes slice = reduced;
         slice.shape[0] = reduced.shape[0] * (i + 1) / kSlices - start;

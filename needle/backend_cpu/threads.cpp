@@ -17,13 +17,13 @@ namespace {
 
 // Long enough to span the Python between two kernels of one training step.
 constexpr auto kSpinBeforeSleep = std::chrono::microseconds(500);
-constexpr auto kWatchInterval = std::chrono::milliseconds(50);
-constexpr double kSlowestPace = 0.25, kPaceLearningRate = 0.125;
+constexpr auto kPollInterval = std::chrono::milliseconds(50);
+constexpr double kMinSpeed = 0.25, kSpeedSmoothing = 0.125;
 
-// The flag of the kernel that this thread works for, if that is being watched.
-thread_local const std::atomic<bool>* cancelled = nullptr;
+// The flag of the kernel that this thread works for, if that can be canceled.
+thread_local const std::atomic<bool>* canceled = nullptr;
 
-thread_local bool in_a_part = false;
+thread_local bool in_parallel_region = false;
 
 // Polls for a moment, then offers the core to anyone else who wants it.
 template <class Ready>
@@ -48,13 +48,13 @@ struct alignas(128) Worker {
   std::atomic<bool> asleep{false};
   void (*call)(const void*, Index);
   const void* task;
-  const std::atomic<bool>* task_cancelled;
+  const std::atomic<bool>* task_canceled;
   std::exception_ptr failure;
   std::mutex mutex;
   std::condition_variable wake;
 
   void post(void (*new_call)(const void*, Index), const void* new_task) {
-    call = new_call, task = new_task, task_cancelled = cancelled;
+    call = new_call, task = new_task, task_canceled = canceled;
     state = posted;
     if (!asleep) return;
     {
@@ -66,13 +66,13 @@ struct alignas(128) Worker {
   void run_if_unclaimed(Index part) {
     State expected = posted;
     if (!state.compare_exchange_strong(expected, claimed)) return;
-    cancelled = task_cancelled, in_a_part = true;
+    canceled = task_canceled, in_parallel_region = true;
     try {
       call(task, part);
     } catch (...) {
       failure = std::current_exception();
     }
-    in_a_part = false;
+    in_parallel_region = false;
     state.store(idle, std::memory_order_release);
   }
 
@@ -97,7 +97,7 @@ struct Pool {
   std::atomic<bool> in_use{false};
   Index started = 1;  // worker 0 stands for the caller
   Worker workers[kMaxThreads];
-  std::atomic<double> leads[kMaxThreads] = {};  // each thread's pace, less the mean pace of 1
+  std::atomic<double> speed_offsets[kMaxThreads] = {};  // each thread's relative speed, minus 1
 
   void start(Index count) {
     try {
@@ -118,7 +118,7 @@ std::atomic<int> threads{1};
 int thread_count() { return threads.load(std::memory_order_relaxed); }
 
 Index threads_for(double work, double grain) {
-  if (work < 2 * grain || in_a_part) return 1;
+  if (work < 2 * grain || in_parallel_region) return 1;
   return Index(std::min<double>(work / grain, thread_count()));
 }
 
@@ -127,16 +127,16 @@ void set_thread_count(int count) {
   threads = count;
 }
 
-void run_watched(const std::function<void()>& kernel, void (*watch)()) {
+void run_cancellable(const std::function<void()>& kernel, void (*on_poll)()) {
   std::atomic<bool> flag{false};
   std::future<void> done;  // whose destructor waits for the kernel
   try {
-    done = std::async(std::launch::async, [&] { cancelled = &flag, kernel(); });
+    done = std::async(std::launch::async, [&] { canceled = &flag, kernel(); });
   } catch (const std::system_error&) {
     return kernel();  // out of threads
   }
   try {
-    while (done.wait_for(kWatchInterval) == std::future_status::timeout) watch();
+    while (done.wait_for(kPollInterval) == std::future_status::timeout) on_poll();
   } catch (...) {
     flag = true;
     throw;
@@ -144,8 +144,8 @@ void run_watched(const std::function<void()>& kernel, void (*watch)()) {
   done.get();
 }
 
-void stop_if_cancelled() {
-  if (cancelled && *cancelled) throw std::runtime_error("the kernel was cancelled");
+void stop_if_canceled() {
+  if (canceled && *canceled) throw std::runtime_error("the kernel was canceled");
 }
 
 void run_parts(Index parts, void (*call)(const void*, Index), const void* task) {
@@ -166,13 +166,13 @@ void run_parts(Index parts, void (*call)(const void*, Index), const void* task) 
   if (failure) std::rethrow_exception(failure);
 }
 
-Paces::Paces(Index parts) : parts(parts) {
+LoadBalancer::LoadBalancer(Index parts) : parts(parts) {
   sums[0] = 0;
   for (Index i = 0; i < parts; ++i)
-    sums[i + 1] = sums[i] + 1 + pool->leads[i].load(std::memory_order_relaxed);
+    sums[i + 1] = sums[i] + 1 + pool->speed_offsets[i].load(std::memory_order_relaxed);
 }
 
-void Paces::run(const std::function<double(Index)>& task) const {
+void LoadBalancer::run(const std::function<double(Index)>& task) const {
   double speeds[kMaxThreads];
   parallel(parts, [&](Index part) {
     const auto start = std::chrono::steady_clock::now();
@@ -182,9 +182,9 @@ void Paces::run(const std::function<double(Index)>& task) const {
   const double mean = std::accumulate(speeds, speeds + parts, 0.0) / parts;
   for (Index i = 0; i < parts; ++i) {
     // A thread that got no work counts as average, so that it will be tried again.
-    const double seen = speeds[i] > 0 ? std::max(speeds[i] / mean, kSlowestPace) : 1;
-    const double pace = std::lerp(sums[i + 1] - sums[i], seen, kPaceLearningRate);
-    pool->leads[i].store(pace - 1, std::memory_order_relaxed);
+    const double measured = speeds[i] > 0 ? std::max(speeds[i] / mean, kMinSpeed) : 1;
+    const double speed = std::lerp(sums[i + 1] - sums[i], measured, kSpeedSmoothing);
+    pool->speed_offsets[i].store(speed - 1, std::memory_order_relaxed);
   }
 }
 

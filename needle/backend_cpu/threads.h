@@ -6,7 +6,7 @@
 namespace needle {
 
 constexpr int kMaxThreads = 256;
-constexpr Index kBites = 16;  // into which work is cut, for threads to help each other with
+constexpr Index kChunks = 16;  // in each thread's share of the work: the unit of work stealing
 
 int thread_count();
 void set_thread_count(int count);
@@ -15,12 +15,12 @@ void set_thread_count(int count);
 // shared out already is not shared again.
 Index threads_for(double work, double grain);
 
-// Runs `kernel` on another thread, while this one calls `watch` every so often. If that throws, the
-// kernel is cancelled, and the exception goes on once it has stopped.
-void run_watched(const std::function<void()>& kernel, void (*watch)());
+// Runs `kernel` on another thread, while this one calls `on_poll` every so often. If that throws,
+// the kernel is canceled, and the exception goes on once it has stopped.
+void run_cancellable(const std::function<void()>& kernel, void (*on_poll)());
 
-// Throws if this thread works for a cancelled kernel. Loops that can take long call it as they go.
-void stop_if_cancelled();
+// Throws if this thread works for a canceled kernel. Loops that can take long call it as they go.
+void stop_if_canceled();
 
 void run_parts(Index parts, void (*call)(const void* task, Index part), const void* task);
 
@@ -32,11 +32,11 @@ void parallel(Index parts, const Task& task) {
   run_parts(parts, [](const void* t, Index part) { (*static_cast<const Task*>(t))(part); }, &task);
 }
 
-// Shares out work that would suffer from being cut into bites, by how fast each thread has lately
-// been. A product is such work: each piece of it packs or reads one operand all over again.
-class Paces {
+// Divides work in proportion to each thread's recent speed. It is for work that is too costly to
+// cut into chunks, such as a product, each piece of which packs or reads one operand again.
+class LoadBalancer {
  public:
-  explicit Paces(Index parts);
+  explicit LoadBalancer(Index parts);
 
   // The fraction of the work of parts [first, last) that falls to those before `part`.
   double before(Index part, Index first, Index last) const {
@@ -51,8 +51,8 @@ class Paces {
   double sums[kMaxThreads + 1];
 };
 
-// Runs task(first, last) over all of [0, count). Each thread starts on its own even share, a bite
-// at a time, and then helps with the others', so that a slow or busy core does not set the pace.
+// Runs task(first, last) over all of [0, count), with work stealing: each thread takes chunks from
+// its own even share and then from the others', so that a slow or busy core delays no one.
 template <class Task>
 void parallel_range(Index count, Index parts, const Task& task) {
   parts = std::min(parts, count);
@@ -61,12 +61,12 @@ void parallel_range(Index count, Index parts, const Task& task) {
     Index next;
   } shares[kMaxThreads];
   for (Index part = 0; part < parts; ++part) shares[part].next = count * part / parts;
-  const Index bite = ceil_div(count, parts * kBites);
+  const Index chunk = ceil_div(count, parts * kChunks);
   parallel(parts, [&](Index own) {
     for (Index i = 0; i < parts; ++i) {
       const Index part = (own + i) % parts, end = count * (part + 1) / parts;
-      for (Index at; (at = __atomic_fetch_add(&shares[part].next, bite, __ATOMIC_RELAXED)) < end;)
-        task(at, std::min(end, at + bite));
+      for (Index at; (at = __atomic_fetch_add(&shares[part].next, chunk, __ATOMIC_RELAXED)) < end;)
+        task(at, std::min(end, at + chunk));
     }
   });
 }

@@ -104,7 +104,7 @@ struct Place {
   enum Kind : std::uint8_t {
     memory,  // `offset` bytes into buffer `slot`
     scalar,  // a Python number, held in `value`
-    tile,    // a fused chain's intermediate, which only ever exists in scratch tile `slot`
+    tile,    // an intermediate of fused maps, which exists only in scratch tile `slot`
   };
   Kind kind = memory;
   Dtype dtype = f32;

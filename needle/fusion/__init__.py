@@ -1,4 +1,4 @@
-"""Turns a list of kernel calls into a faster program with the same bits."""
+"""An optimizing compiler for lists of kernel calls. Its passes change no bit of any result."""
 
 from needle.fusion.composite import Composite, planned_gradient
 from needle.fusion.plans import planned

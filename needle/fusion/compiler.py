@@ -1,4 +1,4 @@
-"""Takes a trace through the passes, and has the device plan the result."""
+"""The pipeline: runs the passes on a trace, and has the device plan the result."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,57 +9,66 @@ from needle.backend.steps import Buffer, Call, Loop, Ref, Step
 from needle.fusion import fuse, loops, memory_planning, simplify
 from needle.fusion.ir import Group, Trace, reshape_and_transpose, size, touched, written
 
-Moves = dict[int, tuple[int, int]]  # by buffer: the one that it lies in, and its offset there
+Relocations = dict[int, tuple[int, int]]  # by buffer: the one that it lies in, and its offset there
 
 
 def _calls(stage: loops.Stage) -> list[Call]:
     return [call for group in stage.groups for call in group]
 
 
-def _as_step(group: Group, moved: Moves) -> Step:
+def _as_step(group: Group, moved: Relocations) -> Step:
     return fuse.as_step([call.with_refs(moved) for call in group])
 
 
-def _as_loop(stage: loops.Stage, own: set[int], moved: Moves) -> Loop:
-    """The buffers `own` are used nowhere else, so each thread needs room for one turn's share."""
-    groups, shares = loops.first_turn(stage)
-    local = {i: share.high - share.low for i, share in enumerate(shares) if share.buffer in own}
+def _as_loop(stage: loops.Stage, own: set[int], moved: Relocations) -> Loop:
+    """The buffers `own` are used nowhere else, so each thread needs room for one iteration only."""
+    groups, partitions = loops.first_iteration(stage)
+    local = {
+        i: partition.high - partition.low
+        for i, partition in enumerate(partitions)
+        if partition.buffer in own
+    }
     groups = fuse.keep_in_tiles(groups, set(local))
     offsets, local_bytes = memory_planning.plan_buffers([touched(group) for group in groups], local)
 
     parts: list[Buffer] = []
     inner, changed = {}, written(_calls(stage))
-    for i, (buffer, advance, dtype, low, high) in enumerate(shares):
+    for i, (buffer, advance, dtype, low, high) in enumerate(partitions):
         if i not in local:
             outer, start = moved[buffer]
-            shape = stage.turns, (high - low) // dtype.itemsize
+            shape = stage.iterations, (high - low) // dtype.itemsize
             rows = Ref(outer, start + low, shape, (advance, dtype.itemsize), dtype)
             inner[i] = len(parts), -low
             parts.append(Buffer(rows, buffer in changed))
-    inner |= {i: (len(parts), offset - shares[i].low) for i, offset in offsets.items()}
-    return Loop(stage.turns, tuple(parts), local_bytes, tuple(_as_step(x, inner) for x in groups))
+    inner |= {i: (len(parts), offset - partitions[i].low) for i, offset in offsets.items()}
+    return Loop(
+        stage.iterations, tuple(parts), local_bytes, tuple(_as_step(x, inner) for x in groups)
+    )
 
 
-def _optimise(trace: Trace, slots: dict[int, int]) -> tuple[list[Step], int]:
-    """The steps, and the bytes of their arena. Buffers without a slot are seen by nobody else."""
+def _optimize(trace: Trace, slots: dict[int, int]) -> tuple[list[Step], int]:
+    """The steps, and the bytes of their arena. Buffers without a slot are private to them."""
     private = set(range(len(trace.layouts))) - slots.keys()
     calls = simplify.propagate_copies(trace.calls, private, trace)
-    calls = simplify.drop_dead_work(simplify.drop_repeated_work(calls, private), private)
+    calls = simplify.eliminate_dead_code(
+        simplify.eliminate_common_subexpressions(calls, private), private
+    )
     stages = loops.find_loops(fuse.fuse(calls))
     users = Counter(buffer for stage in stages for buffer in touched(_calls(stage)))
     own = {buffer for buffer in private if users[buffer] == 1}
 
     uses = []
     for stage in stages:
-        if stage.turns == 1:
+        if stage.iterations == 1:
             stage.groups[:] = fuse.keep_in_tiles(stage.groups, own)
-        uses.append(touched(_calls(stage)) - (own if stage.turns > 1 else set()))
+        uses.append(touched(_calls(stage)) - (own if stage.iterations > 1 else set()))
     sizes = {b: size(trace.layouts[b]) * trace.layouts[b].dtype.itemsize for b in private}
     offsets, arena_bytes = memory_planning.plan_buffers(uses, sizes)
     moved = {buffer: (slot, 0) for buffer, slot in slots.items()}
     moved |= {buffer: (len(slots), offset) for buffer, offset in offsets.items()}
     steps = [
-        _as_loop(x, own, moved) if x.turns > 1 else _as_step(x.groups[0], moved) for x in stages
+        _as_loop(x, own, moved) if x.iterations > 1 else _as_step(x.groups[0], moved)
+        for x in stages
     ]
     return steps, arena_bytes
 
@@ -73,13 +82,13 @@ class Compiled:
     def __init__(self, trace: Trace, inputs: Sequence[int], visible: Iterable[Ref]) -> None:
         self.device, self.layouts = device, layouts = trace.device, trace.layouts
         self.fixed, given = tuple(trace.fixed.values()), [*trace.fixed, *inputs]
-        # Python may keep what it is handed, so no later step may reuse that memory.
+        # Python may keep what it is passed, so no later step may reuse that memory.
         callbacks = [call for call in trace.calls if call.kernel == "call"]
-        handed = [ref for call in callbacks for ref in call.refs[len(call.outputs) :]]
-        results = sorted({ref.buffer for ref in (*visible, *handed)} - set(given))
+        passed = [ref for call in callbacks for ref in call.refs[len(call.outputs) :]]
+        results = sorted({ref.buffer for ref in (*visible, *passed)} - set(given))
         self.allocations = [(layouts[b].shape, layouts[b].dtype) for b in results]
         self.slots = {buffer: slot for slot, buffer in enumerate(given + results)}
-        steps, arena_bytes = _optimise(trace, self.slots)
+        steps, arena_bytes = _optimize(trace, self.slots)
         self.names, self.written = [step.name for step in steps], written(trace.calls)
         buffers = [Buffer(layouts[b], b in self.written) for b in self.slots]
         buffers.append(Buffer(Ref(len(buffers), 0, (arena_bytes // 8,), (8,), float64), True, True))

@@ -1,14 +1,23 @@
-"""Joins maps into chains, and hangs them on the products that feed them."""
+"""Operator fusion: joins elementwise maps to each other, and to matmuls as their epilogues."""
 
 from collections import Counter, defaultdict
 from itertools import takewhile
 from typing import Any
 
 from needle.backend.shapes import inverse
-from needle.backend.steps import MAX_TILES, Call, Callback, Chain, Descent, Product, Ref, Tile
+from needle.backend.steps import (
+    MAX_TILES,
+    Call,
+    Callback,
+    FusedElementwise,
+    Product,
+    Ref,
+    SgdUpdate,
+    Tile,
+)
 from needle.fusion.ir import (
     Group,
-    are_apart,
+    are_disjoint,
     broadcast,
     memory_order,
     permuted,
@@ -18,16 +27,16 @@ from needle.fusion.ir import (
     touched,
     written,
 )
-from needle.fusion.simplify import new_checks
+from needle.fusion.simplify import find_barriers
 
 MAX_GROUP = 32  # calls
 
 
-def _recast(maps: Group, ours: Ref, theirs: Ref) -> Group:
+def _reshape_maps(maps: Group, ours: Ref, theirs: Ref) -> Group:
     """The same maps on another shape, in which the operand `ours` is `theirs` if it can be."""
     shape, order = maps[0].outputs[0].shape, memory_order(theirs)
 
-    def recast(x: Any) -> Any:
+    def reshape(x: Any) -> Any:
         if not isinstance(x, Ref) or not x.shape:
             return x
         in_order = permuted(broadcast(x, shape), memory_order(ours))
@@ -36,12 +45,12 @@ def _recast(maps: Group, ours: Ref, theirs: Ref) -> Group:
     if ours == theirs or ours.shape != shape or not shape or not theirs.shape:
         return maps
     try:
-        return [Call("map", tuple(map(recast, call.args))) for call in maps]
+        return [Call("map", tuple(map(reshape, call.args))) for call in maps]
     except ValueError:
         return maps
 
 
-def _works_tile_by_tile(group: Group) -> bool:
+def _is_tileable(group: Group) -> bool:
     """Whether running all of the calls on each tile in turn equals running one after another."""
     head, shape, changed = group[0], group[0].outputs[0].shape, written(group)
     if any(call.kernel != "map" or call.outputs[0].shape != shape for call in group[1:]):
@@ -52,7 +61,7 @@ def _works_tile_by_tile(group: Group) -> bool:
     factors = head.refs[1:] if head.kernel == "matmul" else []
     views = {ref for call in group for ref in call.refs if ref.buffer in changed}
     return outputs.isdisjoint(factors) and all(
-        view == out or are_apart(view, out) for view in views for out in outputs
+        view == out or are_disjoint(view, out) for view in views for out in outputs
     )
 
 
@@ -61,7 +70,7 @@ def _has_gaps(ref: Ref) -> bool:
     return len(ref.shape) > 2 and high - low > size(ref) * ref.dtype.itemsize
 
 
-def _joined(earlier: Group, later: Group) -> Group | None:
+def _try_fuse(earlier: Group, later: Group) -> Group | None:
     """One group for two, where `earlier` writes what `later` uses."""
     if len(earlier) + len(later) > MAX_GROUP or earlier[0].kernel not in ("map", "matmul"):
         return None
@@ -70,41 +79,45 @@ def _joined(earlier: Group, later: Group) -> Group | None:
     outputs = {call.outputs[0].buffer: call.outputs[0] for call in earlier}
     used = next(ref for call in later for ref in call.refs if ref.buffer in outputs)
     if later[0].kernel == "map":
-        group = earlier + _recast(later, used, outputs[used.buffer])
+        group = earlier + _reshape_maps(later, used, outputs[used.buffer])
     elif earlier[0].kernel == "map" and written(later[:1]).isdisjoint(touched(earlier)):
-        group = later[:1] + _recast(earlier, outputs[used.buffer], used) + later[1:]
+        group = later[:1] + _reshape_maps(earlier, outputs[used.buffer], used) + later[1:]
     else:
         return None
-    return group if _works_tile_by_tile(group) else None
+    return group if _is_tileable(group) else None
 
 
 def fuse(calls: list[Call]) -> list[Group]:
-    """Hang each map on the matmul and the chains that feed it, delaying those if need be.
+    """Fuse each map with the matmul and the maps that produce its inputs, delaying them if needed.
 
     This is what folds a bias and an activation into a product, and an update into its gradient.
     """
     groups: list[Group] = []  # one that has been delayed leaves an empty one in its place
     users: dict[int, list[int]] = defaultdict(list)  # by buffer, indices of groups
     writers: dict[int, list[int]] = defaultdict(list)
-    checks, barrier = new_checks(calls), -1
+    barriers, barrier = find_barriers(calls), -1
 
-    def can_wait(i: int) -> bool:
-        rivals = [users[b] for b in written(groups[i])] + [writers[b] for b in touched(groups[i])]
+    def can_delay(i: int) -> bool:
+        conflicts = [users[b] for b in written(groups[i])] + [
+            writers[b] for b in touched(groups[i])
+        ]
         return i > barrier and not any(
-            groups[j] for indices in rivals for j in takewhile(lambda j: j > i, reversed(indices))
+            groups[j]
+            for indices in conflicts
+            for j in takewhile(lambda j: j > i, reversed(indices))
         )
 
     for call in calls:
         group = [call]
         sources = {writers[b][-1] for b in touched(group) if writers[b] and call.kernel == "map"}
         for i in sorted(sources, reverse=True):
-            if can_wait(i) and (joined := _joined(groups[i], group)):
+            if can_delay(i) and (joined := _try_fuse(groups[i], group)):
                 group, groups[i] = joined, []
         for buffer in touched(group):
             users[buffer].append(len(groups))
         for buffer in written(group):
             writers[buffer].append(len(groups))
-        if id(call) in checks:
+        if id(call) in barriers:
             barrier = len(groups)
         groups.append(group)
     return [group for group in groups if group]
@@ -146,28 +159,28 @@ def keep_in_tiles(groups: list[Group], private: set[int]) -> list[Group]:
     return [_in_tiles(x, written(x) & alone) if len(x) > 1 else x for x in groups]
 
 
-def find_descent(product: Tile, maps: Group) -> Descent | None:
-    """Recognise plain SGD: all that is done with `product` is weights -= rate * product."""
+def match_sgd_update(product: Tile, maps: Group) -> SgdUpdate | None:
+    """Recognize plain SGD: the only use of `product` is weights -= lr * product."""
     if len(maps) != 1 or maps[0].name != "descend":
         return None
-    _, out, weights, slope, rate = maps[0].args
+    _, out, weights, grad, lr = maps[0].args
     in_place = isinstance(out, Ref) and out == weights and out.dtype == product.dtype
-    single_rate = isinstance(rate, Ref) and rate.shape == ()
-    return Descent(weights, rate) if in_place and single_rate and slope == product else None
+    is_scalar_lr = isinstance(lr, Ref) and lr.shape == ()
+    return SgdUpdate(weights, lr) if in_place and is_scalar_lr and grad == product else None
 
 
-def as_step(group: Group) -> Call | Chain | Product | Callback:
+def as_step(group: Group) -> Call | FusedElementwise | Product | Callback:
     """Turn a group into the record that a backend plans."""
     head, *maps = group
     if head.kernel == "map":
-        return Chain(tuple(group))
+        return FusedElementwise(tuple(group))
     if head.kernel == "call":
         return Callback(head.args[0], tuple(head.outputs), tuple(head.refs[len(head.outputs) :]))
     if head.kernel != "matmul":
         return head
     out, a, b = head.args
     product = Tile(0, out.shape, out.dtype)
-    if descent := find_descent(product, maps):
-        return Product(out, a, b, stored=False, descent=descent)
+    if sgd_update := match_sgd_update(product, maps):
+        return Product(out, a, b, stored=False, sgd_update=sgd_update)
     stored = not any(product in call.args for call in maps)
     return Product(out, a, b, tuple(maps), stored)

@@ -1,4 +1,4 @@
-"""Kernel calls, written down on numbered buffers."""
+"""The intermediate representation: a trace of kernel calls on views of numbered buffers."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from needle.backend.protocol import Storage
 from needle.backend.shapes import broadcast_strides, inverse
 from needle.backend.steps import Call, Ref, ref_to
 
-Group = list[Call]  # calls that run as one: a chain of maps, perhaps after a matmul
+Group = list[Call]  # calls that are fused: elementwise maps, perhaps after a matmul
 
 
 def touched(calls: Iterable[Call]) -> set[int]:
@@ -27,7 +27,7 @@ def written(calls: Iterable[Call]) -> set[int]:
 
 
 class Trace(Listener):
-    """Buffers are numbered as they are first met. Each is one of three kinds:
+    """Buffers are numbered in order of first use. Each is one of three kinds:
 
     - allocated by the calls;
     - an input, which is a different array on each run;
@@ -85,7 +85,7 @@ def span(ref: Ref) -> tuple[int, int]:
     return ref.offset + below, ref.offset + above + ref.dtype.itemsize
 
 
-def are_apart(a: Ref, b: Ref) -> bool:
+def are_disjoint(a: Ref, b: Ref) -> bool:
     """Whether they are known to share no byte, as two blocks of rows or of columns do."""
     if a.buffer != b.buffer:
         return True

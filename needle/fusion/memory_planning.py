@@ -1,4 +1,4 @@
-"""Places a program's own buffers in one block of memory."""
+"""Memory planning: places a program's private buffers in one arena, by their live ranges."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +14,7 @@ def plan_buffers(uses: Sequence[set[int]], sizes: Mapping[int, int]) -> tuple[di
     room = {buffer: -(-size // ALIGNMENT) * ALIGNMENT for buffer, size in sizes.items()}
     offsets: dict[int, int] = {}
     starts: dict[int, int] = {}  # of the gaps, by their ends
-    ends: dict[int, int] = {}  # and the other way round
+    ends: dict[int, int] = {}  # and the reverse
     top = 0
 
     def take_gap(start: int) -> int:

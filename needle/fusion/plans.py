@@ -1,4 +1,4 @@
-"""Runs a fixed sequence of kernels as one planned program, once it has come up often enough."""
+"""Runs a fixed sequence of kernels as one planned program, once it is hot."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,13 +19,13 @@ Op = TypeVar("Op", bound=KernelOp)
 
 MAX_PLANS = 1024
 # Planning takes about as long as this many small calls. A large call counts for several.
-CALLS_BEFORE_PLANNING, ELEMENTS_FOR_A_CALL = 32, 16384
+CALLS_BEFORE_PLANNING, ELEMENTS_PER_CALL = 32, 16384
 
 _layout = attrgetter("shape", "strides", "dtype")
 
 
 class _DryRun(Trace):
-    """Notes the kernels, and runs none but `empty`."""
+    """Records the kernel calls, and runs none but `empty`."""
 
     def wrap_kernel(self, device: Device, name: str, kernel: Kernel) -> Kernel:
         def allocate(*args: Any) -> Array:
@@ -52,7 +52,7 @@ class Plan:
 
     def run(self, routine: Routine, device: Device, arrays: Arrays) -> Sequence[Array | None]:
         if (compiled := self.compiled) is None:
-            self.calls += 1 + max(a.size for a in arrays) // ELEMENTS_FOR_A_CALL
+            self.calls += 1 + max(a.size for a in arrays) // ELEMENTS_PER_CALL
             if self.calls <= CALLS_BEFORE_PLANNING:
                 return routine(device, arrays)
             compiled = self.compile(routine, device, arrays)
@@ -70,7 +70,7 @@ def _plan(*key: Any) -> Plan:
 def run(routine: Routine, device: Device, arrays: Arrays, *settings: Any) -> Sequence[Array | None]:
     """routine(device, arrays), where the settings tell this routine from all others.
 
-    A device that a listener has tapped makes no plans, so the listener hears each kernel.
+    A device that a listener has tapped makes no plans, so the listener sees each kernel.
     """
     if device.plan is None:
         return routine(device, arrays)

@@ -1,4 +1,4 @@
-"""Drops the calls that need not run."""
+"""Copy propagation, common subexpression elimination and dead code elimination."""
 
 from collections import Counter
 from typing import Any
@@ -7,15 +7,15 @@ from needle.backend.steps import Call, Ref
 from needle.fusion.ir import Trace, size, touched, written
 
 # These run even if their results are unused, since they raise errors or have effects.
-ALWAYS = ("call", "gather", "scatter", "softmax_loss")
+SIDE_EFFECTING = ("call", "gather", "scatter", "softmax_loss")
 
-# To compute one of these again inside a chain costs less than to store it and to fetch it.
+# Recomputing one of these in a fused kernel costs less than storing and loading it.
 _CHEAP = {"copy", "negate", "add", "subtract", "multiply", "divide", "relu", "relu_backward"}
 MAX_REUSED = 1 << 20  # elements. A larger result would have left the cache, and hold much memory.
 
 
-def new_checks(calls: list[Call]) -> set[int]:
-    """The ids of the calls that may raise or run Python, and so that no work should move past.
+def find_barriers(calls: list[Call]) -> set[int]:
+    """The ids of the calls that may raise or run Python, and that no other call may move past.
 
     Indices that have passed once cannot fail again, as those of a gather in its gradient.
     """
@@ -26,24 +26,24 @@ def new_checks(calls: list[Call]) -> set[int]:
             out, a, *indices = call.refs
             limits = (a if call.kernel == "gather" else out).shape[: len(indices)]
             first.setdefault((limits, *((x, writes[x.buffer]) for x in indices)), id(call))
-        elif call.kernel in ALWAYS:
+        elif call.kernel in SIDE_EFFECTING:
             first[id(call)] = id(call)
         writes.update(written([call]))
     return set(first.values())
 
 
-def drop_dead_work(calls: list[Call], private: set[int]) -> list[Call]:
+def eliminate_dead_code(calls: list[Call], private: set[int]) -> list[Call]:
     """Drop the calls whose results nobody reads."""
     unread, kept = set(private), []
     for call in reversed(calls):
-        if call.kernel in ALWAYS or not written([call]) <= unread:
+        if call.kernel in SIDE_EFFECTING or not written([call]) <= unread:
             kept.append(call)
             unread -= touched([call])
     return kept[::-1]
 
 
 def propagate_copies(calls: list[Call], private: set[int], trace: Trace) -> list[Call]:
-    """Read the original in the place of a whole copy of it, if neither changes afterwards."""
+    """Read the original instead of a whole copy of it, if neither changes afterwards."""
     writes = Counter(ref.buffer for call in calls for ref in call.outputs)
     last_write = {ref.buffer: i for i, call in enumerate(calls) for ref in call.outputs}
     moved: dict[int, tuple[int, int]] = {}
@@ -53,7 +53,7 @@ def propagate_copies(calls: list[Call], private: set[int], trace: Trace) -> list
         if call.name == "copy" and len(call.refs) == 2:
             out, source = call.refs
             is_whole = out == trace.layouts[out.buffer] and source[2:] == out[2:]
-            # A callback may write to a fixed buffer, such as a weight, unseen.
+            # A callback may write to a fixed buffer, such as a weight, without a trace.
             stays = last_write.get(source.buffer, -1) < i and source.buffer not in trace.fixed
             if is_whole and stays and out.buffer in private and writes[out.buffer] == 1:
                 moved[out.buffer] = source.buffer, source.offset
@@ -62,28 +62,30 @@ def propagate_copies(calls: list[Call], private: set[int], trace: Trace) -> list
     return kept
 
 
-def drop_repeated_work(calls: list[Call], private: set[int]) -> list[Call]:
-    """Use an earlier result in the place of the same one, computed again."""
+def eliminate_common_subexpressions(calls: list[Call], private: set[int]) -> list[Call]:
+    """Reuse an earlier result instead of recomputing it. This is local value numbering."""
     writes = Counter(ref.buffer for call in calls for ref in call.outputs)
-    settled = {buffer for buffer in private if writes[buffer] == 1}
+    assigned_once = {buffer for buffer in private if writes[buffer] == 1}
     # What each buffer holds: nothing yet, or what a call left in one of its outputs.
     contents: dict[int, tuple[int, int] | None] = dict.fromkeys(private)
     first_calls: dict[tuple[Any, ...], int] = {}  # by what they compute
     moved: dict[int, tuple[int, int]] = {}
 
-    def meaning(x: Any) -> Any:  # repr tells 0 from 0.0 and -0.0
+    def value_number(x: Any) -> Any:  # repr tells 0 from 0.0 and -0.0
         return (contents.get(x.buffer, x.buffer), *x[1:]) if isinstance(x, Ref) else repr(x)
 
     kept = []
     for i, call in enumerate(calls):
         if call.kernel == "call":  # Python code may write to any buffer, and give any result
             first_calls.clear()
-        key = (i,) if call.kernel in ALWAYS else (call.kernel, *map(meaning, call.args))
+        key = (
+            (i,) if call.kernel in SIDE_EFFECTING else (call.kernel, *map(value_number, call.args))
+        )
         first = first_calls.setdefault(key, i)
         contents.update({ref.buffer: (first, n) for n, ref in enumerate(call.outputs)})
         out, earlier = call.outputs[0], calls[first].outputs[0]
         is_worth_it = call.name not in _CHEAP and size(out) <= MAX_REUSED
-        if first < i and is_worth_it and {out.buffer, earlier.buffer} <= settled:
+        if first < i and is_worth_it and {out.buffer, earlier.buffer} <= assigned_once:
             moved[out.buffer] = earlier.buffer, 0
         else:
             kept.append(call if moved.keys().isdisjoint(touched([call])) else call.with_refs(moved))

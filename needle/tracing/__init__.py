@@ -1,4 +1,4 @@
-"""`jit`: record kernel calls, optimise them, guard the state they depend on, and replay them."""
+"""`jit`: record kernel calls, optimize them, guard the state they depend on, and replay them."""
 
 from needle.tracing.jitted import jit
 

@@ -1,4 +1,4 @@
-"""One recording of a jitted function, with the state in which it holds."""
+"""A jitted function's cache entries, their audit, and the history of its cache misses."""
 
 import inspect
 import weakref
@@ -20,30 +20,30 @@ from needle.backend_cpu import native
 from needle.fusion.ir import written
 from needle.tracing.differentiable import Replayed
 from needle.tracing.guards import trust
-from needle.tracing.guards.builder import ATTRIBUTES, CLASS, TENSOR_FIELDS, Guards
-from needle.tracing.record import QUIETLY, MadeGrad, Recording, grad_status, tensor_of
-from needle.tracing.replay import DECLINED, Replay
+from needle.tracing.guards.builder import ATTRIBUTES, CLASS, TENSOR_FIELDS, GuardBuilder
+from needle.tracing.record import SILENT, NewGrad, Recording, grad_status, tensor_of
+from needle.tracing.replay import BAILOUT, Replay
 from needle.tracing.signature import Arguments
 from needle.utils import trees
 
 
-class Terms(NamedTuple):
-    """What `native.admit` asks of a call, for it to be replayed with no look-up and no `fits`.
+class Preconditions(NamedTuple):
+    """What a call must satisfy to take the fast path, which skips the signature and the lookup.
 
-    A small step could not afford those. The arguments' layouts are left for the program to check.
+    `native.check_preconditions` checks these, and the program checks the arguments' layouts.
     """
 
     are_arrays: tuple[bool, ...]  # for each argument; none may be given twice
     kind: type[Tensor]  # of those that are not
     fields: dict[str, Any]  # all that those may have, with their values, or ... for any value
-    known: set[Tensor]  # which they must not be
-    snapshots: tuple[Any, ...]
+    captured: set[Tensor]  # which they must not be
+    guards: tuple[Any, ...]
 
 
-ShortCut = tuple[Terms, Callable[..., Any]]  # the second takes the arguments, and their arrays
+FastPath = tuple[Preconditions, Callable[..., Any]]  # which takes the arguments and their arrays
 
 
-def _is_programs_own(value: Any) -> bool:
+def _is_user_object(value: Any) -> bool:
     """A function, or an object such as a model. A replay needs tensors, and so must hold them."""
     kind = type(value)
     if kind is FunctionType:
@@ -52,62 +52,64 @@ def _is_programs_own(value: Any) -> bool:
     return is_instance and bool(kind.__weakrefoffset__)
 
 
-class Variant:
+class CacheEntry:
+    """A recording and its guards. It gets a `replay` once a second recording has confirmed it."""
+
     def __init__(
         self,
         recording: Recording,
         node: Replayed | None,
-        guards: Guards,
+        builder: GuardBuilder,
         call: Arguments,
         device: Device,
     ) -> None:
         self.recording, self.node = recording, node
         self.device = device  # where array arguments go
         self.replay: Replay | None = None
-        self.known = set(guards.tensors.values())
-        self._known_ids = {id(x) for tensor in self.known for x in (tensor, tensor._array)}
-        self._shared = self._shared_among(call.tensors)
+        self.captured = set(builder.tensors.values())
+        self._captured_ids = {id(x) for tensor in self.captured for x in (tensor, tensor._array)}
+        self._aliases = self._aliases_among(call.tensors)
 
-        snapshots = [*guards.snapshots.values(), *recording.borrowed.snapshots()]
-        self._names = [*guards.names.values()]
+        guards = [*builder.guards.values(), *recording.constants.guards()]
+        self._sources = [*builder.sources.values()]
         # The signature has only their ids, which another object may come to have.
-        unguarded = (x for x in call.others if (id(x), CLASS) not in guards.snapshots)
-        snapshots += [native.snapshot(x, CLASS) for x in unguarded]
-        for tensor in self.known:
+        unguarded = (x for x in call.others if (id(x), CLASS) not in builder.guards)
+        guards += [native.make_guard(x, CLASS) for x in unguarded]
+        for tensor in self.captured:
             # Moving a module to another device replaces its arrays too.
-            by_array = recording.refusal is None and not recording.replaces_array_of(tensor)
-            snapshots.append(native.snapshot(tensor, "_array" if by_array else "device"))
-        self.snapshots = tuple(snapshots)
-        self._terms: Terms | None = None
-        changes = {x.owner: x.value for x in recording.effects if x.field == "_grad_state"}
+            by_array = recording.fallback_reason is None and not recording.replaces_array_of(tensor)
+            guards.append(native.make_guard(tensor, "_array" if by_array else "device"))
+        self.guards = tuple(guards)
+        self._preconditions: Preconditions | None = None
+        changes = {x.owner: x.value for x in recording.side_effects if x.field == "_grad_state"}
         self._with_grads = {*recording.grads, *changes}
-        self._accumulates = MadeGrad in map(type, changes.values())
+        self._accumulates = NewGrad in map(type, changes.values())
 
-    def hold_weakly(self, on_death: Callable[[Any], None]) -> None:
+    def weaken_references(self, on_death: Callable[[Any], None]) -> None:
         """Let the program free the models and other objects that are guarded."""
-        found = {id(x): x for snapshot in self.snapshots for x in snapshot if _is_programs_own(x)}
+        found = {id(x): x for guard in self.guards for x in guard if _is_user_object(x)}
         weak = {key: weakref.ref(x, on_death) for key, x in found.items()}
-        self.snapshots = tuple(tuple(weak.get(id(x), x) for x in row) for row in self.snapshots)
+        self.guards = tuple(tuple(weak.get(id(x), x) for x in row) for row in self.guards)
 
-    def changed(self) -> str | None:
-        """The spelling of a place that no longer holds what it did."""
-        pairs = zip(self._names, self.snapshots, strict=False)
-        return next((name for name, snapshot in pairs if not native.unchanged((snapshot,))), None)
+    def failed_guard(self) -> str | None:
+        """The source of a guard that fails, if any does."""
+        pairs = zip(self._sources, self.guards, strict=False)
+        return next((name for name, guard in pairs if not native.check_guards((guard,))), None)
 
-    def _shared_among(self, tensors: Sequence[Any]) -> list[int]:
+    def _aliases_among(self, tensors: Sequence[Any]) -> list[int]:
         """The arguments that the function also reads from elsewhere, and so cannot tell apart."""
         arrays = (x._array if isinstance(x, Tensor) else None for x in tensors)
-        return [id(x) if id(a) in self._known_ids or id(x) in self._known_ids else 0
+        return [id(x) if id(a) in self._captured_ids or id(x) in self._captured_ids else 0
                 for x, a in zip(tensors, arrays, strict=True)]  # fmt: skip
 
-    def fits(self, tensors: Sequence[Any]) -> bool:
-        if not native.unchanged(self.snapshots):
+    def matches(self, tensors: Sequence[Any]) -> bool:
+        if not native.check_guards(self.guards):
             return False
-        if self.recording.refusal is not None:
+        if self.recording.fallback_reason is not None:
             return True
-        return self._shared_among(tensors) == self._shared and self._gradients_fit(tensors)
+        return self._aliases_among(tensors) == self._aliases and self._gradients_match(tensors)
 
-    def _gradients_fit(self, tensors: Sequence[Any]) -> bool:
+    def _gradients_match(self, tensors: Sequence[Any]) -> bool:
         last_step = grad_state.history.last_step
         for owner, (pending_only, status) in self.recording.grads.items():
             x = tensor_of(owner, tensors)
@@ -116,121 +118,122 @@ class Variant:
                 return False
         return True
 
-    def has_moved(self) -> bool:
-        """After a call that it fitted: whether Python code that is not followed changed state."""
-        return not native.unchanged(self.snapshots)
+    def is_invalidated(self) -> bool:
+        """After a call that it matched: whether untraced Python code has changed guarded state."""
+        return not native.check_guards(self.guards)
 
-    def run(self, tensors: Sequence[Any], batches: tuple[Array, ...] | None = None) -> Any:
-        """`batches` are the arrays of the tensors, if the call has met the terms."""
+    def run(self, tensors: Sequence[Any], arrays: tuple[Array, ...] | None = None) -> Any:
+        """The fast path passes the tensors' `arrays`."""
         if self.replay is None:
-            return DECLINED
+            return BAILOUT
         if self._accumulates:
-            with grad_state.lock:  # another thread may have added to a gradient since `fits`
-                result = self.replay.run(tensors) if self._gradients_fit(tensors) else DECLINED
+            with grad_state.lock:  # another thread may have added to a gradient since `matches`
+                result = self.replay.run(tensors) if self._gradients_match(tensors) else BAILOUT
         else:
-            result = self.replay.run(tensors, batches)
-        if self.recording.borrowed.ops and self.has_moved():
-            self.replay, self.recording.refusal = None, QUIETLY
+            result = self.replay.run(tensors, arrays)
+        if self.recording.constants.ops and self.is_invalidated():
+            self.replay, self.recording.fallback_reason = None, SILENT
             raise RuntimeError(
                 "jit: in a replay, an op's `compute` stored something that the rest of the call "
                 "did not see; have its gradient use `node`"
             )
-        if self.node is None or result is DECLINED:
+        if self.node is None or result is BAILOUT:
             return result
         return self.node.attach(result[0], result[1], tensors)
 
-    def short_cut(self, call: Arguments) -> ShortCut | None:
-        """After a replay: the way for the next call, should it look like this one."""
+    def fast_path(self, call: Arguments) -> FastPath | None:
+        """After a replay: the fast path for later calls that are like this one, if there is one."""
         is_flat = not (call.kwargs or call.containers) and len(call.args) == len(call.tensors)
-        if not is_flat or call.repeats_an_array or any(self._shared) or self.replay is None:
+        if not is_flat or call.repeats_an_array or any(self._aliases) or self.replay is None:
             return None
         if not all(x is given for x, given in zip(call.tensors, call.args, strict=True)):
             return None  # a proxy, or an array that had to be converted
-        is_current = self._terms is not None and native.unchanged(self._terms.snapshots)
-        if not is_current and self._is_ready_again(call.tensors):
-            self._terms = self._make_terms(self.replay, call.tensors)
-        if self._terms is None or native.admit(call.args, self._terms) is None:
+        conditions = self._preconditions
+        is_current = conditions is not None and native.check_guards(conditions.guards)
+        if not is_current and self._is_steady_state(call.tensors):
+            conditions = self._preconditions = self._make_preconditions(self.replay, call.tensors)
+        if conditions is None or native.check_preconditions(call.args, conditions) is None:
             return None
-        needs_only_replay = self.node is None and not self.recording.borrowed.ops
-        return self._terms, self.replay.run if needs_only_replay else self.run
+        needs_only_replay = self.node is None and not self.recording.constants.ops
+        return conditions, self.replay.run if needs_only_replay else self.run
 
-    def _is_ready_again(self, tensors: Sequence[Any]) -> bool:
+    def _is_steady_state(self, tensors: Sequence[Any]) -> bool:
         """Whether the replay has left no gradient, and all is as the next one needs to find it."""
         return all(
             isinstance(x, Tensor) and x._grad_state.grad is None for x in self._with_grads
-        ) and self._gradients_fit(tensors)
+        ) and self._gradients_match(tensors)
 
-    def _make_terms(self, replay: Replay, tensors: Sequence[Any]) -> Terms:
+    def _make_preconditions(self, replay: Replay, tensors: Sequence[Any]) -> Preconditions:
         device = self.recording.device
         are_arrays = tuple(not isinstance(x, Tensor) for x in tensors)
         fields: dict[str, Any] = dict.fromkeys(TENSOR_FIELDS, ...)
         fields |= {"requires_grad": False, "_accumulates": True, "device": device}
-        snapshots = self._steady_snapshots(replay)
-        return Terms(are_arrays, Tensor, fields, self.known, snapshots)
+        guards = self._fast_path_guards(replay)
+        return Preconditions(are_arrays, Tensor, fields, self.captured, guards)
 
-    def _steady_snapshots(self, replay: Replay) -> tuple[Any, ...]:
+    def _fast_path_guards(self, replay: Replay) -> tuple[Any, ...]:
         """Tensors that only this step should touch are compared whole, which is the quickest."""
         fixed = self.recording.fixed
         written = {id(fixed[buffer]) for buffer in replay.written & fixed.keys()}
-        whole = {x for x in self.known if id(x._array) in written}
+        whole = {x for x in self.captured if id(x._array) in written}
         covered = {(id(x), name) for x in whole for name in ("requires_grad", "_array")}
         places: list[tuple[Any, Any]] = [(mode, "grad"), (mode, "every_op")]
         places += [(x, ATTRIBUTES) for x in whole]
         places += [(x, "_grad_state") for x in self._with_grads - whole]
-        others = [x for x in self.snapshots if (id(x[0]), x[1]) not in covered]
-        return (*others, *starmap(native.snapshot, places))
+        others = [x for x in self.guards if (id(x[0]), x[1]) not in covered]
+        return (*others, *starmap(native.make_guard, places))
 
 
 RECORDINGS_IF_RECURRING = 4  # a first step, which may make state, a steady one, and their audits
-CALLS_TO_COUNT_AS_RECURRING = 32  # in a row. One return after other calls counts as well.
+RECURRING_STREAK = 32  # a signature recurs after this many calls in a row, or if it comes back
 
 
 @dataclass
-class Sighting:
+class SignatureStats:
     """The history of one signature."""
 
     last_call: int
     calls: int = 1
     recurs: bool = False
-    credit: int = RECORDINGS_IF_RECURRING
-    unsettled: int = 0  # recordings in a row that changed Python's state
+    budget: int = RECORDINGS_IF_RECURRING
+    mutating: int = 0  # recordings in a row that changed Python's state
 
-    def has_credit(self) -> bool:
-        return self.recurs and self.credit > 0
+    def has_budget(self) -> bool:
+        return self.recurs and self.budget > 0
 
 
-class Misses:
-    """Tells a fixed set of models or shapes, which repay their recordings, from ever new ones."""
+class MissHistory:
+    """Tells a fixed set of models or shapes, which is worth recording, from an endless stream."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.changed: dict[int | str, bool] = {}  # the arguments that last changed; True for floats
         self._last: dict[int | str, Any] = {}
-        self._sightings: dict[int, Sighting] = {}
-        self._stranger = Sighting(0)  # stands for all signatures, once there are too many
+        self._stats: dict[int, SignatureStats] = {}
+        self._overflow = SignatureStats(0)  # stands for all signatures, once there are too many
 
-    def note(self, call: Arguments, number: int) -> Sighting:
+    def add(self, call: Arguments, number: int) -> SignatureStats:
         """`number` counts all the function's calls."""
         now, given = call.descriptions(), dict(enumerate(call.args)) | call.kwargs
         if now != self._last:
             differing = (key for key in now if now[key] != self._last.get(key, now[key]))
             self.changed = {key: isinstance(given[key], float | np.floating) for key in differing}
             self._last = now
-        if len(self._sightings) > self.capacity:
-            return self._stranger
-        seen = self._sightings.setdefault(hash(call.signature), Sighting(number))
-        if seen.last_call != number:
-            seen.calls += 1
-            seen.recurs |= number > seen.last_call + 1 or seen.calls >= CALLS_TO_COUNT_AS_RECURRING
-            seen.last_call = number
-        return seen
+        if len(self._stats) > self.capacity:
+            return self._overflow
+        stats = self._stats.setdefault(hash(call.signature), SignatureStats(number))
+        if stats.last_call != number:
+            stats.calls += 1
+            stats.recurs |= number > stats.last_call + 1 or stats.calls >= RECURRING_STREAK
+            stats.last_call = number
+        return stats
 
-    def may_yet_recur(self, seen: Sighting) -> bool:
+    def may_yet_recur(self, stats: SignatureStats) -> bool:
         only_floats = bool(self.changed) and all(self.changed.values())
-        return not (seen is self._stranger or seen.recurs or only_floats)
+        return not (stats is self._overflow or stats.recurs or only_floats)
 
     def explain(self, function: Callable[..., Any], call: Arguments) -> str | None:
-        """Which argument stood in the way of a replay, and what to do about it."""
+        """Which argument prevented a replay, and what to do about it."""
         if not self.changed:
             return None
         key = max(self.changed, key=self.changed.__getitem__)
@@ -254,16 +257,16 @@ def _parameter(function: Callable[..., Any], key: int | str) -> str:
     return f"`{parameter.name}`" if is_named else f"at position {key}"
 
 
-def difference(new: Recording, old: Recording) -> str | None:
-    """Say where two recordings of one function part ways, if they do."""
+def audit(new: Recording, old: Recording) -> str | None:
+    """Say where two recordings differ, if they do, in case the guards have missed something."""
     for i, (ours, theirs) in enumerate(zip(new.calls, old.calls, strict=False)):
         if not _same(ours, theirs):
             return f"kernel call {i} changed from {_summary(theirs)} to {_summary(ours)}"
     if len(new.calls) != len(old.calls):
         return f"it made {len(new.calls)} kernel calls, not {len(old.calls)}"
-    for part in ("layouts", "inputs", "effects", "result"):
+    for part in ("layouts", "inputs", "side_effects", "result"):
         if not _same(getattr(new, part), getattr(old, part)):
-            return f"its {part} changed"
+            return f"its {part.replace('_', ' ')} changed"
     changed = written(new.calls)
     for buffer, array in new.fixed.items():
         before = old.fixed.get(buffer)

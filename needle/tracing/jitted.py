@@ -1,4 +1,4 @@
-"""`jit`: decides, for each call, whether to record, audit, replay or simply run."""
+"""`jit`: decides, for each call, whether to record, audit, replay or run eagerly."""
 
 import functools
 import math
@@ -18,33 +18,33 @@ from needle.autograd.modes import mode
 from needle.backend import Device, devices
 from needle.backend_cpu import native
 from needle.tracing import cache
-from needle.tracing.cache import Misses, ShortCut, Sighting, Variant
+from needle.tracing.cache import CacheEntry, FastPath, MissHistory, SignatureStats
 from needle.tracing.differentiable import Replayed, is_differentiable
 from needle.tracing.guards import trust
-from needle.tracing.guards.builder import Guards
-from needle.tracing.guards.tracer import Reads, obstacle
-from needle.tracing.record import QUIETLY, Recording
-from needle.tracing.replay import DECLINED, Replay, without_graph
-from needle.tracing.signature import Arguments, Signature, added_attributes, device_near
+from needle.tracing.guards.builder import GuardBuilder
+from needle.tracing.guards.tracer import LineTracer, why_tracing_is_unavailable
+from needle.tracing.record import SILENT, Recording
+from needle.tracing.replay import BAILOUT, Replay, without_graph
+from needle.tracing.signature import Arguments, Signature, added_attributes, infer_device
 from needle.utils import trees
 
 MAX_RECORDINGS = 128
-MAX_FOR_ONE_SIGNATURE = 8  # each call may check them all
+MAX_PER_SIGNATURE = 8  # each call may check them all
 
-# A recording can cost 60 eager calls, so a function has to earn them. It starts with credit for
-# a few, and gets a little more for each call: enough to try again now and then, at a cost of a few
-# percent. A replay earns much more, since it saves time. A signature that recurs has credit of its
-# own, as long as all the signatures so far would fit among the recordings.
-FIRST_CREDIT, CREDIT_FOR_A_CALL, CREDIT_FOR_A_REPLAY = 20, 1 / 2000, 1 / 64
-MAX_MISSES = 32  # after this many calls in a row with no replay, it stops looking for a while
-MIN_REST, MAX_REST = 200, 4000  # calls
-MAX_UNSETTLED = 3  # recordings in a row that changed Python's state, before that counts as a habit
+# A recording can cost 60 eager calls, so a function has a budget of them. It starts with a few, and
+# gains a little for each call: enough to try again now and then, at a cost of a few percent. A
+# replay adds much more, since it saves time. A signature that recurs has a budget of its own, as
+# long as all the signatures so far would fit in the cache.
+INITIAL_BUDGET, BUDGET_PER_CALL, BUDGET_PER_REPLAY = 20, 1 / 2000, 1 / 64
+MAX_MISSES = 32  # cache misses in a row, after which it backs off
+MIN_BACKOFF, MAX_BACKOFF = 200, 4000  # calls
+MAX_MUTATING_RECORDINGS = 3  # in a row that change Python's state, after which it backs off too
 
 # Checking this many guarded values costs about as much as an eager call spends on one kernel.
-VALUES_FOR_A_KERNEL, VALUES_FOR_A_CALL = 200, 2000
+VALUES_PER_KERNEL, VALUES_PER_CALL = 200, 2000
 
 _IN_A_TRANSFORM = "a transform must see each op; put jit outside it, as in jit(grad(f))"
-_NEED_NO_CONVERTING = {Tensor, int, float, bool, str, type(None)}
+_PASS_THROUGH_TYPES = {Tensor, int, float, bool, str, type(None)}
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -59,10 +59,10 @@ class Jitted(Generic[P, R]):
 
     def __init__(self, function: Callable[P, R]) -> None:
         self.counts = dict.fromkeys(("recorded", "audited", "replayed", "eager"), 0)
-        self._variants: dict[Signature, list[Variant]] = {}
-        self._short_cut: ShortCut | None = None
-        self._history = Misses(MAX_RECORDINGS)
-        self._misses = self._rest_until = self._spent = 0
+        self._cache: dict[Signature, list[CacheEntry]] = {}
+        self._fast_path: FastPath | None = None
+        self._history = MissHistory(MAX_RECORDINGS)
+        self._misses = self._backoff_until = self._spent = 0
         self._warned: set[str | None] = set()
         functools.update_wrapper(self, function, updated=())
 
@@ -98,17 +98,17 @@ class Jitted(Generic[P, R]):
         return name.rpartition("<locals>.")[2]
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        # A training loop passes batches like the last, and a small step cannot afford a look-up.
-        if (short_cut := self._short_cut) is not None and not kwargs:
-            terms, replay = short_cut
-            batches = native.admit(args, terms)
-            if batches is not None and (result := replay(args, batches)) is not DECLINED:
+        # A training loop passes batches like the last, and a small step cannot afford a lookup.
+        if (fast_path := self._fast_path) is not None and not kwargs:
+            preconditions, replay = fast_path
+            arrays = native.check_preconditions(args, preconditions)
+            if arrays is not None and (result := replay(args, arrays)) is not BAILOUT:
                 self.counts["replayed"] += 1
                 return result
-        if self.counts["eager"] < self._rest_until or mode.every_op:
+        if self.counts["eager"] < self._backoff_until or mode.every_op:
             if mode.variables is not None and _IN_A_TRANSFORM not in self._warned:
                 self._warn_of_transform(Arguments(args, kwargs))
-            if not kwargs and _NEED_NO_CONVERTING.issuperset(map(type, args)):
+            if not kwargs and _PASS_THROUGH_TYPES.issuperset(map(type, args)):
                 self.counts["eager"] += 1
                 return self.__wrapped__(*args)
             return self._run_eagerly(Arguments(args, kwargs))
@@ -116,45 +116,45 @@ class Jitted(Generic[P, R]):
 
     def _dispatch(self, call: Arguments) -> Any:
         signature = mode.grad, call.signature
-        variant = next((x for x in self._variants.get(signature, ()) if x.fits(call.tensors)), None)
-        if variant and variant.replay and (result := variant.run(call.tensors)) is not DECLINED:
+        entry = next((x for x in self._cache.get(signature, ()) if x.matches(call.tensors)), None)
+        if entry and entry.replay and (result := entry.run(call.tensors)) is not BAILOUT:
             self.counts["replayed"] += 1
-            self._misses, self._short_cut = 0, variant.short_cut(call)
+            self._misses, self._fast_path = 0, entry.fast_path(call)
             return result
-        seen = self._history.note(call, sum(self.counts.values()))
-        is_settled = variant and (variant.replay or variant.recording.refusal is not None)
-        if not is_settled and self._can_afford_to_record(seen):
-            return self._record(call, signature, variant, seen)
-        self._short_cut = None
-        self._misses += bool(is_settled) or not self._history.may_yet_recur(seen)
+        stats = self._history.add(call, sum(self.counts.values()))
+        is_final = entry and (entry.replay or entry.recording.fallback_reason is not None)
+        if not is_final and self._can_afford_to_record(stats):
+            return self._record(call, signature, entry, stats)
+        self._fast_path = None
+        self._misses += bool(is_final) or not self._history.may_yet_recur(stats)
         if self._misses >= MAX_MISSES:
-            self._rest()
-            if variant is None:
+            self._back_off()
+            if entry is None:
                 self._warn(self._what_keeps_changing(call, signature))
-        return self._run_eagerly(call, variant.device if variant else None)
+        return self._run_eagerly(call, entry.device if entry else None)
 
     def _what_keeps_changing(self, call: Arguments, signature: Signature) -> str:
-        for variant in self._variants.get(signature, ()):
-            if name := variant.changed():
+        for entry in self._cache.get(signature, ()):
+            if name := entry.failed_guard():
                 return f"`{name}` keeps changing; keep what changes in a tensor, and write to that"
         return self._history.explain(self.__wrapped__, call) or "its arguments keep changing"
 
-    def _rest(self) -> None:
-        """Stop looking for a replay, and for longer the more often that has been in vain."""
+    def _back_off(self) -> None:
+        """Skip the cache for a while: the more calls have run eagerly, the longer."""
         eager = self.counts["eager"]
-        self._misses, self._rest_until = 0, eager + min(MIN_REST + eager // 2, MAX_REST)
+        self._misses, self._backoff_until = 0, eager + min(MIN_BACKOFF + eager // 2, MAX_BACKOFF)
 
-    def _can_afford_to_record(self, seen: Sighting) -> bool:
+    def _can_afford_to_record(self, stats: SignatureStats) -> bool:
         counts = self.counts
-        earned = counts["eager"] * CREDIT_FOR_A_CALL + counts["replayed"] * CREDIT_FOR_A_REPLAY
-        return seen.has_credit() or self._spent < FIRST_CREDIT + earned
+        earned = counts["eager"] * BUDGET_PER_CALL + counts["replayed"] * BUDGET_PER_REPLAY
+        return stats.has_budget() or self._spent < INITIAL_BUDGET + earned
 
     def _device_for(self, call: Arguments) -> Device:
         """Where array arguments go: beside the tensor arguments, or else the nearest tensor."""
         for x in call.tensors:
             if isinstance(x, Tensor):
                 return x.device
-        return device_near([self.__wrapped__, *call.others]) or devices.device()
+        return infer_device([self.__wrapped__, *call.others]) or devices.device()
 
     def _run_eagerly(self, call: Arguments, device: Device | None = None) -> Any:
         self.counts["eager"] += 1
@@ -164,60 +164,69 @@ class Jitted(Generic[P, R]):
         return call.run(self.__wrapped__, call.as_tensors(device), device)
 
     def _record(
-        self, call: Arguments, signature: Signature, earlier: Variant | None, seen: Sighting
+        self,
+        call: Arguments,
+        signature: Signature,
+        earlier: CacheEntry | None,
+        stats: SignatureStats,
     ) -> Any:
         device = earlier.device if earlier else self._device_for(call)
         if device.plan is None:
             return self._run_eagerly(call, device)
-        if reason := obstacle():
+        if reason := why_tracing_is_unavailable():
             self._warn(reason, is_lasting=False)
             return self._run_eagerly(call, device)
-        tensors = call.watch().as_tensors(device)
+        tensors = call.guard_containers().as_tensors(device)
         recording = Recording(device, tensors)
-        reads = Reads(lambda: recording.in_callback)
+        tracer = LineTracer(lambda: recording.in_callback)
         for kind in {Tensor, *map(type, tensors)}:
-            reads.guards.watch_methods(kind)
+            tracer.builder.guard_tensor_class(kind)
         function = functools.partial(call.run, self.__wrapped__, tensors, device)
-        result = recording.run(lambda: reads.follow(function, [self.__wrapped__, *call.others]))
+        result = recording.run(lambda: tracer.run(function, [self.__wrapped__, *call.others]))
 
-        changed = reads.guards.changed() or ("an argument" if call.have_changed() else None)
-        node = None if changed else _conclude(recording, reads.guards, call, result)
-        if earlier and not changed and recording.borrowed.ops and earlier.has_moved():
-            recording.refuse("an op's `compute` changes state that the function reads")
-        is_usable = not changed and recording.refusal is None
-        if earlier and is_usable and (difference := cache.difference(recording, earlier.recording)):
-            recording.refuse(f"it ran again on the same state, and {difference}")
-        variant = Variant(recording, node, reads.guards, call, device)
+        changed = tracer.builder.failed_guard() or (
+            "an argument" if call.containers_changed() else None
+        )
+        node = None if changed else _finish_recording(recording, tracer.builder, call, result)
+        if earlier and not changed and recording.constants.ops and earlier.is_invalidated():
+            recording.fall_back("an op's `compute` changes state that the function reads")
+        is_usable = not changed and recording.fallback_reason is None
+        if earlier and is_usable and (difference := cache.audit(recording, earlier.recording)):
+            recording.fall_back(f"it ran again on the same state, and {difference}")
+        entry = CacheEntry(recording, node, tracer.builder, call, device)
         recording.release()
         self.counts["audited" if earlier else "recorded"] += 1
-        if seen.has_credit():
-            seen.credit -= 1
+        if stats.has_budget():
+            stats.budget -= 1
         else:
             self._spent += 1
 
-        seen.unsettled = seen.unsettled + 1 if changed else 0
-        if seen.unsettled >= MAX_UNSETTLED:
-            self._rest()
+        stats.mutating = stats.mutating + 1 if changed else 0
+        if stats.mutating >= MAX_MUTATING_RECORDINGS:
+            self._back_off()
             self._warn(
-                recording.refusal or f"it changes `{changed}` on every call; do that outside it"
+                recording.fallback_reason
+                or f"it changes `{changed}` on every call; do that outside it"
             )
         if changed:
             return result
-        if recording.refusal is None and earlier:
-            variant.replay = Replay(recording, variant.known)
-        self._remember(signature, variant, earlier)
-        if recording.refusal is not None:
-            self._warn(recording.refusal)
+        if recording.fallback_reason is None and earlier:
+            entry.replay = Replay(recording, entry.captured)
+        self._insert(signature, entry, earlier)
+        if recording.fallback_reason is not None:
+            self._warn(recording.fallback_reason)
             return result
         return _as_replayed(recording, result)
 
     def _warn(self, reason: str, is_lasting: bool = True) -> None:
         """Warn once of the function's own faults, and once of each circumstance of a call."""
         topic = None if is_lasting else reason
-        if reason is not QUIETLY and topic not in self._warned:
+        if reason is not SILENT and topic not in self._warned:
             self._warned.add(topic)
             frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-            ours = list(takewhile(lambda x: trust.of_code(x.f_code) in trust.OURS, frames))
+            ours = list(
+                takewhile(lambda x: trust.origin_of_code(x.f_code) in trust.FIRST_PARTY, frames)
+            )
             message = f"jit: {self._name()} runs eagerly, since {reason}"
             warnings.warn(message, stacklevel=len(ours) + 1)
 
@@ -225,54 +234,60 @@ class Jitted(Generic[P, R]):
         if not _is_recording() and self._device_for(call).plan is not None:
             self._warn(_IN_A_TRANSFORM, is_lasting=False)
 
-    def _remember(self, signature: Signature, variant: Variant, replaced: Variant | None) -> None:
+    def _insert(self, signature: Signature, entry: CacheEntry, replaced: CacheEntry | None) -> None:
         """The signatures are in order of their last recording, and the oldest go first."""
-        variant.hold_weakly(functools.partial(_forget, weakref.ref(self), signature, id(variant)))
-        variants = self._variants.copy()
-        others = [x for x in variants.pop(signature, ()) if x is not replaced]
-        variants[signature] = [variant, *others][:MAX_FOR_ONE_SIGNATURE]
-        while sum(map(len, variants.values())) > MAX_RECORDINGS:
-            del variants[next(iter(variants))]
-        self._variants = variants
+        entry.weaken_references(functools.partial(_evict, weakref.ref(self), signature, id(entry)))
+        entries = self._cache.copy()
+        others = [x for x in entries.pop(signature, ()) if x is not replaced]
+        entries[signature] = [entry, *others][:MAX_PER_SIGNATURE]
+        while sum(map(len, entries.values())) > MAX_RECORDINGS:
+            del entries[next(iter(entries))]
+        self._cache = entries
 
 
-def _forget(owner: "weakref.ref[Jitted[..., Any]]", signature: Signature, key: int, _: Any) -> None:
-    """Drop a variant that can never fit again, and with it the weights that it holds."""
+def _evict(owner: "weakref.ref[Jitted[..., Any]]", signature: Signature, key: int, _: Any) -> None:
+    """Drop an entry that can never match again, and with it the weights that it holds."""
     if (jitted := owner()) is not None:
-        variants = jitted._variants.copy()
-        variants[signature] = [x for x in variants.get(signature, ()) if id(x) != key]
-        jitted._variants = {signature: kept for signature, kept in variants.items() if kept}
-        jitted._short_cut = None
+        entries = jitted._cache.copy()
+        entries[signature] = [x for x in entries.get(signature, ()) if id(x) != key]
+        jitted._cache = {signature: kept for signature, kept in entries.items() if kept}
+        jitted._fast_path = None
 
 
 def _is_recording() -> bool:
     return any(isinstance(x, Recording) for x in mode.listeners)
 
 
-def _conclude(
-    recording: Recording, guards: Guards, call: Arguments, result: Any
+def _finish_recording(
+    recording: Recording, builder: GuardBuilder, call: Arguments, result: Any
 ) -> Replayed | None:
-    """Describe the call's outcome, or refuse it. Return its node, if it is to be differentiated."""
-    if guards.culprit:
-        recording.refuse(f"{guards.culprit}; use it outside, and pass in what the function needs")
+    """Record the result and side effects, or fall back. Return the result's node, if it has one."""
+    if builder.fallback_reason:
+        recording.fall_back(
+            f"{builder.fallback_reason}; use it outside, and pass in what the function needs"
+        )
     for x in call.tensors:
-        if isinstance(x, Tensor) and any(map(guards.may_have_read, added_attributes(x))):
-            recording.refuse("it may read an attribute that was set on an argument; pass that in")
-    if reason := recording.borrowed.conclude():
-        recording.refuse(reason)
-    if any(map(recording.writes_to, guards.arrays)):
-        recording.refuse("it reads an array that it also changes as a tensor; read the tensor")
+        if isinstance(x, Tensor) and any(map(builder.may_have_read, added_attributes(x))):
+            recording.fall_back(
+                "it may read an attribute that was set on an argument; pass that in"
+            )
+    if reason := recording.constants.validate():
+        recording.fall_back(reason)
+    if any(map(recording.writes_to, builder.arrays)):
+        recording.fall_back("it reads an array that it also changes as a tensor; read the tensor")
     recording.check_mirrors(trees.leaves(result))
     work = sum(math.prod(ref.shape) for x in recording.calls for ref in x.refs)
-    if guards.size > VALUES_FOR_A_CALL + VALUES_FOR_A_KERNEL * len(recording.calls) + work / 16:
-        recording.refuse(
-            f"it may read all of `{guards.largest[1]}`; pass in the part that it needs"
+    if builder.size > VALUES_PER_CALL + VALUES_PER_KERNEL * len(recording.calls) + work / 16:
+        recording.fall_back(
+            f"it may read all of `{builder.largest[1]}`; pass in the part that it needs"
         )
     for x in trees.branches(result):
         is_plain = type(x) in (list, tuple, dict) or hasattr(x, "_make")
-        if not is_plain or id(x) in guards.outside or id(x) in call.containers:
-            recording.refuse("it returns a container that a replay cannot make; return a new list")
-    if recording.refusal is not None:
+        if not is_plain or id(x) in builder.external or id(x) in call.containers:
+            recording.fall_back(
+                "it returns a container that a replay cannot make; return a new list"
+            )
+    if recording.fallback_reason is not None:
         return None
 
     leaves, node = trees.leaves(result), None
@@ -280,13 +295,13 @@ def _conclude(
     if not recording.ran_backward and any(is_differentiable(recording, x) for x in leaves):
         node = Replayed(recording, leaves)
         recording.result = recording.result, node.kept
-    recording.note_effects()
+    recording.record_side_effects()
     return node
 
 
 def _as_replayed(recording: Recording, result: Any) -> Any:
     """Drop what a replay would not have kept, so that every call behaves alike."""
-    for owner, _, value in recording.effects:
+    for owner, _, value in recording.side_effects:
         if isinstance(value, GradState) and isinstance(owner, Tensor):
             owner._grad_state = value
     if not recording.ran_backward:

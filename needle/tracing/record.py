@@ -19,38 +19,38 @@ from needle.backend.protocol import Kernel, Storage
 from needle.backend.steps import Call, Ref, ref_to
 from needle.fusion.ir import Trace, written
 from needle.tracing.guards import trust
-from needle.tracing.guards.builder import Guards
+from needle.tracing.guards.builder import GuardBuilder
 from needle.utils import trees
 
-Owner = int | Tensor  # a position among the tensor arguments, or a tensor from outside
+Owner = int | Tensor  # a position among the tensor arguments, or an external tensor
 
 
 def tensor_of(owner: Owner, arguments: Sequence[Any]) -> Any:
     return arguments[owner] if isinstance(owner, int) else owner
 
 
-class Made(NamedTuple):
+class NewTensor(NamedTuple):
     """A tensor that a replay must make."""
 
     ref: Ref
     requires_grad: bool = False
     accumulates: bool = True
     had_graph: bool = False
-    grad_state: "GradState | MadeGrad" = EMPTY
+    grad_state: "GradState | NewGrad" = EMPTY
     kind: type[Tensor] = Tensor
     layout: Any = None
 
 
-class Given(NamedTuple):
-    """A tensor that was there before the call."""
+class ExternalTensor(NamedTuple):
+    """A tensor that existed before the call."""
 
     owner: Owner
 
 
-class MadeGrad(NamedTuple):
+class NewGrad(NamedTuple):
     """A GradState that a replay must make, since it holds a gradient."""
 
-    grad: Made | Given
+    grad: NewTensor | ExternalTensor
     consumers: frozenset[object]
     mixed: bool
     modified: bool
@@ -58,14 +58,14 @@ class MadeGrad(NamedTuple):
 
 
 class Input(NamedTuple):
-    """An array that each call takes anew: that of a tensor, or of the tensor's gradient."""
+    """An array that differs from call to call: that of a tensor, or of the tensor's gradient."""
 
     owner: Owner
     of_grad: bool
     layout: Ref
 
 
-class Effect(NamedTuple):
+class SideEffect(NamedTuple):
     owner: Owner
     field: str
     value: Any
@@ -89,64 +89,69 @@ def descriptions(tree: Any) -> list[Any]:
 
 
 def rebuild(function: Callable[[Any], Any], tree: Any) -> Any:
-    return trees.map_leaves(function, tree, leaf_types=(Made, Given))
+    return trees.map_leaves(function, tree, leaf_types=(NewTensor, ExternalTensor))
 
 
 def _checksum(array: Array) -> bytes:
     return hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()
 
 
-class Borrowed:
+class CapturedConstants:
+    """The numpy arrays and user-defined ops that a replay reuses as the recording left them.
+
+    That is only right if each was the same whenever the call used it.
+    """
+
     def __init__(self) -> None:
-        self.ops: list[tuple[TensorOp, Guards]] = []
-        self._of_tensors: dict[int, Array] = {}  # the memory of tensors from outside, by its id
+        self.ops: list[tuple[TensorOp, GuardBuilder]] = []
+        self._of_tensors: dict[int, Array] = {}  # the memory of external tensors, by its id
         self._just_used: list[tuple[Array, Array]] = []
         self._arrays: list[tuple[Array, bytes]] = []
 
-    def using_op(self, op: Any) -> None:
+    def capture_op(self, op: Any) -> None:
         if isinstance(op, TensorOp) and not isinstance(op, KernelOp):
             object.__getstate__(op)  # as `compute` will; the first time, it adds to the class
-            guards = Guards()
-            guards.reflect(guards.found(op))
-            guards.watch(type(op), "compute")  # a replay calls the one that it was recorded with
-            self.ops.append((op, guards))
+            builder = GuardBuilder()
+            builder.reflect(builder.track(op))
+            builder.guard(type(op), "compute")  # a replay calls the one that it was recorded with
+            self.ops.append((op, builder))
 
-    def using_array(self, root: Array, array: Array) -> None:
+    def capture_array(self, root: Array, array: Array) -> None:
         if isinstance(array, np.ndarray):
             self._just_used.append((root, array))
 
-    def op_ended(self, of_tensors: Iterable[Array]) -> None:
+    def after_op(self, of_tensors: Iterable[Array]) -> None:
         self._of_tensors.update({id(root): root for root in of_tensors})
         plain = (array for root, array in self._just_used if id(root) not in self._of_tensors)
         self._arrays += [(array, _checksum(array)) for array in plain]
         self._just_used.clear()
 
-    def conclude(self) -> str | None:
+    def validate(self) -> str | None:
         """At the end of the call, say why they cannot be used again, if so."""
         arrays, self._arrays, self._of_tensors = self._arrays, [], {}
-        for op, guards in self.ops:
-            if guards.changed():
+        for op, builder in self.ops:
+            if builder.failed_guard():
                 return f"something is stored on {type(op).__name__}; use `node` in its gradient"
         if any(_checksum(array) != before for array, before in arrays):
             return "it changes an array after computing with it; make a new one"
         return None
 
-    def snapshots(self) -> list[tuple[Any, ...]]:
-        return [x for _, guards in self.ops for x in guards.snapshots.values()]
+    def guards(self) -> list[tuple[Any, ...]]:
+        return [x for _, builder in self.ops for x in builder.guards.values()]
 
 
 _UNSTORED = (
     ".grad was used up by step() inside a jitted function, which does not store it; "
     "to see a gradient, return it from the step"
 )
-_OUTSIDE_GRAPH = "it differentiates a graph that was built outside it; build that inside"
+_EXTERNAL_GRAPH = "it differentiates a graph that was built outside it; build that inside"
 _SHARED_GRADIENT = "another thread changes the same gradients; return them from ndl.grad instead"
 _MIRROR = "it returns or changes a view that had to copy its base; use a clone()"
 _FLAGS = "requires_grad", "retains_grad"  # which a call may set on its arguments
-QUIETLY = ""  # a reason not to replay that is no fault of the function's, and gets no warning
+SILENT = ""  # a fallback reason that is not the function's fault, and gets no warning
 
 
-def _call_again(device: Device, function: Kernel, count: int, *arrays: Array) -> None:
+def _replay_callback(device: Device, function: Kernel, count: int, *arrays: Array) -> None:
     """What `device.call` does, into the first `count` arrays, which a replay has set aside."""
     outputs, inputs = arrays[:count], arrays[count:]
     result = function(*map(device.download, inputs))
@@ -165,11 +170,11 @@ class Recording(Trace):
     def __init__(self, device: Device, arguments: Sequence[Tensor]) -> None:
         super().__init__(device)
         self.start, self._last_step = inplace.next_sequence_number(), history.last_step
-        self.refusal: str | None = None  # why it cannot be replayed
+        self.fallback_reason: str | None = None  # why it cannot be replayed
         self.ran_backward = self.stepped = self.rebased = self.in_callback = False
         self.inputs: list[Input] = []
-        self.borrowed = Borrowed()
-        self.effects: list[Effect] = []
+        self.constants = CapturedConstants()
+        self.side_effects: list[SideEffect] = []
         self.result: Any = None
         # For each gradient that the call found: whether it read only a pending one, and its status.
         self.grads: dict[Owner, tuple[bool, Any]] = {}
@@ -190,9 +195,9 @@ class Recording(Trace):
                 self._aliases[id(x._array)] = alias
                 self.inputs.append(Input(position, False, self.layouts[self.add_buffer(alias)]))
 
-    def refuse(self, reason: str) -> None:
-        if self.refusal is None:
-            self.refusal = reason
+    def fall_back(self, reason: str) -> None:
+        if self.fallback_reason is None:
+            self.fallback_reason = reason
 
     def run(self, function: Callable[[], Any]) -> Any:
         grad_at_end = mode.grad
@@ -209,41 +214,41 @@ class Recording(Trace):
         finally:
             if grad_at_end != mode.grad:  # which `call` has restored
                 mode.grad = grad_at_end
-                self.refuse("it leaves the gradient mode changed; use a `with` block")
+                self.fall_back("it leaves the gradient mode changed; use a `with` block")
             self.taps.clear()  # they refer back to this recording
 
     def release(self) -> None:
-        """Let go of the call's arguments and tensors."""
+        """Drop the references to the call's arguments and tensors."""
         self._aliases, self._positions, self._old_arrays = {}, {}, {}
         self._found, self._written, self._left_to_callback = {}, {}, set()
         self._roots = {}  # numpy will not resize an array that has a weak reference
 
-    # What the core tells it
+    # The Listener's methods
 
     def substitute(self, arrays: Arrays) -> Arrays:
         return [self._aliases.get(id(a), a) for a in arrays]
 
     def leaving_ops(self, what: str) -> None:
         if not self.in_callback:
-            self.refuse(f"{what} takes a tensor's values into Python; return the tensor instead")
+            self.fall_back(f"{what} takes a tensor's values into Python; return the tensor instead")
 
     def backward_began(self) -> None:
         self.ran_backward |= not self.in_callback
 
     def searching(self, nodes: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        """On another call, a graph from outside may lead to an input, though this one does not."""
-        meets_graph = any(x.op is not None and self.is_from_outside(x) for x in nodes)
-        if meets_graph and any(map(self.is_from_outside, inputs)):
-            self.refuse(_OUTSIDE_GRAPH)
+        """On another call, an external graph may lead to an input, though this one does not."""
+        meets_graph = any(x.op is not None and self.is_external(x) for x in nodes)
+        if meets_graph and any(map(self.is_external, inputs)):
+            self.fall_back(_EXTERNAL_GRAPH)
 
     def computed(self, op: TensorOp, inputs: Sequence[Tensor], result: Any) -> None:
-        if self.refusal is None and not self.in_callback:
-            older = (x for x in inputs if self.is_from_outside(x))
-            self.borrowed.op_ended(self.find(x._array, x.device.storage)[0] for x in older)
+        if self.fallback_reason is None and not self.in_callback:
+            older = (x for x in inputs if self.is_external(x))
+            self.constants.after_op(self.find(x._array, x.device.storage)[0] for x in older)
         target = as_tuple(result)[0].device
         source = inputs[0].device if inputs else target
         if source is not target and not source.on_host and not self.in_callback:
-            self.refuse(f"it copies a tensor from {source}; do that to what it returns")
+            self.fall_back(f"it copies a tensor from {source}; do that to what it returns")
 
     def touching(self, tensor: Tensor, field: Field) -> None:
         if self.in_callback:
@@ -251,18 +256,18 @@ class Recording(Trace):
         if field == "op":
             self.rebased = True
             if not (self._is_allocated(tensor) or tensor._detached_at > self.start):
-                self.refuse(
+                self.fall_back(
                     "it makes a tensor from outside part of its graph, by a change in place"
                 )
-        elif self.is_from_outside(tensor):
+        elif self.is_external(tensor):
             self._old_arrays.setdefault(tensor, tensor._array)
 
     def repeating_write(self, owners: Arrays) -> None:
-        if not {None, *self.given_buffers()}.isdisjoint(map(self._buffer_of, owners)):
-            self.refuse(_MIRROR)
+        if not {None, *self.external_buffers()}.isdisjoint(map(self._buffer_of, owners)):
+            self.fall_back(_MIRROR)
 
     def reading_grad(self, tensor: Tensor, state: GradState, pending_only: bool) -> None:
-        if self.in_callback or not self.is_from_outside(tensor):
+        if self.in_callback or not self.is_external(tensor):
             return
         owner = self.owner(tensor)
         if (expected := self._written.get(tensor)) is None:
@@ -273,64 +278,66 @@ class Recording(Trace):
             if not pending_only:
                 self.grads[owner] = False, status
         if state is not expected:
-            self.refuse(_SHARED_GRADIENT)
+            self.fall_back(_SHARED_GRADIENT)
 
     def wrote_grad(self, tensor: Tensor, state: GradState) -> None:
-        if self.is_from_outside(tensor):
+        if self.is_external(tensor):
             self._written[tensor] = state
             self._left_to_callback.discard(tensor)
             if self.in_callback:
                 self._left_to_callback.add(tensor)
 
     def wrap_rule(self, rule: Rule) -> Rule:
-        def heard(grad: Any, node: Tensor) -> Any:
-            if self.is_from_outside(node):
-                self.refuse(_OUTSIDE_GRAPH)
+        def wrapper(grad: Any, node: Tensor) -> Any:
+            if self.is_external(node):
+                self.fall_back(_EXTERNAL_GRAPH)
             return rule(grad, node)
 
-        return heard
+        return wrapper
 
     def wrap_kernel(self, device: Device, name: str, kernel: Kernel) -> Kernel:
-        def heard(*args: Any) -> Any:
+        def wrapper(*args: Any) -> Any:
             if self.in_callback:
                 return kernel(*args)
             try:
-                return self._hear(device, name, kernel, args)
-            except Exception as error:  # the refusal only counts if the function goes on
-                self.refuse(
+                return self._record_kernel(device, name, kernel, args)
+            except Exception as error:  # this only matters if the function goes on
+                self.fall_back(
                     f"it catches an error that depends on a tensor's values ({error!r}); "
                     "use `where`, or check outside"
                 )
                 raise
 
-        return heard
+        return wrapper
 
-    def _hear(self, device: Device, name: str, kernel: Kernel, args: tuple[Any, ...]) -> Any:
+    def _record_kernel(
+        self, device: Device, name: str, kernel: Kernel, args: tuple[Any, ...]
+    ) -> Any:
         if device.name != self.device.name:
             self._change_device(devices.device(device.name))
         self._ran_kernels = True
-        if self.refusal is not None:
+        if self.fallback_reason is not None:
             return kernel(*args)
         if name == "empty":
             self.add_buffer(array := kernel(*args))
             return array
         if name == "call":
-            return self._hear_callback(kernel, *args)
+            return self._record_callback(kernel, *args)
         self.add_call(name, args)
         return kernel(*args)
 
     def _change_device(self, device: Device) -> None:
         """The first kernel decides, so a step may begin by moving its batch to another device."""
         if device.plan is None:
-            self.refuse(QUIETLY)
+            self.fall_back(SILENT)
         elif self._ran_kernels:
-            self.refuse(f"it computes on both {self.device} and {device}; keep to one")
+            self.fall_back(f"it computes on both {self.device} and {device}; keep to one")
         else:
             self.device = device
 
-    def _hear_callback(self, call: Kernel, function: Kernel, *arrays: Array) -> Any:
+    def _record_callback(self, call: Kernel, function: Kernel, *arrays: Array) -> Any:
         """This is Python that a replay will run too, and that may therefore do anything."""
-        self.borrowed.using_op(getattr(function, "__self__", None))
+        self.constants.capture_op(getattr(function, "__self__", None))
         self.in_callback = True
         try:
             result = call(function, *arrays)
@@ -338,16 +345,16 @@ class Recording(Trace):
             self.in_callback = False
         for out in (outputs := as_tuple(result)):
             self.add_buffer(out)
-        again = partial(_call_again, self.device, function, len(outputs))
+        callback = partial(_replay_callback, self.device, function, len(outputs))
         operands = map(self.operand, (*outputs, *arrays))
-        self.calls.append(Call("call", (again, len(outputs), *operands)))
+        self.calls.append(Call("call", (callback, len(outputs), *operands)))
         return result
 
     # Buffers
 
     def operand(self, value: Any) -> Any:
         if isinstance(ref := super().operand(value), Ref) and ref.buffer in self.fixed:
-            self.borrowed.using_array(self.fixed[ref.buffer], value)
+            self.constants.capture_array(self.fixed[ref.buffer], value)
         return ref
 
     def find(self, array: Array, storage: Storage) -> tuple[Array, int | None]:
@@ -356,18 +363,18 @@ class Recording(Trace):
     def _buffer_of(self, array: Array) -> int | None:
         return self.find(array, self.device.storage_of(array))[1]
 
-    def given_buffers(self) -> list[int]:
+    def external_buffers(self) -> list[int]:
         """Those that a replay does not allocate: the fixed ones, and then the inputs."""
         return [*self.fixed, *(x.layout.buffer for x in self.inputs)]
 
     def _is_allocated(self, tensor: Tensor) -> bool:
         """Whether a tensor's memory comes from this call."""
         buffer = self.find(tensor._array, tensor.device.storage)[1]
-        return buffer is not None and buffer not in self.given_buffers()
+        return buffer is not None and buffer not in self.external_buffers()
 
-    # The outcome
+    # The result and the side effects
 
-    def is_from_outside(self, tensor: Tensor) -> bool:
+    def is_external(self, tensor: Tensor) -> bool:
         return tensor.sequence_number < self.start
 
     def owner(self, tensor: Tensor) -> Owner:
@@ -384,9 +391,9 @@ class Recording(Trace):
     def check_mirrors(self, results: Sequence[Any]) -> None:
         """A replay makes no Mirror, so the caller must not be left with both sides of one."""
         owners = [x.device.owner(x._array) for x in results if isinstance(x, Tensor)]
-        visible = {None, *self.given_buffers(), *map(self._buffer_of, owners)}
+        visible = {None, *self.external_buffers(), *map(self._buffer_of, owners)}
         if any(self._buffer_of(far) in visible for x in owners for far in linked(x)[1:]):
-            self.refuse(_MIRROR)
+            self.fall_back(_MIRROR)
 
     def replaces_array_of(self, tensor: Tensor) -> bool:
         return tensor in self._old_arrays
@@ -394,63 +401,65 @@ class Recording(Trace):
     def describe(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             if not isinstance(value, trust.CONSTANTS):
-                self.refuse(f"it returns a {type(value).__name__}; return tensors, lists and dicts")
+                self.fall_back(
+                    f"it returns a {type(value).__name__}; return tensors, lists and dicts"
+                )
             return value
-        if self.is_from_outside(value):
-            return self._describe_given(value)
+        if self.is_external(value):
+            return self._describe_external(value)
         if value.device is not self.device:
-            self.refuse(QUIETLY)
+            self.fall_back(SILENT)
             return None
         flags = value.requires_grad, value._accumulates, value.op is not None
         if value._grad_state.consumers:
-            self.refuse("it returns a tensor that it has made and optimized; make that outside")
+            self.fall_back("it returns a tensor that it has made and optimized; make that outside")
         kind, grad = value.result_class or Tensor, self._describe_grad(value._grad_state)
-        return Made(self.ref(value._array), *flags, grad, kind, value._layout)
+        return NewTensor(self.ref(value._array), *flags, grad, kind, value._layout)
 
-    def _describe_grad(self, state: GradState) -> GradState | MadeGrad:
+    def _describe_grad(self, state: GradState) -> GradState | NewGrad:
         if state.grad is None:
             return state
-        if state.consumers and not self.is_from_outside(state.grad):  # so it need not be stored
+        if state.consumers and not self.is_external(state.grad):  # so it need not be stored
             return GradState(None, 0, state.consumers, lost=_UNSTORED)
         flags = state.mixed, state.is_modified(), state.is_interrupted(history.last_step)
-        return MadeGrad(self.describe(state.grad), state.consumers, *flags)
+        return NewGrad(self.describe(state.grad), state.consumers, *flags)
 
-    def _describe_given(self, value: Tensor) -> Given | Made:
+    def _describe_external(self, value: Tensor) -> ExternalTensor | NewTensor:
         """A gradient that came with a tensor is another object on each call."""
         if any(state.grad is value for state, _ in self._found.values()):
-            return Made(self.ref(value._array))
-        return Given(self.owner(value))
+            return NewTensor(self.ref(value._array))
+        return ExternalTensor(self.owner(value))
 
-    def _take_anew(self, tensor: Tensor, of_grad: bool, array: Array) -> None:
+    def _promote_to_input(self, tensor: Tensor, of_grad: bool, array: Array) -> None:
         """Turn a fixed buffer into an input, which fails if `array` is only a view of it."""
         buffer = self.ref(array).buffer
         if of_grad or self.owner(tensor) is tensor:
             self.inputs.append(Input(self.owner(tensor), of_grad, self.layouts[buffer]))
             if self.fixed.pop(buffer, None) is not array:
-                self.refuse(QUIETLY)
+                self.fall_back(SILENT)
 
-    def note_effects(self) -> None:
-        """Note what the call has done to the tensors from outside."""
+    def record_side_effects(self) -> None:
+        """Record what the call has done to external tensors."""
         self.stepped = history.last_step > self.start
         with_grads = [x for x, state in self._written.items() if state is not EMPTY]
         if any(x.device is not self.device for x in (*self._old_arrays, *self._found, *with_grads)):
-            self.refuse(QUIETLY)  # a replay can only hand over what is on its own device
-        if self.refusal is not None:
+            self.fall_back(SILENT)  # a replay can only assign what is on its own device
+        if self.fallback_reason is not None:
             return
         for x, position in self._positions.items():
             for flag, was in zip(_FLAGS, self._flags[position], strict=True):
                 if getattr(x, flag) != was:
-                    self.effects.append(Effect(position, flag, not was))
+                    self.side_effects.append(SideEffect(position, flag, not was))
         for x in self._old_arrays:
-            self.effects.append(Effect(self.owner(x), "_array", self.ref(x._array)))
+            self.side_effects.append(SideEffect(self.owner(x), "_array", self.ref(x._array)))
         for x, state in self._written.items():
             if x not in self._left_to_callback:
-                self.effects.append(
-                    Effect(self.owner(x), "_grad_state", self._describe_grad(state))
+                self.side_effects.append(
+                    SideEffect(self.owner(x), "_grad_state", self._describe_grad(state))
                 )
         for x, array in self._old_arrays.items():
-            self._take_anew(x, False, array)
+            self._promote_to_input(x, False, array)
         for x, (state, _) in self._found.items():
             _, status = self.grads[self.owner(x)]
             if status is not None and state.grad is not None:
-                self._take_anew(x, True, state.grad._array)
+                self._promote_to_input(x, True, state.grad._array)

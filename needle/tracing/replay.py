@@ -13,20 +13,20 @@ from needle.backend import Array
 from needle.backend.steps import Ref
 from needle.fusion.compiler import Compiled
 from needle.fusion.ir import written
-from needle.fusion.simplify import new_checks
+from needle.fusion.simplify import find_barriers
 from needle.tracing.record import (
-    Effect,
-    Given,
+    ExternalTensor,
     Input,
-    Made,
-    MadeGrad,
+    NewGrad,
+    NewTensor,
     Recording,
+    SideEffect,
     descriptions,
     rebuild,
     tensor_of,
 )
 
-DECLINED: Any = object()
+BAILOUT: Any = object()  # from a replay that has done nothing, so that the call can run eagerly
 
 
 def without_graph(x: Tensor) -> Tensor:
@@ -40,9 +40,9 @@ def without_graph(x: Tensor) -> Tensor:
 
 
 def _refs(value: Any) -> list[Ref]:
-    if isinstance(value, Made):
+    if isinstance(value, NewTensor):
         return [value.ref, *_refs(value.grad_state)]
-    if isinstance(value, MadeGrad):
+    if isinstance(value, NewGrad):
         return _refs(value.grad)
     return [value] if isinstance(value, Ref) else []
 
@@ -57,31 +57,34 @@ def _arrays(inputs: Sequence[Input], arguments: Sequence[Any]) -> tuple[Array, .
     return tuple(arrays)
 
 
-def _is_constant(effect: Effect) -> bool:
-    return isinstance(effect.owner, Tensor) and type(effect.value) not in (MadeGrad, Ref)
+def _is_constant(effect: SideEffect) -> bool:
+    return isinstance(effect.owner, Tensor) and type(effect.value) not in (NewGrad, Ref)
 
 
-def _fails_cleanly(recording: Recording) -> bool:
-    """Whether a replay that raises has run no Python, and written to no memory from outside."""
-    calls, checks = recording.calls, new_checks(recording.calls)
-    risky = calls[: max((i + 1 for i, call in enumerate(calls) if id(call) in checks), default=0)]
+def _can_bail_out(recording: Recording) -> bool:
+    """Whether a replay that raises has run no Python, and written to no external memory."""
+    calls, barriers = recording.calls, find_barriers(recording.calls)
+    risky = calls[: max((i + 1 for i, call in enumerate(calls) if id(call) in barriers), default=0)]
     runs_python = any(call.kernel == "call" for call in risky)
-    return not runs_python and written(risky).isdisjoint(recording.given_buffers())
+    return not runs_python and written(risky).isdisjoint(recording.external_buffers())
 
 
 class Replay(Compiled):
-    """A recording's program, and what the call does besides: its effects and its result."""
+    """A recording's program, and what the call does besides: its side effects and result."""
 
-    def __init__(self, recording: Recording, known: Collection[Tensor] = ()) -> None:
-        self.result, self.known = recording.result, known  # the tensors that it reads from outside
-        # The commonest effect, consuming a parameter's gradient, needs nothing from the run.
-        self.constant_effects = [x for x in recording.effects if _is_constant(x)]
-        self.effects = [x for x in recording.effects if not _is_constant(x)]
+    def __init__(self, recording: Recording, captured: Collection[Tensor] = ()) -> None:
+        self.result, self.captured = recording.result, captured
+        # The most common side effect, consuming a parameter's gradient, needs nothing from the run.
+        self.constant_side_effects = [x for x in recording.side_effects if _is_constant(x)]
+        self.side_effects = [x for x in recording.side_effects if not _is_constant(x)]
         count = sum(type(x.owner) is int and not x.of_grad for x in recording.inputs)
-        self.given, self.others = recording.inputs[:count], recording.inputs[count:]
-        self.stepped, self.fails_cleanly = recording.stepped, _fails_cleanly(recording)
+        self.argument_inputs, self.captured_inputs = (
+            recording.inputs[:count],
+            recording.inputs[count:],
+        )
+        self.stepped, self.can_bail_out = recording.stepped, _can_bail_out(recording)
         inputs = [x.layout.buffer for x in recording.inputs]
-        visible = [*descriptions(self.result), *(effect.value for effect in self.effects)]
+        visible = [*descriptions(self.result), *(effect.value for effect in self.side_effects)]
         super().__init__(recording, inputs, [ref for value in visible for ref in _refs(value)])
 
         self.counter = inplace.VersionCounter()
@@ -89,18 +92,22 @@ class Replay(Compiled):
             inplace.share_counter(recording.fixed[buffer], self.device, self.counter, self)
         self.written_inputs = [self.slots[b] for b in inputs if b in self.written]
 
-    def run(self, arguments: Sequence[Any], batches: tuple[Array, ...] | None = None) -> Any:
-        """Return DECLINED, having done nothing, if a layout differs or written memory overlaps.
+    def run(
+        self, arguments: Sequence[Any], argument_arrays: tuple[Array, ...] | None = None
+    ) -> Any:
+        """Return BAILOUT, having done nothing, if a layout differs or written memory overlaps.
         It also does so at a bad index, if it can: the function itself may catch that error.
 
-        `batches` are given in a steady state, where the last run's constant effects still stand.
+        The fast path passes `argument_arrays`. There the last run's constant side effects stand.
         """
         if inplace.stale_views:
-            tensors = [x for x in (*arguments, *self.known) if isinstance(x, Tensor)]
+            tensors = [x for x in (*arguments, *self.captured) if isinstance(x, Tensor)]
             inplace.check_current("jit", tensors)
-        arrays = self.fixed + (_arrays(self.given, arguments) if batches is None else batches)
-        if self.others:
-            arrays += _arrays(self.others, arguments)
+        arrays = self.fixed + (
+            _arrays(self.argument_inputs, arguments) if argument_arrays is None else argument_arrays
+        )
+        if self.captured_inputs:
+            arrays += _arrays(self.captured_inputs, arguments)
         if self.allocations:
             arrays += tuple(starmap(self.device.empty, self.allocations))
 
@@ -110,36 +117,36 @@ class Replay(Compiled):
             # After a plain call, a waiting Ctrl-C would be raised before `ran` is assigned.
             (ran,) = map(self.program, (arrays,), (seconds,))
             if not ran:
-                return DECLINED
-            self._apply_effects(arrays, arguments, batches is not None)
+                return BAILOUT
+            self._apply_side_effects(arrays, arguments, argument_arrays is not None)
         except BaseException as error:
             if ran:  # the weights have moved, so the rest must follow
-                self._apply_effects(arrays, arguments, batches is not None)
-            elif self.fails_cleanly and isinstance(error, IndexError):
-                return DECLINED
+                self._apply_side_effects(arrays, arguments, argument_arrays is not None)
+            elif self.can_bail_out and isinstance(error, IndexError):
+                return BAILOUT
             else:
-                self._date_writes(arrays)
+                self._bump_versions(arrays)
             raise
         if seconds:
             for listener in mode.listeners:
                 listener.timed(zip(self.names, seconds, strict=True))
         return None if self.result is None else self._make(self.result, arrays, arguments)
 
-    def _date_writes(self, arrays: Sequence[Array]) -> None:
+    def _bump_versions(self, arrays: Sequence[Array]) -> None:
         self.counter.bump()
         for slot in self.written_inputs:
             inplace.note_write(arrays[slot], self.device)
 
-    def _apply_effects(
-        self, arrays: Sequence[Array], arguments: Sequence[Any], is_steady: bool
+    def _apply_side_effects(
+        self, arrays: Sequence[Array], arguments: Sequence[Any], on_fast_path: bool
     ) -> None:
         """Doing this twice is the same as doing it once."""
-        self._date_writes(arrays)
+        self._bump_versions(arrays)
         if self.stepped:
             history.last_step = self.counter.version
-        for owner, field, value in () if is_steady else self.constant_effects:
+        for owner, field, value in () if on_fast_path else self.constant_side_effects:
             setattr(owner, field, value)
-        for owner, field, value in self.effects:
+        for owner, field, value in self.side_effects:
             value = self._make(value, arrays, arguments)
             if field == "_array":
                 inplace.note_write(value, self.device)
@@ -147,24 +154,24 @@ class Replay(Compiled):
                 setattr(target, field, value)
 
     def _make(self, value: Any, arrays: Sequence[Array], arguments: Sequence[Any]) -> Any:
-        if type(value) is Made:
-            made = wrap(self.view(value.ref, arrays), self.device, value.kind)
+        if type(value) is NewTensor:
+            tensor = wrap(self.view(value.ref, arrays), self.device, value.kind)
             if value.layout:
-                made._layout = value.layout
+                tensor._layout = value.layout
             if value.requires_grad or not value.accumulates:
-                made.requires_grad, made._accumulates = value.requires_grad, value.accumulates
-                made._grad_state = self._make(value.grad_state, arrays, arguments)
-            return without_graph(made) if value.had_graph and value.requires_grad else made
+                tensor.requires_grad, tensor._accumulates = value.requires_grad, value.accumulates
+                tensor._grad_state = self._make(value.grad_state, arrays, arguments)
+            return without_graph(tensor) if value.had_graph and value.requires_grad else tensor
         if type(value) is GradState:
             return value
-        if type(value) is MadeGrad:
+        if type(value) is NewGrad:
             grad = self._make(value.grad, arrays, arguments)
             # An interrupted gradient dates from before the last step.
             time = 0 if value.interrupted else inplace.next_sequence_number()
             if value.modified:
                 inplace.note_write(grad._array, grad.device)
             return GradState(grad, time, value.consumers, value.mixed)
-        if type(value) is Given:
+        if type(value) is ExternalTensor:
             source = tensor_of(value.owner, arguments)
             return source if isinstance(source, Tensor) else wrap(source, self.device)
         if type(value) is Ref:

@@ -1,4 +1,4 @@
-"""The arguments of a call to a jitted function."""
+"""The arguments of a jitted call: their signature, which is the cache's key, and their device."""
 
 import copy
 import functools
@@ -42,7 +42,7 @@ def _as_argument(array: HostArray) -> HostArray:
 
 class Arguments:
     """`tensors` lists the tensors and arrays, and `others` the objects that only their identity
-    describes. `signature` is all that must be the same for a recording to fit.
+    describes. `signature` is all that must be the same for a cache entry to match.
     """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -50,7 +50,7 @@ class Arguments:
         self.tensors: list[Any] = []
         self.others: list[Any] = []
         self.containers: dict[int, Any] = {}
-        self._first: dict[Any, int] = {}  # where each tensor, and each array, first stands
+        self._first: dict[Any, int] = {}  # where each tensor, and each array, first appears
         by_position = tuple(map(self._describe, args))
         self.signature: Signature = by_position, self._describe(kwargs) if kwargs else None
 
@@ -108,9 +108,9 @@ class Arguments:
         proxies = {x: ArrayProxy(x.to(device)) for x in arrays}
         args, kwargs = _with_proxies((self.args, self.kwargs), map(proxies.get, arrays))
         moved = [proxy.tensor for proxy in proxies.values()]
-        before = Arguments(args, kwargs).watch() if self.containers else None
+        before = Arguments(args, kwargs).guard_containers() if self.containers else None
         result = function(*args, **kwargs)
-        if before and before.have_changed():
+        if before and before.containers_changed():
             raise RuntimeError(
                 "jit: the function changed a list or dict of arrays that it was passed, of which "
                 "it had a copy; return the new value, or pass tensors"
@@ -122,13 +122,13 @@ class Arguments:
             )
         return unwrapped(result)
 
-    def have_changed(self) -> bool:
+    def containers_changed(self) -> bool:
         """Whether the call has changed a list or a dict among them."""
-        return not native.unchanged(self._contents)
+        return not native.check_guards(self._contents)
 
-    def watch(self) -> "Arguments":
-        """Note what the lists and dicts hold, for `have_changed`."""
-        self._contents = tuple(native.snapshot(x, None) for x in self.containers.values())
+    def guard_containers(self) -> "Arguments":
+        """Remember what the lists and dicts hold, for `containers_changed`."""
+        self._contents = tuple(native.make_guard(x, None) for x in self.containers.values())
         return self
 
 
@@ -154,7 +154,7 @@ MAX_VALUES, MAX_ITEMS = 2000, 16  # to look at, in all and in one container
 _EMPTY = CellType()
 
 
-def _neighbours(value: Any) -> Iterable[Any]:
+def _referents(value: Any) -> Iterable[Any]:
     if isinstance(value, FunctionType):
         names = value.__code__.co_names
         cells = [cell.cell_contents for cell in value.__closure__ or () if cell != _EMPTY]
@@ -168,13 +168,13 @@ def _neighbours(value: Any) -> Iterable[Any]:
     return () if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {}).values()
 
 
-def device_near(roots: list[Any]) -> Device | None:
-    """That of the nearest tensor. A wrong guess is no wrong result: mixing devices is an error."""
+def infer_device(roots: list[Any]) -> Device | None:
+    """The device of the nearest reachable tensor. A wrong guess is safe: mixing devices raises."""
     queue = deque(roots)
     for _ in range(MAX_VALUES):
         if not queue:
             break
         if isinstance(value := queue.popleft(), Tensor):
             return value.device
-        queue.extend(_neighbours(value))
+        queue.extend(_referents(value))
     return None

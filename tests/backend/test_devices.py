@@ -28,8 +28,8 @@ def test_the_host_gets_copies_only():
     array = np.zeros(2)
     x = ndl.from_numpy(array, FAR)
     array[0] = 1
-    for twin in x, copy.deepcopy(x), pickle.loads(pickle.dumps(x)):
-        assert twin.device is ndl.device(FAR) and np.asarray(twin).tolist() == [0, 0]
+    for wrapped in x, copy.deepcopy(x), pickle.loads(pickle.dumps(x)):
+        assert wrapped.device is ndl.device(FAR) and np.asarray(wrapped).tolist() == [0, 0]
     assert f"device={FAR}" in repr(x)
     with pytest.raises(ValueError, match="only get a copy"):
         np.asarray(x, copy=False)

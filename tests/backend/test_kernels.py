@@ -7,7 +7,7 @@ import pytest
 
 import needle as ndl
 from needle.backend import reference
-from needle.backend.steps import Buffer, Call, Descent, Product, ref_to
+from needle.backend.steps import Buffer, Call, Product, SgdUpdate, ref_to
 from needle.backend_cpu import native
 from tests.helpers import close, identical
 
@@ -215,7 +215,7 @@ def test_matmul_in_every_method(dtype, threads):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("rate_dtype", FLOATS)
 def test_a_descent_has_the_bits_of_a_product_and_a_map(dtype, rate_dtype, threads):
-    rng, rate, methods = np.random.default_rng(0), np.array(0.1, rate_dtype), set()
+    rng, lr, methods = np.random.default_rng(0), np.array(0.1, rate_dtype), set()
     threads(3)
     shapes = (
         (130, 50, 200),
@@ -233,12 +233,12 @@ def test_a_descent_has_the_bits_of_a_product_and_a_map(dtype, rate_dtype, thread
         )
         out, expected = np.empty((m, n), dtype), np.empty_like(w)
         native.matmul(out, a, b)
-        native.map("descend", expected, w, out, rate)
+        native.map("descend", expected, w, out, lr)
         methods.add(native.matmul_method(out, a, b)[0])
 
-        arrays = out, a, b, w, rate
+        arrays = out, a, b, w, lr
         refs = [ref_to(array, buffer) for buffer, array in enumerate(arrays)]
-        step = Product(*refs[:3], stored=False, descent=Descent(*refs[3:]))
+        step = Product(*refs[:3], stored=False, sgd_update=SgdUpdate(*refs[3:]))
         assert native.plan([Buffer(ref, written=True) for ref in refs], [step])(arrays, None)
         identical(w, expected)
     assert methods == {"by_columns", "by_rows", "by_terms", "by_scalars"}
@@ -277,8 +277,8 @@ def test_softmax_loss_and_random(dtype, threads):
         results = [
             [np.empty(s, dtype) for s in (rows, logits.shape, logits.shape)] for _ in range(2)
         ]
-        for kernels, (losses, slopes, noise) in zip((native, reference), results, strict=True):
-            kernels.softmax_loss(losses, slopes, logits, labels)
+        for kernels, (losses, grads, noise) in zip((native, reference), results, strict=True):
+            kernels.softmax_loss(losses, grads, logits, labels)
             kernels.random(noise, np.array(-(2**40) + rows))
         close(results[0][0], results[1][0], 8 * np.finfo(dtype).eps)
         close(results[0][1], results[1][1], 8 * np.finfo(dtype).eps)

@@ -78,8 +78,8 @@ def test_moments_skip_the_subnormals_and_the_callers_arithmetic_does_not():
     optimizer = ndl.optim.Adam([w])
 
     @ndl.jit
-    def step(slope):
-        (w * slope).backward()
+    def step(grad):
+        (w * grad).backward()
         optimizer.step()
 
     for i in range(900):
@@ -102,8 +102,8 @@ def test_logsumexp_of_infinities_and_of_nothing():
 
 def derivatives(function, x):
     """The value, the gradient of its sum, and the gradient of that gradient's squares."""
-    slope = ndl.grad(lambda x: function(x).sum())
-    return function(x), slope(x), ndl.grad(lambda x: (slope(x) ** 2).sum())(x)
+    grad = ndl.grad(lambda x: function(x).sum())
+    return function(x), grad(x), ndl.grad(lambda x: (grad(x) ** 2).sum())(x)
 
 
 @pytest.fixture(params=["eager", "jit"])
@@ -134,8 +134,8 @@ def test_a_padding_row_can_be_normalized(differentiate):
     def standardised(x):
         return (x - x.mean(1, True)) / (x.std(1, keepdim=True) + 0.5) * [1, 2, 3]
 
-    _, slope, curvature = differentiate(standardised, [[0, 0, 0], [1, 2, 4]])
-    close(slope[0], [-2, 0, 2])
+    _, grad, curvature = differentiate(standardised, [[0, 0, 0], [1, 2, 4]])
+    close(grad[0], [-2, 0, 2])
     assert np.isfinite(as_numpy(curvature)).all()
 
 
@@ -144,9 +144,9 @@ def test_a_padding_row_can_be_normalized(differentiate):
     [*((x, "float32") for x in (1e20, 2e38, 1e-30)), (1e300, "float64"), (1e-300, "float64")],
 )
 def test_std_is_right_where_the_variance_is_out_of_range(size, dtype, differentiate):
-    value, slope, _ = differentiate(lambda x: x.std(1), [[size, -size], [1, -1]], dtype)
+    value, grad, _ = differentiate(lambda x: x.std(1), [[size, -size], [1, -1]], dtype)
     close(as_numpy(value) / [size, 1], [2**0.5] * 2)
-    close(slope, [[0.5**0.5, -(0.5**0.5)]] * 2)
+    close(grad, [[0.5**0.5, -(0.5**0.5)]] * 2)
 
 
 def test_var_overflows_only_if_its_result_does():
@@ -161,18 +161,18 @@ def test_spreads_of_integers_of_one_value_and_of_none():
 
 
 def test_a_fully_masked_row_sends_no_gradient_through_logsumexp(differentiate):
-    value, slope, curvature = differentiate(lambda x: x.logsumexp(1), [[-np.inf] * 2, [0, 0]])
+    value, grad, curvature = differentiate(lambda x: x.logsumexp(1), [[-np.inf] * 2, [0, 0]])
     close(value, [-np.inf, np.log(2)])
-    close(slope, [[0, 0], [0.5, 0.5]])
+    close(grad, [[0, 0], [0.5, 0.5]])
     close(curvature, np.zeros((2, 2)))
 
 
 def test_an_infinite_logit_costs_nothing_if_it_is_right(differentiate):
     loss, targets = nn.BCEWithLogitsLoss(reduction="none"), ndl.tensor([0.0, 1, 1, 0, 0])
     logits = [-np.inf, np.inf, -np.inf, np.inf, np.nan]
-    value, slope, curvature = differentiate(lambda z: loss(z, targets), logits)
+    value, grad, curvature = differentiate(lambda z: loss(z, targets), logits)
     close(value, [0, 0, np.inf, np.inf, np.nan])
-    close(slope, [0, 0, -1, 1, np.nan])
+    close(grad, [0, 0, -1, 1, np.nan])
     close(curvature, [0, 0, 0, 0, np.nan])
 
 
@@ -190,8 +190,8 @@ def test_a_limit_of_nan_gives_nan(side):
 
 
 def test_padding_never_takes_a_pools_gradient(differentiate):
-    _, slope, _ = differentiate(lambda x: ndl.max_pool2d(x, 2, 2, 1), [[[[-np.inf]]]])
-    close(slope, [[[[1]]]])
+    _, grad, _ = differentiate(lambda x: ndl.max_pool2d(x, 2, 2, 1), [[[[-np.inf]]]])
+    close(grad, [[[[1]]]])
 
 
 @pytest.mark.parametrize("settings", [(3, 1, 1), (5, 2, 2), ((3, 4), 1, (0, 2)), (3, 1, 1, 2)])
@@ -203,17 +203,17 @@ def test_masked_pixels_are_pooled_as_in_pytorch(settings, torch):
     close(ours.grad, theirs.grad)
 
 
-def adam_path(rule, dtype, eps, slopes):
+def adam_path(rule, dtype, eps, grads):
     w = leaf([0], dtype=dtype)
     optimizer = rule([w], lr=0.1, eps=eps, weight_decay=0)
 
     @ndl.jit
-    def step(slope):
-        (w * slope).backward()
+    def step(grad):
+        (w * grad).backward()
         optimizer.step()
         return w.detach().clone()
 
-    return [step(np.array([slope], dtype)).item() for slope in slopes]
+    return [step(np.array([grad], dtype)).item() for grad in grads]
 
 
 @pytest.mark.parametrize("rule", [ndl.optim.Adam, ndl.optim.AdamW])
@@ -222,10 +222,10 @@ def adam_path(rule, dtype, eps, slopes):
     [("float32", 1e-30, 1e-18), ("float32", 0, 1e-18), ("float64", 1e-200, 1e-153)],
 )
 def test_adam_with_a_tiny_eps_ignores_the_gradients_scale(rule, dtype, eps, size):
-    slopes = np.array([1.0, 0, 0, -2, 0, 1])
-    path = adam_path(rule, dtype, eps, slopes * size)
+    grads = np.array([1.0, 0, 0, -2, 0, 1])
+    path = adam_path(rule, dtype, eps, grads * size)
     close(path[0], -0.1)
-    close(path, adam_path(rule, dtype, 1e-8, slopes))
+    close(path, adam_path(rule, dtype, 1e-8, grads))
 
 
 def test_adam_does_not_leap_when_a_square_underflows():

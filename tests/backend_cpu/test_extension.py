@@ -11,7 +11,17 @@ import numpy as np
 import pytest
 
 from needle.backend import reference
-from needle.backend.steps import Buffer, Call, Callback, Chain, Descent, Product, Ref, Tile, ref_to
+from needle.backend.steps import (
+    Buffer,
+    Call,
+    Callback,
+    FusedElementwise,
+    Product,
+    Ref,
+    SgdUpdate,
+    Tile,
+    ref_to,
+)
 from needle.backend_cpu import native
 
 ERRORS = (TypeError, ValueError, IndexError, RuntimeError, MemoryError, OverflowError)
@@ -137,14 +147,14 @@ def map_(*args):
 def test_programs_with_corrupted_descriptions():
     shapes = (30, 20), (20, 70), (30, 70), (30, 70), (30, 1)
     arrays = (*(np.zeros(shape, F) for shape in shapes), np.array(0.5))
-    (a, b, c, weights, sums, rate), buffers = described(*arrays)
+    (a, b, c, weights, sums, lr), buffers = described(*arrays)
     first, second = Tile(0, c.shape, F), Tile(1, c.shape, F)
     description = [
         [Buffer(a, written=False), Buffer(b, written=False), *buffers[2:]],
         [
-            Product(c, a, b, stored=False, descent=Descent(weights, rate)),
+            Product(c, a, b, stored=False, sgd_update=SgdUpdate(weights, lr)),
             Product(c, a, b, (map_("exp", second, first), map_("add", c, second, 1)), stored=False),
-            Chain((map_("negate", first, c), map_("copy", c, first))),
+            FusedElementwise((map_("negate", first, c), map_("copy", c, first))),
             Callback(np.copyto, (weights,), (c,)),
             Call("reduce", ("sum", sums, weights)),
         ],
@@ -178,7 +188,7 @@ def test_a_program_refuses_junk_and_untyped_records():
 def test_a_program_declines_other_layouts_and_overlaps():
     x, y = np.ones(4, F), np.zeros(4, F)
     (source, target), buffers = described(x, y)
-    program = native.plan(buffers, [Chain((map_("negate", target, source),))])
+    program = native.plan(buffers, [FusedElementwise((map_("negate", target, source),))])
     for other in x, y[:3], y[::-1], y.astype("d"):
         assert program((x, other), None) is False
     assert (x == 1).all() and not y.any()
@@ -190,10 +200,10 @@ def test_an_overlap_is_found_however_the_arrays_lay_before():
     parts = [memory[i : i + 4] for i in range(9)]
     (a, b, out), buffers = described(*parts[::4])
     buffers[:2] = Buffer(a, written=False), Buffer(b, written=False)
-    program = native.plan(buffers, [Chain((map_("add", out, a, b),))])
+    program = native.plan(buffers, [FusedElementwise((map_("add", out, a, b),))])
     for i, j, k in itertools.product(range(9), repeat=3):
-        are_apart = min(abs(i - k), abs(j - k)) >= 4
-        assert program((parts[i], parts[j], parts[k]), None) is are_apart
+        are_disjoint = min(abs(i - k), abs(j - k)) >= 4
+        assert program((parts[i], parts[j], parts[k]), None) is are_disjoint
 
 
 @pytest.mark.parametrize("writes_first", [False, True])
@@ -203,7 +213,7 @@ def test_an_interrupt_stops_a_program_only_before_it_writes_to_outside_memory(wr
     # interrupt_main only marks the signal as pending. It is written in C, so no Python code runs
     # during the replay, and nothing but the replay's own check can notice the signal.
     ctrl_c = Callback(_thread.interrupt_main, (signal_number,), ())
-    bump = Chain((map_("add", counter, counter, 1),))
+    bump = FusedElementwise((map_("add", counter, counter, 1),))
     steps = [*[bump] * writes_first, *[Product(out, w, w)] * 200, bump]
     program = native.plan(buffers, [ctrl_c, *steps])
 

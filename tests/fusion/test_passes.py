@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from needle.backend.steps import Call, Callback, Chain, Descent, Product, Ref, Tile
+from needle.backend.steps import Call, Callback, FusedElementwise, Product, Ref, SgdUpdate, Tile
 from needle.fusion import fuse, loops, memory_planning, simplify
 
 
@@ -27,7 +27,7 @@ def names(groups):
     return [fuse.as_step(group).name for group in groups]
 
 
-def test_dead_work_goes_but_checks_and_visible_writes_stay():
+def test_dead_code_is_eliminated_but_checks_and_visible_writes_stay():
     calls = [
         map_("exp", 1, 0),
         map_("log", 2, 1),
@@ -35,7 +35,7 @@ def test_dead_work_goes_but_checks_and_visible_writes_stay():
         map_("cos", 4, 3),
         Call("gather", (ref(5), ref(0))),
     ]
-    assert simplify.drop_dead_work(calls, private={1, 2, 3, 5}) == calls[2:]
+    assert simplify.eliminate_dead_code(calls, private={1, 2, 3, 5}) == calls[2:]
 
 
 def test_a_product_waits_for_its_update():
@@ -70,34 +70,34 @@ def test_only_what_one_group_uses_stays_in_tiles():
 
 def test_each_group_becomes_its_kind_of_step():
     exp, total = map_("exp", 1, 0), Call("reduce", ("sum", ref(1), ref(0)))
-    assert fuse.as_step([exp]) == Chain((exp,))
+    assert fuse.as_step([exp]) == FusedElementwise((exp,))
     assert fuse.as_step([total]) is total
     assert fuse.as_step([matmul(2, 0, 1)]) == Product(ref(2), ref(0), ref(1))
     callback = fuse.as_step([Call("call", (print, 1, ref(1), ref(0)))])
     assert callback == Callback(print, (ref(1),), (ref(0),)) and callback.name == "call"
 
 
-def test_a_product_is_stored_unless_its_maps_read_it_from_a_tile():
+def test_a_product_is_stored_unless_its_epilogue_reads_it_from_a_tile():
     assert fuse.as_step([matmul(2, 0, 1), map_("exp", tile(1), 2), map_("sin", 3, tile(1))]).stored
     assert not fuse.as_step([matmul(2, 0, 1), map_("exp", 3, tile(0))]).stored
 
 
-def test_only_a_plain_update_in_place_becomes_a_descent():
-    rate = Ref(4, 0, (), (), np.dtype("d"))
-    update, doubles = map_("descend", 3, 3, tile(0), rate), ref(3)._replace(dtype=np.dtype("d"))
+def test_only_a_plain_update_in_place_becomes_an_sgd_update():
+    lr = Ref(4, 0, (), (), np.dtype("d"))
+    update, doubles = map_("descend", 3, 3, tile(0), lr), ref(3)._replace(dtype=np.dtype("d"))
     step = fuse.as_step([matmul(2, 0, 1), update])
-    assert step == Product(ref(2), ref(0), ref(1), stored=False, descent=Descent(ref(3), rate))
+    assert step == Product(ref(2), ref(0), ref(1), stored=False, sgd_update=SgdUpdate(ref(3), lr))
     assert step.name == "matmul+descend"
     for maps in (
-        [map_("descend", 5, 3, tile(0), rate)],
-        [map_("descend", 3, 3, 2, rate)],
+        [map_("descend", 5, 3, tile(0), lr)],
+        [map_("descend", 3, 3, 2, lr)],
         [map_("descend", 3, 3, tile(0), 4)],
         [map_("descend", 3, 3, tile(0), 0.5)],
-        [map_("descend", doubles, doubles, tile(0), rate)],
+        [map_("descend", doubles, doubles, tile(0), lr)],
         [update, map_("exp", 5, tile(0))],
     ):
         step = fuse.as_step([matmul(2, 0, 1), *maps])
-        assert step.descent is None and step.maps == tuple(maps)
+        assert step.sgd_update is None and step.epilogue == tuple(maps)
 
 
 def test_buffers_share_room_only_when_their_lives_do_not_overlap():
@@ -124,7 +124,9 @@ def test_gaps_join_and_live_buffers_never_meet():
 
 def test_costly_work_is_done_once_and_cheap_work_again():
     calls = [map_("add", 1, 0, 1.0), map_("exp", 2, 1), map_("add", 3, 0, 1.0), map_("exp", 4, 3)]
-    kept = simplify.drop_repeated_work([*calls, map_("sin", 5, 4)], private={1, 2, 3, 4})
+    kept = simplify.eliminate_common_subexpressions(
+        [*calls, map_("sin", 5, 4)], private={1, 2, 3, 4}
+    )
     assert kept == [*calls[:3], map_("sin", 5, 2)]
 
 
@@ -134,22 +136,22 @@ def test_costly_work_is_done_once_and_cheap_work_again():
 )
 def test_work_is_done_again_if_its_input_or_a_result_may_have_changed(between):
     calls = [map_("exp", 1, 0), between, map_("exp", 2, 0)]
-    assert simplify.drop_repeated_work(calls, private={1, 2}) == calls
+    assert simplify.eliminate_common_subexpressions(calls, private={1, 2}) == calls
 
 
 def test_zeros_of_two_signs_are_two_numbers():
     calls = [map_("power", 1, 0.0, 0), map_("power", 2, -0.0, 0)]
-    assert simplify.drop_repeated_work(calls, private={1, 2}) == calls
+    assert simplify.eliminate_common_subexpressions(calls, private={1, 2}) == calls
 
 
-def test_chains_join_from_two_sides_and_across_a_reshape():
+def test_maps_fuse_from_two_sides_and_across_a_reshape():
     calls = [map_("exp", 2, 0), matmul(3, 0, 1), map_("add", 4, 2, 3)]
     assert names(fuse.fuse(calls)) == ["matmul+exp+add"]
     flat = [Ref(buffer, 0, (16,), (4,), np.dtype("f")) for buffer in (4, 3)]
     assert fuse.fuse([calls[1], map_("exp", *flat)]) == [[calls[1], map_("exp", 4, 3)]]
 
 
-def test_a_long_chain_takes_few_tiles():
+def test_many_fused_maps_take_few_tiles():
     (group,) = fuse.keep_in_tiles([[map_("exp", i + 1, i) for i in range(20)]], set(range(1, 20)))
     assert {x for call in group for x in call.args if isinstance(x, Tile)} == {tile(1)}
 
@@ -158,12 +160,12 @@ def test_only_steps_that_keep_to_their_rows_share_a_loop():
     def large(buffer, shape=(256, 256), strides=(1024, 4)):
         return Ref(buffer, 0, shape, strides, np.dtype("f"))
 
-    def turns(*calls):
-        return [stage.turns for stage in loops.find_loops([[call] for call in calls])]
+    def iterations(*calls):
+        return [stage.iterations for stage in loops.find_loops([[call] for call in calls])]
 
     exp, totals = map_("exp", large(1), large(0)), large(2, (256, 1), (4, 0))
     divide = map_("divide", large(3), large(1), totals)
-    assert turns(exp, Call("reduce", ("sum", totals, large(1))), divide) == [8]
-    assert turns(exp, Call("reduce", ("sum", large(2, (1, 256), (0, 4)), large(1)))) == [1, 1]
-    assert turns(exp, map_("sin", large(3), large(1, strides=(4, 1024)))) == [1, 1]
-    assert turns(exp, map_("add", large(3), large(1), large(1, (256,), (4,)))) == [1, 1]
+    assert iterations(exp, Call("reduce", ("sum", totals, large(1))), divide) == [8]
+    assert iterations(exp, Call("reduce", ("sum", large(2, (1, 256), (0, 4)), large(1)))) == [1, 1]
+    assert iterations(exp, map_("sin", large(3), large(1, strides=(4, 1024)))) == [1, 1]
+    assert iterations(exp, map_("add", large(3), large(1), large(1, (256,), (4,)))) == [1, 1]

@@ -163,7 +163,7 @@ def test_views_that_are_called_apart_share_no_byte():
         shape, strides = tuple(rng.integers(1, 5, 2)), tuple(4 * rng.integers(-3, 12, 2))
         offsets = 4 * rng.integers(100, 120, 2)
         views = [np.ndarray(shape, "f", memory, x, strides) for x in offsets]
-        apart = ir.are_apart(*(Ref(0, x, shape, strides, memory.dtype) for x in offsets))
+        apart = ir.are_disjoint(*(Ref(0, x, shape, strides, memory.dtype) for x in offsets))
         assert not (apart and np.shares_memory(*views))
         verdicts.add((apart, np.may_share_memory(*views)))
     assert (True, True) in verdicts  # interleaved, as blocks of columns are
@@ -210,11 +210,11 @@ def test_batch_norm_in_eval_replays_under_no_grad(replaying):
 
 
 class Blend(Composite):
-    def __init__(self, share):
-        self.share = share
+    def __init__(self, partition):
+        self.partition = partition
 
     def formula(self, a, b):
-        return a + b.tanh() * self.share
+        return a + b.tanh() * self.partition
 
 
 del Blend.__call__  # so that it is planned, as needle's own are
@@ -223,7 +223,7 @@ del Blend.__call__  # so that it is planned, as needle's own are
 def test_a_plan_serves_only_its_own_settings_layouts_and_inputs(backend, planning):
     planning(0)
     x, y = ndl.randn(3, 3), ndl.randn(3, 3)
-    for share, a, b in (
+    for partition, a, b in (
         (1, x, x),
         (1, x, y),
         (2, x, y),
@@ -231,7 +231,7 @@ def test_a_plan_serves_only_its_own_settings_layouts_and_inputs(backend, plannin
         (2, x, y.double()),
         (2, x, y[0]),
     ):
-        identical(Blend(share)(a, b), a + b.tanh() * share)
+        identical(Blend(partition)(a, b), a + b.tanh() * partition)
 
 
 def test_a_plan_gives_the_gradients_that_are_wanted_in_their_own_memory(backend, planning):
@@ -242,8 +242,8 @@ def test_a_plan_gives_the_gradients_that_are_wanted_in_their_own_memory(backend,
         for _ in range(2):
             Blend(3)(a, b).backward(seed)
         close(seed, np.ones(2))
-        for x, slope, want in zip((a, b), (2, 6), wanted, strict=True):
-            assert x.grad.tolist() == [slope, slope] if want else x.grad is None
+        for x, grad, want in zip((a, b), (2, 6), wanted, strict=True):
+            assert x.grad.tolist() == [grad, grad] if want else x.grad is None
 
 
 def test_a_users_composite_trains_the_layer_that_it_calls(backend, planning):

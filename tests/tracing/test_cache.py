@@ -116,7 +116,7 @@ def test_shapes_that_seldom_recur_cost_few_recordings(lengths):
     with pytest.warns(UserWarning, match="shapes of its argument `x` keep changing; pad"):
         for n in lengths:
             f(ndl.ones(n))
-    assert f.counts["recorded"] + f.counts["audited"] < 2 * jitted.FIRST_CREDIT
+    assert f.counts["recorded"] + f.counts["audited"] < 2 * jitted.INITIAL_BUDGET
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,7 @@ def test_ctrl_c_in_a_replay_moves_all_the_weights_or_none(size, writes_first, ct
 
 
 @pytest.mark.filterwarnings("error")
-def test_calls_on_the_numpy_backend_use_no_credit():
+def test_calls_on_the_numpy_backend_use_no_budget():
     f = ndl.jit(lambda x: x * 2)
     for _ in range(100):
         f(ndl.ones(1, device="cpu_numpy"))

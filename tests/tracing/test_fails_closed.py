@@ -17,6 +17,7 @@ import pytest
 
 import needle as ndl
 from needle import nn
+from needle.tracing.guards import bytecode
 
 pytestmark = pytest.mark.usefixtures("native")
 

@@ -549,8 +549,8 @@ def test_a_trainer_with_data_and_a_log_replays_and_guards_only_what_it_reads(cha
 
     (expected, _), (losses, step) = train(lambda f: f), train(ndl.jit)
     assert losses == expected and step.counts["replayed"] >= 11
-    for variants in step._variants.values():
-        assert all(sum(map(len, variant.snapshots)) < 1000 for variant in variants)
+    for entries in step._cache.values():
+        assert all(sum(map(len, entry.guards)) < 1000 for entry in entries)
 
 
 def test_freezing_and_thawing_cost_no_eager_call():
@@ -594,8 +594,8 @@ def test_ever_changing_shapes_stop_being_recorded():
     with pytest.warns(UserWarning, match="keep changing"):
         for n in range(1, 2000):
             assert f(ndl.ones(n)).shape == (n,)
-    assert f.counts["recorded"] <= jitted.FIRST_CREDIT + 5
-    for _ in range(2 * jitted.MAX_REST):
+    assert f.counts["recorded"] <= jitted.INITIAL_BUDGET + 5
+    for _ in range(2 * jitted.MAX_BACKOFF):
         f(ndl.ones(3))
     assert f.counts["replayed"] > 0
 

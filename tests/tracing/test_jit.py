@@ -376,7 +376,7 @@ def test_which_tensors_a_batch_is_made_of_is_noticed():
         assert f(*args).tolist() == [expected] * 2
 
 
-def test_a_recording_with_one_array_in_two_places_is_no_short_cut():
+def test_a_recording_with_one_array_in_two_places_takes_no_fast_path():
     w, a = ndl.ones(2), ndl.full(2, 2.0)
     f = ndl.jit(lambda x, y: x - y + w)
     for first, second in (a, a.detach()), (w.detach(), a):
@@ -457,13 +457,13 @@ def test_methods_and_nested_functions():
 
 
 def test_the_cache_is_bounded_and_holds_no_arguments(monkeypatch):
-    monkeypatch.setattr(jitted, "FIRST_CREDIT", 1000)
+    monkeypatch.setattr(jitted, "INITIAL_BUDGET", 1000)
     monkeypatch.setattr(jitted, "MAX_MISSES", 1000)
     f = ndl.jit(lambda x, k: x * k)
     for k in range(jitted.MAX_RECORDINGS + 10):
         array = np.ones(3)
         settle(f, array, k)
-    assert sum(map(len, f._variants.values())) == jitted.MAX_RECORDINGS
+    assert sum(map(len, f._cache.values())) == jitted.MAX_RECORDINGS
     reference = weakref.ref(array)
     del array
     gc.collect()

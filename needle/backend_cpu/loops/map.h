@@ -65,7 +65,7 @@ NEEDLE_INLINE V one_if(Bits<V> condition) {
   return condition ? splat<V>(1) : V{};
 }
 
-// A moment that decays for ever would stick among the subnormals, which some CPUs find slow.
+// A moment that decays forever would stick among the subnormals, which some CPUs find slow.
 template <class V>
 NEEDLE_INLINE V flushed(V x) {
   return abs(x) < Limits<V>::min() ? V{} : x;
@@ -112,7 +112,7 @@ constexpr MapOp kMapOps[] = {
     op<2, floats, 2>("sigmoid_backward", [](auto x, auto y) { return x * (y * (1 - y)); }),
     op<3, numbers>("match", []<class V>(V x, V a, V b) { return a == b ? x : V{}; }),
     op<3, numbers>("where", [](auto condition, auto a, auto b) { return condition != 0 ? a : b; }),
-    op<3, floats, 2>("descend", [](auto x, auto slope, auto rate) { return fma(-rate, slope, x); }),
+    op<3, floats, 2>("descend", [](auto x, auto grad, auto lr) { return fma(-lr, grad, x); }),
     op<4, floats, 2>("moving_average",
                      [](auto moment, auto x, auto keep, auto take) {
                        return flushed(fma(keep, moment, take * x));
@@ -121,8 +121,8 @@ constexpr MapOp kMapOps[] = {
                      [](auto moment, auto x, auto keep, auto take) {
                        return flushed(fma(keep, moment, take * x * x));
                      }),
-    op<5, floats, 2>("adam", [](auto x, auto mean, auto square, auto rate,
-                                auto eps) { return fma(-rate, mean / (sqrt(square) + eps), x); }),
+    op<5, floats, 2>("adam", [](auto x, auto mean, auto square, auto lr,
+                                auto eps) { return fma(-lr, mean / (sqrt(square) + eps), x); }),
     {},
 };
 

@@ -95,7 +95,7 @@ void multiply(const PanelProduct& p) {
     const Index left = p.rows - row;
     // Two middling tiles are faster than a full one and a sliver.
     const Index rows = left <= most ? left : left < 2 * most ? (left + 1) / 2 : most;
-    for (const Block& block : p.wanted)
+    for (const Block& block : p.prefetched)
       for (Index at = vectors * kVectorBytes - 1; at >= 0; at -= 64) {
         const char* line = block.data + row * block.row + at;
         for (Index r = 0; r < rows; ++r, line += block.row) __builtin_prefetch(line);

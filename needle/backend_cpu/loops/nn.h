@@ -10,7 +10,7 @@ namespace {
 
 // Rows are transposed, a vector's worth at a time, so that each has a lane to itself.
 template <class T>
-void softmax_loss(Index rows, Index classes, Block losses, Block slopes, Block logits,
+void softmax_loss(Index rows, Index classes, Block losses, Block grads, Block logits,
                   const Index* labels, char* scratch) {
   using V = Vec<T>;
   constexpr Index lanes = kLanes<T>;
@@ -36,7 +36,7 @@ void softmax_loss(Index rows, Index classes, Block losses, Block slopes, Block l
 
     for (Index c = 0; c < classes; ++c)
       columns[c] = columns[c] / total - one_if<V>(label == Lane<Bits<V>>(c));
-    pack<T>(count, classes, {slopes.data + first * slopes.row, slopes.row, 0},
+    pack<T>(count, classes, {grads.data + first * grads.row, grads.row, 0},
             {scratch, kSize<T>, kVectorBytes});
   }
 }

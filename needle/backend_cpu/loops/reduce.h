@@ -153,7 +153,7 @@ NEEDLE_INLINE Vec<T> load_as(const char* from, Index stride, Index n, T fill = 0
   return v;
 }
 
-// A whole vector of neighbours.
+// A whole vector of neighbors.
 template <class T, class Stored>
 NEEDLE_INLINE Vec<T> load_as(const char* from) {
   if constexpr (std::is_same_v<T, Stored>) return load<Vec<T>>(from);
@@ -164,7 +164,7 @@ NEEDLE_INLINE Vec<T> load_as(const char* from) {
 
 constexpr Index kPrefetchBytes = 8192;
 
-// Neighbouring results share a vector: lane i reduces column i. The last vector has `tail` lanes.
+// Neighboring results share a vector: lane i reduces column i. The last vector has `tail` lanes.
 template <class T, class Stored, class Accumulator, int Vectors>
 NEEDLE_INLINE void reduce_down(typename Accumulator::Result* results, const char* from, Index tail,
                                const Axes& reduced) {

@@ -146,8 +146,9 @@ py::object new_array_like(std::span<PyObject* const> operands) {
   const py::handle dtype = reinterpret_cast<PyObject*>(PyArray_DESCR(model));
   if (PyArray_NDIM(model) < kImageAxes || PyArray_IS_C_CONTIGUOUS(model))
     return allocate_array(PyArray_NDIM(model), PyArray_DIMS(model), dtype);
-  const bool leads = reinterpret_cast<PyObject*>(model) == operands[0];
-  return leads && is_channels_last(model) ? allocate_channels_last(model, dtype) : py::object();
+  const bool speed_offsets = reinterpret_cast<PyObject*>(model) == operands[0];
+  return speed_offsets && is_channels_last(model) ? allocate_channels_last(model, dtype)
+                                                  : py::object();
 }
 
 }  // namespace needle

@@ -12,7 +12,7 @@ using ReadView = std::function<View(py::handle operand, bool written)>;
 
 // `arguments` are those of the kernel of that name in backend/protocol.py.
 Map read_map(Arguments arguments, const ReadView& read);
-// Any kernel but map and matmul, which a program holds as a chain and a product.
+// Any kernel but map and matmul, which a program holds as FusedElementwise and Product.
 Step plan_call(std::string_view kernel, Arguments arguments, const ReadView& read,
                bool in_loop = false);
 

@@ -26,7 +26,8 @@ inline bool are_equal(PyObject* a, PyObject* b) {
          PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
-// A snapshot may hold a weak reference in an object's place. This is null once that object is gone.
+// A make_guard may hold a weak reference in an object's place. This is null once that object is
+// gone.
 [[gnu::always_inline]] inline PyObject* referent(PyObject* held) {
   if (!PyWeakref_CheckRefExact(held)) return held;
   PyObject* object = reinterpret_cast<PyWeakReference*>(held)->wr_object;
@@ -144,7 +145,7 @@ inline py::list members(PyObject* owner, PyObject* name) {
 // Only a new tag makes this compare the members. If they are the same, `held` takes that tag.
 inline bool members_hold(PyObject* owner, PyObject* name, Arguments values) {
   if (values.size() != 1 || !PyList_Check(values[0]) || !PyList_GET_SIZE(values[0]))
-    throw py::type_error("not a snapshot");
+    throw py::type_error("not a make_guard");
   PyObject* held = values[0];
   const unsigned long tag = reinterpret_cast<PyTypeObject*>(owner)->tp_version_tag;
   if (tag && tag == py::handle(PyList_GET_ITEM(held, 0)).cast<unsigned long>()) return true;
@@ -157,7 +158,7 @@ inline bool members_hold(PyObject* owner, PyObject* name, Arguments values) {
 }
 
 // Returns (owner, name, *values).
-inline py::tuple snapshot(const py::object& owner, const py::object& name) {
+inline py::tuple make_guard(const py::object& owner, const py::object& name) {
   if (names_members(owner.ptr(), name.ptr()))
     return py::make_tuple(owner, name, members(owner.ptr(), name.ptr()));
   py::list fields;
@@ -181,17 +182,17 @@ inline py::tuple snapshot(const py::object& owner, const py::object& name) {
 
 inline bool all_hold(py::handle snapshots) {
   if (!PyTuple_Check(snapshots.ptr())) throw py::type_error("not a tuple of snapshots");
-  for (PyObject* snapshot : items(snapshots)) {
-    if (!PyTuple_Check(snapshot) || PyTuple_GET_SIZE(snapshot) < 2)
-      throw py::type_error("not a snapshot");
-    const Arguments fields = items(snapshot);
+  for (PyObject* make_guard : items(snapshots)) {
+    if (!PyTuple_Check(make_guard) || PyTuple_GET_SIZE(make_guard) < 2)
+      throw py::type_error("not a make_guard");
+    const Arguments fields = items(make_guard);
     if (!holds(fields[0], fields[1], fields.subspan(2))) return false;
   }
   return true;
 }
 
-inline py::object unchanged(py::handle, Arguments arguments) {
-  if (arguments.size() != 1) throw py::type_error("unchanged: takes a tuple of snapshots");
+inline py::object check_guards(py::handle, Arguments arguments) {
+  if (arguments.size() != 1) throw py::type_error("check_guards: takes a tuple of snapshots");
   return py::bool_(all_hold(arguments[0]));
 }
 

@@ -3,10 +3,10 @@
 
 #include "../matmul.h"
 #include "../threads.h"
+#include "fast_path.h"
 #include "guard.h"
 #include "program.h"
 #include "signals.h"
-#include "fast_path.h"
 
 namespace needle {
 namespace {
@@ -26,13 +26,13 @@ py::object run_now(double work, const Run& run) {
 }
 
 py::object map(py::handle, Arguments arguments) {
-  Map chain[] = {read_map(arguments, read_array)};
-  const Tiling tiling = plan_tiles(chain);
-  return run_now(work_of(chain), [&](Bases bases) { run_chain(chain, tiling, bases); });
+  Map maps[] = {read_map(arguments, read_array)};
+  const Tiling tiling = plan_tiles(maps);
+  return run_now(work_of(maps), [&](Bases bases) { run_elementwise(maps, tiling, bases); });
 }
 
-// Device.apply, for the operands that need no rule of promotion or layout. For a small array those
-// rules, in Python, take longer than the arithmetic. All else goes to the Python, `general`.
+// The fast path of Device.apply, for operands that need no promotion or layout rule. In Python,
+// those rules take longer than a small array's arithmetic. Other operands go to `general`.
 py::object apply(py::handle general, Arguments arguments) {
   require(arguments.size() >= 2 && arguments.size() <= kMaxOperands,
           "apply: takes an op and inputs");
@@ -48,7 +48,7 @@ py::object apply(py::handle general, Arguments arguments) {
   return out;
 }
 
-py::object hasten_apply(const py::function& general) {
+py::object with_fast_path(const py::function& general) {
   static PyMethodDef definition = fastcall<apply>("apply");
   return checked(PyCFunction_New(&definition, general.ptr()));
 }
@@ -114,8 +114,8 @@ PyMethodDef fast_functions[] = {
     fastcall<call<kRandom>>(kRandom),
     fastcall<matmul_method>("matmul_method"),
     fastcall<address>("address"),
-    fastcall<unchanged>("unchanged"),
-    fastcall<admit>("admit"),
+    fastcall<check_guards>("check_guards"),
+    fastcall<check_preconditions>("check_preconditions"),
     {},
 };
 
@@ -125,9 +125,9 @@ PYBIND11_MODULE(_native, module) {
   import_numpy();
   if (PyModule_AddFunctions(module.ptr(), fast_functions) < 0) throw py::error_already_set();
 
-  module.def("hasten_apply", hasten_apply);
+  module.def("with_fast_path", with_fast_path);
   module.def("plan", plan);
-  module.def("snapshot", snapshot);
+  module.def("make_guard", make_guard);
 
   module.def("instruction_sets", instruction_sets);
   module.def("use_instruction_set", use_instruction_set);

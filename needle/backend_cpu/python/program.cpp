@@ -76,8 +76,8 @@ Extent::Extent(const View& view) {
 // Reads the records of backend/steps.py, and checks that each operand stays inside its buffer.
 class Program::Planner {
  public:
-  explicit Planner(std::vector<Buffer>& buffers, Index turns = 1)
-      : buffers_(buffers), turns_(turns) {}
+  explicit Planner(std::vector<Buffer>& buffers, Index iterations = 1)
+      : buffers_(buffers), iterations_(iterations) {}
 
   std::size_t position = 0;  // in the program, of the step that is being read
 
@@ -90,12 +90,12 @@ class Program::Planner {
   }
 
   std::variant<Step, Callback> step(py::handle record) const {
-    if (is(record, "Chain")) return plan_chain(maps(record));
+    if (is(record, "FusedElementwise")) return plan_elementwise(maps(record, "maps"));
     if (is(record, "Product")) return product(record);
     if (is(record, "Callback")) return callback(record);
     if (is(record, "Loop")) return loop(record);
     expect(record, "Call");
-    return plan_call(kernel(record), items(tuple_field(record, "args")), read_, turns_ > 1);
+    return plan_call(kernel(record), items(tuple_field(record, "args")), read_, iterations_ > 1);
   }
 
  private:
@@ -136,36 +136,37 @@ class Program::Planner {
     return read_stored(py::getattr(record, field), false, read_);
   }
 
-  std::vector<Map> maps(py::handle record) const {
-    const py::tuple calls = tuple_field(record, "maps");
+  std::vector<Map> maps(py::handle record, const char* field) const {
+    const py::tuple calls = tuple_field(record, field);
     std::vector<Map> result;
     result.reserve(calls.size());
     for (py::handle call : calls) {
       expect(call, "Call");
-      require(kernel(call) == "map", "program: only maps can be chained");
+      require(kernel(call) == "map", "program: only maps can be fused");
       result.push_back(read_map(items(tuple_field(call, "args")), read_));
     }
     return result;
   }
 
   Step product(py::handle record) const {
-    Matmul plan(output(record, "out"), input(record, "a"), input(record, "b"), turns_);
-    std::vector<Map> then = maps(record);
+    Matmul plan(output(record, "out"), input(record, "a"), input(record, "b"), iterations_);
+    std::vector<Map> epilogue = maps(record, "epilogue");
     const bool stored = record.attr("stored").cast<bool>();
-    if (const py::object descent = record.attr("descent"); descent.is_none()) {
-      plan.follow_with(std::move(then), stored);
+    if (const py::object sgd_update = record.attr("sgd_update"); sgd_update.is_none()) {
+      plan.set_epilogue(std::move(epilogue), stored);
     } else {
-      expect(descent, "Descent");
-      require(then.empty() && !stored, "program: a descent must be a product's only use");
-      plan.follow_with({output(descent, "weights"), input(descent, "rate")});
+      expect(sgd_update, "SgdUpdate");
+      require(epilogue.empty() && !stored, "program: an SGD update must be a product's only use");
+      plan.set_epilogue({output(sgd_update, "weights"), input(sgd_update, "lr")});
     }
     const double work = plan.work();
     return {std::move(plan), work};
   }
 
   Step loop(py::handle record) const {
-    const Index turns = record.attr("turns").cast<Index>();
-    require(turns_ == 1 && turns > 1, "program: a loop has several turns, and is in no other");
+    const Index iterations = record.attr("iterations").cast<Index>();
+    require(iterations_ == 1 && iterations > 1,
+            "program: a loop needs at least two iterations, and cannot be nested");
     std::vector<View> parts;
     std::vector<Buffer> inner;
     auto add_row = [&](Dtype dtype, Index length, bool written) {
@@ -176,22 +177,22 @@ class Program::Planner {
     for (py::handle buffer : tuple_field(record, "parts")) {
       const bool written = buffer.attr("written").cast<bool>();
       const View& rows = parts.emplace_back(read_stored(buffer.attr("layout"), written, read_));
-      require(rows.ndim == 2 && rows.shape[0] == turns &&
+      require(rows.ndim == 2 && rows.shape[0] == iterations &&
                   (rows.shape[1] == 1 || rows.strides[1] == size_of(rows.dtype)),
-              "program: a loop's part needs a contiguous row for each turn");
+              "program: a loop's part needs a contiguous row for each iteration");
       add_row(rows.dtype, rows.shape[1], written);
     }
     const Index local_bytes = record.attr("local_bytes").cast<Index>();
     require(local_bytes >= 0 && local_bytes < kMaxExtent, "program: an operand is too large");
     add_row(f64, local_bytes / 8, true);
 
-    const Planner planner(inner, turns);
+    const Planner planner(inner, iterations);
     std::vector<Step> steps;
     for (py::handle step : tuple_field(record, "steps")) {
       require(!is(step, "Callback"), "program: a loop cannot call Python");
       steps.push_back(std::get<Step>(planner.step(step)));
     }
-    return plan_loop(turns, std::move(parts), local_bytes, std::move(steps));
+    return plan_loop(iterations, std::move(parts), local_bytes, std::move(steps));
   }
 
   Callback callback(py::handle record) const {
@@ -206,7 +207,7 @@ class Program::Planner {
   }
 
   std::vector<Buffer>& buffers_;
-  const Index turns_;  // of the loop that the steps are in
+  const Index iterations_;  // of the loop that the steps are in
   const py::module_ records_ = py::module_::import("needle.backend.steps");
   const ReadView read_ = [this](py::handle record, bool written) {
     return operand(record, written);
@@ -257,8 +258,7 @@ bool Program::bind(Arguments arrays, std::intptr_t* bases) const {
   return true;
 }
 
-// An array that only the caller's tuple refers to is a new result, which an interrupt would
-// discard.
+// An array that only the caller's tuple refers to is a new result, which an interrupt discards.
 std::size_t Program::first_visible_write(Arguments arrays) const {
   std::size_t first = steps_.size();
   for (std::size_t i = 0; i < arrays.size(); ++i)

@@ -20,7 +20,7 @@ inline void check_signals() {
 template <class Run>
 void run_interruptibly(double work, const Run& run, Bases bases) {
   if (work < kWorkBetweenSignalChecks) return run(bases);
-  run_watched([&] { run(bases); }, check_signals);
+  run_cancellable([&] { run(bases); }, check_signals);
 }
 
 }  // namespace needle

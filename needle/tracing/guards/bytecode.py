@@ -1,6 +1,10 @@
-"""The versions of CPython, and the instructions of theirs, that jit is known to read correctly.
+"""Static analysis of bytecode: what each line of a function looks up.
 
-To add a version, check what its new and changed instructions look up, and run `scripts/pythons`.
+An access path is a name and the accesses that follow it, such as `self.table["k"].size`. Anything
+more complex is over-approximated: `f(x).size` gives `f`, `x`, and `.size` of an unknown object.
+
+To add a version of CPython, check what its new and changed instructions look up, list them below,
+and run `scripts/pythons`.
 """
 
 import dis
@@ -19,11 +23,11 @@ GLOBALS = {
     "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_GLOBAL", "DELETE_GLOBAL",
 }  # fmt: skip
 ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"}
-FILLERS = {"EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL", "NOT_TAKEN"}
+NO_OPS = {"EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL", "NOT_TAKEN"}
 CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION_EX"}
-_OTHER_LOOK_UPS = {"IMPORT_NAME", "IMPORT_FROM", "LOAD_SUPER_ATTR", "MATCH_CLASS"}
+_OTHER_LOOKUPS = {"IMPORT_NAME", "IMPORT_FROM", "LOAD_SUPER_ATTR", "MATCH_CLASS"}
 # These look up nothing but special methods, and use only constants and what is on the stack.
-_ON_THE_STACK = {
+_STACK_ONLY = {
     # Frames and variables
     "RESUME", "MAKE_CELL", "COPY_FREE_VARS", "LOAD_CLOSURE", "LOAD_LOCALS", "STORE_FAST",
     "STORE_DEREF", "STORE_NAME", "DELETE_FAST", "DELETE_DEREF", "DELETE_NAME", "POP_TOP", "COPY",
@@ -54,46 +58,46 @@ _ON_THE_STACK = {
     "RAISE_VARARGS", "RERAISE", "PUSH_EXC_INFO", "POP_EXCEPT", "CHECK_EXC_MATCH", "CHECK_EG_MATCH",
     "PREP_RERAISE_STAR", "BEFORE_WITH", "LOAD_SPECIAL", "WITH_EXCEPT_START",
 }  # fmt: skip
-KNOWN = LOCALS | GLOBALS | ATTRIBUTES | CALLS | _OTHER_LOOK_UPS | _ON_THE_STACK
+KNOWN = LOCALS | GLOBALS | ATTRIBUTES | CALLS | _OTHER_LOOKUPS | _STACK_ONLY
 
 
 def is_tested_python() -> bool:
     return sys.implementation.name == "cpython" and sys.version_info[:2] in TESTED_VERSIONS
 
 
-class Step(NamedTuple):
+class Access(NamedTuple):
     """An attribute, or an item whose key is a constant or the value of a local variable."""
 
     kind: Literal["attribute", "item", "item by local"]
     key: Any
 
 
-class Path(NamedTuple):
+class AccessPath(NamedTuple):
     scope: Literal["local", "global", "constant", "import", "unknown", "unsupported"]
     name: Any
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Access, ...] = ()
     assigned: bool = False  # whether the line writes there, and does not read
     # The global that is called with this path as its first argument, as in `len(self.items)`.
     passed_to: str | None = None
-    spelling: str = ""
-    is_late: bool = False  # whether its line may have changed a container before it is read
+    source: str = ""
+    after_mutation: bool = False  # whether its line may have changed a container before it is read
 
 
 class _Instruction(NamedTuple):
     name: str
     value: Any
     line: int | None
-    is_target: bool  # of a jump, so that what lies on the stack may come from elsewhere
+    is_target: bool  # of a jump, so that the stack's contents may come from elsewhere
 
 
 def _instructions(code: CodeType) -> list[_Instruction]:
-    """The bytecode, less what differs between versions of Python."""
+    """The bytecode, normalized across versions of Python."""
     result: list[_Instruction] = []
     is_target = False
     for x in dis.get_instructions(code):
         is_target |= x.is_jump_target
         name, line = x.opname.replace("_BORROW", ""), x.positions and x.positions.lineno
-        if name in FILLERS:
+        if name in NO_OPS:
             continue
         if name == "LOAD_ATTR" and not is_target and result[-1][:2] == ("COPY", 1):
             is_target = result.pop().is_target  # `a.b += 1` reads just what `a.b` does
@@ -112,43 +116,45 @@ def _instructions(code: CodeType) -> list[_Instruction]:
     return result
 
 
-def _start(x: _Instruction) -> Path | None:
+def _start(x: _Instruction) -> AccessPath | None:
     if x.name not in KNOWN:
-        return Path("unsupported", x.name)
+        return AccessPath("unsupported", x.name)
     if x.name in LOCALS:
-        return Path("local", x.value)
+        return AccessPath("local", x.value)
     if x.name in GLOBALS:
-        return Path("global", x.value, assigned=not x.name.startswith("LOAD"))
+        return AccessPath("global", x.value, assigned=not x.name.startswith("LOAD"))
     if x.name == "IMPORT_NAME":
-        return Path("import", x.value)
+        return AccessPath("import", x.value)
     if x.name in (*ATTRIBUTES, "IMPORT_FROM", "LOAD_SUPER_ATTR"):
-        return Path("unknown", None, (Step("attribute", x.value),))
+        return AccessPath("unknown", None, (Access("attribute", x.value),))
     if x.name == "MATCH_CLASS":  # which reads attributes by name
-        return Path("constant", getattr)
+        return AccessPath("constant", getattr)
     return None
 
 
-def _follow(path: Path, rest: list[_Instruction], rebound: set[str]) -> tuple[Path, int]:
-    """Extend `path` over the instructions that come next. Return how many it took, too."""
+def _extend(
+    path: AccessPath, rest: list[_Instruction], rebound: set[str]
+) -> tuple[AccessPath, int]:
+    """Extend `path` over the instructions that come next. Also return how many it consumed."""
     taken = 0
     while not path.assigned and taken < len(rest) and not rest[taken].is_target:
         x, after = rest[taken], rest[taken + 1 : taken + 2]
         is_key = after and after[0].name == "BINARY_SUBSCR" and not after[0].is_target
         if x.name in ATTRIBUTES:
-            step, taken = Step("attribute", x.value), taken + 1
+            step, taken = Access("attribute", x.value), taken + 1
         elif is_key and path.scope != "unknown" and x.name == "LOAD_CONST":
-            step, taken = Step("item", x.value), taken + 2
+            step, taken = Access("item", x.value), taken + 2
         elif (
             is_key and path.scope != "unknown" and x.name == "LOAD_FAST" and x.value not in rebound
         ):
-            step, taken = Step("item by local", x.value), taken + 2
+            step, taken = Access("item by local", x.value), taken + 2
         else:
             break
         path = path._replace(steps=(*path.steps, step), assigned=not x.name.startswith("LOAD"))
     return path, taken
 
 
-def _spelled(path: Path) -> str:
+def _source_text(path: AccessPath) -> str:
     steps = (
         f".{key}" if kind == "attribute" else f"[{key!r}]" if kind == "item" else f"[{key}]"
         for kind, key in path.steps
@@ -157,7 +163,7 @@ def _spelled(path: Path) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def paths_by_line(code: CodeType, filename: str) -> dict[int | None, list[Path]]:
+def paths_by_line(code: CodeType, filename: str) -> dict[int | None, list[AccessPath]]:
     """`filename` is for the cache, to which code objects from different files can be equal."""
     instructions = _instructions(code)
     rebound: dict[int | None, set[str]] = {x.line: set() for x in instructions}
@@ -165,22 +171,22 @@ def paths_by_line(code: CodeType, filename: str) -> dict[int | None, list[Path]]
         if x.name in ("STORE_FAST", "STORE_DEREF"):
             rebound[x.line].add(x.value)
 
-    paths: dict[int | None, list[Path]] = {line: [] for line in rebound}
+    paths: dict[int | None, list[AccessPath]] = {line: [] for line in rebound}
     # What each line has done so far: the globals and attributes it assigned, and whether it has
     # made a call or assigned to an item.
     assigned: dict[int | None, set[str]] = {line: set() for line in rebound}
-    acting: set[int | None] = set()
+    mutating: set[int | None] = set()
     i, callee = 0, None
     while i < len(instructions):
         x, i = instructions[i], i + 1
         if (path := _start(x)) is None:
             if x.name in (*CALLS, "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"):
-                acting.add(x.line)
+                mutating.add(x.line)
             callee = None
             continue
-        path, taken = _follow(path, instructions[i : i + 32], rebound[x.line])
+        path, taken = _extend(path, instructions[i : i + 32], rebound[x.line])
         i += taken
-        path = path._replace(spelling=_spelled(path), is_late=x.line in acting)
+        path = path._replace(source=_source_text(path), after_mutation=x.line in mutating)
         names = [path.name, *(key for kind, key in path.steps if kind == "attribute")]
         # What the line itself assigns, as a loop does, was not yet there when it began.
         is_rebound = path.scope == "local" and path.name in rebound[x.line]

@@ -1,4 +1,7 @@
-"""Whose a piece of code is, by the file that it lies in. Any code can claim any module's name."""
+"""Which code need not be traced, and which objects hide no state. Anything not listed may.
+
+Code is identified by the file that it comes from, since any code can claim any module's name.
+"""
 
 import abc
 import collections
@@ -24,25 +27,25 @@ class Origin(Enum):
     CORE = auto()  # needle, up to jit. It reads only its arguments, or else tells the recording.
     LAYERS = auto()  # needle's layers and optimizers, whose globals no program changes
     NEEDLE = auto()  # the rest of it
-    NUMPY = auto()  # less its random numbers
+    NUMPY = auto()  # except numpy.random
     TYPING = auto()  # Python's own machinery for checking types
     STANDARD = auto()  # the rest of Python's library
     OTHER = auto()
 
 
-TRUSTED = Origin.CORE, Origin.NUMPY, Origin.TYPING  # not followed line by line
-OURS = Origin.CORE, Origin.LAYERS, Origin.NEEDLE
+TRUSTED = Origin.CORE, Origin.NUMPY, Origin.TYPING  # not traced line by line
+FIRST_PARTY = Origin.CORE, Origin.LAYERS, Origin.NEEDLE
 
 
-def _place(module: ModuleType) -> Path:
+def _location(module: ModuleType) -> Path:
     path = Path(str(module.__file__))
     return path.parent if hasattr(module, "__path__") else path
 
 
-_NEEDLE, _NUMPY, _PYTHON = Path(__file__).parents[2], _place(np), _place(typing).parent
+_NEEDLE, _NUMPY, _PYTHON = Path(__file__).parents[2], _location(np), _location(typing).parent
 _CORE = autograd, backend, backend_cpu, fusion, init, ops, transforms, utils
-# The innermost place decides.
-PLACES = {
+# The innermost path decides.
+ORIGINS = {
     _PYTHON: Origin.STANDARD,
     _PYTHON / "site-packages": Origin.OTHER,
     _PYTHON / "dist-packages": Origin.OTHER,
@@ -52,28 +55,28 @@ PLACES = {
     _NEEDLE / "nn": Origin.LAYERS,
     _NEEDLE / "optim": Origin.LAYERS,
     _NEEDLE / "torch" / "layouts.py": Origin.CORE,
-    **dict.fromkeys([*map(_place, _CORE), _NEEDLE / "tracing"], Origin.CORE),
-    **dict.fromkeys(map(_place, (abc, typing)), Origin.TYPING),
+    **dict.fromkeys([*map(_location, _CORE), _NEEDLE / "tracing"], Origin.CORE),
+    **dict.fromkeys(map(_location, (abc, typing)), Origin.TYPING),
 }
 
 
 @functools.lru_cache(maxsize=4096)
-def of_file(name: str) -> Origin:
+def origin_of_file(name: str) -> Origin:
     path = Path(name)
     if name.startswith("<frozen "):  # a part of the library that is built into the interpreter
         path = _PYTHON / f"{name.removeprefix('<frozen ').removesuffix('>')}.py"
-    return next((PLACES[x] for x in (path, *path.parents) if x in PLACES), Origin.OTHER)
+    return next((ORIGINS[x] for x in (path, *path.parents) if x in ORIGINS), Origin.OTHER)
 
 
-def of_code(code: CodeType) -> Origin:
-    return of_file(code.co_filename)
+def origin_of_code(code: CodeType) -> Origin:
+    return origin_of_file(code.co_filename)
 
 
-def of_module(module: ModuleType | None) -> Origin:
+def origin_of_module(module: ModuleType | None) -> Origin:
     members = getattr(module, "__dict__", {})
     if getattr(members.get("__spec__"), "origin", None) == "built-in":
         return Origin.STANDARD
-    return of_file(str(members.get("__file__")))
+    return origin_of_file(str(members.get("__file__")))
 
 
 def is_immutable(kind: type) -> bool:
@@ -89,15 +92,15 @@ def module_of(value: Any) -> ModuleType | None:
     return None
 
 
-def of_class(kind: type) -> Origin:
-    return of_module(module_of(kind))
+def origin_of_class(kind: type) -> Origin:
+    return origin_of_module(module_of(kind))
 
 
 _PURE_MODULES = {
     "builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools",
     "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "types", "copy",
 }  # fmt: skip
-# The exceptions, in those modules of Python's and in trusted code.
+# The exceptions, in those modules and in trusted code.
 _IMPURE = {
     "id", "print", "input", "open", "eval", "exec", "globals", "locals", "breakpoint", "__import__",
     "manual_seed", "get_rng_state", "set_rng_state", "set_num_threads", "get_num_threads",
@@ -135,53 +138,59 @@ _TRANSPARENT = {
     *CONSTANTS, *CONTAINERS, bool,
 }  # fmt: skip
 _WEAK = {weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet, weakref.finalize}
-_PYTHONS_TYPES = {x for x in vars(types).values() if isinstance(x, type)}
-_IN_C = types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType
+_INTERPRETER_TYPES = {x for x in vars(types).values() if isinstance(x, type)}
+_NATIVE_ROUTINES = (
+    types.BuiltinFunctionType,
+    types.WrapperDescriptorType,
+    types.MethodDescriptorType,
+)
 _FIELD = type(vars(collections.namedtuple("Record", "field"))["field"])  # of any named tuple
 
 
-def is_in_c(function: Any) -> bool:
-    """Whether this is a routine or a descriptor with no Python code to follow."""
+def is_native(function: Any) -> bool:
+    """Whether this is a routine or a descriptor with no Python code to trace."""
     if isinstance(function, types.FunctionType | property | staticmethod | classmethod):
         return False
     is_routine = inspect.isroutine(function) or inspect.isdatadescriptor(function)
-    return is_routine and not shows_its_state(type(function))
+    return is_routine and not is_transparent(type(function))
 
 
 def _owner(member: Any) -> Any:
     return getattr(member, "__objclass__", None) or getattr(member, "__self__", None)
 
 
-def shows_its_state(kind: type) -> bool:
+def is_transparent(kind: type) -> bool:
     """Whether all that an instance holds is in its attributes and its items.
 
     A class that is written in C can keep more, as a random generator, an iterator or a file does.
     """
-    return _hide_nothing(kind.__mro__)
+    return _are_transparent(kind.__mro__)
 
 
 @functools.lru_cache(maxsize=1024)
-def _hide_nothing(bases: tuple[type, ...]) -> bool:
+def _are_transparent(bases: tuple[type, ...]) -> bool:
     return _WEAK.isdisjoint(bases) and all(
         base in _TRANSPARENT
         or issubclass(base, BaseException | np.generic | np.dtype)
-        or not any(isinstance(x, _IN_C) and _owner(x) is base for x in vars(base).values())
+        or not any(
+            isinstance(x, _NATIVE_ROUTINES) and _owner(x) is base for x in vars(base).values()
+        )
         for base in bases
     )
 
 
 def is_pure(function: Any) -> bool:
-    """For a function or a class whose code is not followed: whether only its arguments count."""
+    """For a function or a class whose code is not traced: whether it reads only its arguments."""
     if type(function) in (_FIELD, types.MemberDescriptorType, np.ufunc):
         return True
     if getattr(function, "__name__", None) in _IMPURE:
         return False
     if isinstance(function, types.FunctionType):
-        return of_code(function.__code__) in TRUSTED
+        return origin_of_code(function.__code__) in TRUSTED
     owner = getattr(function, "__objclass__", function)
-    if isinstance(owner, type) and owner in _PYTHONS_TYPES:
+    if isinstance(owner, type) and owner in _INTERPRETER_TYPES:
         return True
     if (module := module_of(owner)) is None:
         return False
-    origin = of_module(module)
+    origin = origin_of_module(module)
     return origin in TRUSTED or (origin is Origin.STANDARD and module.__name__ in _PURE_MODULES)
