@@ -563,3 +563,14 @@ def test_a_users_rule_may_change_its_incoming_gradient():
     x, y = leaf([1]), leaf([1])
     ((Double()(x) + y) * 3).backward()
     assert (x.grad.item(), y.grad.item()) == (6, 3)
+
+
+def test_a_second_change_in_place_does_not_hide_the_first():
+    x = leaf([1, 2])
+    y = x * 1
+    square = y * y
+    with ndl.no_grad():
+        y += 1
+    y *= x
+    with pytest.raises(RuntimeError, match="changed in place"):
+        square.sum().backward()

@@ -265,3 +265,21 @@ def test_a_consumed_gradient_is_readable_until_its_successor_comes(wrap):
         assert held() is None
         close(w.grad, [3, 3])
         optimizer.zero_grad()
+
+
+def test_a_replay_remembers_that_a_step_left_a_gradient_pending(native):
+    generator, critic = leaf([1]), leaf([1])
+    for_generator, for_critic = (ndl.optim.SGD([w], 0.1) for w in (generator, critic))
+
+    @ndl.jit
+    def train_generator():
+        (generator * critic).backward()
+        for_generator.step()
+
+    for _ in range(5):
+        critic.grad = None
+        train_generator()
+    assert train_generator.counts["replayed"]
+    (critic * 2).backward()
+    with pytest.raises(RuntimeError, match="before and after"):
+        for_critic.step()

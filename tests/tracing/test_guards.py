@@ -179,6 +179,14 @@ def a_default():
 
 
 @replays
+def a_keyword_only_default():
+    def f(x, *, k=1):
+        return x * k
+
+    return f, lambda: f.__kwdefaults__.update(k=2)
+
+
+@replays
 def a_config():
     @dataclasses.dataclass(slots=True)
     class Config:
