@@ -1,27 +1,18 @@
 cmake_minimum_required(VERSION 3.21)
-project(needle LANGUAGES NONE)
+project(needle LANGUAGES CXX)
 
-# With no compiler there is nothing to build, and needle runs on numpy. A compiler that is named, or
-# is there, must work, so this only looks for one and does not try it.
-if(NOT CMAKE_CXX_COMPILER AND "$ENV{CXX}" STREQUAL "")
-  find_program(compiler NAMES c++ g++ clang++ PATHS ENV PATH NO_DEFAULT_PATH NO_CACHE)
-  if(APPLE)  # whose c++ is a stub until the developer tools are installed
-    execute_process(COMMAND xcode-select -p RESULT_VARIABLE only_a_stub OUTPUT_QUIET ERROR_QUIET)
-  endif()
-  if(NOT compiler OR only_a_stub)
-    message(WARNING "There is no C++ compiler, so needle will run on its numpy backend.")
-    return()
-  endif()
-endif()
-enable_language(CXX)
-
+set(source ${PROJECT_SOURCE_DIR}/needle/backend_cpu)
+set(NEEDLE_DESTINATION ${source} CACHE PATH "The folder that the extension is copied to")
 set(NEEDLE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# Link-time optimisation could move code from one instruction set's build into another's.
+# Link-time optimization could move code from one instruction set's build into another's.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fwrapv
                     -fno-strict-aliasing)
@@ -30,15 +21,26 @@ if(NEEDLE_SANITIZE)
   add_link_options(-fsanitize=${NEEDLE_SANITIZE})
 endif()
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
-find_package(Threads REQUIRED)
-# Asked afresh each time: pip builds in a temporary environment, where a cached path goes stale.
-execute_process(COMMAND ${Python_EXECUTABLE} -c "import numpy; print(numpy.get_include())"
-                OUTPUT_VARIABLE numpy_headers OUTPUT_STRIP_TRAILING_WHITESPACE
-                COMMAND_ERROR_IS_FATAL ANY)
+# Unless Python_EXECUTABLE names one, take the Python that the shell would run.
+find_program(Python_EXECUTABLE NAMES python3 python NAMES_PER_DIR PATHS ENV PATH
+             NO_DEFAULT_PATH NO_CACHE REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
-set(source needle/backend_cpu)
+function(ask_python variable package expression)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import ${package}; print(${expression})"
+                  OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "${Python_EXECUTABLE} cannot import ${package}. Activate the right "
+                        "environment, or run: ${Python_EXECUTABLE} -m pip install ${package}")
+  endif()
+  set(${variable} ${answer} PARENT_SCOPE)
+endfunction()
+
+ask_python(numpy_headers numpy "numpy.get_include()")
+ask_python(pybind11_folder pybind11 "pybind11.get_cmake_dir()")
+find_package(pybind11 3.0.2 CONFIG REQUIRED PATHS ${pybind11_folder} NO_DEFAULT_PATH)
+find_package(Threads REQUIRED)
+
 file(GLOB kernels CONFIGURE_DEPENDS ${source}/*.cpp ${source}/python/*.cpp)
 pybind11_add_module(_native NO_EXTRAS ${kernels})
 target_include_directories(_native SYSTEM PRIVATE ${numpy_headers})
@@ -73,4 +75,8 @@ if(builds_for_x86 OR "x86_64" IN_LIST CMAKE_OSX_ARCHITECTURES)
   add_loops(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION needle/backend_cpu)
+# Runs in every build, even one that links nothing, since pip may have put another extension there.
+add_custom_target(copy_extension ALL VERBATIM
+  COMMAND ${CMAKE_COMMAND} -E make_directory ${NEEDLE_DESTINATION}
+  COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:_native> ${NEEDLE_DESTINATION}
+  COMMENT "Copying the extension to ${NEEDLE_DESTINATION}")

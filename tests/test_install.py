@@ -1,10 +1,11 @@
-"""needle without its extension, the commands in its hints, and `scripts/setup`."""
+"""needle without its extension, the commands in its hints, `setup.py` and `scripts/setup`."""
 
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import zipfile
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
@@ -86,32 +87,68 @@ def test_a_missing_extra_gives_a_command_for_this_python(monkeypatch):
         require("PIL.Image", "images")
 
 
-# Stands for a Python, so that nothing is really installed. It notes each call of venv and pip.
+@pytest.fixture
+def project(tmp_path):
+    """A copy of what setup.py needs, with a stand-in for the extension of an earlier build."""
+    copy_of_needle(tmp_path).touch()
+    shutil.copytree(ROOT / "apps", tmp_path / "apps")
+    for name in "setup.py", "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "needle/data/mnist/images.gz").touch()
+    (tmp_path / "bin").mkdir()
+    return tmp_path
+
+
+def backend(project, call, **environment):
+    """Call a hook of the build backend, as pip does, with only the project's bin/ on the PATH."""
+    program = f"from setuptools import build_meta; print(build_meta.{call})"
+    env = {"PATH": project / "bin"} | environment
+    command = [sys.executable, "-c", program]
+    return subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
+
+
+def built(project, hook, **environment):
+    result = backend(project, f"{hook}('dist')", **environment)
+    assert result.returncode == 0, result.stderr
+    return project / "dist" / result.stdout.split()[-1]
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="a Mac's compiler is not found by the PATH")
+def test_with_no_compiler_a_wheel_is_pure_python_and_has_the_apps_and_mnist(project):
+    assert backend(project, "get_requires_for_build_wheel()").stdout.split()[-1] == "[]"
+    wheel = built(project, "build_wheel")
+    assert wheel.name.endswith("-py3-none-any.whl")
+    names = set(zipfile.ZipFile(wheel).namelist())
+    apps = {f"needle/{path.relative_to(ROOT)}" for path in (ROOT / "apps").rglob("*.py")}
+    assert apps | {"needle/py.typed", "needle/data/mnist/images.gz"} <= names
+    assert [name for name in names if name.endswith((".so", ".cpp", ".pyc"))] == []
+
+
+def test_an_editable_install_is_a_plain_path_and_can_leave_the_extension_out(project):
+    wheel = zipfile.ZipFile(built(project, "build_editable", CXX="c++", NEEDLE_NO_EXTENSION="1"))
+    paths = [wheel.read(name).decode().strip() for name in wheel.namelist() if ".pth" in name]
+    assert paths == [str(project)] and list(project.rglob("_native*.so")) == []
+
+
+@pytest.mark.parametrize("hook", ["build_wheel", "build_editable"])
+def test_a_failed_build_is_an_error_that_names_the_way_round_it(project, hook):
+    (project / "bin/cmake").symlink_to(shutil.which("false"))
+    result = backend(project, f"{hook}('dist')", CXX="c++")
+    assert result.returncode != 0 and "NEEDLE_NO_EXTENSION=1" in result.stderr
+
+
+# Stands for a Python, so that nothing is really installed. It notes each call of venv, and of pip,
+# which either builds needle or adds extras to it.
 FAKE_PYTHON = """#!/bin/sh
-case "$1 $2" in
+case "$*" in
 "-c import sys"*) exec {real} -Sc "import sys; sys.version_info = (3, {minor}); $2" ;;
-"-m venv") mkdir -p .venv/bin; cp -n "$0" .venv/bin/python; touch .venv/bin/pip
-  echo venv {minor} ;;
-"-m pip") echo pip; test ! -e broken ;;
-*) exit ;;
-esac >>calls
+"-m venv"*) mkdir -p .venv/bin; cp -n "$0" .venv/bin/python; touch .venv/bin/pip
+  echo venv {minor} >>calls ;;
+"-m pip"*--editable*) echo build >>calls; echo "pip's log"; test ! -e broken ;;
+"-m pip"*) echo extras >>calls ;;
+esac
 """
-
-
-TOOLS = (
-    "bash",
-    "cat",
-    "cksum",
-    "cp",
-    "dirname",
-    "find",
-    "grep",
-    "mkdir",
-    "mv",
-    "rm",
-    "sort",
-    "touch",
-)
+TOOLS = "bash cat cksum cp dirname find grep mkdir mv rm sort tee touch"
 
 
 class Clone:
@@ -119,14 +156,16 @@ class Clone:
         self.folder, self.bin = folder, folder / "my bin"
         for name in (
             "scripts/setup",
+            "setup.py",
             "pyproject.toml",
             "CMakeLists.txt",
-            "needle/backend_cpu/view.h",
         ):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)
+        (folder / "needle/backend_cpu").mkdir(parents=True)
+        (folder / "needle/backend_cpu/view.h").write_text("// a header")
         self.bin.mkdir()
-        for tool in TOOLS:
+        for tool in TOOLS.split():
             (self.bin / tool).symlink_to(shutil.which(tool))
 
     def add_python(self, name, minor):
@@ -158,7 +197,7 @@ def test_setup_finds_a_newer_python_and_replaces_an_old_environment(clone):
     clone.add_python("my bin/python3", 9)
     clone.add_python("my bin/python3.12", 12)
     assert clone.setup(PYTHON="python3") == [] and (clone.folder / ".venv").exists()
-    assert clone.setup() == ["venv 12", "pip"]
+    assert clone.setup() == ["venv 12", "build"]
 
 
 def test_setup_keeps_each_old_environment(clone):
@@ -166,30 +205,35 @@ def test_setup_keeps_each_old_environment(clone):
     for number in "1", "2":
         clone.add_python(".venv/bin/python", 9)
         (clone.folder / ".venv/installed by the user").write_text(number)
-        assert clone.setup() == ["venv 12", "pip"] and f".venv.old{number}" in clone.result.stderr
+        assert clone.setup() == ["venv 12", "build"] and f".venv.old{number}" in clone.result.stderr
     for number in "1", "2":
         assert (clone.folder / f".venv.old{number}/installed by the user").read_text() == number
 
 
 def test_setup_installs_again_only_when_something_has_changed(clone):
     clone.add_python("my bin/python3", 11)
-    assert [clone.setup(), clone.setup("test"), clone.setup()] == [["venv 11", "pip"], ["pip"], []]
+    assert clone.setup() == ["venv 11", "build"] and "pip's log" not in clone.result.stderr
+    assert [clone.setup("test"), clone.setup("test"), clone.setup()] == [["extras"], [], []]
     (clone.bin / "g++").touch(0o755)
-    assert [clone.setup(), clone.setup()] == [["pip"], []]
+    assert [clone.setup(), clone.setup()] == [["build"], []]
 
     header = clone.folder / "needle/backend_cpu/view.h"
     before = header.read_text()
     header.write_text("// another branch")
-    assert clone.setup("test") == ["pip"]
+    assert clone.setup("test") == ["build", "extras"]
     header.write_text(before)
-    assert clone.setup() == ["pip"]
+    assert clone.setup() == ["build"]
+
+    (clone.folder / "needle/backend_cpu/_native.so").write_text("built by someone else")
+    assert [clone.setup(), clone.setup()] == [["build"], []]
 
 
 def test_setup_takes_several_extras_and_refuses_an_unknown_one(clone):
     clone.add_python("my bin/python3", 11)
     assert clone.setup("csv", "plots") == []
     fails_in_one_line(clone.result, "no extra 'plots'")
-    assert [clone.setup("csv", "plot"), clone.setup("csv,plot")] == [["venv 11", "pip"], []]
+    assert clone.setup("csv", "plot") == ["venv 11", "build", "extras"]
+    assert clone.setup("csv,plot") == []
 
 
 def test_setup_renews_the_environment_of_a_clone_that_has_moved(tmp_path):
@@ -199,7 +243,7 @@ def test_setup_renews_the_environment_of_a_clone_that_has_moved(tmp_path):
     (clone.folder / ".venv/bin/tool").write_text(f"#!{clone.folder}/.venv/bin/python\nrun()\n")
     clone.folder = clone.folder.rename(tmp_path / "after")
     clone.bin = clone.folder / "my bin"
-    assert [clone.setup(), clone.setup()] == [["venv 11", "pip"], []]
+    assert [clone.setup(), clone.setup()] == [["venv 11", "build"], []]
     tool = (clone.folder / ".venv/bin/tool").read_text()
     assert tool == f"#!{clone.folder}/.venv/bin/python\nrun()\n"
 
@@ -207,6 +251,7 @@ def test_setup_renews_the_environment_of_a_clone_that_has_moved(tmp_path):
 def test_setup_tries_again_after_a_failed_build(clone):
     clone.add_python("my bin/python3", 11)
     (clone.folder / "broken").touch()
-    assert clone.setup() == ["venv 11", "pip"] and clone.result.returncode != 0
+    assert clone.setup() == ["venv 11", "build"] and clone.result.returncode != 0
+    assert "pip's log" in clone.result.stderr.splitlines()
     (clone.folder / "broken").unlink()
-    assert clone.setup() == ["pip"] and clone.result.returncode == 0
+    assert clone.setup() == ["build"] and clone.result.returncode == 0
