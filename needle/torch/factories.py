@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import needle as ndl
-from needle.torch import functions, hardware
+from needle.torch import devices, functions
 from needle.torch.absent import meaningful
 from needle.torch.functions import Function
 from needle.torch.layouts import keeps_order
@@ -26,7 +26,7 @@ def _factory(make: Any) -> Function:
     def making(*args: Any, device: Any = None, **options: Any) -> Tensor:
         if "size" in options and not args and "high" not in options:
             args = (options.pop("size"),)
-        return adopt(make(*args, device=hardware.usable(device), **meaningful(options)))
+        return adopt(make(*args, device=devices.usable(device), **meaningful(options)))
 
     return making
 

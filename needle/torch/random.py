@@ -8,7 +8,7 @@ import numpy as np
 
 from needle.autograd.modes import Using
 from needle.ops import random
-from needle.torch import hardware
+from needle.torch import devices
 from needle.torch.absent import explaining_absence
 from needle.torch.functions import Function
 from needle.torch.tensors import Tensor, as_tensor
@@ -25,7 +25,7 @@ class Generator(random.Generator):
     """A Mersenne Twister. A new one has a fixed seed, as in PyTorch."""
 
     def __init__(self, device: Any = "cpu") -> None:
-        hardware.usable(device)
+        devices.usable(device)
         self.manual_seed(67280421310721)
 
     def manual_seed(self, seed: int) -> Self:

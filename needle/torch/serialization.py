@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 import needle as ndl
+from needle.backend.shapes import repeats
 from needle.serialization import ForeignTensor, load_with_metadata, save_with_metadata
-from needle.torch import hardware, sharing
+from needle.torch import devices
 from needle.torch.nn.module import Parameter
 from needle.torch.tensors import as_tensor
 from needle.utils import trees
@@ -57,7 +59,7 @@ def save(obj: Any, f: Any) -> None:
     """Write tensors, arrays, numbers and strings, in dicts and lists, to a path or an open file."""
     if isinstance(f, str | os.PathLike):
         obj = trees.map_leaves(_with_dicts, obj)
-        shared = sharing.describe(trees.leaves(obj))
+        shared = _describe_sharing(trees.leaves(obj))
         metadata = {_SHARING: json.dumps(shared)} if shared else {}
         return save_with_metadata(trees.map_leaves(_marked, obj), metadata, f)
     with tempfile.TemporaryDirectory() as folder:
@@ -72,8 +74,8 @@ def load(f: Any, map_location: Any = None, *, weights_only: Any = None, mmap: An
         with tempfile.TemporaryDirectory() as folder:
             (copy := Path(folder, "checkpoint")).write_bytes(f.read())
             return load(copy, map_location)
-    if isinstance(map_location, str | hardware.device):  # a dict or a function moves from a GPU
-        hardware.usable(map_location)
+    if isinstance(map_location, str | devices.device):  # a dict or a function moves from a GPU
+        devices.usable(map_location)
     with open(f, "rb") as file:
         pickled = is_pickle(file)
     if pickled:
@@ -90,6 +92,45 @@ def load(f: Any, map_location: Any = None, *, weights_only: Any = None, mmap: An
         return obj
     try:
         shared = json.loads(metadata[_SHARING])
-        return trees.with_leaves(obj, sharing.restore(trees.leaves(obj), shared))
+        return trees.with_leaves(obj, _restore_sharing(trees.leaves(obj), shared))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"cannot load {f}: its entry {_SHARING} is damaged: {error}") from error
+
+
+def _describe_sharing(leaves: list[Any]) -> dict[str, Any]:
+    """Under "same", pairs of positions that hold one object. Under "blocks", each range of memory
+    that tensors overlap in: its size, and each one's position, offset and strides, in bytes.
+    """
+    first: dict[int, int] = {}
+    same, spans = [], []
+    for i, x in enumerate(leaves):
+        if isinstance(x, ndl.Tensor | np.ndarray) and first.setdefault(id(x), i) != i:
+            same.append([i, first[id(x)]])
+        elif isinstance(x, ndl.Tensor) and x.device.on_host and x.numel():
+            spans.append((*byte_bounds(x._array), i, x._array))
+    blocks: list[dict[str, Any]] = []
+    start = end = 0
+    for low, high, i, array in sorted(spans):
+        if low >= end:
+            start = low
+            blocks.append({"views": []})
+        end = max(end, high)
+        blocks[-1]["size"] = end - start
+        blocks[-1]["views"].append([i, array.ctypes.data - start, array.strides])
+    blocks = [block for block in blocks if len(block["views"]) > 1]
+    return {"same": same, "blocks": blocks} if same or blocks else {}
+
+
+def _restore_sharing(leaves: list[Any], sharing: dict[str, Any]) -> list[Any]:
+    """`leaves`, which have a copy each, with the sharing that `_describe_sharing` found."""
+    for block in sharing["blocks"]:
+        dtype = leaves[block["views"][0][0]].dtype
+        memory = np.zeros(-(-block["size"] // dtype.itemsize), dtype)
+        for i, offset, strides in block["views"]:
+            x = leaves[i]
+            view: Any = np.ndarray(x.shape, x.dtype, memory, offset, strides)  # which checks bounds
+            view[...] = x.detach().numpy()
+            view.setflags(write=not repeats(x.shape, strides))
+            x.data = as_tensor(view)
+    same = dict(sharing["same"])
+    return [leaves[same.get(i, i)] for i in range(len(leaves))]

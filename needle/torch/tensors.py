@@ -13,14 +13,13 @@ from needle.autograd import backward, creation, grad_state, inplace
 from needle.autograd.interop import array_for, has_gradient_to_lose, values_for
 from needle.autograd.mirrors import mirrored
 from needle.autograd.tensor import wrap
-from needle.backend import devices
+from needle.backend.devices import device as default_device
 from needle.backend.shapes import Sizes, as_shape
 from needle.ops import indexing
 from needle.ops.inplace import assign, relu_
-from needle.torch import functions, hardware, layouts
+from needle.torch import devices, functions, layouts
 from needle.torch.absent import lacks, meaningful, unusable
 from needle.torch.functions import Function, in_place
-from needle.torch.indexing import as_numpy_would
 from needle.utils import trees
 
 _BASIC_KEYS = {int, slice, type(None), type(...)}
@@ -53,7 +52,7 @@ class Tensor(ndl.Tensor):
     is_cpu = True
 
     def __init__(self, *args: Any, device: Any = None) -> None:
-        hardware.usable(device)
+        devices.usable(device)
         given = args[0] if len(args) == 1 and isinstance(args[0], Tensor) else None
         if given is not None and given.requires_grad:
             raise TypeError("Tensor(x) of a tensor that requires a gradient: use x, or x.detach()")
@@ -75,7 +74,7 @@ class Tensor(ndl.Tensor):
             type(key) is tuple and _BASIC_KEYS.issuperset(map(type, key))
         ):
             return indexing.index(self, key)
-        x, key = as_numpy_would(self, key)
+        x, key = _numpy_index(self, key)
         picked = indexing.take(x, chosen := indexing.select(x, key))
         if not chosen.indices:
             return picked
@@ -84,7 +83,7 @@ class Tensor(ndl.Tensor):
         return layouts.indexed(x, chosen, picked) if x._layout else picked
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        assign(*as_numpy_would(self, key), value, last_only=False)
+        assign(*_numpy_index(self, key), value, last_only=False)
 
     def __index__(self) -> int:
         return super().__index__() if self.numel() != 1 else ndl.Tensor.__index__(self.reshape(()))
@@ -275,7 +274,7 @@ def destination(targets: tuple[Any, ...], options: dict[str, Any]) -> dict[str, 
             options |= {"device": target.device, "dtype": target.dtype}
         elif target is not None:
             options["dtype" if isinstance(target, np.dtype | type) else "device"] = target
-    return options | {"device": hardware.usable(options.get("device"))}
+    return options | {"device": devices.usable(options.get("device"))}
 
 
 def tensor(
@@ -287,7 +286,7 @@ def tensor(
             data = trees.map_leaves(_as_number, data)
         if dtype is None and _kinds_in(data) & {np.float64, np.ndarray}:
             data = np.asarray(data)  # which keeps their precision
-    made = adopt(ndl.tensor(data, dtype, hardware.usable(device), requires_grad))
+    made = adopt(ndl.tensor(data, dtype, devices.usable(device), requires_grad))
     if isinstance(data, np.ndarray) and not data.flags.c_contiguous:
         layouts.in_order_of(layouts.strided(wrap(data, made.device)), made)
     return made
@@ -307,7 +306,7 @@ def _as_number(x: Any) -> Any:
 def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
     """Share the memory of a tensor or an array, if it has this dtype."""
     if isinstance(data, np.ndarray):
-        data = layouts.strided(ndl.from_numpy(data, devices.device()))
+        data = layouts.strided(ndl.from_numpy(data, default_device()))
     if isinstance(data, ndl.Tensor):
         return adopt(data).to(device=device, dtype=dtype)
     return tensor(data, dtype=dtype, device=device)
@@ -381,3 +380,48 @@ _add_methods(
 )
 _add_methods("squeeze t transpose unsqueeze", "{}_", _reshaping_in_place)
 _add_methods("bfloat16 half to_sparse", "{}", lambda name: unusable(f"Tensor.{name}"))
+
+
+_LISTS = ndl.Tensor, np.ndarray, list, tuple, range
+_ALL = slice(None)
+
+
+def _part(part: Any) -> Any:
+    """uint8 is a mask, and an integer tensor with no axes is an int, which gives a view."""
+    if not isinstance(part, ndl.Tensor | np.ndarray):
+        return np.asarray(part) if isinstance(part, _LISTS) and len(part) else part
+    if part.dtype == np.uint8:
+        return part != 0
+    return int(part) if part.ndim == 0 and part.dtype.kind in "iu" else part
+
+
+def _is_int(part: Any) -> bool:
+    return isinstance(part, int | np.integer) and not isinstance(part, bool)
+
+
+def _axes_taken(part: Any) -> int:
+    return part.ndim if getattr(part, "dtype", None) == np.bool_ else 1
+
+
+def _numpy_index(x: ndl.Tensor, key: Any) -> tuple[ndl.Tensor, Any]:
+    """A view of `x` and a key, which by numpy's rules pick what `x[key]` does by PyTorch's."""
+    if isinstance(key, list) and len(key) < 32:  # PyTorch reads some short lists as tuples
+        is_tuple = any(p is None or p is ... or isinstance(p, (*_LISTS, slice)) for p in key)
+        key = tuple(key) if is_tuple else key
+    parts = [_part(part) for part in (key if isinstance(key, tuple) else (key,))]
+    listed = [i for i, part in enumerate(parts) if isinstance(part, _LISTS)]
+    picked = [i for i, part in enumerate(parts) if i in listed or _is_int(part)]
+    if not listed or picked[-1] - picked[0] < len(picked):
+        return x, tuple(parts)
+
+    # numpy counts an int as a list, and so puts the last axis of x[0, :, index] first. PyTorch
+    # applies the ints before it looks at the lists.
+    first: list[Any] = []
+    for i, part in enumerate(parts):
+        first += [_ALL] * _axes_taken(part) if i in listed else [part]
+    then = [
+        part if i in listed or part is ... else _ALL
+        for i, part in enumerate(parts)
+        if not _is_int(part)
+    ]
+    return x[tuple(first)], tuple(then)

@@ -1,6 +1,7 @@
 """What a comparison of values cannot show of needle.torch: draws, refusals, files and replays."""
 
 import copy
+import importlib
 import io
 import pickle
 from types import ModuleType
@@ -392,3 +393,21 @@ def test_a_pickle_is_refused_with_the_lines_that_convert_it(torch, tmp_path, mon
     identical(ours.load("weights.safetensors")["tied"], weight.t())
     with pytest.raises(ValueError, match="pickle"):
         ours.load(io.BytesIO(pickle.dumps([1])))
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("compiler", "compile"),
+        ("nn.parameter", "Parameter"),
+        ("optim.lr_scheduler", "StepLR"),
+        ("serialization", "save"),
+        ("torch_version", "TorchVersion"),
+        ("utils.data.sampler", "Sampler"),
+        ("vision.datasets", "MNIST"),
+        ("vision.transforms", "Compose"),
+        ("vision.utils", "make_grid"),
+    ],
+)
+def test_a_module_can_be_imported_whether_or_not_it_has_a_file(path, name):
+    assert getattr(importlib.import_module(f"needle.torch.{path}"), name).__name__ == name

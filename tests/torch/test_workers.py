@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import needle.torch as torch
-from needle.torch.utils import data, workers
+from needle.torch.utils import data
 from needle.torch.utils.data import DataLoader
 from needle.torch.vision import datasets, transforms
 from tests.helpers import identical, python
@@ -125,7 +125,7 @@ def fail(error):
     ],
 )
 def test_a_workers_failure_is_raised_in_the_loop(function, options, kind, words, monkeypatch):
-    monkeypatch.setattr(workers, "SECONDS_TO_STOP", 5 * ("timeout" not in options))
+    monkeypatch.setattr(data, "SECONDS_TO_STOP", 5 * ("timeout" not in options))
     with pytest.raises(kind, match=words):
         list(loader(function, **options))
 

@@ -2,16 +2,17 @@
 
 from needle.torch.absent import explaining_absence, namespace
 from needle.torch.nn import functional, init, utils
-from needle.torch.nn.containers import (
+from needle.torch.nn.layers import *  # noqa: F403
+from needle.torch.nn.layers import __all__ as _layers
+from needle.torch.nn.module import (
     DataParallel,
+    Module,
     ModuleDict,
     ModuleList,
+    Parameter,
     ParameterList,
     Sequential,
 )
-from needle.torch.nn.layers import *  # noqa: F403
-from needle.torch.nn.layers import __all__ as _layers
-from needle.torch.nn.module import Module, Parameter
 
 parameter = namespace("nn.parameter", Parameter=Parameter)
 parallel = namespace(

@@ -8,13 +8,12 @@ import needle as ndl
 from needle import nn
 from needle.autograd.modes import mode
 from needle.backend.shapes import as_shape
-from needle.torch import hardware, layouts
+from needle.torch import devices, layouts
 from needle.torch.absent import lacks, meaningful
 from needle.torch.factories import empty, zeros
 from needle.torch.nn import functional as F
 from needle.torch.nn import init
-from needle.torch.nn.containers import ModuleList
-from needle.torch.nn.module import Module, Parameter
+from needle.torch.nn.module import Module, ModuleList, Parameter
 from needle.torch.random import with_default_generator
 from needle.torch.tensors import adopt
 
@@ -61,7 +60,7 @@ class _Ported(Module):
                 raise NotImplementedError(f"{lacks(step)}, {ignored}")
 
     def __init__(self, *args: Any, device: Any = None, **options: Any) -> None:
-        hardware.usable(device)
+        devices.usable(device)
         with with_default_generator:
             super().__init__(*args, **F.with_reduction(meaningful(options)))
         _convert_members(self)

@@ -1,19 +1,32 @@
-"""Datasets, samplers and the DataLoader."""
+"""Datasets, samplers, the DataLoader and its worker processes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import threading
+import time
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, repeat
+from multiprocessing.connection import Connection, wait
+from queue import SimpleQueue
 from types import GenericAlias
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 import needle as ndl
+from needle.backend_cpu import set_num_threads
 from needle.torch.absent import explaining_absence, meaningful, namespace
 from needle.torch.factories import randint, randperm
-from needle.torch.random import default_generator, with_generator
+from needle.torch.random import default_generator, manual_seed, with_generator
 from needle.torch.tensors import adopt, tensor
-from needle.torch.utils.workers import Exhausted, Workers, get_worker_info
 
 __all__ = [
     "DataLoader", "Dataset", "IterableDataset", "RandomSampler", "Sampler", "SequentialSampler",
@@ -275,6 +288,190 @@ class DataLoader(ndl.data.DataLoader):
         """
         is_all_ours = _is_vectorized(self.dataset) and not (self.collate_fn or self.worker_init_fn)
         return self.num_workers > 0 and not is_all_ours
+
+
+SECONDS_TO_STOP = 5  # for a worker to finish its batch, before it is killed
+
+
+class Exhausted(StopIteration):
+    """A copy of an IterableDataset has no more batches in this epoch."""
+
+
+class Fetcher(Protocol):
+    dataset: Any
+
+    def restart(self) -> None:
+        """Begin an epoch."""
+
+    def __call__(self, task: Any, /) -> Any:
+        """Return the task's batch, or raise Exhausted."""
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+_info: WorkerInfo | None = None
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """Which worker this process is, if it is one."""
+    return _info
+
+
+def _become_worker(info: WorkerInfo) -> None:
+    global _info
+    _info = info
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the main process stops the workers
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # and not a handler inherited from the program
+    set_num_threads(1)
+    manual_seed(info.seed)
+    random.seed(info.seed)
+    np.random.seed(np.random.SeedSequence(info.seed).generate_state(4))
+
+
+def _pickled_error(error: Exception, worker: int) -> bytes:
+    note = f"In DataLoader worker {worker}:\n{''.join(traceback.format_exception(error))}"
+    error.add_note(note)
+    try:
+        pickle.loads(reply := pickle.dumps((None, error)))
+    except Exception:  # as for a class whose constructor takes other arguments than it passes on
+        return pickle.dumps((None, RuntimeError(note)))
+    return reply
+
+
+def _send_all(replies: SimpleQueue[bytes], pipe: Connection) -> None:
+    with suppress(OSError):  # the main process has gone
+        while True:
+            pipe.send_bytes(replies.get())
+
+
+def _work(
+    info: WorkerInfo, fetch: Fetcher, init: Callable[[int], Any] | None, pipe: Any, stop: Any
+) -> None:
+    _become_worker(info)
+    # A batch can be larger than the pipe's buffer, so a thread waits for it to be read.
+    replies: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_send_all, args=(replies, pipe), daemon=True).start()
+    parent: Any = multiprocessing.parent_process()
+    failure, current_epoch = None, None
+    try:
+        if init is not None:
+            init(info.id)
+    except Exception as error:
+        failure = _pickled_error(error, info.id)
+    while wait([pipe, stop, parent.sentinel]) == [pipe]:
+        epoch, task = pipe.recv()
+        try:
+            if epoch != current_epoch:
+                fetch.restart()
+                current_epoch = epoch
+            replies.put(failure or pickle.dumps((fetch(task), None), pickle.HIGHEST_PROTOCOL))
+        except Exception as error:
+            replies.put(_pickled_error(error, info.id))
+
+
+def _shut_down(owner: int, stop: tuple[Any, Any], processes: list[Any], pipes: list[Any]) -> None:
+    if os.getpid() != owner:  # a forked process has collected its copy of the Workers
+        return
+    stop[1].send_bytes(b"")  # which nobody reads, so that every worker sees it
+    deadline = time.monotonic() + SECONDS_TO_STOP
+    for process in processes:
+        process.join(deadline - time.monotonic())
+        process.kill()
+        process.join()
+    for pipe in *pipes, *stop:
+        pipe.close()
+
+
+class Workers:
+    """Yields an epoch's batches. The processes stop when it is dropped, or unless it is
+    `persistent`, when the epoch ends.
+
+    Each worker has its own copy of the dataset, and a pipe on which it answers tasks in order. The
+    workers take turns, so the batches arrive in order with no sorting.
+    """
+
+    def __init__(self, loader: Any, fetch: Fetcher, seed: int) -> None:
+        context = loader.multiprocessing_context
+        if context is None or isinstance(context, str):
+            context = multiprocessing.get_context(context)
+        self._timeout, self._persistent = loader.timeout or None, loader.persistent_workers
+        self._prefetch = loader.prefetch_factor or 2
+        self._epoch = 0
+        self._pending: deque[int] = deque()  # the worker of each task that awaits its reply
+        self._processes: list[Any] = []
+        self._pipes: list[Connection] = []
+        stop = context.Pipe(duplex=False)
+        self.close = weakref.finalize(
+            self, _shut_down, os.getpid(), stop, self._processes, self._pipes
+        )
+        for i in range(loader.num_workers):
+            ours, theirs = context.Pipe()
+            self._pipes.append(ours)
+            info = WorkerInfo(i, loader.num_workers, seed + i, fetch.dataset)
+            arguments = info, fetch, loader.worker_init_fn, theirs, stop[0]
+            process = context.Process(target=_work, args=arguments, daemon=True)
+            with theirs:  # once only the worker holds this end, its death closes the pipe
+                process.start()
+            self._processes.append(process)
+
+    def start_epoch(self, tasks: Iterator[Any]) -> Self:
+        while self._pending:  # from an epoch that was left early
+            self._receive(self._pending.popleft())
+        self._epoch, self._tasks = self._epoch + 1, tasks
+        for worker in list(range(len(self._pipes))) * self._prefetch:
+            self._submit(worker)
+        return self
+
+    def _submit(self, worker: int) -> None:
+        with suppress(StopIteration):
+            task = next(self._tasks)
+            with suppress(ConnectionError):  # `_receive` reports a dead worker
+                self._pipes[worker].send((self._epoch, task))
+            self._pending.append(worker)
+
+    def _receive(self, worker: int) -> bytes:
+        pipe, reply = self._pipes[worker], None
+        try:
+            if pipe.poll(self._timeout):
+                reply = pipe.recv_bytes()
+                return reply
+            raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+        except (EOFError, OSError):
+            self.close()
+            raise RuntimeError(
+                f"DataLoader worker {worker} exited unexpectedly, with the code "
+                f"{self._processes[worker].exitcode}; set num_workers=0 to debug the dataset"
+            ) from None
+        finally:
+            if reply is None:  # also after Ctrl-C, which may leave half of a reply in the pipe
+                self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        while self._pending:
+            reply = self._receive(worker := self._pending[0])
+            self._pending.popleft()
+            batch, error = pickle.loads(reply)
+            if isinstance(error, Exhausted):
+                continue
+            self._submit(worker)
+            if error is None:
+                return batch
+            try:
+                raise error
+            finally:
+                del error  # whose traceback would hold this frame, and keep the workers alive
+        if not self._persistent:
+            self.close()
+        raise StopIteration
 
 
 # PyTorch's own files, from which programs also import these names.
