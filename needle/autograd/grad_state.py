@@ -121,11 +121,17 @@ def is_interrupted(x: Tensor) -> bool:
     return read(x, pending_only=True).is_interrupted(history.last_step)
 
 
-def grad_for(x: Tensor, optimizer: object, again: bool = False) -> Tensor | None:
-    """The gradient that this optimizer has yet to use.
+def grads_for(
+    params: Iterable[Tensor], optimizer: object, again: bool = False
+) -> dict[Tensor, Tensor]:
+    """The gradients that this optimizer has yet to use.
 
     A program that calls `zero_grad()` gets PyTorch's results, and so may use a gradient `again`.
     """
+    return {x: grad for x in params if (grad := _grad_for(x, optimizer, again)) is not None}
+
+
+def _grad_for(x: Tensor, optimizer: object, again: bool) -> Tensor | None:
     state = read(x)
     if not state.consumers:
         if state.mixed and not x._zeroed:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -85,6 +85,10 @@ class Device:
         while (parent := self.storage.parent(a)) is not None:
             a = parent
         return a
+
+    def layouts(self, *arrays: Array) -> Hashable:
+        """A key that is equal only for arrays of the same shapes, strides and dtypes."""
+        return tuple((a.shape, a.strides, a.dtype) for a in arrays)
 
     def empty_like(self, a: Array, dtype: DType) -> Array:
         """Images keep their order in memory, so that channels stay last between convolutions."""

@@ -17,6 +17,7 @@ _CPU = Device("cpu", native, host, native.plan) if native else _NUMPY
 DEVICES = {"cpu": _CPU, "cpu_numpy": _NUMPY}
 if native:
     _CPU.apply = native.with_fast_path(_CPU.apply)  # type: ignore[method-assign]
+    _CPU.layouts = native.layouts  # type: ignore[method-assign]
 
 
 def device(name: DeviceLike = None) -> Device:

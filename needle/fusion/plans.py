@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from itertools import starmap
-from operator import attrgetter
 from typing import Any, TypeVar
 
 from needle.autograd import KernelOp
@@ -20,8 +19,6 @@ Op = TypeVar("Op", bound=KernelOp)
 MAX_PLANS = 1024
 # Planning takes about as long as this many small calls. A large call counts for several.
 CALLS_BEFORE_PLANNING, ELEMENTS_PER_CALL = 32, 16384
-
-_layout = attrgetter("shape", "strides", "dtype")
 
 
 class _DryRun(Trace):
@@ -52,7 +49,7 @@ class Plan:
 
     def run(self, routine: Routine, device: Device, arrays: Arrays) -> Sequence[Array | None]:
         if (compiled := self.compiled) is None:
-            self.calls += 1 + max(a.size for a in arrays) // ELEMENTS_PER_CALL
+            self.calls += 1 + sum(a.size for a in arrays) // (len(arrays) * ELEMENTS_PER_CALL)
             if self.calls <= CALLS_BEFORE_PLANNING:
                 return routine(device, arrays)
             compiled = self.compile(routine, device, arrays)
@@ -74,7 +71,7 @@ def run(routine: Routine, device: Device, arrays: Arrays, *settings: Any) -> Seq
     """
     if device.plan is None:
         return routine(device, arrays)
-    return _plan(device, *settings, *map(_layout, arrays)).run(routine, device, arrays)
+    return _plan(device, *settings, device.layouts(*arrays)).run(routine, device, arrays)
 
 
 def planned(compute_on: Callable[[Op, Device, Arrays], Any]) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 The formula runs once, on symbols. Each of its assignments becomes the largest kernels that match
 it, and those write in place, so an update allocates little and makes few passes over memory.
+One op, and one plan, updates a whole list of parameters.
 """
 
 from __future__ import annotations
@@ -9,7 +10,8 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from needle.autograd import KernelOp, Tensor
@@ -96,12 +98,16 @@ def _select_kernel(x: Symbol) -> Symbol:
 
 
 class FusedUpdate(KernelOp):
-    """Calls of map on numbered slots, which hold the inputs and then numbers and temporaries."""
+    """Calls of map on numbered slots, which it makes for one parameter after another.
+
+    The slots hold the scalars, that parameter's tensors, and then numbers and temporaries. The
+    op's inputs are the scalars, and then a list with all parameters' tensors for each such slot.
+    """
 
     differentiable = False
 
-    def __init__(self, inputs: int) -> None:
-        self.inputs = inputs
+    def __init__(self, scalars: int, lists: int) -> None:
+        self.scalars, self.lists = scalars, lists
         self.others: list[float | None] = []  # None is for a temporary
         self.calls: list[tuple[str, int, Callable[[list[Any]], tuple[Any, ...]]]] = []
         self.written: set[int] = set()
@@ -123,25 +129,31 @@ class FusedUpdate(KernelOp):
 
     def _new_slot(self, value: float | None) -> int:
         self.others.append(value)
-        return self.inputs + len(self.others) - 1
+        return self.scalars + self.lists + len(self.others) - 1
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        if len(self.calls) < MIN_CALLS_TO_PLAN:
+        count = (len(arrays) - self.scalars) // self.lists
+        if count * len(self.calls) < MIN_CALLS_TO_PLAN:
             self._run(device, arrays)
         else:
             plans.run(self._run, device, arrays, self)
         for slot in self.written:
-            note_write(arrays[slot], device)
+            first = self.scalars + (slot - self.scalars) * count
+            for array in arrays[first : first + count]:
+                note_write(array, device)
         return arrays[0]
 
     def _run(self, device: Device, arrays: Arrays) -> Arrays:
-        slots: list[Any] = [*arrays, *self.others]
-        for kernel, target, arguments in self.calls:
-            if slots[target] is None:  # it is a scalar, or else as large as the parameter
-                operands = [x for x in arguments(slots)[1:] if not isinstance(x, float)]
-                like = max(operands, key=operator.attrgetter("ndim"))
-                slots[target] = device.empty(like.shape, like.dtype)
-            device.map(kernel, *arguments(slots))
+        scalars, listed = arrays[: self.scalars], arrays[self.scalars :]
+        count = len(listed) // self.lists
+        for i in range(count):
+            slots: list[Any] = [*scalars, *listed[i::count], *self.others]
+            for kernel, target, arguments in self.calls:
+                if slots[target] is None:  # it is a scalar, or else as large as the parameter
+                    operands = [x for x in arguments(slots)[1:] if not isinstance(x, float)]
+                    like = max(operands, key=operator.attrgetter("ndim"))
+                    slots[target] = device.empty(like.shape, like.dtype)
+                device.map(kernel, *arguments(slots))
         return ()
 
     def __repr__(self) -> str:
@@ -149,17 +161,24 @@ class FusedUpdate(KernelOp):
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(formula: Callable[..., None], inputs: int, **settings: Any) -> FusedUpdate:
-    update = FusedUpdate(inputs)
-    formula(*(Variable(update, slot) for slot in range(inputs)), **settings)
+def _compile(
+    formula: Callable[..., None], scalars: int, lists: int, **settings: Any
+) -> FusedUpdate:
+    update = FusedUpdate(scalars, lists)
+    variables = [Variable(update, slot) for slot in range(scalars + lists)]
+    formula(*variables, **settings)
     return update
 
 
 def fused(formula: Callable[..., None]) -> Callable[..., None]:
-    """Make an update rule one op. It takes tensors by position, and settings by keyword."""
+    """Make an update rule one op, over many parameters.
+
+    The formula takes scalar tensors, then one parameter's tensors, and settings by keyword. Its
+    caller passes the scalars in a list, and in the place of each other tensor a list of them.
+    """
 
     @functools.wraps(formula)
-    def update(*tensors: Tensor, **settings: Any) -> None:
-        _compile(formula, len(tensors), **settings)(*tensors)
+    def update(scalars: Sequence[Tensor], *lists: Sequence[Tensor], **settings: Any) -> None:
+        _compile(formula, len(scalars), len(lists), **settings)(*chain(scalars, *lists))
 
     return update

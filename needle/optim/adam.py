@@ -12,13 +12,13 @@ from needle.backend.dtypes import float64
 from needle.fusion.updates import Symbol, flush, fused, sqrt
 from needle.ops.factories import zeros, zeros_like
 from needle.optim.groups import Group, Setting
-from needle.optim.optimizer import Optimizer
+from needle.optim.optimizer import Optimizer, Tensors
 from needle.utils.arguments import explains_arguments
 
 
 @fused
 def _adam(
-    p: Any, g: Any, m: Any, v: Any, t: Any, lr: Any, beta1: Any,
+    lr: Any, beta1: Any, p: Any, g: Any, m: Any, v: Any, t: Any,
     *, beta2: float, eps: float, weight_decay: float, decoupled: bool, dtype: DType,
 ) -> None:  # fmt: skip
     # Correcting lr and eps for the bias gives the same step as correcting m and v, with less work.
@@ -76,13 +76,13 @@ class Adam(Optimizer):
         step = zeros((), dtype=float64, device=p.device)
         return {"step": step, "exp_avg": zeros_like(p), "exp_avg_sq": zeros_like(p)}
 
-    def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        state, settings = self.state_beside(p), group.entries
+    def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
+        device, settings = params[0].device, group.entries
         _adam(
-            p, grad, state["exp_avg"], state["exp_avg_sq"], state["step"],
-            group.lr.on(p.device), group.beta1.on(p.device),
+            [group.lr.on(device), group.beta1.on(device)],
+            params, grads, *self._buffers(params, "exp_avg", "exp_avg_sq", "step"),
             beta2=group.beta2, eps=settings["eps"], weight_decay=settings["weight_decay"],
-            decoupled=self._decouples_decay, dtype=p.dtype,
+            decoupled=self._decouples_decay, dtype=params[0].dtype,
         )  # fmt: skip
 
 

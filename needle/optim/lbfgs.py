@@ -99,8 +99,7 @@ class LBFGS(Optimizer):
             loss = closure()
         if loss is None:
             raise TypeError("LBFGS: the closure must return the loss")
-        work = self._work()
-        grads = {p: grad for p, grad, _ in work}
+        (grads,) = self._gradients()
         flat = _flat([grads[p] if p in grads else zeros_like(p) for p in self.params])
         self._consume(grads)
         self.state_beside(self.params[0])["func_evals"] += 1

@@ -1,7 +1,9 @@
 """What all optimizers share: their parameters, their state and the step."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from needle import ops
@@ -13,7 +15,7 @@ from needle.optim.groups import SCHEDULES_NOTES, Group, Setting, listed
 from needle.serialization import check_shapes
 from needle.utils.arguments import with_settings
 
-Work = list[tuple[Tensor, Tensor, Group]]  # parameters, each with its gradient and its group
+Tensors = Sequence[Tensor]
 
 _NO_GRAD = no_grad()
 _NOT_SETTINGS = ("params", "name", *SCHEDULES_NOTES)
@@ -108,28 +110,36 @@ class Optimizer:
                 state[name] = x.to(p.device)
         return state
 
-    def _buffer(self, p: Tensor, name: str) -> Tensor:
-        """One of those tensors. It starts as zeros if its setting was switched on later."""
-        state = self.state_beside(p)
-        if name not in state:
-            state[name] = zeros_like(p)
-        return state[name]
+    def _buffers(self, params: Tensors, *names: str) -> list[Tensors]:
+        """For each name, a tensor for each parameter. It is zeros if its setting has been off."""
+        buffers: list[Any] = [[] for _ in names]
+        for p in params:
+            state = self.state[p]
+            for name, tensors in zip(names, buffers, strict=True):
+                if name not in state:
+                    state[name] = zeros_like(p)
+                if (x := state[name]).device is not p.device:
+                    x = self.state_beside(p)[name]
+                tensors.append(x)
+        return buffers
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
         """Change one parameter in place. This runs under `no_grad`."""
-        raise NotImplementedError
+        self._update_together([p], [grad], group)
 
-    def _work(self) -> Work:
+    def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
+        """What needle's own optimizers define: `update`, for parameters of one device and dtype."""
+        raise NotImplementedError(f"{type(self).__name__} defines neither update nor step")
+
+    def _gradients(self) -> list[dict[Tensor, Tensor]]:
+        """For each group: the parameters to update, with their gradients."""
         # With nothing new, a program that calls zero_grad() steps again, as it would in PyTorch.
         for again in False, True:
-            work = [
-                (p, grad, group)
-                for group in self.param_groups
-                for p in group["params"]
-                if (grad := grad_state.grad_for(p, self._mark, again)) is not None
+            found = [
+                grad_state.grads_for(x["params"], self._mark, again) for x in self.param_groups
             ]
-            if work:
-                return work
+            if any(found):
+                return found
         raise RuntimeError(
             "step: no parameter has a gradient. Call backward() before each step(), with no "
             "zero_grad() between them, and give the optimizer this model's parameters"
@@ -141,9 +151,10 @@ class Optimizer:
             for p in group["params"]:
                 if p.requires_grad:
                     self._init_state(p, group)
-        idle = [p for p in self.params if grad_state.grad_for(p, self._mark) is None]
-        for p in idle if len(idle) < len(self.params) else ():
-            p.grad = None
+        if grads := grad_state.grads_for(self.params, self._mark):
+            for p in self.params:
+                if p not in grads:
+                    p.grad = None
 
     def _consume(self, params: Iterable[Tensor]) -> None:
         grad_state.consume(params, self._mark)
@@ -158,12 +169,20 @@ class Optimizer:
         return loss
 
     def _update_all(self) -> None:
-        work = self._work()
-        for p, grad, group in work:
-            if not self.state.get(p):
-                self._init_state(p, group)
-            self.update(p, grad, group)
-        self._consume([p for p, _, _ in work])
+        found = self._gradients()
+        for group, grads in zip(self.param_groups, found, strict=True):
+            alike = defaultdict(list)
+            for p in grads:
+                if not self.state.get(p):
+                    self._init_state(p, group)
+                alike[p.device, p.dtype].append(p)
+            if type(self).update is Optimizer.update:
+                for params in alike.values():
+                    self._update_together(params, [grads[p] for p in params], group)
+            else:
+                for p, grad in grads.items():
+                    self.update(p, grad, group)
+        self._consume(chain(*found))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, or set them to zeros. It is not needed after `step`."""

@@ -9,7 +9,7 @@ from needle.fusion.updates import Symbol, flush, fused, sqrt
 from needle.ops.factories import zeros_like
 from needle.optim.adam import second_moment
 from needle.optim.groups import Group, Setting
-from needle.optim.optimizer import Optimizer
+from needle.optim.optimizer import Optimizer, Tensors
 from needle.utils.arguments import explains_arguments
 
 
@@ -26,7 +26,7 @@ def _direction(p: Any, grad: Any, weight_decay: float, maximize: bool) -> Any:
 
 @fused
 def _rmsprop(
-    p: Any, grad: Any, lr: Any, momentum: Any, v: Any, *buffers: Any, has_momentum: bool,
+    lr: Any, momentum: Any, p: Any, grad: Any, v: Any, *buffers: Any, has_momentum: bool,
     centered: bool, alpha: float, eps: float, weight_decay: float, maximize: bool, dtype: DType,
 ) -> None:  # fmt: skip
     g = _direction(p, grad, weight_decay, maximize)
@@ -45,7 +45,7 @@ def _rmsprop(
 
 @fused
 def _adadelta(
-    p: Any, grad: Any, v: Any, u: Any, lr: Any,
+    lr: Any, p: Any, grad: Any, v: Any, u: Any,
     *, rho: float, eps: float, weight_decay: float, maximize: bool,
 ) -> None:  # fmt: skip
     g = _direction(p, grad, weight_decay, maximize)
@@ -99,13 +99,14 @@ class RMSprop(Optimizer):
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
         return {name: zeros_like(p) for name in _buffer_names(group)}
 
-    def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        buffers = [self._buffer(p, name) for name in _buffer_names(group)]
+    def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
+        device = params[0].device
         _rmsprop(
-            p, grad, group.lr.on(p.device), group.momentum.on(p.device), *buffers,
+            [group.lr.on(device), group.momentum.on(device)],
+            params, grads, *self._buffers(params, *_buffer_names(group)),
             has_momentum=not group.momentum.is_zero, centered=bool(group["centered"]),
             alpha=float(group["alpha"]), eps=group["eps"], weight_decay=group["weight_decay"],
-            maximize=bool(group["maximize"]), dtype=p.dtype,
+            maximize=bool(group["maximize"]), dtype=params[0].dtype,
         )  # fmt: skip
 
 
@@ -138,9 +139,10 @@ class Adadelta(Optimizer):
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
         return {"square_avg": zeros_like(p), "acc_delta": zeros_like(p)}
 
-    def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        v, u = self._buffer(p, "square_avg"), self._buffer(p, "acc_delta")
+    def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
         _adadelta(
-            p, grad, v, u, group.lr.on(p.device), rho=float(group["rho"]), eps=group["eps"],
-            weight_decay=group["weight_decay"], maximize=bool(group["maximize"]),
+            [group.lr.on(params[0].device)],
+            params, grads, *self._buffers(params, "square_avg", "acc_delta"),
+            rho=float(group["rho"]), eps=group["eps"], weight_decay=group["weight_decay"],
+            maximize=bool(group["maximize"]),
         )  # fmt: skip

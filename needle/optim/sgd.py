@@ -7,21 +7,25 @@ from needle.autograd import Tensor
 from needle.fusion.updates import flush, fused
 from needle.ops.factories import zeros_like
 from needle.optim.groups import Group, Setting
-from needle.optim.optimizer import Optimizer
+from needle.optim.optimizer import Optimizer, Tensors
 from needle.utils.arguments import explains_arguments
 
 
 @fused
-def _sgd(
-    p: Any, g: Any, lr: Any, v: Any = None, momentum: Any = None,
-    *, weight_decay: float, nesterov: bool = False,
-) -> None:  # fmt: skip
+def _sgd(lr: Any, p: Any, g: Any, *, weight_decay: float) -> None:
     if weight_decay:
         g = g + weight_decay * p
-    if v is not None:
-        v[...] = flush(momentum * v + g)
-        g = g + momentum * v if nesterov else v
     p -= lr * g
+
+
+@fused
+def _sgd_with_momentum(
+    lr: Any, momentum: Any, p: Any, g: Any, v: Any, *, weight_decay: float, nesterov: bool
+) -> None:
+    if weight_decay:
+        g = g + weight_decay * p
+    v[...] = flush(momentum * v + g)
+    p -= lr * (g + momentum * v if nesterov else v)
 
 
 @explains_arguments
@@ -49,10 +53,12 @@ class SGD(Optimizer):
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
         return {} if group.momentum.is_zero else {"momentum_buffer": zeros_like(p)}
 
-    def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        lr, settings = group.lr.on(p.device), group.entries
+    def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
+        device, settings = params[0].device, group.entries
         if group.momentum.is_zero:
-            return _sgd(p, grad, lr, weight_decay=settings["weight_decay"])
-        v, momentum = self._buffer(p, "momentum_buffer"), group.momentum.on(p.device)
-        decay, nesterov = settings["weight_decay"], bool(settings["nesterov"])
-        _sgd(p, grad, lr, v, momentum, weight_decay=decay, nesterov=nesterov)
+            return _sgd([group.lr.on(device)], params, grads, weight_decay=settings["weight_decay"])
+        _sgd_with_momentum(
+            [group.lr.on(device), group.momentum.on(device)],
+            params, grads, *self._buffers(params, "momentum_buffer"),
+            weight_decay=settings["weight_decay"], nesterov=bool(settings["nesterov"]),
+        )  # fmt: skip

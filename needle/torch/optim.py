@@ -9,7 +9,6 @@ from typing import Any
 from needle import optim
 from needle.autograd import grad_state
 from needle.optim.groups import Group, listed, set_lr
-from needle.optim.optimizer import Work
 from needle.torch.absent import explaining_absence, meaningful, namespace
 from needle.torch.tensors import Tensor, adopt, zero_grads
 from needle.utils import trees
@@ -43,12 +42,10 @@ class Optimizer(optim.Optimizer):
     def new_state(self, p: Any, group: Group) -> dict[str, Any]:
         return trees.map_leaves(adopt, super().new_state(p, group))
 
-    def _work(self) -> Work:
+    def _gradients(self) -> list[dict[Any, Any]]:
         return [
-            (p, grad, group)
+            {p: grad for p in group["params"] if (grad := grad_state.latest_grad(p)) is not None}
             for group in self.param_groups
-            for p in group["params"]
-            if (grad := grad_state.latest_grad(p)) is not None
         ]
 
     def _prepare(self) -> None:

@@ -113,6 +113,20 @@ View view_of(py::handle handle, bool written) {
   return view;
 }
 
+py::bytes layout_key(std::span<PyObject* const> arrays) {
+  std::vector<npy_intp> key;
+  key.reserve(8 * arrays.size());
+  for (py::handle handle : arrays) {
+    if (!PyArray_Check(handle.ptr())) throw py::type_error("an operand must be an ndarray");
+    PyArrayObject* array = as_array(handle);
+    const int ndim = PyArray_NDIM(array);
+    key.push_back(ndim * kDtypes + read_dtype(PyArray_DESCR(array)));
+    for (int i = 0; i < ndim; ++i)
+      key.push_back(PyArray_DIM(array, i)), key.push_back(PyArray_STRIDE(array, i));
+  }
+  return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(npy_intp)};
+}
+
 py::object array_of(const View& view, py::handle dtype, char* data, py::handle owner) {
   if (dtype_of(dtype) != view.dtype) throw py::type_error("the dtype is not the view's");
   npy_intp shape[kMaxAxes], strides[kMaxAxes];
@@ -146,8 +160,8 @@ py::object new_array_like(std::span<PyObject* const> operands) {
   const py::handle dtype = reinterpret_cast<PyObject*>(PyArray_DESCR(model));
   if (PyArray_NDIM(model) < kImageAxes || PyArray_IS_C_CONTIGUOUS(model))
     return allocate_array(PyArray_NDIM(model), PyArray_DIMS(model), dtype);
-  const bool speed_offsets = reinterpret_cast<PyObject*>(model) == operands[0];
-  return speed_offsets && is_channels_last(model) ? allocate_channels_last(model, dtype)
+  const bool is_first = reinterpret_cast<PyObject*>(model) == operands[0];
+  return is_first && is_channels_last(model) ? allocate_channels_last(model, dtype)
                                                   : py::object();
 }
 

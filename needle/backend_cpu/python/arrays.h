@@ -28,6 +28,9 @@ Dtype dtype_of(py::handle dtype);
 // An ndarray as a view into buffer 0, which starts at address 0.
 View view_of(py::handle array, bool written);
 
+// Equal only for arrays of the same shapes, strides and dtypes.
+py::bytes layout_key(std::span<PyObject* const> arrays);
+
 // An ndarray over `data`, which belongs to the ndarray `owner` and is as writable as that is.
 py::object array_of(const View& view, py::handle dtype, char* data, py::handle owner);
 

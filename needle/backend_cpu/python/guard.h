@@ -26,8 +26,7 @@ inline bool are_equal(PyObject* a, PyObject* b) {
          PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
-// A make_guard may hold a weak reference in an object's place. This is null once that object is
-// gone.
+// A guard may hold a weak reference in an object's place. This is null once that object is gone.
 [[gnu::always_inline]] inline PyObject* referent(PyObject* held) {
   if (!PyWeakref_CheckRefExact(held)) return held;
   PyObject* object = reinterpret_cast<PyWeakReference*>(held)->wr_object;
@@ -80,7 +79,7 @@ template <class F>
 }
 
 // What `name` stands for in `owner`, or null: an attribute for a string, an item for (key,), and
-// else as in tracing/guards.py. A class's attribute is what it or a base holds, with nothing bound.
+// else as in guards/builder.py. A class's attribute is what it or a base holds, with nothing bound.
 [[gnu::always_inline]] inline py::object look_up(PyObject* owner, PyObject* name) {
   if (name == reinterpret_cast<PyObject*>(&PyType_Type)) return py::type::of(owner);
   if (PyUnicode_Check(name)) {
@@ -145,7 +144,7 @@ inline py::list members(PyObject* owner, PyObject* name) {
 // Only a new tag makes this compare the members. If they are the same, `held` takes that tag.
 inline bool members_hold(PyObject* owner, PyObject* name, Arguments values) {
   if (values.size() != 1 || !PyList_Check(values[0]) || !PyList_GET_SIZE(values[0]))
-    throw py::type_error("not a make_guard");
+    throw py::type_error("not a guard");
   PyObject* held = values[0];
   const unsigned long tag = reinterpret_cast<PyTypeObject*>(owner)->tp_version_tag;
   if (tag && tag == py::handle(PyList_GET_ITEM(held, 0)).cast<unsigned long>()) return true;
@@ -180,19 +179,19 @@ inline py::tuple make_guard(const py::object& owner, const py::object& name) {
   return equal && count == values.size();
 }
 
-inline bool all_hold(py::handle snapshots) {
-  if (!PyTuple_Check(snapshots.ptr())) throw py::type_error("not a tuple of snapshots");
-  for (PyObject* make_guard : items(snapshots)) {
-    if (!PyTuple_Check(make_guard) || PyTuple_GET_SIZE(make_guard) < 2)
-      throw py::type_error("not a make_guard");
-    const Arguments fields = items(make_guard);
+inline bool all_hold(py::handle guards) {
+  if (!PyTuple_Check(guards.ptr())) throw py::type_error("not a tuple of guards");
+  for (PyObject* guard : items(guards)) {
+    if (!PyTuple_Check(guard) || PyTuple_GET_SIZE(guard) < 2)
+      throw py::type_error("not a guard");
+    const Arguments fields = items(guard);
     if (!holds(fields[0], fields[1], fields.subspan(2))) return false;
   }
   return true;
 }
 
 inline py::object check_guards(py::handle, Arguments arguments) {
-  if (arguments.size() != 1) throw py::type_error("check_guards: takes a tuple of snapshots");
+  if (arguments.size() != 1) throw py::type_error("check_guards: takes a tuple of guards");
   return py::bool_(all_hold(arguments[0]));
 }
 

@@ -88,6 +88,8 @@ py::object address(py::handle, Arguments arguments) {
   return py::int_(view_of(arguments[0], false).offset);
 }
 
+py::object layouts(py::handle, Arguments arguments) { return layout_key(arguments); }
+
 py::object run_program(py::handle capsule, Arguments arguments) {
   require(arguments.size() == 2, "program: takes a tuple of arrays, and a list or None");
   const auto* program = static_cast<Program*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
@@ -114,6 +116,7 @@ PyMethodDef fast_functions[] = {
     fastcall<call<kRandom>>(kRandom),
     fastcall<matmul_method>("matmul_method"),
     fastcall<address>("address"),
+    fastcall<layouts>("layouts"),
     fastcall<check_guards>("check_guards"),
     fastcall<check_preconditions>("check_preconditions"),
     {},
