@@ -1,7 +1,9 @@
 """The pipeline: runs the passes on a trace, and has the device plan the result."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import itemgetter
 
 from needle.backend import Array
 from needle.backend.dtypes import float64
@@ -94,6 +96,14 @@ class Compiled:
         buffers.append(Buffer(Ref(len(buffers), 0, (arena_bytes // 8,), (8,), float64), True, True))
         assert device.plan is not None
         self.program = device.plan(buffers, steps)
+
+    def getter(self, ref: Ref | None) -> Callable[[Sequence[Array]], Array | None]:
+        """`view` for one `ref`, with as much as possible worked out ahead."""
+        if ref is None:
+            return lambda arrays: None
+        if ref == self.layouts[ref.buffer]:
+            return itemgetter(self.slots[ref.buffer])
+        return partial(self.view, ref)
 
     def view(self, ref: Ref, arrays: Sequence[Array]) -> Array:
         """What `ref` stands for, in the arrays of one run."""

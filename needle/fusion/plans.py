@@ -43,9 +43,10 @@ class Plan:
         aliases = [device.storage.view(a, a.shape, a.strides) for a in arrays]  # two may be one
         inputs = [trace.add_buffer(alias) for alias in aliases]
         results = routine(device.tapped(functools.partial(trace.wrap_kernel, device)), aliases)
-        self.results = [None if a is None else trace.ref(a) for a in results]
-        self.compiled = Compiled(trace, inputs, filter(None, self.results))
-        return self.compiled
+        refs = [None if a is None else trace.ref(a) for a in results]
+        compiled = Compiled(trace, inputs, filter(None, refs))
+        self.results, self.compiled = list(map(compiled.getter, refs)), compiled
+        return compiled
 
     def run(self, routine: Routine, device: Device, arrays: Arrays) -> Sequence[Array | None]:
         if (compiled := self.compiled) is None:
@@ -56,7 +57,7 @@ class Plan:
         buffers = (*compiled.fixed, *arrays, *starmap(device.empty, compiled.allocations))
         if not compiled.program(buffers, None):  # an array that it writes overlaps another
             return routine(device, arrays)
-        return [ref and compiled.view(ref, buffers) for ref in self.results]
+        return [get(buffers) for get in self.results]
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.creation import shared_with, tensor
-from needle.autograd.interop import check_array, unwrapped
+from needle.autograd.interop import Proxy, check_array, unwrapped
 from needle.autograd.primitives import Full
 from needle.autograd.tensor import wrap
 from needle.backend import Array, Arrays, Device, HostArray, devices
@@ -31,9 +31,9 @@ def from_numpy(array: HostArray | Tensor, device: DeviceLike = None) -> Tensor:
 
     The tensor is on the CPU, unless `device` names one with its own memory, which gets a copy.
     """
-    if isinstance(array := unwrapped(array), Tensor):
-        check_array(array)
-        return shared_with(array, devices.device(device or array.device))
+    if isinstance(array, (Tensor, Proxy)):
+        check_array(x := unwrapped(array))
+        return shared_with(x, devices.device(device or x.device))
     if not isinstance(array, np.ndarray):
         raise TypeError(f"from_numpy takes an ndarray, not {type(array).__name__}; use tensor()")
     target = devices.device(device)

@@ -20,7 +20,7 @@ from needle.backend_cpu import native
 from needle.fusion.ir import written
 from needle.tracing.differentiable import Replayed
 from needle.tracing.guards import trust
-from needle.tracing.guards.builder import ATTRIBUTES, CLASS, TENSOR_FIELDS, GuardBuilder
+from needle.tracing.guards.builder import ALL, ATTRIBUTES, CLASS, TENSOR_FIELDS, GuardBuilder
 from needle.tracing.record import SILENT, NewGrad, Recording, grad_status, tensor_of
 from needle.tracing.replay import BAILOUT, Replay
 from needle.tracing.signature import Arguments
@@ -172,7 +172,10 @@ class CacheEntry:
         return Preconditions(are_arrays, Tensor, fields, self.captured, guards)
 
     def _fast_path_guards(self, replay: Replay) -> tuple[Any, ...]:
-        """Tensors that only this step should touch are compared whole, which is the quickest."""
+        """Tensors that only this step should touch are compared whole, which is the quickest.
+
+        What is compared whole needs no guards for its parts.
+        """
         fixed = self.recording.fixed
         written = {id(fixed[buffer]) for buffer in replay.written & fixed.keys()}
         whole = {x for x in self.captured if id(x._array) in written}
@@ -180,7 +183,12 @@ class CacheEntry:
         places: list[tuple[Any, Any]] = [(mode, "grad"), (mode, "every_op")]
         places += [(x, ATTRIBUTES) for x in whole]
         places += [(x, "_grad_state") for x in self._with_grads - whole]
-        others = [x for x in self.guards if (id(x[0]), x[1]) not in covered]
+        dicts = {id(x[0]) for x in self.guards if type(x[0]) is dict and x[1] is ALL}
+        others = [
+            x
+            for x in self.guards
+            if (id(x[0]), x[1]) not in covered and (x[1] is ALL or id(x[0]) not in dicts)
+        ]
         return (*others, *starmap(native.make_guard, places))
 
 
