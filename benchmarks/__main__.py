@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import ablation, model_races, models, programs, races, strain
+from benchmarks import ablation, model_races, models, op_races, programs, races, strain
 
 SECTIONS = {
     section.__name__: section
@@ -13,7 +13,7 @@ SECTIONS = {
         model_races.large_model, races.one_thread, races.avx2, races.limits, ablation.passes,
         races.matmul, races.overheads, races.convolution, strain.ten_times, strain.peak_memory,
         strain.busy_core, programs.whole_run, programs.language_model, programs.footprint,
-        programs.mpi,
+        programs.mpi, op_races.ops, model_races.untuned,
     )
 }  # fmt: skip
 
@@ -39,6 +39,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--flags", default="", help="for both programs of `language_model`: --flags='--model lstm'"
     )
+    parser.add_argument("--rows", default="", help="for `ops` and `untuned`: a regular expression")
     options = parser.parse_args()
     sections = options.sections or list(SECTIONS)
     if unknown := set(sections) - SECTIONS.keys():
@@ -52,6 +53,8 @@ if __name__ == "__main__":
     arguments = {
         "models": (chosen, options.contestants),
         "language_model": (options.text, options.flags),
+        "ops": (options.rows,),
+        "untuned": (options.rows,),
     }
     for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":  # they hold numpy below its real speed
         os.environ.pop(name, None)

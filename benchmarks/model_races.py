@@ -1,11 +1,19 @@
 """The races on the larger models."""
 
+import re
 from collections.abc import Iterable, Mapping
+from statistics import geometric_mean
 
 from benchmarks.harness import Arena, Entry, Score, memory, milliseconds, speedup, table
 from benchmarks.models import DISTILGPT2, LSTM, MODELS, Model
 
 LOSS_TOLERANCE = 1e-3
+SAMPLED_LOSS_TOLERANCE = 0.03  # the VAE draws noise, which differs between the libraries
+
+UNTUNED = (
+    "mobilenet", "unet", "dcgan", "resnet18_inference", "vit", "llama", "vae", "ppo_update",
+    "ppo_rollout", "gpt2_decoding",
+)  # fmt: skip
 
 CONTESTANTS = {
     "needle jit": ("with_needle", True),
@@ -61,6 +69,24 @@ def models(
     results = {name: race(sizes, contestants, rounds) for name, sizes in chosen.items()}
     _report(results)
     return results
+
+
+def untuned(rounds: int, pattern: str = "") -> None:
+    rows, ratios = [], []
+    for name in filter(re.compile(pattern).search, UNTUNED):
+        contestants = "needle eager", "needle jit", "PyTorch"
+        entries = {who: Entry("untuned", "model", (name, who)) for who in contestants}
+        with Arena(rounds) as arena:
+            tolerance = SAMPLED_LOSS_TOLERANCE if name == "vae" else LOSS_TOLERANCE
+            eager, jit, theirs = arena.race(entries, tolerance).values()
+        ratios += [theirs.seconds / eager.seconds, theirs.seconds / jit.seconds]
+        speeds = milliseconds(theirs), speedup(eager, [theirs]), speedup(jit, [theirs])
+        rows.append([name, *speeds, memory(eager), memory(theirs)])
+    table(
+        f"PyTorch programs under needle.torch. The geometric mean is {geometric_mean(ratios):.2f}x",
+        ["model", "PyTorch, ms", "eager", "jit", "peak MB: eager", "PyTorch"],
+        rows,
+    )
 
 
 def long_lstm(rounds: int) -> None:
