@@ -1,4 +1,4 @@
-"""Starting weights, each one draw from np.random. The shape is (fan_in, fan_out) by default."""
+"""Weight initialization, from np.random. The shape is (fan_in, fan_out) by default."""
 
 import math
 from functools import partial
@@ -11,11 +11,17 @@ from needle.backend.devices import DeviceLike
 from needle.backend.shapes import Sizes, as_shape
 from needle.ops.random import Distribution, current_stream, sample
 
-_GAINS = {"relu": math.sqrt(2), "tanh": 5 / 3, "sigmoid": 1.0, "linear": 1.0}
+GAINS = {"relu": math.sqrt(2), "tanh": 5 / 3, "sigmoid": 1.0, "linear": 1.0}
+
+
+def uniform_bound(std: float) -> float:
+    """The uniform distribution from -bound to bound has this standard deviation."""
+    return math.sqrt(3) * std
 
 
 def _uniform(std: float) -> Distribution:
-    return partial(current_stream().uniform, -math.sqrt(3) * std, math.sqrt(3) * std)
+    bound = uniform_bound(std)
+    return partial(current_stream().uniform, -bound, bound)
 
 
 def _normal(std: float) -> Distribution:
@@ -30,18 +36,24 @@ def _check_fans(*fans: object) -> None:
         )
 
 
-def _xavier_std(fan_in: int, fan_out: int, gain: float) -> float:
+def xavier_std(fan_in: int, fan_out: int, gain: float) -> float:
+    """Glorot and Bengio's standard deviation, which balances the forward and backward passes."""
     _check_fans(fan_in, fan_out)
     return gain * math.sqrt(2 / (fan_in + fan_out))
 
 
-def _kaiming_std(fan_in: int, nonlinearity: str) -> float:
-    _check_fans(fan_in)
-    if nonlinearity not in _GAINS:
-        raise ValueError(f"unknown nonlinearity {nonlinearity!r}: choose from {', '.join(_GAINS)}")
-    if fan_in < 1:
-        raise ValueError(f"a layer needs at least one input, not {fan_in}")
-    return _GAINS[nonlinearity] / math.sqrt(fan_in)
+def kaiming_std(fan: int, gain: float) -> float:
+    """He's standard deviation, which preserves the variance in one direction."""
+    _check_fans(fan)
+    if fan < 1:
+        raise ValueError(f"a layer needs at least one input, not {fan}")
+    return gain / math.sqrt(fan)
+
+
+def _gain(nonlinearity: str) -> float:
+    if nonlinearity not in GAINS:
+        raise ValueError(f"unknown nonlinearity {nonlinearity!r}: choose from {', '.join(GAINS)}")
+    return GAINS[nonlinearity]
 
 
 def xavier_uniform(
@@ -55,7 +67,7 @@ def xavier_uniform(
     requires_grad: bool = False,
 ) -> Tensor:
     """Uniform within gain * sqrt(6 / (fan_in + fan_out))."""
-    draw = _uniform(_xavier_std(fan_in, fan_out, gain))
+    draw = _uniform(xavier_std(fan_in, fan_out, gain))
     return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
 
@@ -70,7 +82,7 @@ def xavier_normal(
     requires_grad: bool = False,
 ) -> Tensor:
     """Normal, with standard deviation gain * sqrt(2 / (fan_in + fan_out))."""
-    draw = _normal(_xavier_std(fan_in, fan_out, gain))
+    draw = _normal(xavier_std(fan_in, fan_out, gain))
     return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
 
@@ -85,7 +97,7 @@ def kaiming_uniform(
     requires_grad: bool = False,
 ) -> Tensor:
     """Uniform within sqrt(6 / fan_in), for relu."""
-    draw = _uniform(_kaiming_std(fan_in, nonlinearity))
+    draw = _uniform(kaiming_std(fan_in, _gain(nonlinearity)))
     return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
 
@@ -100,5 +112,5 @@ def kaiming_normal(
     requires_grad: bool = False,
 ) -> Tensor:
     """Normal, with standard deviation sqrt(2 / fan_in) for relu."""
-    draw = _normal(_kaiming_std(fan_in, nonlinearity))
+    draw = _normal(kaiming_std(fan_in, _gain(nonlinearity)))
     return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)

@@ -1,7 +1,7 @@
 """Datasets, and how their items become a batch."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -20,6 +20,9 @@ from needle.ops.random import current_stream
 class Dataset:
     """Define `__len__` and `__getitem__`. An item is a tensor, an array, a number or a string,
     or a tuple or dict of those.
+
+    needle's own datasets are vectorized: where `_can_batch()` is true, `_batch(indices)` gives the
+    collated items with no loop over them.
     """
 
     def __len__(self) -> int:
@@ -32,13 +35,15 @@ class Dataset:
         sized = type(self).__len__ is not Dataset.__len__
         return f"<{type(self).__name__} of {len(self):,} items>" if sized else super().__repr__()
 
-    def _batch(self, indices: HostArray) -> Any:
-        """The collated items, by a way that is faster than one at a time, or else None."""
-        return None
-
 
 def _on_default_device(x: Tensor) -> Tensor:
     return x if x.device is devices.device() else x.to(devices.device())
+
+
+def is_vectorized(dataset: Any) -> bool:
+    """Not for a subclass with its own `__getitem__`, which may change each item."""
+    owner = next((kind for kind in type(dataset).__mro__ if "__getitem__" in vars(kind)), object)
+    return "_can_batch" in vars(owner) and dataset._can_batch()
 
 
 def batch(dataset: Any, indices: HostArray) -> Any:
@@ -48,15 +53,32 @@ def batch(dataset: Any, indices: HostArray) -> Any:
         if dataset.dtype.kind in "biuf" and dataset.dtype.isnative and dataset.flags.aligned:
             return _on_default_device(Gather()(from_numpy(dataset), from_numpy(indices)))
         return collate(list(dataset[indices]))
-    # A subclass with its own __getitem__ may change the items, so it must be asked for each.
-    owner = next((kind for kind in type(dataset).__mro__ if "__getitem__" in vars(kind)), None)
-    if owner and "_batch" in vars(owner) and (result := dataset._batch(indices)) is not None:
-        return result
+    if is_vectorized(dataset):
+        return dataset._batch(indices)
     return collate([dataset[i] for i in indices.tolist()])
 
 
 def collate(items: Sequence[Any]) -> Any:
     """Stack items into a batch, field by field if they are tuples or dicts."""
+    return collate_with(items, _stack, tuple)
+
+
+def collate_with(
+    items: Sequence[Any], stack: Callable[[Sequence[Any]], Any], sequence: type
+) -> Any:
+    """`collate`, where `stack` joins the leaves, and a `sequence` holds the fields of a tuple."""
+    first = items[0]
+    if isinstance(first, Mapping):
+        return {key: collate_with([item[key] for item in items], stack, sequence) for key in first}
+    if isinstance(first, list | tuple):
+        if len(lengths := set(map(len, items))) > 1:
+            raise ValueError(f"the items of a batch differ in length: {sorted(lengths)}")
+        fields = [collate_with(field, stack, sequence) for field in zip(*items, strict=True)]
+        return getattr(first, "_make", sequence)(fields)  # a named tuple keeps its class
+    return stack(items)
+
+
+def _stack(items: Sequence[Any]) -> Any:
     first = items[0]
     if isinstance(first, Tensor):
         return ops.stack([x.detach() if getattr(x, "requires_grad", False) else x for x in items])
@@ -66,13 +88,6 @@ def collate(items: Sequence[Any]) -> Any:
         return tensor(items)
     if isinstance(first, str):
         return list(items)
-    if isinstance(first, Mapping):
-        return {key: collate([item[key] for item in items]) for key in first}
-    if isinstance(first, list | tuple):
-        if len(lengths := {len(item) for item in items}) > 1:
-            raise ValueError(f"the items of a batch differ in length: {sorted(lengths)}")
-        fields = [collate(field) for field in zip(*items, strict=True)]
-        return getattr(first, "_make", tuple)(fields)
     raise TypeError(f"cannot make a batch of {type(first).__name__} items")
 
 
@@ -84,6 +99,9 @@ class NDArrayDataset(Dataset):
         for i, given in enumerate(arrays):
             if isinstance(given, list | tuple) and self.arrays[i].dtype.kind == "f":
                 self.arrays[i] = tensor(given).numpy()
+        self._check_lengths()
+
+    def _check_lengths(self) -> None:
         if len(set(lengths := [len(a) for a in self.arrays])) != 1:
             raise ValueError(f"a dataset needs arrays of one length, not of the lengths {lengths}")
 
@@ -92,6 +110,9 @@ class NDArrayDataset(Dataset):
 
     def __getitem__(self, index: Any) -> tuple[Any, ...]:
         return tuple(a[index] for a in self.arrays)
+
+    def _can_batch(self) -> bool:
+        return True
 
     def _batch(self, indices: HostArray) -> Any:
         return tuple(batch(a, indices) for a in self.arrays)
@@ -108,6 +129,9 @@ class Subset(Dataset):
 
     def __getitem__(self, index: Any) -> Any:
         return self.dataset[self.indices[index].tolist()]
+
+    def _can_batch(self) -> bool:
+        return True
 
     def _batch(self, indices: HostArray) -> Any:
         return batch(self.dataset, self.indices[indices])

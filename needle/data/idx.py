@@ -112,10 +112,11 @@ class MNISTDataset(Dataset):
             images = np.apply_along_axis(self._transformed, -1, images)
         return images, self.labels[index]
 
+    def _can_batch(self) -> bool:
+        return not self.transforms
+
     def _batch(self, indices: HostArray) -> Any:
-        return (
-            None if self.transforms else (batch(self.images, indices), batch(self.labels, indices))
-        )
+        return batch(self.images, indices), batch(self.labels, indices)
 
 
 _NAME = re.compile(r"(?P<prefix>\w.*)?(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(\.gz)?")
@@ -147,31 +148,32 @@ def _only_set(root: Path) -> tuple[Path, str]:
 
 
 def _checksum(file: Path) -> bytes:
-    """Of the contents, gzipped or not. gzip keeps theirs just before its last four bytes."""
+    """The CRC-32 of the uncompressed contents, which a gzip file stores in its trailer."""
     data = file.read_bytes()
     return data[-8:-4] if data[:2] == b"\x1f\x8b" else zlib.crc32(data).to_bytes(4, "little")
 
 
 def _find(folder: Path, stems: list[str], suffix: str, given: Path) -> Path:
-    """Of several spellings, the one most like that of the file `given`, if it is one."""
-    names = [f"{s}{joint}{suffix}{end}" for s in stems for joint in "-." for end in (".gz", "")]
+    """The file with one of these names. If several exist, prefer the one named like `given`."""
+    names = [f"{s}{sep}{suffix}{end}" for s in stems for sep in "-." for end in (".gz", "")]
     paths = [folder / wrapper / name for wrapper in ("", *names) for name in names]
     if not (found := [path for path in paths if path.is_file()]):
         raise FileNotFoundError(
             f"{folder} lacks a file of its set, all four of which must be in one folder; "
             f"tried {', '.join(names)}"
         )
-    are_rival_labels = "idx1" in suffix and len(found) > 1  # which tell sets apart, and are small
-    if are_rival_labels and given.is_dir() and len(set(map(_checksum, found))) > 1:
+    # Label files are enough to tell datasets apart, and are small enough to compare.
+    has_several_labels = "idx1" in suffix and len(found) > 1
+    if has_several_labels and given.is_dir() and len(set(map(_checksum, found))) > 1:
         examples = ", ".join(map(str, found))
         raise ValueError(f"{folder} holds sets that differ; choose by giving one file: {examples}")
 
-    def likeness(path: Path) -> tuple[bool, ...]:
-        same_joint = (".idx" in path.name) == (".idx" in given.name)
-        same_place = (path.parent == folder) == (given.parent == folder)
-        return same_joint, same_place, path.name.endswith(".gz") == given.name.endswith(".gz")
+    def similarity(path: Path) -> tuple[bool, ...]:
+        same_separator = (".idx" in path.name) == (".idx" in given.name)
+        same_folder = (path.parent == folder) == (given.parent == folder)
+        return same_separator, same_folder, path.name.endswith(".gz") == given.name.endswith(".gz")
 
-    return max(found, key=likeness) if given.is_file() else found[0]
+    return max(found, key=similarity) if given.is_file() else found[0]
 
 
 def find_idx_files(path: Path) -> list[tuple[Path, Path]]:
@@ -181,8 +183,8 @@ def find_idx_files(path: Path) -> list[tuple[Path, Path]]:
     folder, prefix = _set_of(path) or _only_set(path)
     return [
         (
-            _find(folder, [f"{prefix}{part}-images" for part in spellings], "idx3-ubyte", path),
-            _find(folder, [f"{prefix}{part}-labels" for part in spellings], "idx1-ubyte", path),
+            _find(folder, [f"{prefix}{part}-images" for part in splits], "idx3-ubyte", path),
+            _find(folder, [f"{prefix}{part}-labels" for part in splits], "idx1-ubyte", path),
         )
-        for spellings in (["train"], ["t10k", "test"])
+        for splits in (["train"], ["t10k", "test"])
     ]

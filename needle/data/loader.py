@@ -58,8 +58,8 @@ class DataLoader:
         if self.batch_sampler is not None:
             return len(self.batch_sampler)
         count = len(self.dataset if self.sampler is None else self.sampler)
-        whole, rest = divmod(count, self.batch_size)
-        return whole + (rest > 0 and not self.drop_last)
+        full_batches, remainder = divmod(count, self.batch_size)
+        return full_batches + (remainder > 0 and not self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         if self.batch_sampler is not None:
@@ -71,9 +71,9 @@ class DataLoader:
         return (self._load(order[i * size : (i + 1) * size]) for i in range(len(self)))
 
     def _in_batches(self, keys: Iterator[Any]) -> Iterator[list[Any]]:
-        while some := list(islice(keys, self.batch_size)):
-            if len(some) == self.batch_size or not self.drop_last:
-                yield some
+        while chunk := list(islice(keys, self.batch_size)):
+            if len(chunk) == self.batch_size or not self.drop_last:
+                yield chunk
 
     def _load(self, keys: Iterable[Any]) -> Any:
         if isinstance(keys, np.ndarray):

@@ -1,11 +1,11 @@
-"""Random changes to a (height, width, channels) image."""
+"""Data augmentation: random transforms of a (height, width, channels) image."""
 
 import numpy as np
 
 from needle.backend import HostArray
 from needle.utils.arguments import with_settings
 
-DEFAULT_SHIFT = 3  # too small to be meant as the size of a crop
+DEFAULT_SHIFT = 3  # a shift up to this cannot be a crop size that was passed by mistake
 
 
 class RandomFlipHorizontal:

@@ -20,38 +20,55 @@ def _check_layer(container: Module, layer: object) -> None:
         raise TypeError(f"{type(container).__name__} holds layers, such as ReLU(), not {layer!r}")
 
 
-class ModuleList(Module):
+class ListContainer(Module):
+    """A module that acts as a list. A subclass decides where the items are stored."""
+
+    def _items(self) -> list[Any]:
+        raise NotImplementedError
+
+    def append(self, item: Any, /) -> Self:
+        raise NotImplementedError
+
+    def extend(self, modules: Iterable[Any]) -> Self:
+        for module in modules:
+            self.append(module)
+        return self
+
+    def _numbered_attributes(self, storage: str) -> Mapping[str, Any]:
+        """The items as "0", "1", ..., in place of the attribute `storage` that holds them."""
+        others = {name: value for name, value in vars(self).items() if name != storage}
+        return {str(i): item for i, item in enumerate(self._items())} | others
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self._items()[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._items())
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+
+class ModuleList(ListContainer):
     """A list of modules. A plain list works as well; this one is for programs from PyTorch."""
 
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         self.modules: list[Module] = []
         self.extend(modules)
 
+    def _items(self) -> list[Module]:
+        return self.modules
+
+    def _attributes(self) -> Mapping[str, Any]:
+        return self._numbered_attributes("modules")
+
     def append(self, module: Module) -> Self:
         _check_layer(self, module)
         self.modules.append(module)
         return self
 
-    def extend(self, modules: Iterable[Module]) -> Self:
-        for module in modules:
-            self.append(module)
-        return self
-
-    def _attributes(self) -> Mapping[str, Any]:
-        others = {name: value for name, value in vars(self).items() if name != "modules"}
-        return {str(i): module for i, module in enumerate(self.modules)} | others
-
-    def __getitem__(self, index: int | slice) -> Any:
-        return self.modules[index]
-
     def __setitem__(self, index: int, module: Module) -> None:
         self.modules[index] = module
-
-    def __iter__(self) -> Iterator[Module]:
-        return iter(self.modules)
-
-    def __len__(self) -> int:
-        return len(self.modules)
 
 
 class ModuleDict(Module):
@@ -100,41 +117,33 @@ class ModuleDict(Module):
         return len(self._layers())
 
 
-class ParameterList(Module):
+class ParameterList(ListContainer):
     """A list of parameters. Any other tensor is copied to a new Parameter."""
+
+    _parameter_class: type[Parameter] = Parameter
 
     def __init__(self, values: Iterable[Operand] | None = None) -> None:
         self._values: list[Parameter] = []
         self.extend(() if values is None else values)
 
+    def _items(self) -> list[Parameter]:
+        return self._values
+
+    def _attributes(self) -> Mapping[str, Any]:
+        return self._numbered_attributes("_values")
+
+    def _as_parameter(self, value: Operand) -> Parameter:
+        return value if isinstance(value, self._parameter_class) else self._parameter_class(value)
+
     def append(self, value: Operand) -> Self:
-        self._values.append(_as_parameter(value))
+        self._values.append(self._as_parameter(value))
         return self
 
     def extend(self, values: Iterable[Operand]) -> Self:
-        for value in values:
-            self.append(value)
-        return self
-
-    def _attributes(self) -> Mapping[str, Any]:
-        others = {name: value for name, value in vars(self).items() if name != "_values"}
-        return {str(i): value for i, value in enumerate(self._values)} | others
-
-    def __getitem__(self, index: int | slice) -> Any:
-        return self._values[index]
+        return super().extend(values)
 
     def __setitem__(self, index: int, value: Operand) -> None:
-        self._values[index] = _as_parameter(value)
-
-    def __iter__(self) -> Iterator[Parameter]:
-        return iter(self._values)
-
-    def __len__(self) -> int:
-        return len(self._values)
-
-
-def _as_parameter(value: Operand) -> Parameter:
-    return value if isinstance(value, Parameter) else Parameter(value)
+        self._values[index] = self._as_parameter(value)
 
 
 class Sequential(ModuleList):

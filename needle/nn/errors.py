@@ -1,4 +1,4 @@
-"""Makes an error from inside a model name its layer, and show little but the user's own code."""
+"""Error context: names the layer that raised, and hides needle's frames from the traceback."""
 
 from __future__ import annotations
 
@@ -12,34 +12,34 @@ if TYPE_CHECKING:
     from needle.nn.module import Module
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_REWORDED = (ValueError, TypeError, IndexError, RuntimeError, FloatingPointError)
+_PREFIXED_ERRORS = (ValueError, TypeError, IndexError, RuntimeError, FloatingPointError)
 
 
-def _is_ours(frame: FrameType) -> bool:
+def _is_in_library(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(_LIBRARY)
 
 
-def blame_layer(error: Exception, model: Module) -> None:
+def add_error_context(error: Exception, model: Module) -> None:
     """Edit an error that `model.__call__` has caught, if that is the outermost call of a module.
 
-    The traceback already holds the chain of calls, so a call that succeeds need note nothing.
+    The traceback already holds the chain of calls, so a call that succeeds records nothing.
     """
-    steps, step = [], error.__traceback__
-    while step is not None:
-        steps.append(step)
-        step = step.tb_next
-    call = steps[0].tb_frame
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    call = entries[0].tb_frame
     if sum(frame.f_code is call.f_code for frame, _ in traceback.walk_stack(call)) > 1:
         return
 
-    if _is_ours(steps[-1].tb_frame) and type(error) in _REWORDED:
-        called = [x.tb_frame.f_locals["self"] for x in steps if x.tb_frame.f_code is call.f_code]
+    if _is_in_library(entries[-1].tb_frame) and type(error) in _PREFIXED_ERRORS:
+        called = [x.tb_frame.f_locals["self"] for x in entries if x.tb_frame.f_code is call.f_code]
         with suppress(TypeError):  # a model that cannot be walked must not hide the first error
             error.args = (_with_path(str(error), model, called),)
 
     shown = None
-    for x in reversed(steps):
-        if x is steps[-1] or not _is_ours(x.tb_frame):
+    for x in reversed(entries):
+        if x is entries[-1] or not _is_in_library(x.tb_frame):
             shown = TracebackType(shown, x.tb_frame, x.tb_lasti, x.tb_lineno)
     error.__traceback__ = shown
 

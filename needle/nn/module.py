@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from textwrap import indent
 from typing import Any, NamedTuple, ParamSpec, Protocol, Self, TypeVar, cast
@@ -19,21 +19,23 @@ from needle.autograd.grad_state import pending_grad
 from needle.autograd.modes import no_grad
 from needle.autograd.primitives import destination
 from needle.backend.devices import DeviceLike
-from needle.nn.errors import blame_layer
+from needle.nn.errors import add_error_context
 from needle.serialization import ForeignTensor, check_shapes
 from needle.utils.arguments import explains_arguments
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
+Named = Iterator[tuple[str, Any]]
 
-# The modules that `train` or `apply` has come through. An override would not pass an argument on.
+# The ancestors of the module that `train` or `apply` is visiting. They are not passed as an
+# argument, since a user's override of either method would drop it.
 _visiting: ContextVar[tuple[Module, ...]] = ContextVar("visiting", default=())
 
 _PLAIN = frozenset({bool, bytes, float, int, str, type(None)})
 
 
 class Parameter(Tensor):
-    """A copy of `data` that a Module lists among its parameters, in PyTorch's spelling."""
+    """A copy of `data` that a Module lists among its parameters, by PyTorch's convention."""
 
     def __init__(
         self,
@@ -64,27 +66,44 @@ def _is_decorated(value: Any) -> bool:
     return callable(value) and hasattr(value, "__wrapped__")
 
 
-def _members(name: str, value: Any, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def _members(name: str, value: Any, ancestors: tuple[int, ...] = ()) -> Named:
     """The modules and tensors in `value`, however deep in lists, tuples and dicts."""
     if isinstance(value, Module | Tensor):
         yield name, value
     elif _is_decorated(value) and isinstance(layer := inspect.unwrap(value), Module):
         yield name, layer
-    elif isinstance(value, Mapping | list | tuple | deque) and id(value) not in above:
+    elif isinstance(value, Mapping | list | tuple | deque) and id(value) not in ancestors:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             if type(item) not in _PLAIN:  # a vocabulary may have 50,000 of those
-                yield from _members(f"{name}.{key}", item, (*above, id(value)))
+                yield from _members(f"{name}.{key}", item, (*ancestors, id(value)))
     elif isinstance(value, set | frozenset) and any(
         isinstance(x, Module | Parameter) for x in value
     ):
         raise TypeError(f"{name} holds layers in a set, which has no order; use a list")
 
 
-def _once_each(named: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    first: dict[int, tuple[str, Any]] = {}
+def unique(named: Iterable[tuple[str, Any]]) -> Named:
+    """Each object once, under its first name."""
+    seen: dict[int, Any] = {}
     for name, value in named:
-        first.setdefault(id(value), (name, value))
-    return list(first.values())
+        if id(value) not in seen:
+            seen[id(value)] = value
+            yield name, value
+
+
+def own_parameters(module: Module) -> list[tuple[str, Any]]:
+    """The parameters of this module itself, without those of its children."""
+    return [(name, x) for name, x in module._own_members() if isinstance(x, Parameter)]
+
+
+def own_buffers(module: Module) -> list[tuple[str, Any]]:
+    held = module._attributes()
+    return [(name, x) for name in module._buffers if (x := held.get(name)) is not None]
+
+
+def _own_state(module: Module) -> list[tuple[str, Any]]:
+    members = module._own_members()
+    return [(name, x) for name, x in members if isinstance(x, Parameter) or name in module._buffers]
 
 
 class Module:
@@ -105,7 +124,7 @@ class Module:
         try:
             return self.forward(*args, **kwargs)
         except Exception as error:
-            blame_layer(error, cast(Module, self))
+            add_error_context(error, cast(Module, self))
             raise
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -141,50 +160,59 @@ class Module:
     def _attributes(self) -> Mapping[str, Any]:
         return vars(self)
 
-    def _own(self) -> Iterator[tuple[str, Any]]:
+    def _own_members(self) -> Named:
         for name, value in self._attributes().items():
             yield from _members(name, value)
 
     def _walk(
-        self, prefix: str = "", above: tuple[Module, ...] = ()
+        self, prefix: str = "", ancestors: tuple[Module, ...] = ()
     ) -> Iterator[tuple[str, Module]]:
-        """Every module under each of its prefixes. A link back to a parent is not followed."""
+        """Every module, depth first, under each of its paths. A cycle is not followed."""
         yield prefix, self
-        for name, child in self._own():
-            if isinstance(child, Module) and all(child is not m for m in (*above, self)):
-                yield from child._walk(f"{prefix}{name}.", (*above, self))
+        for name, child in self._own_members():
+            if isinstance(child, Module) and all(child is not m for m in (*ancestors, self)):
+                yield from child._walk(f"{prefix}{name}.", (*ancestors, self))
+
+    def _collect(
+        self,
+        members: Callable[[Module], list[tuple[str, Any]]],
+        prefix: str = "",
+        recurse: bool = True,
+    ) -> Named:
+        """The `members` of this module and of its descendants, under their dotted names."""
+        for path, module in self._walk(prefix) if recurse else [(prefix, self)]:
+            for name, value in members(module):
+                yield path + name, value
 
     def _state(self) -> dict[str, Tensor]:
-        return {
-            prefix + name: value
-            for prefix, module in self._walk()
-            for name, value in module._own()
-            if isinstance(value, Parameter) or name in module._buffers
-        }
+        return dict(self._collect(_own_state))
 
     def named_modules(self) -> list[tuple[str, Module]]:
-        """This module and all below it."""
-        return _once_each((prefix[:-1], module) for prefix, module in self._walk())
+        """This module and all its descendants."""
+        return list(unique([(prefix[:-1], module) for prefix, module in self._walk()]))
+
+    def _named_children(self) -> Named:
+        return unique([(name, x) for name, x in self._own_members() if isinstance(x, Module)])
 
     def children(self) -> list[Module]:
         """The modules directly below this one."""
-        return [child for _, child in _once_each(self._own()) if isinstance(child, Module)]
+        return [child for _, child in self._named_children()]
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """A shared parameter is listed once, under its first name."""
-        return _once_each(item for item in self._state().items() if isinstance(item[1], Parameter))
+        return list(unique(self._collect(own_parameters)))
 
     def parameters(self) -> list[Parameter]:
         """The parameters of this module and all below it, once each."""
         return [parameter for _, parameter in self.named_parameters()]
 
     def _visit_children(self, visit: Callable[[Module], object]) -> None:
-        """A link back to a parent is not followed."""
-        above = (*_visiting.get(), self)
-        token = _visiting.set(above)
+        """Skips a child that is also an ancestor, which would make a cycle."""
+        ancestors = (*_visiting.get(), self)
+        token = _visiting.set(ancestors)
         try:
             for child in self.children():
-                if all(child is not m for m in above):
+                if all(child is not m for m in ancestors):
                     visit(child)
         finally:
             _visiting.reset(token)
@@ -196,7 +224,7 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Make dropout and batch normalisation act as in training. Each child's `train` runs."""
+        """Make dropout and batch normalization act as in training. Each child's `train` runs."""
         if not isinstance(mode, int | np.bool_):
             raise TypeError(f"train only sets the mode: pass True or False, not {mode!r:.60}")
         self.training = bool(mode)
@@ -204,7 +232,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
-        """Make dropout and batch normalisation act as in inference."""
+        """Make dropout and batch normalization act as in inference."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -240,7 +268,7 @@ class Module:
         return self.to(np.float64)
 
     def cpu(self) -> Self:
-        """Bring the module to the host's memory. On either CPU backend, it is there."""
+        """Bring the module to the host's memory. On a CPU backend, this does nothing."""
         return self if all(x.device.on_host for x in self._state().values()) else self.to("cpu")
 
     def _transposed_keys(self) -> set[str]:
@@ -256,7 +284,7 @@ class Module:
         _check_layout(layout)
         state = {key: tensor(value) for key, value in self._state().items()}
         for key in self._transposed_keys() & state.keys() if layout == "torch" else ():
-            # Marked, so that a square one is not taken for needle's if it is loaded again.
+            # The class marks the layout, which the shape of a square weight would not show.
             state[key] = ForeignTensor(state[key].T, requires_grad=False)
         return state
 
@@ -303,11 +331,11 @@ class Module:
         shown = (k for k, v in plain.items() if isinstance(v, numbers) and not any(_members(k, v)))
         return ", ".join(f"{name}={plain[name]!r}" for name in shown)
 
-    def _describe(self, above: tuple[Module, ...]) -> str:
+    def _describe(self, ancestors: tuple[Module, ...]) -> str:
         lines = [
-            f"({name}): {child._describe((*above, self))}\n"
-            for name, child in self._own()
-            if isinstance(child, Module) and all(child is not m for m in (*above, self))
+            f"({name}): {child._describe((*ancestors, self))}\n"
+            for name, child in self._own_members()
+            if isinstance(child, Module) and all(child is not m for m in (*ancestors, self))
         ]
         count = sum(parameter.numel() for parameter in self.parameters())
         inside = self.extra_repr() + ("\n" + indent("".join(lines), "  ") if lines else "")
@@ -329,7 +357,7 @@ def _may_be_transposed(value: Any, target: Tensor) -> bool:
 
 
 class Layer(Module):
-    """A module that is made from settings alone, and explains a call that gives it others."""
+    """A built-in layer. On a wrong argument to its constructor, the error says how to call it."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Starting weights, written in place. A weight's axes are (out, in, ...)."""
+"""Weight initialization, in place. A weight's axes are (out, in, ...)."""
 
 import math
 from typing import Any
@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 import needle as ndl
+from needle.init import GAINS, kaiming_std, uniform_bound, xavier_std
 from needle.torch.absent import explaining_absence
 from needle.torch.factories import eye, randn
+from needle.torch.random import Generator
+from needle.torch.tensors import Tensor
 
 __all__ = [
     "calculate_gain", "constant_", "eye_", "kaiming_normal_", "kaiming_uniform_", "normal_",
@@ -16,7 +19,7 @@ __all__ = [
 ]  # fmt: skip
 __getattr__ = explaining_absence(__name__)
 
-_GAINS = {"linear": 1, "sigmoid": 1, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
+_GAINS = GAINS | {"selu": 3 / 4}
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
@@ -31,84 +34,85 @@ def _calculate_fan_in_and_fan_out(tensor: Any) -> tuple[int, int]:
     """Private in PyTorch too, but programs call it."""
     if tensor.ndim < 2:
         raise ValueError(f"a weight of shape {tensor.shape} has no fan-in and fan-out")
-    window = math.prod(tensor.shape[2:])
-    return tensor.shape[1] * window, tensor.shape[0] * window
+    receptive_field = math.prod(tensor.shape[2:])
+    return tensor.shape[1] * receptive_field, tensor.shape[0] * receptive_field
 
 
 @ndl.no_grad()
-def constant_(tensor: Any, val: Any) -> Any:
+def constant_(tensor: Any, val: Any) -> Tensor:
     return tensor.copy_(val)
 
 
-def zeros_(tensor: Any) -> Any:
+def zeros_(tensor: Any) -> Tensor:
     return constant_(tensor, 0)
 
 
-def ones_(tensor: Any) -> Any:
+def ones_(tensor: Any) -> Tensor:
     return constant_(tensor, 1)
 
 
-def eye_(tensor: Any) -> Any:
+def eye_(tensor: Any) -> Tensor:
     return constant_(tensor, eye(*tensor.shape))
 
 
 @ndl.no_grad()
-def uniform_(tensor: Any, a: float = 0.0, b: float = 1.0, generator: Any = None) -> Any:
+def uniform_(
+    tensor: Any, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
+) -> Tensor:
     return tensor.uniform_(a, b, generator=generator)
 
 
 @ndl.no_grad()
-def normal_(tensor: Any, mean: float = 0.0, std: float = 1.0, generator: Any = None) -> Any:
+def normal_(
+    tensor: Any, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
+) -> Tensor:
     return tensor.normal_(mean, std, generator=generator)
 
 
 def trunc_normal_(
     tensor: Any, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
-) -> Any:
-    """Normal, cut off at the values a and b: draws outside them are made again."""
+) -> Tensor:
+    """A normal distribution truncated to [a, b], by rejection sampling."""
     if math.erf((b - mean) / std / math.sqrt(2)) - math.erf((a - mean) / std / math.sqrt(2)) < 0.01:
         raise ValueError(f"trunc_normal_: almost none of the distribution lies from {a} to {b}")
-    x = normal_(tensor, mean, std).detach()
+    x: Any = normal_(tensor, mean, std).detach()
     while (outside := (x < a) | (x > b)).any():
         x[outside] = x[outside].normal_(mean, std)
     return tensor
 
 
-def _xavier_std(tensor: Any, gain: float) -> float:
-    return gain * math.sqrt(2 / sum(_calculate_fan_in_and_fan_out(tensor)))
-
-
-def xavier_uniform_(tensor: Any, gain: float = 1.0, generator: Any = None) -> Any:
-    bound = math.sqrt(3) * _xavier_std(tensor, gain)
+def xavier_uniform_(tensor: Any, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    bound = uniform_bound(xavier_std(*_calculate_fan_in_and_fan_out(tensor), gain))
     return uniform_(tensor, -bound, bound, generator)
 
 
-def xavier_normal_(tensor: Any, gain: float = 1.0, generator: Any = None) -> Any:
-    return normal_(tensor, 0, _xavier_std(tensor, gain), generator)
+def xavier_normal_(tensor: Any, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+    std = xavier_std(*_calculate_fan_in_and_fan_out(tensor), gain)
+    return normal_(tensor, 0, std, generator)
 
 
 def _kaiming_std(tensor: Any, a: float, mode: str, nonlinearity: str) -> float:
     if mode not in ("fan_in", "fan_out"):
         raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
     fan_in, fan_out = _calculate_fan_in_and_fan_out(tensor)
-    return calculate_gain(nonlinearity, a) / math.sqrt(fan_in if mode == "fan_in" else fan_out)
+    return kaiming_std(fan_in if mode == "fan_in" else fan_out, calculate_gain(nonlinearity, a))
 
 
 def kaiming_uniform_(
     tensor: Any, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
-) -> Any:
-    bound = math.sqrt(3) * _kaiming_std(tensor, a, mode, nonlinearity)
+) -> Tensor:
+    bound = uniform_bound(_kaiming_std(tensor, a, mode, nonlinearity))
     return uniform_(tensor, -bound, bound)
 
 
 def kaiming_normal_(
     tensor: Any, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
-) -> Any:
+) -> Tensor:
     return normal_(tensor, 0, _kaiming_std(tensor, a, mode, nonlinearity))
 
 
-def orthogonal_(tensor: Any, gain: float = 1, generator: Any = None) -> Any:
+def orthogonal_(tensor: Any, gain: float = 1, generator: Generator | None = None) -> Tensor:
     sizes = len(tensor), math.prod(tensor.shape[1:])
     q, r = np.linalg.qr(randn(max(sizes), min(sizes), generator=generator).double().numpy())
-    q *= np.sign(np.diag(r)) * gain  # without these signs, some matrices would be likelier
+    q *= np.sign(np.diag(r)) * gain  # the signs make the distribution uniform
     return constant_(tensor, (q if q.shape == sizes else q.T).reshape(tensor.shape))

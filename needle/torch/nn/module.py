@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import needle as ndl
-from needle.torch.absent import lacks, unusable
+from needle.nn.containers import ListContainer
+from needle.nn.module import Named, own_buffers, own_parameters, unique
+from needle.torch.absent import lacks
 from needle.torch.tensors import Tensor, as_tensor, destination, zero_grads
 from needle.tracing.jitted import Jitted
-
-Named = Iterator[tuple[str, Any]]
 
 
 class Parameter(Tensor, ndl.nn.Parameter):
@@ -35,7 +36,7 @@ _ASSIGNABLE: dict[str | None, str] = {
 
 
 def _kind_of(value: Any) -> str | None:
-    """What an attribute becomes when it is given this value."""
+    """How an attribute with this value is registered, if it is."""
     if isinstance(value, ndl.nn.Parameter):
         return "parameter"
     while isinstance(value, Jitted):
@@ -44,7 +45,7 @@ def _kind_of(value: Any) -> str | None:
 
 
 def _values(named: Named) -> Iterator[Any]:
-    return (value for _, value in named)
+    return map(itemgetter(1), named)
 
 
 class Module(ndl.nn.Module):
@@ -53,9 +54,9 @@ class Module(ndl.nn.Module):
     It is kept in `__dict__` too, so that reading it costs no more than any attribute does.
     """
 
-    # Replaced and never changed, so that a shallow copy's stays in step with its `__dict__`.
+    # Copied on write, so that a shallow copy of the module keeps a registry of its own.
     _registry: Mapping[str, Any] = {}
-    _not_saved: tuple[str, ...] = ()  # buffers that are not persistent
+    _non_persistent_buffers: tuple[str, ...] = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         kind, held = _kind_of(value), self._kind_at(name)
@@ -97,13 +98,13 @@ class Module(ndl.nn.Module):
         own["_registry"] = {k: x for k, x in self._registry.items() if k != name}
         own["_optional_parameters"] = tuple(k for k in self._optional_parameters if k != name)
         own["_buffers"] = tuple(k for k in self._buffers if k != name)
-        own["_not_saved"] = tuple(k for k in self._not_saved if k != name)
+        own["_non_persistent_buffers"] = tuple(k for k in self._non_persistent_buffers if k != name)
 
     def _attributes(self) -> Mapping[str, Any]:
         return self._registry
 
     def _refuse_overrides(self, *methods: str) -> None:
-        """PyTorch would call these methods of every module, and needle has no such steps."""
+        """Raise if a module overrides one of these methods, which only PyTorch would call."""
         for _, module in self._walk():
             for name in methods:
                 if hasattr(type(module), name):
@@ -127,8 +128,8 @@ class Module(ndl.nn.Module):
         if isinstance(tensor, ndl.nn.Parameter):
             tensor = tensor.detach()
         self._register(name, None if tensor is None else as_tensor(tensor), "buffer")
-        others = tuple(k for k in self._not_saved if k != name)
-        self._not_saved = others if persistent else (*others, name)
+        others = tuple(k for k in self._non_persistent_buffers if k != name)
+        self._non_persistent_buffers = others if persistent else (*others, name)
 
     @property
     def _modules(self) -> MappingProxyType[str, Any]:
@@ -139,30 +140,23 @@ class Module(ndl.nn.Module):
         tensors = self._optional_parameters + self._buffers
         return {name: x for name, x in self._registry.items() if name not in tensors}
 
-    def _named(self, prefix: str, recurse: bool, remove_duplicate: bool, buffers: bool) -> Named:
-        start, seen = prefix and f"{prefix}.", set()
-        for path, module in self._walk(start) if recurse else [(start, self)]:
-            for name, x in _tensors_of(module, buffers):
-                if not (remove_duplicate and x in seen):
-                    seen.add(x)
-                    yield path + name, x
-
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Named:
-        return self._named(prefix, recurse, remove_duplicate, buffers=False)
+    ) -> Iterator[tuple[str, Parameter]]:
+        named = self._collect(own_parameters, prefix and f"{prefix}.", recurse)
+        return unique(named) if remove_duplicate else named
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Named:
-        return self._named(prefix, recurse, remove_duplicate, buffers=True)
+    ) -> Iterator[tuple[str, Tensor]]:
+        named = self._collect(own_buffers, prefix and f"{prefix}.", recurse)
+        return unique(named) if remove_duplicate else named
 
     def named_modules(self, *, prefix: str = "") -> Named:
         return ((".".join(filter(None, (prefix, k))), m) for k, m in super().named_modules())
 
     def named_children(self) -> Named:
-        first_names = {id(module): name for name, module in [*self._own()][::-1]}
-        return ((first_names[id(module)], module) for module in self.children())
+        return self._named_children()
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         return _values(self.named_parameters(recurse=recurse))
@@ -182,26 +176,17 @@ class Module(ndl.nn.Module):
     def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
         """The parameters and buffers themselves, detached. `copy.deepcopy` makes a snapshot."""
         self._refuse_overrides("_save_to_state_dict", "get_extra_state")
+        known = Module.state_dict, ndl.nn.Module.state_dict
         for path, module in self.named_modules():
-            if path and type(module).state_dict not in (
-                Module.state_dict,
-                ndl.nn.Module.state_dict,
-            ):
+            if path and type(module).state_dict not in known:
                 raise NotImplementedError(f"needle would ignore the state_dict method of {path}")
-        return OrderedDict((key, x if keep_vars else x.detach()) for key, x in self._saved(prefix))
-
-    def _saved(self, prefix: str = "") -> Named:
-        return (
-            (path + name, x)
-            for path, module in self._walk(prefix)
-            for name, x in (*_tensors_of(module, buffers=False), *_tensors_of(module, buffers=True))
-            if name not in getattr(module, "_not_saved", ())
-        )
+        state = self._collect(_persistent_state, prefix)
+        return OrderedDict([(key, x if keep_vars else x.detach()) for key, x in state])
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Copy values in. If any does not fit, raise and change nothing."""
         self._refuse_overrides("_load_from_state_dict", "set_extra_state")
-        held, saved = self._state(), dict(self._saved())
+        held, saved = self._state(), dict(self._collect(_persistent_state))
         # Published weights often lack the counter, and PyTorch loads them all the same.
         optional = {key: x for key, x in held.items() if key.endswith("num_batches_tracked")}
         kept = {key: x for key, x in held.items() if key not in saved}
@@ -222,62 +207,60 @@ class Module(ndl.nn.Module):
     def float(self) -> Self:
         return self.to(ndl.float32)
 
-    half, bfloat16 = unusable("Module.half"), unusable("Module.bfloat16")
+    def half(self) -> NoReturn:
+        raise NotImplementedError(lacks("Module.half"))
+
+    def bfloat16(self) -> NoReturn:
+        raise NotImplementedError(lacks("Module.bfloat16"))
 
 
-def _tensors_of(module: ndl.nn.Module, buffers: bool) -> Named:
-    if buffers:
-        held = module._attributes()
-        return ((k, x) for k in module._buffers if (x := held.get(k)) is not None)
-    return ((name, x) for name, x in module._own() if isinstance(x, ndl.nn.Parameter))
+def _persistent_state(module: ndl.nn.Module) -> list[tuple[str, Any]]:
+    """A module's own entries in a `state_dict`, in PyTorch's order: the parameters come first."""
+    skipped = getattr(module, "_non_persistent_buffers", ())
+    return own_parameters(module) + [item for item in own_buffers(module) if item[0] not in skipped]
 
 
-class _Ordered(Module):
-    """Unlike needle's containers, it keeps its modules as attributes: "0", "1", ..."""
+class _ModuleSequence(Module, ListContainer):
+    """Unlike needle's containers, it stores its modules as attributes: "0", "1", ..."""
 
-    def _items(self) -> list[tuple[str, Any]]:
-        return list(self._submodules().items())
+    def _items(self) -> list[Any]:
+        tensors = self._optional_parameters + self._buffers
+        return [x for name, x in self._registry.items() if name not in tensors]
 
     def append(self, module: Module) -> Self:
         self.add_module(str(len(self)), module)
         return self
 
-    def extend(self, modules: Iterable[Module]) -> Self:
-        for module in modules:
-            self.append(module)
-        return self
-
-    __iadd__ = extend
+    def __iadd__(self, modules: Iterable[Module]) -> Self:
+        return self.extend(modules)
 
     def __setitem__(self, index: int, module: Module) -> None:
-        self.add_module(self._items()[index][0], module)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._submodules().values())
-
-    def __len__(self) -> int:
-        return len(self._submodules())
+        self.add_module(list(self._submodules())[index], module)
 
 
-class ModuleList(_Ordered):
+class ModuleList(_ModuleSequence):
+    """A list of modules."""
+
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         self.extend(() if modules is None else modules)
 
-    def __getitem__(self, index: Any) -> Any:
-        return ModuleList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
+    def __getitem__(self, index: int | slice) -> Any:
+        selected = self._items()[index]
+        return ModuleList(selected) if isinstance(selected, list) else selected
 
 
-class Sequential(_Ordered):
-    """Applies its modules in order. One dict in their place gives them names."""
+class Sequential(_ModuleSequence):
+    """Applies its modules in order. To name them, pass one dict instead."""
 
     def __init__(self, *args: Any) -> None:
         is_named = len(args) == 1 and isinstance(args[0], Mapping)
         for name, module in args[0].items() if is_named else enumerate(args):
             self.add_module(str(name), module)
 
-    def __getitem__(self, index: Any) -> Any:
-        chosen: Any = self._items()[index]
-        return Sequential(dict(chosen)) if isinstance(index, slice) else chosen[1]
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return Sequential(dict(list(self._submodules().items())[index]))
+        return self._items()[index]
 
     def forward(self, input: Any) -> Any:
         for module in self:
@@ -298,14 +281,10 @@ class ModuleDict(Module, ndl.nn.ModuleDict):
 
 
 class ParameterList(Module, ndl.nn.ParameterList):
+    _parameter_class: type[Parameter] = Parameter
+
     def _attributes(self) -> Mapping[str, Any]:
         return {**{str(i): value for i, value in enumerate(self)}, **self._registry}
-
-    def append(self, value: Any) -> Self:
-        return super().append(value if isinstance(value, Parameter) else Parameter(value))
-
-    def __setitem__(self, index: int, value: Any) -> None:
-        super().__setitem__(index, value if isinstance(value, Parameter) else Parameter(value))
 
 
 class DataParallel(Module):
@@ -319,16 +298,18 @@ class DataParallel(Module):
 
 
 class OptimizedModule(Module):
-    """Stands for a module, whose calls it replays. Its keys start with "_orig_mod."."""
+    """Wraps a module, and runs it under `jit`. Its state's keys start with "_orig_mod."."""
 
     def __init__(self, module: Module) -> None:
         self.add_module("_orig_mod", module)
         vars(self).update(forward=ndl.jit(module.__call__))
 
-    training = property(lambda self: self._orig_mod.training)
+    @property
+    def training(self) -> bool:
+        return self._orig_mod.training
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "_orig_mod":  # `copy` asks an empty instance
+        if name.startswith("__") or name == "_orig_mod":  # `copy` probes an empty instance
             raise AttributeError(name)
         return getattr(self._orig_mod, name)
 
@@ -336,10 +317,17 @@ class OptimizedModule(Module):
         setattr(self._orig_mod, name, value)
 
 
-def compile(model: Any = None, *, disable: bool = False, **tuning: Any) -> Any:
-    """PyTorch's other options steer its compiler, and cannot change a result."""
-    if unknown := tuning.keys() - {"backend", "dynamic", "fullgraph", "mode", "options"}:
-        raise TypeError(f"compile has no option {unknown.pop()!r}")
+def compile(
+    model: Any = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: Any = None,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    disable: bool = False,
+) -> Any:
+    """`ndl.jit`. All options but `disable` tune PyTorch's compiler, and are ignored."""
     if model is None:
         return lambda model: compile(model, disable=disable)
     if disable:

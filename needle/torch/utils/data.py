@@ -10,19 +10,20 @@ import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, repeat
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 from types import GenericAlias
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
 import needle as ndl
 from needle.backend_cpu import set_num_threads
+from needle.data.datasets import collate_with, is_vectorized
 from needle.torch.absent import explaining_absence, meaningful, namespace
 from needle.torch.factories import randint, randperm
 from needle.torch.random import default_generator, manual_seed, with_generator
@@ -48,17 +49,16 @@ class IterableDataset(Dataset):
     __iter__: Any
 
 
-class TensorDataset(Dataset):
+class TensorDataset(Dataset, ndl.data.NDArrayDataset):
+    """Item i is the tuple of row i of each tensor."""
+
     def __init__(self, *tensors: Any) -> None:
-        if len(lengths := {len(x) for x in tensors}) != 1:
-            raise ValueError(f"a dataset needs tensors of one length, not of the lengths {lengths}")
         self.tensors = tensors
+        self._check_lengths()
 
-    def __len__(self) -> int:
-        return len(self.tensors[0])
-
-    def __getitem__(self, index: Any) -> tuple[Any, ...]:
-        return tuple(x[index] for x in self.tensors)
+    @property
+    def arrays(self) -> Any:
+        return self.tensors
 
     def _can_batch(self) -> bool:
         return all(isinstance(x, ndl.Tensor) for x in self.tensors)
@@ -67,12 +67,13 @@ class TensorDataset(Dataset):
         return list(self[np.array(keys, np.int64)])
 
 
-class Subset(Dataset):
+class Subset(Dataset, ndl.data.Subset):
+    """The items of `dataset` at `indices`, which are kept as they are given."""
+
+    indices: Any
+
     def __init__(self, dataset: Any, indices: Sequence[int]) -> None:
         self.dataset, self.indices = dataset, indices
-
-    def __len__(self) -> int:
-        return len(self.indices)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, list):
@@ -93,30 +94,25 @@ def random_split(dataset: Any, lengths: Sequence[float], generator: Any = None) 
 
 def default_collate(batch: Sequence[Any]) -> Any:
     """Unlike needle's, it keeps graphs, makes float64 of Python floats, and lists of tuples."""
-    first = batch[0]
+    return collate_with(batch, _stack, list)
+
+
+def _stack(items: Sequence[Any]) -> Any:
+    first = items[0]
     if isinstance(first, ndl.Tensor):
-        return adopt(ndl.stack(batch))
+        return adopt(ndl.stack(items))
     if isinstance(first, float):
-        return tensor(batch, dtype=ndl.float64)
+        return tensor(items, dtype=ndl.float64)
     if isinstance(first, str | bytes):
-        return batch
-    if isinstance(first, Mapping):
-        return {key: default_collate([item[key] for item in batch]) for key in first}
-    if isinstance(first, list | tuple):
-        fields = [default_collate(field) for field in zip(*batch, strict=True)]
-        return getattr(first, "_make", list)(fields)
-    return adopt(ndl.data.default_collate(batch))
+        return items
+    return adopt(ndl.data.default_collate(items))
 
 
 def _is_vectorized(dataset: Any) -> bool:
-    """Whether `dataset._batch(keys)` gives the collated items, with no loop over them.
-
-    A subclass with its own `__getitem__` may change the items, so it must be asked for each.
-    """
+    """needle's own datasets do not count, since they would collate by its rules."""
     if isinstance(dataset, IterableDataset) or hasattr(dataset, "__getitems__"):
         return False
-    owner = next((kind for kind in type(dataset).__mro__ if "__getitem__" in vars(kind)), object)
-    return "_can_batch" in vars(owner) and dataset._can_batch()
+    return isinstance(dataset, Dataset) and is_vectorized(dataset)
 
 
 def _items(dataset: Any, keys: list[Any]) -> Any:
@@ -160,7 +156,7 @@ class RandomSampler(Sampler):
 
     def __iter__(self) -> Iterator[int]:
         n = len(self.data_source)
-        for done in range(0, len(self), n):  # a round at a time, since there may be billions
+        for done in range(0, len(self), n):  # n at a time, since num_samples may be huge
             if self.replacement:
                 order = randint(n, (n,), generator=self.generator)
             else:
@@ -185,7 +181,7 @@ class _Fetcher:
     collate_fn: Any
 
     def restart(self) -> None:
-        pass
+        """Begin an epoch."""
 
     def __call__(self, keys: Any) -> Any:
         keys = keys.tolist() if isinstance(keys, np.ndarray) else list(keys)
@@ -271,7 +267,7 @@ class DataLoader(ndl.data.DataLoader):
             tasks = self._in_batches(iter(self.sampler))
         else:
             tasks = iter(self.batch_sampler)
-        # Drawn with no workers too, so that their number does not change the draws that follow.
+        # The seed is drawn even with no workers, so that later draws do not depend on num_workers.
         seed = int((self.generator or default_generator).stream.randint(2**62, dtype=np.int64))
         if not self._needs_workers():
             fetch.restart()
@@ -283,28 +279,18 @@ class DataLoader(ndl.data.DataLoader):
         return workers.start_epoch(tasks)
 
     def _needs_workers(self) -> bool:
-        """Not if they would run none of the program's code: a vectorized batch is the same
-        wherever it is made, and costs less to make than to send.
+        """Workers are skipped if they would run no user code. A vectorized batch is the same in
+        any process, and costs less to compute than to send.
         """
-        is_all_ours = _is_vectorized(self.dataset) and not (self.collate_fn or self.worker_init_fn)
-        return self.num_workers > 0 and not is_all_ours
+        is_builtin = _is_vectorized(self.dataset) and not (self.collate_fn or self.worker_init_fn)
+        return self.num_workers > 0 and not is_builtin
 
 
-SECONDS_TO_STOP = 5  # for a worker to finish its batch, before it is killed
+SECONDS_TO_STOP = 5  # how long a worker may take to finish its batch, before it is killed
 
 
 class Exhausted(StopIteration):
     """A copy of an IterableDataset has no more batches in this epoch."""
-
-
-class Fetcher(Protocol):
-    dataset: Any
-
-    def restart(self) -> None:
-        """Begin an epoch."""
-
-    def __call__(self, task: Any, /) -> Any:
-        """Return the task's batch, or raise Exhausted."""
 
 
 @dataclass(frozen=True)
@@ -323,7 +309,7 @@ def get_worker_info() -> WorkerInfo | None:
     return _info
 
 
-def _become_worker(info: WorkerInfo) -> None:
+def _init_worker(info: WorkerInfo) -> None:
     global _info
     _info = info
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the main process stops the workers
@@ -339,7 +325,7 @@ def _pickled_error(error: Exception, worker: int) -> bytes:
     error.add_note(note)
     try:
         pickle.loads(reply := pickle.dumps((None, error)))
-    except Exception:  # as for a class whose constructor takes other arguments than it passes on
+    except Exception:  # unpickling fails if the class's constructor does not take its own `args`
         return pickle.dumps((None, RuntimeError(note)))
     return reply
 
@@ -350,10 +336,10 @@ def _send_all(replies: SimpleQueue[bytes], pipe: Connection) -> None:
             pipe.send_bytes(replies.get())
 
 
-def _work(
-    info: WorkerInfo, fetch: Fetcher, init: Callable[[int], Any] | None, pipe: Any, stop: Any
+def _worker_loop(
+    info: WorkerInfo, fetch: _Fetcher, init: Callable[[int], Any] | None, pipe: Any, stop: Any
 ) -> None:
-    _become_worker(info)
+    _init_worker(info)
     # A batch can be larger than the pipe's buffer, so a thread waits for it to be read.
     replies: SimpleQueue[bytes] = SimpleQueue()
     threading.Thread(target=_send_all, args=(replies, pipe), daemon=True).start()
@@ -378,7 +364,7 @@ def _work(
 def _shut_down(owner: int, stop: tuple[Any, Any], processes: list[Any], pipes: list[Any]) -> None:
     if os.getpid() != owner:  # a forked process has collected its copy of the Workers
         return
-    stop[1].send_bytes(b"")  # which nobody reads, so that every worker sees it
+    stop[1].send_bytes(b"")  # it is never read, so the pipe stays readable for every worker
     deadline = time.monotonic() + SECONDS_TO_STOP
     for process in processes:
         process.join(deadline - time.monotonic())
@@ -396,7 +382,7 @@ class Workers:
     workers take turns, so the batches arrive in order with no sorting.
     """
 
-    def __init__(self, loader: Any, fetch: Fetcher, seed: int) -> None:
+    def __init__(self, loader: Any, fetch: _Fetcher, seed: int) -> None:
         context = loader.multiprocessing_context
         if context is None or isinstance(context, str):
             context = multiprocessing.get_context(context)
@@ -411,12 +397,12 @@ class Workers:
             self, _shut_down, os.getpid(), stop, self._processes, self._pipes
         )
         for i in range(loader.num_workers):
-            ours, theirs = context.Pipe()
-            self._pipes.append(ours)
+            main_end, worker_end = context.Pipe()
+            self._pipes.append(main_end)
             info = WorkerInfo(i, loader.num_workers, seed + i, fetch.dataset)
-            arguments = info, fetch, loader.worker_init_fn, theirs, stop[0]
-            process = context.Process(target=_work, args=arguments, daemon=True)
-            with theirs:  # once only the worker holds this end, its death closes the pipe
+            arguments = info, fetch, loader.worker_init_fn, worker_end, stop[0]
+            process = context.Process(target=_worker_loop, args=arguments, daemon=True)
+            with worker_end:  # once only the worker holds this end, its death closes the pipe
                 process.start()
             self._processes.append(process)
 
@@ -468,7 +454,7 @@ class Workers:
             try:
                 raise error
             finally:
-                del error  # whose traceback would hold this frame, and keep the workers alive
+                del error  # or its traceback would hold this frame, and keep the workers alive
         if not self._persistent:
             self.close()
         raise StopIteration
