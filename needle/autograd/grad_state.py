@@ -2,7 +2,8 @@
 
 A gradient is pending until an optimizer's step consumes it. It can then still be read, and each of
 the other optimizers of its weight can use it once. A tensor's `_zeroed` says whether the
-program has ever called `zero_grad()` for it, and so expects PyTorch's results.
+program has ever called `zero_grad()` for it, and so expects PyTorch's results. Its
+`_leftover_read` is the time of a consumed gradient that the program has read after a later pass.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ class GradState(NamedTuple):
 
 class _History(threading.local):
     last_step = 0  # when an optimizer last stepped in this thread
+    last_pass = 0  # when a backward pass last left gradients
     reads = 0  # of any .grad
 
 
@@ -67,7 +69,14 @@ def latest_grad(x: Tensor) -> Tensor | None:
     history.reads += 1
     if (state := read(x)).lost:
         raise RuntimeError(state.lost)
+    if state.consumers and state.time < history.last_pass:
+        x._leftover_read = state.time
     return state.grad
+
+
+def is_leftover_reused(x: Tensor) -> bool:
+    """Whether a new `.grad` may come from a consumed one that the last pass did not replace."""
+    return x._leftover_read > 0 and x._leftover_read == read(x).time and not x._zeroed
 
 
 def count_reads() -> int:
@@ -87,6 +96,7 @@ def drop_consumed(leaves: Iterable[Tensor]) -> None:
 
 
 def accumulate(grads: Mapping[Tensor, Tensor], in_place: bool) -> None:
+    history.last_pass = next_sequence_number()
     with lock:
         for x, grad in grads.items():
             held, mixed = read(x, pending_only=True), False
@@ -147,6 +157,6 @@ def _grad_for(x: Tensor, optimizer: object, again: bool) -> Tensor | None:
     if x.requires_grad and state.is_modified():
         raise RuntimeError(
             f"step: the gradient of a parameter of shape {x.shape} was changed in place after a "
-            "step consumed it. Assign a new tensor to .grad, or call zero_grad() after each step"
+            "step consumed it. Call zero_grad() after each step"
         )
     return None

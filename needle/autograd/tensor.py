@@ -55,6 +55,7 @@ class Tensor(Methods):
     _previous: Tensor | None = None  # inplace.py
     _detached_at = 0  # inplace.py
     _zeroed = False  # grad_state.py
+    _leftover_read = 0  # grad_state.py
     _op_state: Any = None  # custom.py
     _layout: Any = None  # needle/torch/layouts.py
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from needle.autograd.inplace import next_sequence_number
+from needle.autograd.lazy import LazyGradient
 from needle.autograd.op import KernelOp
 from needle.autograd.primitives import zero_gradient
 from needle.autograd.tensor import Tensor, wrap
@@ -78,6 +79,20 @@ class GradientTuple(tuple[Tensor | None, ...]):
         return GradientTuple(a if b is None else b if a is None else a + b for a, b in pairs)
 
 
+class OutputGradients(LazyGradient):
+    """Adding up a GradientTuple for each of many outputs would take quadratic time."""
+
+    def __init__(self, index: int, grad: Tensor, count: int) -> None:
+        super().__init__((index, grad), None, 0, 0)
+        self.count = count
+
+    def compute(self, *columns: Any) -> Any:
+        grads: list[Tensor | None] = [None] * self.count
+        for index, grad in self.terms:
+            grads[index] = grad if grads[index] is None else grads[index] + grad
+        return GradientTuple(grads)
+
+
 class TupleGetItem(KernelOp):
     reads_values = False
     needs_only_shapes = True
@@ -86,9 +101,7 @@ class TupleGetItem(KernelOp):
         self.index, self.count = index, count
 
     def gradient(self, grad: Tensor, node: Tensor) -> Any:
-        grads: list[Tensor | None] = [None] * self.count
-        grads[self.index] = grad
-        return [GradientTuple(grads)]
+        return [OutputGradients(self.index, grad, self.count).deferred()]
 
 
 _get_item = functools.cache(TupleGetItem)

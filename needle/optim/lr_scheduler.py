@@ -92,8 +92,9 @@ class LRScheduler:
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings and the position in the schedule."""
-        return {name: copy.copy(x) for name, x in vars(self).items() if name != "optimizer"}
+        """The settings, the position in the schedule, and the learning rates as they are now."""
+        state = {name: copy.copy(x) for name, x in vars(self).items() if name != "optimizer"}
+        return state | {"last_lrs": self.get_last_lr()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Return to a `state_dict`, and set the optimizer's learning rates to match."""

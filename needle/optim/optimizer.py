@@ -125,7 +125,9 @@ class Optimizer:
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
         """Change one parameter in place. This runs under `no_grad`."""
-        self._update_together([p], [grad], group)
+        self._update_together([p], [grad], group if isinstance(group, Group) else Group(group))
+
+    _inherited_update = update
 
     def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
         """What needle's own optimizers define: `update`, for parameters of one device and dtype."""
@@ -176,7 +178,7 @@ class Optimizer:
                 if not self.state.get(p):
                     self._init_state(p, group)
                 alike[p.device, p.dtype].append(p)
-            if type(self).update is Optimizer.update:
+            if self.update == self._inherited_update:
                 for params in alike.values():
                     self._update_together(params, [grads[p] for p in params], group)
             else:
@@ -205,8 +207,8 @@ class Optimizer:
         number = {p: i for i, p in enumerate(self.params)}
         return {
             "state": {
-                number[p]: {name: tensor(value) for name, value in state.items()}
-                for p, state in self.state.items()
+                number[p]: {name: tensor(value) for name, value in self.state.get(p, {}).items()}
+                for p in number
             },
             "param_groups": [
                 {**group, "params": [number[p] for p in group["params"]]}

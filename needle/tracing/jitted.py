@@ -177,8 +177,8 @@ class Jitted(Generic[P, R]):
             self._warn(reason, is_lasting=False)
             return self._run_eagerly(call, device)
         tensors = call.guard_containers().as_tensors(device)
-        recording = Recording(device, tensors)
         tracer = LineTracer(lambda: recording.in_callback)
+        recording: Recording = Recording(device, tensors, tracer.builder)
         for kind in {Tensor, *map(type, tensors)}:
             tracer.builder.guard_tensor_class(kind)
         function = functools.partial(call.run, self.__wrapped__, tensors, device)

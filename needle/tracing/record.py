@@ -1,13 +1,12 @@
 """Runs a function eagerly, and records its kernel calls, its side effects and its result."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from needle.autograd import KernelOp, Tensor, TensorOp, inplace
+from needle.autograd import Tensor, TensorOp, inplace
 from needle.autograd.grad_state import EMPTY, GradState, history
 from needle.autograd.listener import Field, Rule
 from needle.autograd.mirrors import linked
@@ -18,6 +17,7 @@ from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel, Storage
 from needle.backend.steps import Call, Ref, ref_to
 from needle.fusion.ir import Trace, written
+from needle.tracing.constants import CapturedConstants
 from needle.tracing.guards import trust
 from needle.tracing.guards.builder import GuardBuilder
 from needle.utils import trees
@@ -92,54 +92,6 @@ def rebuild(function: Callable[[Any], Any], tree: Any) -> Any:
     return trees.map_leaves(function, tree, leaf_types=(NewTensor, ExternalTensor))
 
 
-def _checksum(array: Array) -> bytes:
-    return hashlib.sha1(array.tobytes(), usedforsecurity=False).digest()
-
-
-class CapturedConstants:
-    """The numpy arrays and user-defined ops that a replay reuses as the recording left them.
-
-    That is only right if each was the same whenever the call used it.
-    """
-
-    def __init__(self) -> None:
-        self.ops: list[tuple[TensorOp, GuardBuilder]] = []
-        self._of_tensors: dict[int, Array] = {}  # the memory of external tensors, by its id
-        self._just_used: list[tuple[Array, Array]] = []
-        self._arrays: list[tuple[Array, bytes]] = []
-
-    def capture_op(self, op: Any) -> None:
-        if isinstance(op, TensorOp) and not isinstance(op, KernelOp):
-            object.__getstate__(op)  # as `compute` will; the first time, it adds to the class
-            builder = GuardBuilder()
-            builder.reflect(builder.track(op))
-            builder.guard(type(op), "compute")  # a replay calls the one that it was recorded with
-            self.ops.append((op, builder))
-
-    def capture_array(self, root: Array, array: Array) -> None:
-        if isinstance(array, np.ndarray):
-            self._just_used.append((root, array))
-
-    def after_op(self, of_tensors: Iterable[Array]) -> None:
-        self._of_tensors.update({id(root): root for root in of_tensors})
-        plain = (array for root, array in self._just_used if id(root) not in self._of_tensors)
-        self._arrays += [(array, _checksum(array)) for array in plain]
-        self._just_used.clear()
-
-    def validate(self) -> str | None:
-        """At the end of the call, say why they cannot be used again, if so."""
-        arrays, self._arrays, self._of_tensors = self._arrays, [], {}
-        for op, builder in self.ops:
-            if builder.failed_guard():
-                return f"something is stored on {type(op).__name__}; use `node` in its gradient"
-        if any(_checksum(array) != before for array, before in arrays):
-            return "it changes an array after computing with it; make a new one"
-        return None
-
-    def guards(self) -> list[tuple[Any, ...]]:
-        return [x for _, builder in self.ops for x in builder.guards.values()]
-
-
 _UNSTORED = (
     ".grad was used up by step() inside a jitted function, which does not store it; "
     "to see a gradient, return it from the step"
@@ -167,13 +119,15 @@ def _replay_callback(device: Device, function: Kernel, count: int, *arrays: Arra
 class Recording(Trace):
     """The trace of one call. Its inputs are the arguments, and gradients that it found there."""
 
-    def __init__(self, device: Device, arguments: Sequence[Tensor]) -> None:
+    def __init__(
+        self, device: Device, arguments: Sequence[Tensor], guards: GuardBuilder | None = None
+    ) -> None:
         super().__init__(device)
         self.start, self._last_step = inplace.next_sequence_number(), history.last_step
         self.fallback_reason: str | None = None  # why it cannot be replayed
         self.ran_backward = self.stepped = self.rebased = self.in_callback = False
         self.inputs: list[Input] = []
-        self.constants = CapturedConstants()
+        self.constants = CapturedConstants(guards or GuardBuilder())
         self.side_effects: list[SideEffect] = []
         self.result: Any = None
         # For each gradient that the call found: whether it read only a pending one, and its status.
@@ -219,6 +173,7 @@ class Recording(Trace):
 
     def release(self) -> None:
         """Drop the references to the call's arguments and tensors."""
+        self.constants.release()
         self._aliases, self._positions, self._old_arrays = {}, {}, {}
         self._found, self._written, self._left_to_callback = {}, {}, set()
         self._roots = {}  # numpy will not resize an array that has a weak reference

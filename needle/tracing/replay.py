@@ -166,6 +166,8 @@ class Replay(Compiled):
             return value
         if type(value) is NewGrad:
             grad = self._make(value.grad, arrays, arguments)
+            if not value.consumers:
+                history.last_pass = inplace.next_sequence_number()
             # An interrupted gradient dates from before the last step.
             time = 0 if value.interrupted else inplace.next_sequence_number()
             if value.modified:

@@ -93,7 +93,7 @@ def test_a_consumed_gradient_is_replaced_by_assignment_and_not_in_place():
     optimizer.step()
     (a * 1).backward()
     b.grad.copy_(5)
-    with pytest.raises(RuntimeError, match="Assign a new tensor"):
+    with pytest.raises(RuntimeError, match="Call zero_grad"):
         optimizer.step()
     b.grad = b.grad.clone()
     optimizer.step()
@@ -283,3 +283,21 @@ def test_a_replay_remembers_that_a_step_left_a_gradient_pending(native):
     (critic * 2).backward()
     with pytest.raises(RuntimeError, match="before and after"):
         for_critic.step()
+
+
+@eager_and_jit
+def test_clipping_by_assignment_cannot_revive_a_consumed_gradient(wrap):
+    a, b = leaf([1]), leaf([1])
+    optimizer, backward = optim.SGD([a, b], 0.5), wrap(lambda: (b * 2).backward())
+    for _ in range(4):
+        backward()
+        (a * 2).backward()
+        optimizer.step()
+    a.grad = a.grad / 2  # with no pass since the step, this is deliberate
+    optimizer.step()
+    backward()
+    with pytest.raises(RuntimeError, match=r"did not reach.*zero_grad"):
+        a.grad = a.grad.clip(-1, 1)
+    a.grad = ndl.zeros_like(a.grad)
+    optimizer.step()
+    close([a.item(), b.item()], [-3.5, -4])

@@ -358,3 +358,32 @@ def test_needle_torch_judges_negative_metrics_as_pytorch_does(mode, torch):
         ours.step(metric)
         theirs.step(metric)
         assert (ours.get_last_lr(), ours.best) == (theirs.get_last_lr(), theirs.best)
+
+
+def test_a_checkpoint_loads_after_the_state_was_cleared():
+    a, b = leaf([1]), leaf([1])
+    optimizer = optim.Adam([a, b])
+    optimizer.state.clear()
+    a.sum().backward()
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[a]["step"].item() == 1 and not optimizer.state[b]
+
+
+def test_an_instance_may_replace_update_and_pass_on_other_settings():
+    w = leaf([1])
+    optimizer = optim.SGD([w], 1)
+    update = optimizer.update
+    optimizer.update = lambda p, grad, group: update(p, grad, {**group, "lr": 0.25})
+    w.sum().backward()
+    optimizer.step()
+    assert w.item() == 0.75
+
+
+def test_a_schedule_resumes_at_a_rate_that_something_else_has_set():
+    optimizer = optim.SGD([leaf([1])], 0.5)
+    schedule = optim.StepLR(optimizer, 100)
+    optimizer.lr = 0.125
+    saved, optimizer.lr = schedule.state_dict(), 0.5
+    schedule.load_state_dict(saved)
+    assert optimizer.lr == 0.125

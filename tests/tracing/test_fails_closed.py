@@ -331,3 +331,53 @@ def test_a_product_over_no_columns_replays(a, b):
     for _ in range(4):
         assert (f(ndl.ones(*a), ndl.ones(*b)).numpy() == 1 / 1024).all()
     assert f.counts["replayed"] == 2
+
+
+class Apply(ndl.TensorOp):
+    def __init__(self, function):
+        self.function = function
+
+    def compute(self, x):
+        return self.function(x)
+
+
+def a_loop_variable(x, layer):
+    return [Apply(lambda a: a * k)(x) for k in (1, 2)]  # noqa: B023
+
+
+def a_mode_that_is_restored(x, layer):
+    scale = Apply(lambda a: a * (1 + layer.training))
+    layer.eval()
+    first = scale(x)
+    layer.train()
+    return [first, scale(x)]
+
+
+def a_local_dict(x, layer):
+    settings = {"k": 1}
+    scale = Apply(lambda a: a * settings["k"])
+    first, settings["k"] = scale(x), 2
+    second, settings["k"] = scale(x), 1
+    return [first, second]
+
+
+def a_local_iterator(x, layer):
+    factors = iter([1, 2])
+    return [Apply(lambda a: a * next(factors))(x) for _ in range(2)]
+
+
+def a_local_tensor(x, layer):
+    doubled = x * 2
+    return [x, Apply(lambda a: doubled.numpy())(x)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [a_loop_variable, a_mode_that_is_restored, a_local_dict, a_local_iterator, a_local_tensor],
+)
+def test_an_op_sees_state_as_it_is_when_the_op_runs(function, native):
+    jitted, layer = ndl.jit(function), ndl.nn.Identity().train()
+    values = 1, 1, 1, 1, 2, 3  # the audit sees no difference
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        results = [[y.item() for y in jitted(ndl.full((), i), layer)] for i in values]
+    assert results == [[i, 2 * i] for i in values]
