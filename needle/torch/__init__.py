@@ -1,4 +1,4 @@
-"""PyTorch's exact spelling, on needle: `import needle.torch as torch`. See docs/pytorch.md.
+"""PyTorch's API, on needle: `import needle.torch as torch`. See docs/pytorch.md.
 
 A call has PyTorch's meaning or raises. Nothing else in needle imports this package, and importing
 it changes nothing there.
@@ -8,31 +8,22 @@ import builtins
 import math
 import operator
 import re
-import sys
 from typing import Any
 
 import numpy as np
 
 from needle.backend_cpu import get_num_threads, set_num_threads
-from needle.ops import (
-    abs, allclose, argmax, argmin, broadcast_to, cat, chunk, cos, diag, equal, erf, exp, expm1,
-    flip, floor, floor_divide, gather, isfinite, isnan, log, log1p, logsumexp, matmul, norm, relu,
-    remainder, roll, round, rsqrt, sigmoid, sign, sin, split, sqrt, squeeze, stack, tanh, topk,
-    unbind, unsqueeze,
-)  # fmt: skip
-from needle.torch import autograd, distributions, nn, optim, random, utils
-from needle.torch.absent import explaining_absence, lacks, namespace
+from needle.torch import autograd, distributions, factories, functions, nn, optim, random, utils
+from needle.torch.absent import explain_missing_names, lacks, namespace
 from needle.torch.autograd import (
     enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled,
 )  # fmt: skip
 from needle.torch.nn.module import compile
 from needle.torch.factories import *
 from needle.torch.functions import *
-from needle.torch.functions import einsum
 from needle.torch.devices import (
     accelerator, amp, autocast, backends, cuda, device, distributed, mps, onnx, xpu,
 )  # fmt: skip
-from needle.torch.naming import name_members
 from needle.torch.random import (
     Generator, default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state,
 )  # fmt: skip
@@ -49,7 +40,7 @@ _VERSION = re.compile(
 
 
 def _key(text: str) -> tuple[Any, ...] | None:
-    """What orders a version against a final release, by PEP 440."""
+    """A sort key that orders a version against a final release, by PEP 440."""
     if not (parts := _VERSION.fullmatch(text.strip().lower())):
         return None
     release = re.sub(r"(\.0+)+$", "", parts["release"])
@@ -57,25 +48,36 @@ def _key(text: str) -> tuple[Any, ...] | None:
     return list(map(builtins.int, release.split("."))), stage, parts["local"] or ""
 
 
-def _comparison(compare: Any) -> Any:
-    def method(self: str, other: Any) -> Any:
+class TorchVersion(str):
+    """A string for which `>= "2.2"` and `>= (2, 2)` compare the numbers."""
+
+    def _compare(self, compare: Any, other: Any) -> Any:
         text = ".".join(map(str, other)) if isinstance(other, tuple | list) else str(other)
         key = _key(text)
         return compare(str(self), other) if key is None else compare(_key(self), key)
 
-    return method
+    def __eq__(self, other: Any) -> Any:
+        return self._compare(operator.eq, other)
 
+    def __ne__(self, other: Any) -> Any:
+        return self._compare(operator.ne, other)
 
-class TorchVersion(str):
-    """A string for which `>= "2.2"` and `>= (2, 2)` compare the numbers."""
+    def __lt__(self, other: Any) -> Any:
+        return self._compare(operator.lt, other)
 
-    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
-    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
-    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    def __le__(self, other: Any) -> Any:
+        return self._compare(operator.le, other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._compare(operator.gt, other)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compare(operator.ge, other)
+
     __hash__ = str.__hash__
 
 
-__version__ = TorchVersion("2.13.0+needle")  # the PyTorch whose meanings these are
+__version__ = TorchVersion("2.13.0+needle")  # the PyTorch version that this follows
 torch_version = namespace("torch_version", TorchVersion=TorchVersion)
 compiler = namespace("compiler", compile=compile)
 
@@ -107,18 +109,96 @@ def set_default_dtype(d: Any) -> None:
 
 
 def set_float32_matmul_precision(precision: str) -> None:
-    """This allows less precision, and needle always gives the most."""
+    """Does nothing: needle always computes in full precision."""
 
 
 def use_deterministic_algorithms(mode: Any, *, warn_only: Any = False) -> None:
-    """needle has no others."""
+    """Does nothing: all of needle's algorithms are deterministic."""
 
 
-_NOT_PYTORCHS = {
-    "Any", "TorchVersion", "absent", "compiler", "explaining_absence", "factories", "functions",
-    "devices", "builtins", "namespace", "lacks", "layouts", "math", "name_members", "naming", "np",
-    "serialization", "operator", "re", "sys", "tensors", "torch_version",
-}  # fmt: skip
-__all__ = [name for name in dir() if name[0] != "_" and name not in _NOT_PYTORCHS]
-__getattr__ = explaining_absence(__name__)
-name_members(sys.modules[__name__], set())
+__all__ = [
+    "BoolTensor",
+    "ByteTensor",
+    "DoubleTensor",
+    "FloatTensor",
+    "Generator",
+    "IntTensor",
+    "LongTensor",
+    "Size",
+    "Tensor",
+    "accelerator",
+    "amp",
+    "as_tensor",
+    "autocast",
+    "autograd",
+    "backends",
+    "bfloat16",
+    "bool",
+    "clone",
+    "compile",
+    "complex64",
+    "complex128",
+    "concat",
+    "concatenate",
+    "cuda",
+    "default_generator",
+    "device",
+    "distributed",
+    "distributions",
+    "divide",
+    "double",
+    "dtype",
+    "e",
+    "enable_grad",
+    "finfo",
+    "float",
+    "float16",
+    "float32",
+    "float64",
+    "get_default_dtype",
+    "get_num_threads",
+    "get_rng_state",
+    "half",
+    "iinfo",
+    "inf",
+    "inference_mode",
+    "initial_seed",
+    "int",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "is_floating_point",
+    "is_grad_enabled",
+    "is_tensor",
+    "load",
+    "long",
+    "manual_seed",
+    "mps",
+    "multiply",
+    "nan",
+    "nn",
+    "no_grad",
+    "numel",
+    "onnx",
+    "optim",
+    "pi",
+    "random",
+    "save",
+    "seed",
+    "set_default_dtype",
+    "set_float32_matmul_precision",
+    "set_grad_enabled",
+    "set_num_threads",
+    "set_rng_state",
+    "short",
+    "subtract",
+    "tensor",
+    "uint8",
+    "use_deterministic_algorithms",
+    "utils",
+    "xpu",
+]  # fmt: skip
+__all__ += factories.__all__
+__all__ += functions.__all__
+explain_missing_names(__name__)

@@ -29,10 +29,10 @@ def main() -> None:
     del sys.argv[0]
     if not os.path.isfile(script := sys.argv[0]):
         sys.exit(f"needle.torch: there is no script {script}")
-    aliases.stand_in()
-    aliases.pass_on_to_children()
+    aliases.install()
+    aliases.install_in_children()
     sys.path[0] = os.path.dirname(os.path.realpath(script))
-    # runpy would take the module away at the last line, while a pool may still pickle from it.
+    # runpy would restore `__main__` when the script ends, while a pool may still pickle from it.
     module = sys.modules["__main__"] = ModuleType("__main__")
     module.__file__ = script
     try:

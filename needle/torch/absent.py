@@ -2,16 +2,16 @@
 
 import difflib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any, NoReturn
 
-# Options that steer PyTorch's speed or memory, and cannot change a result.
+# Options that tune PyTorch's speed or memory, and cannot change a result.
 _HINTS = {
     "capturable", "foreach", "fused", "in_order", "memory_format", "non_blocking", "pin_memory",
     "pin_memory_device",
 }  # fmt: skip
-# Options for which needle may have only the default. Its own functions refuse any other value.
+# Options that needle may support only at their default. Any other value is passed on, and raises.
 _DEFAULTS = {
     "amsgrad": False, "ceil_mode": False, "count_include_pad": True, "dampening": 0,
     "differentiable": False, "divisor_override": None, "max_norm": None, "maximize": False,
@@ -26,8 +26,8 @@ _OUT_OF_SCOPE = {
 }
 
 
-def meaningful(options: dict[str, Any]) -> dict[str, Any]:
-    """The keyword arguments, less those that ask for nothing."""
+def meaningful(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments, without hints and without unsupported options at their default."""
     return {
         name: value
         for name, value in options.items()
@@ -43,32 +43,38 @@ def lacks(path: str, present: Iterable[str] = ()) -> str:
             return f"needle lacks {path}: it has no {subject}"
     public = [name for name in present if not name.startswith("_")]
     nearest = difflib.get_close_matches(path.rpartition(".")[2], public)
-    return f"needle lacks {path}" + (f"; the nearest it has: {', '.join(nearest)}" * bool(nearest))
+    hint = f"; the nearest it has: {', '.join(nearest)}" if nearest else ""
+    return f"needle lacks {path}{hint}"
 
 
-def explaining_absence(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for the module of this name."""
+def explain_missing_names(module: str) -> None:
+    """Give the module of this name a `__getattr__` that raises with `lacks`.
+
+    If the module defined it itself, a type checker would accept every misspelled name.
+    """
+    names = vars(sys.modules[module])
 
     def __getattr__(name: str) -> NoReturn:
-        names = vars(sys.modules[module])
         raise AttributeError(lacks(f"{module}.{name}", names.get("__all__", names)), name=name)
 
-    return __getattr__
+    names["__getattr__"] = __getattr__
 
 
-def unusable(path: str) -> Any:
-    """A name that programs import, or test for, whether or not they use it. A call raises."""
+def _placeholder(module: str, name: str) -> type:
+    """A name that programs import, or pass to `isinstance`, without using it. A call raises."""
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(lacks(path))
+    class Placeholder:
+        def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+            raise NotImplementedError(lacks(f"{module}.{name}"))
 
-    return type(path.rpartition(".")[2], (), {"__new__": refuse})
+    Placeholder.__module__, Placeholder.__name__, Placeholder.__qualname__ = module, name, name
+    return Placeholder
 
 
-def namespace(path: str, /, *unusable_names: str, **members: Any) -> Any:
+def namespace(path: str, /, *placeholders: str, **members: Any) -> Any:
     """A module that is too small for a file of its own, such as "backends.mps"."""
     module = sys.modules[f"needle.torch.{path}"] = ModuleType(f"needle.torch.{path}")
-    members |= {name: unusable(f"torch.{path}.{name}") for name in unusable_names}
+    members |= {name: _placeholder(module.__name__, name) for name in placeholders}
     vars(module).update(members, __all__=list(members), __path__=[])
-    vars(module)["__getattr__"] = explaining_absence(module.__name__)
+    explain_missing_names(module.__name__)
     return module

@@ -1,4 +1,4 @@
-"""Gradient modes, `grad`, and ops of your own in the form of a Function."""
+"""Gradient modes, `grad`, and `Function`, the base class of a custom op."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,12 +12,12 @@ from needle.autograd.modes import Using, mode
 from needle.autograd.tuples import as_tuple, with_zeros
 from needle.backend import Arrays, Device
 from needle.ops.shapes import sum_to
-from needle.torch.absent import explaining_absence
+from needle.torch.absent import explain_missing_names
 from needle.torch.layouts import in_order_of
 from needle.torch.tensors import Tensor, adopt
 
 __all__ = ["Function", "Variable", "enable_grad", "grad", "no_grad", "set_grad_enabled"]
-__getattr__ = explaining_absence(__name__)
+explain_missing_names(__name__)
 
 
 def no_grad(function: Callable[..., Any] | None = None, /) -> Any:
@@ -59,12 +59,17 @@ def grad(
     grad_outputs: Any = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *args: Any,
-    **options: Any,
+    only_inputs: bool = True,
+    allow_unused: bool | None = None,
+    *,
+    materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
     retain_graph = bool(create_graph if retain_graph is None else retain_graph)
-    given: tuple[Any, ...] = outputs, inputs, grad_outputs, retain_graph, create_graph, *args
-    return tuple(map(adopt, ndl.autograd.grad(*given, **options)))
+    flags = retain_graph, create_graph, only_inputs, bool(allow_unused)
+    grads = ndl.autograd.grad(
+        outputs, inputs, grad_outputs, *flags, materialize_grads=materialize_grads
+    )
+    return tuple(map(adopt, grads))
 
 
 class _AnyTensor(type):
@@ -79,7 +84,7 @@ class Variable(metaclass=_AnyTensor):
         return data.detach().requires_grad_(requires_grad)
 
 
-class Context:
+class FunctionCtx:
     """What a Function's `forward` leaves for its `backward`."""
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
@@ -91,21 +96,27 @@ class Context:
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
-        time = self._saved_at
+        saved_at = self._saved_at
         if any(
-            x is not None and (x.sequence_number > time or inplace.written_since(x, time))
+            x is not None and (x.sequence_number > saved_at or inplace.written_since(x, saved_at))
             for x in self._saved
         ):
             raise RuntimeError("backward: a tensor that was saved for it has been changed in place")
         return self._saved
 
 
-class Applied(KernelOp):
-    """The node of one call of a Function. Its first inputs are the results that hold floats."""
+class FunctionOp(KernelOp):
+    """The op for one call of a Function, with one output for each floating-point result.
 
-    reads_values = False  # the Context checks those that it saved
+    `forward` has already run, so its results are the op's first inputs, and the op copies them.
+    The other inputs are the arguments that require a gradient.
+    """
 
-    def __init__(self, function: Any, ctx: Context, args: Sequence[Any], results: Sequence[Any]):
+    reads_values = False  # the FunctionCtx checks those that it saved
+
+    def __init__(
+        self, function: Any, ctx: FunctionCtx, args: Sequence[Any], results: Sequence[Any]
+    ):
         self.function, self.ctx = function, ctx
         self.shapes = [x.shape if _requires_grad(x) else None for x in args]
         self.are_floats = [_is_float(y) for y in results]
@@ -114,15 +125,15 @@ class Applied(KernelOp):
         results = tuple(map(device.copy, arrays[: sum(self.are_floats)]))
         return results if len(results) > 1 else results[0]
 
-    def spread(self, floats: Iterable[Any]) -> list[Any]:
-        """Put these in the places of the results that hold floats, and None in the others."""
+    def at_float_outputs(self, floats: Iterable[Any]) -> list[Any]:
+        """A list with these at the positions of the floating-point results, and None elsewhere."""
         remaining = iter(floats)
         return [next(remaining) if is_float else None for is_float in self.are_floats]
 
     def gradient(self, grad: Any, node: ndl.Tensor) -> Gradients:
-        # PyTorch lets a rule change the gradients that it is given.
+        # PyTorch lets `backward` modify the gradients in place.
         pairs = zip(node.outputs, as_tuple(with_zeros(grad, node)), strict=True)
-        given = self.spread(in_order_of(y, adopt(dy.clone())) for y, dy in pairs)
+        given = self.at_float_outputs(in_order_of(y, adopt(dy.clone())) for y, dy in pairs)
         grads = as_tuple(self.function.backward(self.ctx, *given))
         if len(grads) < len(self.shapes) or any(g is not None for g in grads[len(self.shapes) :]):
             name = self.function.__name__
@@ -157,7 +168,7 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
-        ctx = Context(tuple(map(_requires_grad, args)))
+        ctx = FunctionCtx(tuple(map(_requires_grad, args)))
         with ndl.no_grad():
             result = cls.forward(*args) if cls.setup_context else cls.forward(ctx, *args)
             if cls.setup_context:
@@ -167,9 +178,11 @@ class Function:
         if not (any(ctx.needs_input_grad) and floats):
             return result
         array_for(f"{cls.__name__}.apply", floats[0])  # a replay could not fill a new context
-        op = Applied(cls, ctx, args, results)
+        op = FunctionOp(cls, ctx, args, results)
         nodes = as_tuple(op(*floats, *filter(_requires_grad, args)))
-        linked = op.spread(in_order_of(y, adopt(x)) for y, x in zip(floats, nodes, strict=True))
+        linked = op.at_float_outputs(
+            in_order_of(y, adopt(x)) for y, x in zip(floats, nodes, strict=True)
+        )
         outputs = [old if new is None else new for old, new in zip(results, linked, strict=True)]
         # A saved result needs its graph, or a second derivative would take it for a constant.
         with_graph = dict(zip(map(id, results), outputs, strict=True)) | {id(x): x for x in args}

@@ -1,11 +1,10 @@
-"""PyTorch's questions about devices, and their true answers: there is a CPU, and nothing else."""
+"""`device`, `cuda`, `amp` and `backends`, as in a PyTorch that has only the CPU."""
 
 from __future__ import annotations
 
 from abc import ABC
 from contextlib import ContextDecorator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from needle.backend import Device, devices
@@ -80,47 +79,67 @@ class GradScaler:
     def state_dict(self) -> dict[str, Any]:
         return {}
 
-    is_enabled = staticmethod(lambda: False)
-    unscale_ = update = load_state_dict = staticmethod(lambda *args, **kwargs: None)
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass
+
+    def is_enabled(self) -> bool:
+        return False
+
+    def unscale_(self, optimizer: Any) -> None:
+        pass
+
+    def update(self, new_scale: Any = None) -> None:
+        pass
 
 
-def _no(*args: Any, **kwargs: Any) -> bool:
+class CudaGradScaler(GradScaler):
+    def __init__(self, *, enabled: bool = True, **scaling: Any) -> None:
+        super().__init__("cuda", enabled=enabled)
+
+
+def _cuda_autocast(enabled: bool = True, **options: Any) -> autocast:
+    return autocast("cuda", enabled=enabled, **options)
+
+
+def _false(*args: Any, **kwargs: Any) -> bool:
     return False
 
 
+def _device_count() -> int:
+    return 0
+
+
+def _current_accelerator(check_available: bool = False) -> None:
+    return None
+
+
 def _for_each_gpu(*args: Any) -> None:
-    """There are none."""
+    """There are none, so this does nothing."""
 
 
-_no_devices = {"is_available": _no, "device_count": lambda: 0}
+_no_devices = {"is_available": _false, "device_count": _device_count}
 _seeds = {"manual_seed": _for_each_gpu, "manual_seed_all": _for_each_gpu}
 
 amp = namespace("amp", autocast=autocast, GradScaler=GradScaler)
-accelerator = namespace(
-    "accelerator", current_accelerator=lambda check_available=False: None, **_no_devices
-)
+accelerator = namespace("accelerator", current_accelerator=_current_accelerator, **_no_devices)
 cuda = namespace(
     "cuda", "FloatTensor", "LongTensor", "current_device", "set_device", "synchronize",
-    amp=namespace(
-        "cuda.amp",
-        autocast=lambda enabled=True, **options: autocast("cuda", enabled=enabled, **options),
-        GradScaler=partial(GradScaler, "cuda"),
-    ),
-    is_bf16_supported=_no, empty_cache=_for_each_gpu, **_no_devices, **_seeds,
+    amp=namespace("cuda.amp", autocast=_cuda_autocast, GradScaler=CudaGradScaler),
+    is_bf16_supported=_false, empty_cache=_for_each_gpu, **_no_devices, **_seeds,
 )  # fmt: skip
 mps = namespace("mps", **_no_devices)
 xpu = namespace("xpu", **_no_devices)
-# Programs assign settings here. They are for a GPU, and so change nothing, as in PyTorch on a CPU.
+# Programs assign GPU settings here, which have no effect, as in PyTorch on a CPU.
 backends = namespace(
     "backends",
-    cuda=namespace("backends.cuda", is_built=_no, matmul=namespace("backends.cuda.matmul")),
+    cuda=namespace("backends.cuda", is_built=_false, matmul=namespace("backends.cuda.matmul")),
     cudnn=namespace(
-        "backends.cudnn", is_available=_no, enabled=False, benchmark=False, deterministic=False
+        "backends.cudnn", is_available=_false, enabled=False, benchmark=False, deterministic=False
     ),
-    mps=namespace("backends.mps", is_available=_no, is_built=_no),
+    mps=namespace("backends.mps", is_available=_false, is_built=_false),
 )
 distributed = namespace(
     "distributed", "all_reduce", "barrier", "destroy_process_group", "get_rank", "get_world_size",
-    "init_process_group", is_available=_no, is_initialized=_no,
+    "init_process_group", is_available=_false, is_initialized=_false,
 )  # fmt: skip
 onnx = namespace("onnx", "export")

@@ -1,6 +1,7 @@
 """The two distributions that policies and autoencoders use."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,18 @@ import numpy as np
 import needle as ndl
 from needle.autograd.primitives import OnHost
 from needle.backend import HostArray
-from needle.torch.absent import explaining_absence, namespace
-from needle.torch.factories import multinomial, randn
-from needle.torch.functions import Function
-from needle.torch.tensors import Size, as_tensor
+from needle.torch.absent import explain_missing_names, namespace
+from needle.torch.factories import randn
+from needle.torch.functions import multinomial
+from needle.torch.tensors import Size, Tensor, as_tensor
 
 __all__ = ["Categorical", "Normal"]
-__getattr__ = explaining_absence(__name__)
+explain_missing_names(__name__)
 
 
-def _refuse_invalid(requirement: str, is_valid: Function, values: HostArray) -> HostArray:
+def _refuse_invalid(
+    requirement: str, is_valid: Callable[[Any], Any], values: HostArray
+) -> HostArray:
     if not (valid := is_valid(values)).all():
         raise ValueError(f"{requirement}, not {values[~valid][0]}")
     return np.empty(0)
@@ -29,14 +32,14 @@ class _Distribution:
     def __init__(self, validate_args: bool | None) -> None:
         self._validate_args = validate_args is None or validate_args
 
-    def _require(self, requirement: str, is_valid: Function, values: Any) -> None:
+    def _require(self, requirement: str, is_valid: Callable[[Any], Any], values: Any) -> None:
         """`is_valid` tests an array's elements. It runs as an op, which `compile` can replay."""
         if self._validate_args:
             OnHost(_refuse_invalid, f"{type(self).__name__}: {requirement}", is_valid)(values)
 
 
 class Categorical(_Distribution):
-    """Over the last axis of `probs` or of `logits`, which need not be normalised."""
+    """Over the last axis of `probs` or of `logits`, which need not be normalized."""
 
     def __init__(
         self, probs: Any = None, logits: Any = None, validate_args: bool | None = None
@@ -53,12 +56,12 @@ class Categorical(_Distribution):
             self._require("probs / probs.sum() must be from 0 up", lambda x: x >= 0, self.probs)
         self.batch_shape = Size(self.probs.shape[:-1])
 
-    def sample(self, sample_shape: Any = ()) -> Any:
+    def sample(self, sample_shape: Any = ()) -> Tensor:
         rows = self.probs.reshape(-1, self.probs.shape[-1])
         drawn = multinomial(rows, math.prod(sample_shape), replacement=True)
         return drawn.T.reshape((*sample_shape, *self.batch_shape))
 
-    def log_prob(self, value: Any) -> Any:
+    def log_prob(self, value: Any) -> Tensor:
         last = self.probs.shape[-1] - 1
         self._require(
             f"a value must be an integer from 0 to {last}",
@@ -69,15 +72,13 @@ class Categorical(_Distribution):
         logits = self.logits.expand(*shape, -1)
         return logits.gather(-1, value.long().broadcast_to(shape)[..., None])[..., 0]
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Tensor:
         finite = self.logits.clamp(min=float(np.finfo(self.logits.dtype).min))
         return -(finite * self.probs).sum(-1)
 
 
 class Normal(_Distribution):
-    mean = property(lambda self: self.loc)
-    stddev = property(lambda self: self.scale)
-    variance = property(lambda self: self.scale**2)
+    """With the mean `loc` and the standard deviation `scale`."""
 
     def __init__(self, loc: Any, scale: Any, validate_args: bool | None = None) -> None:
         super().__init__(validate_args)
@@ -88,25 +89,37 @@ class Normal(_Distribution):
         self._require("loc must be a number", lambda x: ~np.isnan(x), self.loc)
         self._require("scale must be above 0", lambda x: x > 0, self.scale)
 
-    def rsample(self, sample_shape: Any = ()) -> Any:
-        """A draw through which gradients pass."""
+    @property
+    def mean(self) -> Tensor:
+        return self.loc
+
+    @property
+    def stddev(self) -> Tensor:
+        return self.scale
+
+    @property
+    def variance(self) -> Tensor:
+        return self.scale**2
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        """A differentiable sample, by the reparameterization trick."""
         noise = randn((*sample_shape, *self.batch_shape), dtype=self.loc.dtype)
         return self.loc + noise * self.scale
 
-    def sample(self, sample_shape: Any = ()) -> Any:
+    def sample(self, sample_shape: Any = ()) -> Tensor:
         with ndl.no_grad():
             return self.rsample(sample_shape)
 
-    def log_prob(self, value: Any) -> Any:
+    def log_prob(self, value: Any) -> Tensor:
         if isinstance(value, ndl.Tensor):
             self._require("a value must be a number", lambda x: ~np.isnan(x), value)
         z = (value - self.loc) / self.scale
         return -(z**2 + math.log(2 * math.pi)) / 2 - self.scale.log()
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Tensor:
         return (1 + math.log(2 * math.pi)) / 2 + self.scale.log()
 
 
 categorical = namespace("distributions.categorical", Categorical=Categorical)
 normal = namespace("distributions.normal", Normal=Normal)
-__path__: list[str] = []  # which lets those two be imported
+__path__: list[str] = []  # makes this a package, so that those can be imported

@@ -1,61 +1,120 @@
-"""Ways to make a tensor, random ones among them."""
+"""The functions that create a tensor, including the random ones."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Unpack
 
 import numpy as np
 
 import needle as ndl
+from needle.backend.shapes import Sizes
 from needle.torch import devices, functions
 from needle.torch.absent import meaningful
-from needle.torch.functions import Function
-from needle.torch.layouts import keeps_order
-from needle.torch.random import with_generator
-from needle.torch.tensors import Tensor, adopt, as_tensor
+from needle.torch.layouts import in_order_of
+from needle.torch.random import Generator, drawing_from
+from needle.torch.tensors import NewOptions, Tensor, adopt, as_tensor
 
 __all__ = [
-    "arange", "bernoulli", "cartesian_prod", "empty", "empty_like", "eye", "from_numpy", "full",
-    "full_like", "linspace", "meshgrid", "multinomial", "normal", "ones", "ones_like", "rand",
-    "rand_like", "randint", "randn", "randn_like", "randperm", "where", "zeros", "zeros_like",
+    "arange", "cartesian_prod", "empty", "empty_like", "eye", "from_numpy", "full", "full_like",
+    "linspace", "meshgrid", "normal", "ones", "ones_like", "rand", "rand_like", "randint", "randn",
+    "randn_like", "randperm", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
-def _factory(make: Any) -> Function:
-    @functools.wraps(make)
-    def making(*args: Any, device: Any = None, **options: Any) -> Tensor:
-        if "size" in options and not args and "high" not in options:
-            args = (options.pop("size"),)
-        return adopt(make(*args, device=devices.usable(device), **meaningful(options)))
+class Options(NewOptions, total=False):
+    """These two are accepted, and ignored."""
 
-    return making
+    memory_format: Any
+    pin_memory: bool
 
 
-def _full(size: Any, fill_value: Any, **options: Any) -> Any:
-    return ndl.full(size, fill_value, **options)
+class RandomOptions(Options, total=False):
+    generator: Generator | None
 
 
-def _full_like(input: Tensor, fill_value: Any, *, dtype: Any = None, **options: Any) -> Any:
-    return ndl.full(input.shape, fill_value, dtype=dtype or input.dtype, **options)
+def _create(
+    factory: Callable[..., Any],
+    *args: Any,
+    dtype: Any = None,
+    device: Any = None,
+    requires_grad: bool = False,
+    **hints: Any,
+) -> Tensor:
+    options = meaningful(hints) if hints else {}
+    device = devices.usable(device)
+    return adopt(factory(*args, dtype=dtype, device=device, requires_grad=requires_grad, **options))
 
 
-def _randint(*args: Any, **options: Any) -> Any:
-    return ndl.randint(*args or [options.pop("low", 0)], **options)
+def _draw(
+    factory: Callable[..., Any], *args: Any, generator: Generator | None = None, **options: Any
+) -> Tensor:
+    return drawing_from(generator).call(_create, factory, *args, **options)
 
 
-arange, eye, linspace = map(_factory, (ndl.arange, ndl.eye, ndl.linspace))
-zeros, ones, full = map(_factory, (ndl.zeros, ndl.ones, _full))
-zeros_like, ones_like, full_like = (
-    keeps_order(_factory(make)) for make in (ndl.zeros_like, ndl.ones_like, _full_like)
-)
+def arange(start: Any = None, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
+    return _create(ndl.arange, start, end, step, **options)
+
+
+def linspace(start: Any, end: Any, steps: int, **options: Unpack[Options]) -> Tensor:
+    return _create(ndl.linspace, start, end, steps, **options)
+
+
+def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    return _create(ndl.eye, n, m, **options)
+
+
+def zeros(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+    return _create(ndl.zeros, *sizes if size is None else [size, *sizes], **options)
+
+
+def ones(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -> Tensor:
+    return _create(ndl.ones, *sizes if size is None else [size, *sizes], **options)
+
+
+def full(size: Sizes, fill_value: Any, **options: Unpack[Options]) -> Tensor:
+    return _create(ndl.full, size, fill_value, **options)
+
+
+def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    return in_order_of(input, _create(ndl.zeros_like, input, **options))
+
+
+def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    return in_order_of(input, _create(ndl.ones_like, input, **options))
+
+
+def full_like(input: Tensor, fill_value: Any, **options: Unpack[Options]) -> Tensor:
+    options["dtype"] = options.get("dtype") or input.dtype
+    return in_order_of(input, full(input.shape, fill_value, **options))
+
+
 empty, empty_like = zeros, zeros_like
-rand, randn, randint, randperm = (
-    with_generator(_factory(draw)) for draw in (ndl.rand, ndl.randn, _randint, ndl.randperm)
-)
-rand_like, randn_like = (
-    keeps_order(with_generator(_factory(draw))) for draw in (ndl.rand_like, ndl.randn_like)
-)
-bernoulli, multinomial = with_generator(ndl.bernoulli), with_generator(ndl.multinomial)
+
+
+def rand(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[RandomOptions]) -> Tensor:
+    return _draw(ndl.rand, *sizes if size is None else [size, *sizes], **options)
+
+
+def randn(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[RandomOptions]) -> Tensor:
+    return _draw(ndl.randn, *sizes if size is None else [size, *sizes], **options)
+
+
+def rand_like(input: Tensor, **options: Unpack[RandomOptions]) -> Tensor:
+    return in_order_of(input, _draw(ndl.rand_like, input, **options))
+
+
+def randn_like(input: Tensor, **options: Unpack[RandomOptions]) -> Tensor:
+    return in_order_of(input, _draw(ndl.randn_like, input, **options))
+
+
+def randint(
+    low: int = 0, high: Any = None, size: Sizes | None = None, **options: Unpack[RandomOptions]
+) -> Tensor:
+    """`randint(high, size)` or `randint(low, high, size)`."""
+    return _draw(ndl.randint, low, high, size, **options)
+
+
+def randperm(n: int, **options: Unpack[RandomOptions]) -> Tensor:
+    return _draw(ndl.randperm, n, **options)
 
 
 def from_numpy(ndarray: Any) -> Tensor:
@@ -64,7 +123,9 @@ def from_numpy(ndarray: Any) -> Tensor:
     return as_tensor(ndarray)
 
 
-def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+def normal(
+    mean: Any, std: Any = 1.0, size: Sizes | None = None, **options: Unpack[RandomOptions]
+) -> Tensor:
     """As in PyTorch, no gradient passes through the draw."""
     with ndl.no_grad():
         noise = randn(size, **options) if size is not None else randn_like(mean + std, **options)
@@ -78,29 +139,6 @@ def meshgrid(*tensors: Any, indexing: Any = "ij") -> tuple[Tensor, ...]:
     return tuple(x.reshape(y.shape).expand(shape) for x, y in zip(vectors, lines, strict=True))
 
 
-def cartesian_prod(*tensors: Tensor) -> Any:
+def cartesian_prod(*tensors: Tensor) -> Tensor:
     columns = [x.flatten() for x in meshgrid(*tensors)]
-    return ndl.stack(columns, 1) if len(columns) > 1 else columns[0]
-
-
-def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
-    if input is None and other is None:
-        return functions.nonzero(condition, as_tuple=True)
-    return ndl.where(condition, *functions.narrowed(input, other))
-
-
-def _uniform_(self: Tensor, low: float = 0, high: float = 1, /, **source: Any) -> Tensor:
-    return self.copy_(rand_like(self, **source) * (high - low) + low)
-
-
-def _normal_(self: Tensor, mean: float = 0, std: float = 1, **source: Any) -> Tensor:
-    return self.copy_(randn_like(self, **source) * std + mean)
-
-
-def _bernoulli_(self: Tensor, p: Any = 0.5, **source: Any) -> Tensor:
-    return self.copy_(rand(self.shape, **source) < p)
-
-
-for _method in _uniform_, _normal_, _bernoulli_, bernoulli, multinomial:
-    _method.__name__ = _method.__name__.lstrip("_")
-    setattr(Tensor, _method.__name__, _method)
+    return functions.stack(columns, 1) if len(columns) > 1 else columns[0]

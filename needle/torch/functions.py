@@ -1,17 +1,24 @@
-"""What PyTorch has both as `torch.f(x)` and as `x.f()`, where needle lacks it or spells it apart.
+"""The functions of `torch` that compute on tensors. Most are also methods of Tensor.
 
-needle's own code calls these methods too, so one that replaces needle's also takes its keywords.
+needle's own code calls those methods too, so one that reindices needle's also takes its keywords.
 """
 
+# needle's ops are annotated with its base class, though they return the class of their inputs.
+# mypy: disable-error-code="return-value"
+from __future__ import annotations
+
+import builtins
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypedDict, Unpack, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+import needle as ndl
 from needle import ops
-from needle.autograd import Gradients, Tensor
+from needle.autograd import Gradients, Operand
 from needle.autograd.interop import values_for
 from needle.autograd.modes import mode
 from needle.autograd.primitives import zero_gradient
@@ -21,35 +28,204 @@ from needle.ops import indexing
 from needle.ops.indexing import Gather
 from needle.ops.shapes import Reshape
 from needle.torch import layouts
+from needle.torch.random import Generator, drawing_from
 
-Function = Callable[..., Any]
-
-_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2}
+if TYPE_CHECKING:
+    from needle.torch.tensors import Tensor
 
 __all__ = [
-    "add", "addcdiv", "addcmul", "addmm", "all", "amax", "amin", "any", "argsort", "bmm", "ceil",
-    "clamp", "clamp_max", "clamp_min", "clip", "cumprod", "cumsum", "div", "dot", "eq", "flatten",
-    "ge", "gt", "index_select", "isinf", "le", "lerp", "log2", "log10", "log_softmax",
-    "logical_and", "logical_not", "logical_or", "lt", "masked_fill", "masked_select", "max",
-    "maximum", "mean", "min", "minimum", "mm", "mul", "mv", "narrow", "ne", "neg", "nonzero",
-    "outer", "permute", "pow", "prod", "reciprocal", "repeat_interleave", "reshape", "scatter",
-    "scatter_add", "softmax", "sort", "square", "std", "sub", "sum", "t", "tan", "transpose",
-    "tril", "triu", "unflatten", "var",
+    "abs",
+    "add",
+    "addcdiv",
+    "addcmul",
+    "addmm",
+    "all",
+    "allclose",
+    "amax",
+    "amin",
+    "any",
+    "argmax",
+    "argmin",
+    "argsort",
+    "bernoulli",
+    "bmm",
+    "broadcast_to",
+    "cat",
+    "ceil",
+    "chunk",
+    "clamp",
+    "clamp_max",
+    "clamp_min",
+    "clip",
+    "cos",
+    "cumprod",
+    "cumsum",
+    "diag",
+    "div",
+    "dot",
+    "einsum",
+    "eq",
+    "equal",
+    "erf",
+    "exp",
+    "expm1",
+    "flatten",
+    "flip",
+    "floor",
+    "floor_divide",
+    "gather",
+    "ge",
+    "gt",
+    "index_select",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "le",
+    "lerp",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "log_softmax",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logsumexp",
+    "lt",
+    "masked_fill",
+    "masked_select",
+    "matmul",
+    "max",
+    "maximum",
+    "mean",
+    "min",
+    "minimum",
+    "mm",
+    "mul",
+    "multinomial",
+    "mv",
+    "narrow",
+    "ne",
+    "neg",
+    "nonzero",
+    "norm",
+    "outer",
+    "permute",
+    "pow",
+    "prod",
+    "reciprocal",
+    "relu",
+    "remainder",
+    "repeat_interleave",
+    "reshape",
+    "roll",
+    "round",
+    "rsqrt",
+    "scatter",
+    "scatter_add",
+    "sigmoid",
+    "sign",
+    "sin",
+    "softmax",
+    "sort",
+    "split",
+    "sqrt",
+    "square",
+    "squeeze",
+    "stack",
+    "std",
+    "sub",
+    "sum",
+    "t",
+    "tan",
+    "tanh",
+    "topk",
+    "transpose",
+    "tril",
+    "triu",
+    "unbind",
+    "unflatten",
+    "unsqueeze",
+    "var",
+    "where",
 ]  # fmt: skip
 
+P = ParamSpec("P")
 
-def in_place(function: Function) -> Function:
+_CATEGORIES = {"b": 0, "u": 1, "i": 1, "f": 2}  # of dtypes, in the order of type promotion
+
+
+class _Aliases(TypedDict, total=False):
+    """needle's other names for `dim` and `keepdim`."""
+
+    axis: Axes
+    keepdims: bool
+
+
+@overload
+def retyped(function: Callable[P, ndl.Tensor]) -> Callable[P, Tensor]: ...
+@overload
+def retyped(function: Callable[P, object]) -> Callable[P, Any]: ...
+def retyped(function: Any) -> Any:
+    """`function` itself. A type checker learns that it returns this package's Tensor."""
+    return function
+
+
+def in_place(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """`function`, but it writes its result to its first argument."""
 
     @functools.wraps(function)
-    def changing(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        old = input.clone() if mode.grad else input  # which the gradient may need
+    def wrapper(input: Any, *args: Any, **kwargs: Any) -> Any:
+        old = input.clone() if mode.grad else input  # the gradient may need the old values
         return input.copy_(function(old, *args, **kwargs))
 
-    return changing
+    return wrapper
 
 
-def _wrapped(number: Any, beside: Tensor) -> Any:
+# These are the same in needle and in PyTorch.
+abs = retyped(ops.abs)
+allclose = ops.allclose
+argmax = retyped(ops.argmax)
+argmin = retyped(ops.argmin)
+broadcast_to = retyped(ops.broadcast_to)
+cat = retyped(ops.cat)
+chunk = retyped(ops.chunk)
+cos = retyped(ops.cos)
+diag = retyped(ops.diag)
+equal = ops.equal
+erf = retyped(ops.erf)
+exp = retyped(ops.exp)
+expm1 = retyped(ops.expm1)
+flip = retyped(ops.flip)
+floor = retyped(ops.floor)
+floor_divide = retyped(ops.floor_divide)
+gather = retyped(ops.gather)
+isfinite = retyped(ops.isfinite)
+isnan = retyped(ops.isnan)
+log = retyped(ops.log)
+log1p = retyped(ops.log1p)
+logsumexp = retyped(ops.logsumexp)
+matmul = retyped(ops.matmul)
+norm = retyped(ops.norm)
+relu = retyped(ops.relu)
+remainder = retyped(ops.remainder)
+roll = retyped(ops.roll)
+round = retyped(ops.round)
+rsqrt = retyped(ops.rsqrt)
+sigmoid = retyped(ops.sigmoid)
+sign = retyped(ops.sign)
+sin = retyped(ops.sin)
+split = retyped(ops.split)
+sqrt = retyped(ops.sqrt)
+squeeze = retyped(ops.squeeze)
+stack = retyped(ops.stack)
+tanh = retyped(ops.tanh)
+topk = retyped(ops.topk)
+unbind = retyped(ops.unbind)
+unsqueeze = retyped(ops.unsqueeze)
+
+
+def _wrapped(number: Any, beside: ndl.Tensor) -> Any:
     is_narrow = beside.dtype.kind in "iu" and beside.dtype.itemsize < 8
     if is_narrow and isinstance(number, int | np.integer):
         return np.int64(number).astype(beside.dtype).item()
@@ -57,16 +233,15 @@ def _wrapped(number: Any, beside: Tensor) -> Any:
 
 
 def narrowed(a: Any, b: Any) -> tuple[Any, Any]:
-    """A number, or a tensor with no axes, leaves the other's dtype as wide as it is.
+    """PyTorch's type promotion: a scalar or a 0-d tensor does not widen the other operand's dtype.
 
-    So an integer that is too large for that dtype wraps around.
+    An integer that is too large for that dtype wraps around.
     """
-    if isinstance(a, Tensor) != isinstance(b, Tensor):
-        return (a, _wrapped(b, a)) if isinstance(a, Tensor) else (_wrapped(a, b), b)
-    is_one_a_number = (
-        isinstance(a, Tensor) and isinstance(b, Tensor) and (a.ndim > 0) != (b.ndim > 0)
-    )
-    if is_one_a_number and _RANKS[a.dtype.kind] == _RANKS[b.dtype.kind]:
+    if isinstance(a, ndl.Tensor) != isinstance(b, ndl.Tensor):
+        return (a, _wrapped(b, a)) if isinstance(a, ndl.Tensor) else (_wrapped(a, b), b)
+    are_tensors = isinstance(a, ndl.Tensor) and isinstance(b, ndl.Tensor)
+    is_one_scalar = are_tensors and (a.ndim > 0) != (b.ndim > 0)
+    if is_one_scalar and _CATEGORIES[a.dtype.kind] == _CATEGORIES[b.dtype.kind]:
         return (a, b.to(a.dtype)) if a.ndim else (a.to(b.dtype), b)
     return a, b
 
@@ -93,64 +268,179 @@ def transpose(input: Tensor, dim0: int = -2, dim1: int = -1, *, axes: Any = None
     return layouts.strided(ops.transpose(input, axes=axes or (dim0, dim1)))
 
 
-def _with_dtype(reduce: Any) -> Function:
-    def reducing(input: Tensor, dim: Axes = None, *args: Any, dtype: Any = None, **kw: Any) -> Any:
-        dim = kw.pop("axis", None) if dim is None else dim
-        if isinstance(dim, tuple | list) and not dim:  # needle reads no axis, and PyTorch all
-            raise ValueError(f"dim={dim} is ambiguous; omit it for all axes")
-        if dtype is None:
-            return reduce(input, dim, *args, **kw)
-        return reduce(input.to(dtype), dim, *args, **kw).to(dtype)
-
-    return reducing
+def _ambiguous(dim: Axes) -> ValueError:
+    """An empty `dim` means no axis to needle's own code, and all axes to PyTorch."""
+    return ValueError(f"dim={dim} is ambiguous; omit it for all axes")
 
 
-sum, mean, cumsum = map(_with_dtype, (ops.sum, ops.mean, ops.cumsum))
-prod = layouts.gives_contiguous(_with_dtype(ops.prod))
-softmax, log_softmax = _with_dtype(ops.softmax), _with_dtype(ops.log_softmax)
-masked_fill, scatter_add, tril, triu = map(
-    layouts.gives_contiguous, (ops.masked_fill, ops.scatter_add, ops.tril, ops.triu)
-)
-sort, argsort = layouts.keeps_order(ops.sort), layouts.keeps_order(ops.argsort)
+def sum(
+    input: Tensor,
+    dim: Axes = None,
+    keepdim: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    **aliases: Unpack[_Aliases],
+) -> Tensor:
+    dim = aliases.pop("axis", None) if dim is None else dim
+    if isinstance(dim, tuple | list) and not dim:
+        raise _ambiguous(dim)
+    if dtype is None:
+        return ops.sum(input, dim, keepdim=keepdim, **aliases)
+    return sum(input.to(dtype), dim, keepdim, **aliases).to(dtype)
 
 
-def _with_pair_for_axis(extreme: Function) -> Function:
-    """To PyTorch, `axis` is `dim`, and gives the indices too."""
-
-    def choosing(input: Tensor, *args: Any, axis: Any = None, **kwargs: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], Tensor):
-            return extreme(*narrowed(input, args[0]), **kwargs)
-        return extreme(input, *args, **kwargs, **({} if axis is None else {"dim": axis}))
-
-    return choosing
-
-
-max, min = _with_pair_for_axis(ops.max), _with_pair_for_axis(ops.min)
-
-
-def _keeping_bytes(reduce: Function) -> Function:
-    def reducing(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result: Tensor = reduce(input, *args, **kwargs)
-        return result.to(np.uint8) if input.dtype == np.uint8 else result
-
-    return reducing
+def mean(
+    input: Tensor,
+    dim: Axes = None,
+    keepdim: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    **aliases: Unpack[_Aliases],
+) -> Tensor:
+    dim = aliases.pop("axis", None) if dim is None else dim
+    if isinstance(dim, tuple | list) and not dim:
+        raise _ambiguous(dim)
+    if dtype is None:
+        return ops.mean(input, dim, keepdim=keepdim, **aliases)
+    return mean(input.to(dtype), dim, keepdim, **aliases).to(dtype)
 
 
-all, any = _keeping_bytes(ops.all), _keeping_bytes(ops.any)
+def prod(
+    input: Tensor,
+    dim: Axes = None,
+    keepdim: bool = False,
+    *,
+    dtype: DTypeLike | None = None,
+    **aliases: Unpack[_Aliases],
+) -> Tensor:
+    if isinstance(dim, tuple | list) and not dim:
+        raise _ambiguous(dim)
+    if dtype is None:
+        return layouts.set_layout(ops.prod(input, dim, keepdim=keepdim, **aliases))
+    return prod(input.to(dtype), dim, keepdim, **aliases).to(dtype)
 
 
-def _with_flags(spread: Function) -> Function:
-    def spreading(
-        input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, **kwargs: Any
-    ) -> Tensor:
-        if isinstance(dim, bool):
-            dim, unbiased = None, dim
-        return spread(input, dim=dim, unbiased=unbiased, keepdim=keepdim, **kwargs)
-
-    return spreading
+def cumsum(
+    input: Tensor, dim: Any = None, *, dtype: DTypeLike | None = None, axis: int | None = None
+) -> Tensor:
+    dim = axis if dim is None else dim
+    return ops.cumsum(input, dim) if dtype is None else ops.cumsum(input.to(dtype), dim).to(dtype)
 
 
-var, std = _with_flags(ops.var), _with_flags(ops.std)
+def softmax(
+    input: Tensor, dim: int | None = None, dtype: DTypeLike | None = None, *, axis: Axes = None
+) -> Tensor:
+    return ops.softmax(input if dtype is None else input.to(dtype), dim, axis=axis)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, dtype: DTypeLike | None = None, *, axis: Axes = None
+) -> Tensor:
+    return ops.log_softmax(input if dtype is None else input.to(dtype), dim, axis=axis)
+
+
+def masked_fill(input: Tensor, mask: Operand, value: Operand) -> Tensor:
+    return layouts.set_layout(ops.masked_fill(input, mask, value))
+
+
+def scatter_add(input: Tensor, dim: int, index: Operand, src: Operand) -> Tensor:
+    return layouts.set_layout(ops.scatter_add(input, dim, index, src))
+
+
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    return layouts.set_layout(ops.tril(input, diagonal))
+
+
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    return layouts.set_layout(ops.triu(input, diagonal))
+
+
+def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Any:
+    """The pair (values, indices)."""
+    result = ops.sort(input, dim, descending, stable=stable)
+    for x in result:
+        layouts.in_order_of(input, x)
+    return result
+
+
+def argsort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True
+) -> Tensor:
+    return layouts.in_order_of(input, ops.argsort(input, dim, descending, stable=stable))
+
+
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, **aliases: Unpack[_Aliases]) -> Any:
+    """With a `dim` or an `axis`, the pair (values, indices). With a second tensor, `maximum`."""
+    if isinstance(dim, ndl.Tensor):
+        input, dim = narrowed(input, dim)
+    elif dim is None:
+        dim = aliases.pop("axis", None)
+    return ops.max(input, dim, keepdim, **aliases)  # type: ignore[call-overload]
+
+
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, **aliases: Unpack[_Aliases]) -> Any:
+    """With a `dim` or an `axis`, the pair (values, indices). With a second tensor, `minimum`."""
+    if isinstance(dim, ndl.Tensor):
+        input, dim = narrowed(input, dim)
+    elif dim is None:
+        dim = aliases.pop("axis", None)
+    return ops.min(input, dim, keepdim, **aliases)  # type: ignore[call-overload]
+
+
+def all(
+    input: Tensor,
+    dim: Axes = None,
+    keepdim: bool = False,
+    *,
+    axes: Axes = None,
+    **aliases: Unpack[_Aliases],
+) -> Tensor:
+    result = ops.all(input, dim if axes is None else axes, keepdim=keepdim, **aliases)
+    return result.to(np.uint8) if input.dtype == np.uint8 else result
+
+
+def any(
+    input: Tensor,
+    dim: Axes = None,
+    keepdim: bool = False,
+    *,
+    axes: Axes = None,
+    **aliases: Unpack[_Aliases],
+) -> Tensor:
+    result = ops.any(input, dim if axes is None else axes, keepdim=keepdim, **aliases)
+    return result.to(np.uint8) if input.dtype == np.uint8 else result
+
+
+def var(
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float = 1,
+    **aliases: Unpack[_Aliases],
+) -> Tensor:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    return ops.var(
+        input, dim=dim, unbiased=unbiased, keepdim=keepdim, correction=correction, **aliases
+    )
+
+
+def std(
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float = 1,
+    **aliases: Unpack[_Aliases],
+) -> Tensor:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    return ops.std(
+        input, dim=dim, unbiased=unbiased, keepdim=keepdim, correction=correction, **aliases
+    )
 
 
 def amax(input: Tensor, dim: Axes = (), keepdim: bool = False) -> Tensor:
@@ -183,24 +473,26 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     return floor + ((floor < 0) & (input % other != 0))
 
 
-def _logarithm(base: int, max_exponent: int) -> Function:
-    def logarithm(input: Tensor) -> Tensor:
-        """It takes the nearest power of the base out first, which makes the result exact there."""
-        x, scale = input.double(), math.log(base)
-        exponent = ops.clip(ops.round(ops.log(x.detach()) / scale), -max_exponent, max_exponent)
-        exponent = ops.where(ops.isnan(exponent), 0, exponent)
-        return (exponent + ops.log(x / base**exponent) / scale).to(floating(input.dtype))
-
-    return logarithm
+def _logarithm(input: Tensor, base: int, max_exponent: int) -> Tensor:
+    """Factoring out the nearest power of the base makes the result exact at those powers."""
+    x, scale = input.to(np.float64), math.log(base)
+    exponent = ops.clip(ops.round(ops.log(x.detach()) / scale), -max_exponent, max_exponent)
+    exponent = ops.where(ops.isnan(exponent), 0, exponent)
+    return (exponent + ops.log(x / base**exponent) / scale).to(floating(input.dtype))
 
 
-log2, log10 = _logarithm(2, 1023), _logarithm(10, 307)
+def log2(input: Tensor) -> Tensor:
+    return _logarithm(input, 2, 1023)
+
+
+def log10(input: Tensor) -> Tensor:
+    return _logarithm(input, 10, 307)
 
 
 def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
-    """It starts from the nearer end, so that it is exact at both."""
-    span, is_near_start = end - input, abs(weight) < 0.5
-    if isinstance(weight, Tensor):
+    """Interpolates from the nearer end, so that the result is exact at both ends."""
+    span, is_near_start = end - input, builtins.abs(weight) < 0.5
+    if isinstance(weight, ndl.Tensor):
         return ops.where(is_near_start, input + weight * span, end - (1 - weight) * span)
     return input + weight * span if is_near_start else end - (1 - weight) * span
 
@@ -220,7 +512,7 @@ def _promoted(x: Tensor, beside: Tensor) -> Tensor:
 class _Scatter(indexing.Scatter):
     """As in PyTorch, a value that another overwrites gets a gradient too."""
 
-    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> Gradients:
         _, values, positions = node.inputs
         return self(grad, zero_gradient(values), positions), Gather()(grad, positions), None
 
@@ -228,7 +520,7 @@ class _Scatter(indexing.Scatter):
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None
 ) -> Tensor:
-    if not (isinstance(src, Tensor) and src.requires_grad and value is None):
+    if not (isinstance(src, ndl.Tensor) and src.requires_grad and value is None):
         return ops.scatter(input, dim, index, src, value=value)
     values, positions = indexing.values_and_positions("scatter", input, dim, index, src)
     return _Scatter()(ops.flatten(input), values, positions).reshape(input.shape)
@@ -246,50 +538,130 @@ clip = clamp
 def einsum(equation: str, *operands: Any) -> Tensor:
     result = ops.einsum(equation, *operands)
     given, _, kept = equation.replace(" ", "").partition("->")
-    if set(given) == set(kept) and isinstance(operands[0], Tensor):
+    if set(given) == set(kept) and isinstance(operands[0], ndl.Tensor):
         return layouts.as_diagonal(result, operands[0], equation)
     return layouts.strided(result)
 
 
-def _product(name: str, *ndims: int) -> Function:
-    def multiply(input: Tensor, other: Tensor, /) -> Tensor:
-        if (input.ndim, other.ndim) != ndims:
-            shapes = f"{input.shape} and {other.shape}"
-            raise ValueError(
-                f"{name} takes {ndims[0]} and {ndims[1]} axes, not the shapes {shapes}"
-            )
-        return input @ other
-
-    return multiply
+def _wrong_ndims(name: str, ndims: tuple[int, int], a: Tensor, b: Tensor) -> ValueError:
+    shapes = f"{a.shape} and {b.shape}"
+    return ValueError(f"{name} takes {ndims[0]} and {ndims[1]} axes, not the shapes {shapes}")
 
 
-mm, bmm = _product("mm", 2, 2), _product("bmm", 3, 3)
-mv, dot = _product("mv", 2, 1), _product("dot", 1, 1)
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    if (input.ndim, mat2.ndim) != (2, 2):
+        raise _wrong_ndims("mm", (2, 2), input, mat2)
+    return input @ mat2
 
-# Each of these is its formula.
-mul: Function = lambda input, other: input * other
-pow: Function = lambda input, exponent: input**exponent
-eq: Function = lambda input, other: input == other
-ne: Function = lambda input, other: input != other
-lt: Function = lambda input, other: input < other
-le: Function = lambda input, other: input <= other
-gt: Function = lambda input, other: input > other
-ge: Function = lambda input, other: input >= other
-logical_and: Function = lambda input, other: (input != 0) & (other != 0)
-logical_or: Function = lambda input, other: (input != 0) | (other != 0)
-logical_not: Function = lambda input: input == 0
-isinf: Function = lambda input: abs(input) == math.inf
-neg: Function = lambda input: -input
-square: Function = lambda input: input**2
-reciprocal: Function = lambda input: 1 / input
-ceil: Function = lambda input: -ops.floor(-input)
-tan: Function = lambda input: ops.sin(input) / ops.cos(input)
-clamp_min: Function = lambda input, min: clamp(input, min=min)
-clamp_max: Function = lambda input, max: clamp(input, max=max)
-maximum: Function = lambda input, other: ops.maximum(*narrowed(input, other))
-minimum: Function = lambda input, other: ops.minimum(*narrowed(input, other))
-outer: Function = lambda input, vec2: mm(input[:, None], vec2[None])
-addmm: Function = lambda input, mat1, mat2: input + mm(mat1, mat2)
+
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    if (input.ndim, mat2.ndim) != (3, 3):
+        raise _wrong_ndims("bmm", (3, 3), input, mat2)
+    return input @ mat2
+
+
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    if (input.ndim, vec.ndim) != (2, 1):
+        raise _wrong_ndims("mv", (2, 1), input, vec)
+    return input @ vec
+
+
+def dot(input: Tensor, tensor: Tensor) -> Tensor:
+    if (input.ndim, tensor.ndim) != (1, 1):
+        raise _wrong_ndims("dot", (1, 1), input, tensor)
+    return input @ tensor
+
+
+def mul(input: Any, other: Operand) -> Tensor:
+    return input * other
+
+
+def pow(input: Any, exponent: Operand) -> Tensor:
+    return input**exponent
+
+
+def eq(input: Tensor, other: Operand) -> Tensor:
+    return input == other
+
+
+def ne(input: Tensor, other: Operand) -> Tensor:
+    return input != other
+
+
+def lt(input: Tensor, other: Operand) -> Tensor:
+    return input < other
+
+
+def le(input: Tensor, other: Operand) -> Tensor:
+    return input <= other
+
+
+def gt(input: Tensor, other: Operand) -> Tensor:
+    return input > other
+
+
+def ge(input: Tensor, other: Operand) -> Tensor:
+    return input >= other
+
+
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    return (input != 0) & (other != 0)
+
+
+def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    return (input != 0) | (other != 0)
+
+
+def logical_not(input: Tensor) -> Tensor:
+    return input == 0
+
+
+def isinf(input: Tensor) -> Tensor:
+    return ops.abs(input) == math.inf
+
+
+def neg(input: Tensor) -> Tensor:
+    return -input
+
+
+def square(input: Tensor) -> Tensor:
+    return input**2
+
+
+def reciprocal(input: Tensor) -> Tensor:
+    return 1 / input
+
+
+def ceil(input: Tensor) -> Tensor:
+    return -ops.floor(-input)
+
+
+def tan(input: Tensor) -> Tensor:
+    return ops.sin(input) / ops.cos(input)
+
+
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    return clamp(input, min=min)
+
+
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    return clamp(input, max=max)
+
+
+def maximum(input: Tensor, other: Operand) -> Tensor:
+    return ops.maximum(*narrowed(input, other))
+
+
+def minimum(input: Tensor, other: Operand) -> Tensor:
+    return ops.minimum(*narrowed(input, other))
+
+
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    return mm(input[:, None], vec2[None])
+
+
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
+    return input + mm(mat1, mat2)
 
 
 def t(input: Tensor) -> Tensor:
@@ -309,9 +681,8 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return _along("narrow", input, dim, slice(first, first + length))
 
 
-@layouts.gives_contiguous
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    return _along("index_select", input, dim, index.flatten().long())
+    return layouts.set_layout(_along("index_select", input, dim, index.flatten().long()))
 
 
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
@@ -320,16 +691,16 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 
 def nonzero(input: Any, *, as_tuple: bool = False) -> Any:
-    places = input.new_tensor(np.argwhere(values_for("nonzero()", input)), dtype=np.int64)
-    return places.unbind(1) if as_tuple else places
+    indices = input.new_tensor(np.argwhere(values_for("nonzero()", input)), dtype=np.int64)
+    return indices.unbind(1) if as_tuple else indices
 
 
-@layouts.gives_contiguous
 def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Tensor:
     if dim is None:
         input, dim = input.flatten(), 0
-    counts = repeats.tolist() if isinstance(repeats, Tensor) else repeats
-    return _along("repeat_interleave", input, dim, np.arange(input.shape[dim]).repeat(counts))
+    counts = repeats.tolist() if isinstance(repeats, ndl.Tensor) else repeats
+    sources = np.arange(input.shape[dim]).repeat(counts)
+    return layouts.set_layout(_along("repeat_interleave", input, dim, sources))
 
 
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
@@ -337,22 +708,45 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return input.reshape(*input.shape[:axis], *sizes, *input.shape[axis + 1 :])
 
 
-@layouts.gives_contiguous
-@_with_dtype
-def cumprod(input: Tensor, dim: int) -> Tensor:
-    """Each round doubles the number of factors that every element holds."""
-    is_float = input.dtype.kind == "f"  # a part of a product may overflow where the whole does not
+def cumprod(
+    input: Tensor, dim: Any = None, *, dtype: DTypeLike | None = None, axis: int | None = None
+) -> Tensor:
+    """A parallel scan: each round doubles the number of factors in every element."""
+    dim = axis if dim is None else dim
+    if dtype is not None:
+        return cumprod(input.to(dtype), dim).to(dtype)
+    is_float = input.dtype.kind == "f"  # in float64, since a partial product may overflow
     x = (input.double() if is_float else input.long()).clone()
     n, step = x.shape[dim], 1
     while step < n:
         later = narrow(x, dim, step, n - step) * narrow(x, dim, 0, n - step)
-        x, step = ops.cat([narrow(x, dim, 0, step), later], dim), step * 2
-    return x.to(input.dtype) if is_float else x
+        x, step = cat([narrow(x, dim, 0, step), later], dim), step * 2
+    return layouts.set_layout(x.to(input.dtype) if is_float else x)
+
+
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    if input is None and other is None:
+        return nonzero(condition, as_tuple=True)
+    return ops.where(condition, *narrowed(input, other))
+
+
+def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
+    return drawing_from(generator).call(ops.bernoulli, input)
+
+
+def multinomial(
+    input: Tensor,
+    num_samples: int,
+    replacement: bool = False,
+    *,
+    generator: Generator | None = None,
+) -> Tensor:
+    return drawing_from(generator).call(ops.multinomial, input, num_samples, replacement)
 
 
 def expand(input: Tensor, *sizes: Sizes) -> Tensor:
     wanted = as_shape(*sizes)
     own = (1,) * (len(wanted) - input.ndim) + input.shape
     shape = tuple(old if n == -1 else n for n, old in zip(wanted, own, strict=False))
-    # A broadcast is read-only, and one that repeats nothing need not be.
+    # A broadcast view is read-only, so reshape instead if no axis is repeated.
     return input.reshape(shape) if shape == own else input.broadcast_to(shape)

@@ -1,14 +1,14 @@
 """The strides that a tensor would have in PyTorch, where they decide between a view and a copy.
 
 needle orders memory for its own kernels: images are channels-last, and `x.t() * 2` is contiguous.
-So a tensor whose axes are permuted in either library carries a Layout, which ops pass on to their
+So a tensor whose axes are permuted in either library carries a Layout, which ops propagate to their
 results. All other tensors have the same strides in both, and carry none.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,8 +38,8 @@ class Layout(NamedTuple):
     shape: Shape
     strides: Shape  # in elements
 
-    def pass_on(self, op: TensorOp, inputs: Sequence[Tensor], result: Tensor) -> None:
-        """Give `result` its layout. This one is that of one of the op's inputs."""
+    def propagate(self, op: TensorOp, inputs: Sequence[Tensor], result: Tensor) -> None:
+        """Give `result` its layout. `self` is the layout of one of the op's inputs."""
         kind, shape, layout = type(op), result._array.shape, None
         if kind in _VIEWS:
             view = op.compute(_without_values(self))
@@ -100,7 +100,7 @@ def _reshaped(layout: Layout, shape: Shape) -> Layout | None:
 
 @_cached
 def _elementwise(shape: Shape, *operands: Layout) -> Layout:
-    """Two axes are in the order of the first operand that is broadcast along neither."""
+    """The result's layout. The first operand with strides along both of two axes orders them."""
     steps = [broadcast_strides(*x, shape) for x in operands]
     order = list(range(len(shape)))
     for moving in reversed(order[:-1]):  # an insertion sort, which skips pairs that have no order
@@ -136,52 +136,33 @@ def set_layout(x: Tensor, layout: Layout | None = None) -> Any:
 
 
 def strided(x: Tensor) -> Any:
-    """Have ops pass on the order of the axes of `x`, which has just been permuted."""
+    """Have ops propagate the order of the axes of `x`, which has just been permuted."""
     return x if x._layout else set_layout(x, layout_of(x))
 
 
-def in_order_of(model: Tensor, x: Tensor) -> Any:
-    """Declare that `x` has its axes in the order of those of `model`, and no gaps."""
-    return set_layout(x, model._layout and _elementwise(x._array.shape, model._layout))
+def in_order_of(source: Tensor, x: Tensor) -> Any:
+    """Declare that `x` is dense, with its axes in the same order in memory as `source`."""
+    return set_layout(x, source._layout and _elementwise(x._array.shape, source._layout))
 
 
 def in_format_of(images: Tensor, x: Tensor) -> Any:
     """Declare that `x` is channels-last if `images` is, and else contiguous."""
+    if x is images:
+        return x
     is_channels_last = images._layout and _is_channels_last(images._layout)
     return set_layout(x, dense(x._array.shape, _CHANNELS_LAST) if is_channels_last else None)
 
 
-def _declaring(declare: Callable[[Tensor, Tensor], Any]) -> Callable[[Any], Any]:
-    """A decorator that has `declare(input, result)` lay out each result of a function."""
-
-    def decorate(function: Any) -> Any:
-        @functools.wraps(function)
-        def declaring(input: Any, *args: Any, **kwargs: Any) -> Any:
-            result = function(input, *args, **kwargs)
-            for x in result if isinstance(result, tuple) else (result,):
-                if x is not input and isinstance(input, Tensor):
-                    declare(input, x)
-            return result
-
-        return declaring
-
-    return decorate
-
-
-gives_contiguous = _declaring(lambda _, x: set_layout(x))
-keeps_order, keeps_format = _declaring(in_order_of), _declaring(in_format_of)
-
-
-def indexed(x: Tensor, chosen: Selection, picked: Tensor) -> Any:
-    """Declare the layout of what lists of indices have picked: the other axes keep their order."""
-    sliced = _without_values(layout_of(x))[chosen.slices].strides
-    others = [sliced[axis] for axis in chosen.to_front[len(chosen.indices) :]]
-    listed = dense(chosen.gathered[: len(chosen.gathered) - len(others)]).strides
+def indexed(x: Tensor, selection: Selection, result: Tensor) -> Any:
+    """Declare the layout after advanced indexing. The axes not indexed keep their order."""
+    sliced = _without_values(layout_of(x))[selection.slices].strides
+    others = [sliced[axis] for axis in selection.to_front[len(selection.indices) :]]
+    listed = dense(selection.gathered[: len(selection.gathered) - len(others)]).strides
     operands = (
-        Layout(picked._array.shape, tuple(strides[axis] for axis in chosen.put_back))
+        Layout(result._array.shape, tuple(strides[axis] for axis in selection.put_back))
         for strides in ([*[0] * len(listed), *others], [*listed, *[0] * len(others)])
     )
-    return set_layout(picked, _elementwise(picked._array.shape, *operands))
+    return set_layout(result, _elementwise(result._array.shape, *operands))
 
 
 def as_view(copy: Tensor, base: Tensor, part: Array | None = None) -> Any:
@@ -196,7 +177,7 @@ def as_view(copy: Tensor, base: Tensor, part: Array | None = None) -> Any:
 
 
 def as_view_or_copy(reshaped: Tensor, base: Tensor) -> Any:
-    """Make what needle has reshaped from `base` a view of it just where it is one in PyTorch."""
+    """Make a reshape of `base` a view if it is one in PyTorch, and a copy otherwise."""
     if base._layout is None:
         return reshaped
     if _reshaped(base._layout, reshaped._array.shape):

@@ -1,30 +1,38 @@
-"""needle's optimizers, with PyTorch's rule for gradients: they add up until `zero_grad()`."""
+"""needle's optimizers, with PyTorch's rule for gradients: they accumulate until `zero_grad()`."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from needle import optim
 from needle.autograd import grad_state
 from needle.optim.groups import Group, listed, set_lr
-from needle.torch.absent import explaining_absence, meaningful, namespace
+from needle.torch.absent import explain_missing_names, meaningful, namespace
 from needle.torch.tensors import Tensor, adopt, zero_grads
 from needle.utils import trees
 
 __all__ = ["LBFGS", "SGD", "Adadelta", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
-__getattr__ = explaining_absence(__name__)
+explain_missing_names(__name__)
+
+
+class _Options(TypedDict, total=False):
+    """The first three are ignored. The others raise unless they are False or needle has them."""
+
+    capturable: bool
+    foreach: bool | None
+    fused: bool | None
+    differentiable: bool
+    maximize: bool
 
 
 class Optimizer(optim.Optimizer):
     """A subclass of your own defines `step`, and keeps what it likes in `self.state[p]`."""
 
-    # In needle these reach into the groups. Here they are attributes like any other.
-    lr = momentum = nesterov = betas = eps = weight_decay = alpha = rho = centered = None
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **meaningful(options))
+    # In needle these are views of the groups' settings. Here they are ordinary attributes.
+    lr: Any = None
+    momentum = nesterov = betas = eps = weight_decay = alpha = rho = centered = lr
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         given = param_group["params"]
@@ -67,18 +75,102 @@ class Optimizer(optim.Optimizer):
         super().load_state_dict({**state_dict, "state": blank | given})
         checked, self.state = self.state, defaultdict(dict)
         for i, p in enumerate(self.params):
-            for name, value in given.get(i, {}).items():  # also what needle's rules do not know of
+            for name, value in given.get(i, {}).items():  # including a subclass's own state
                 self.state[p][name] = checked[p][name] if name in checked[p] else deepcopy(value)
 
 
-SGD, Adam, AdamW, RMSprop, Adadelta, LBFGS = (
-    type(base.__name__, (Optimizer, base), {"__module__": __name__})
-    for base in (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adadelta, optim.LBFGS)
-)
+class SGD(Optimizer, optim.SGD):
+    """Stochastic gradient descent. `dampening` must be 0."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Any = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        **options: Unpack[_Options],
+    ) -> None:
+        others = meaningful({"dampening": dampening, **options})
+        super().__init__(
+            params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov, **others
+        )
+
+
+class Adam(Optimizer, optim.Adam):
+    """Adam, with weight decay added to the gradient. `amsgrad` must be False."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Any = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        **options: Unpack[_Options],
+    ) -> None:
+        others = meaningful({"amsgrad": amsgrad, **options})
+        super().__init__(params, lr, betas, eps, weight_decay, **others)
+
+
+class AdamW(Optimizer, optim.AdamW):
+    """Adam, with decoupled weight decay. `amsgrad` must be False."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Any = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        **options: Unpack[_Options],
+    ) -> None:
+        others = meaningful({"amsgrad": amsgrad, **options})
+        super().__init__(params, lr, betas, eps, weight_decay, **others)
+
+
+class RMSprop(Optimizer, optim.RMSprop):
+    """Divides the gradient by its running root mean square."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Any = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        **options: Unpack[_Options],
+    ) -> None:
+        settings = lr, alpha, eps, weight_decay, momentum, centered
+        super().__init__(params, *settings, **meaningful(options))
+
+
+class Adadelta(Optimizer, optim.Adadelta):
+    """Scales the gradient by the ratio of the running RMS of the updates to its own."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Any = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        **options: Unpack[_Options],
+    ) -> None:
+        super().__init__(params, lr, rho, eps, weight_decay, **meaningful(options))
+
+
+class LBFGS(Optimizer, optim.LBFGS):
+    """Limited-memory BFGS. `step` needs a closure that computes the loss."""
 
 
 class LRScheduler(optim.LRScheduler):
-    """It keeps its own record of the rates, and changes the optimizer's only when it steps."""
+    """Unlike needle's, it changes the optimizer's learning rates only in `step`."""
 
     def get_last_lr(self) -> list[float]:
         return list(self.last_lrs)
@@ -92,7 +184,7 @@ class LRScheduler(optim.LRScheduler):
 
 
 class CosineAnnealingLR(LRScheduler, optim.CosineAnnealingLR):
-    """Each rate follows from the one before, so that a rate set in between carries on."""
+    """The recursive form of the schedule, so that a learning rate set between steps persists."""
 
     def _start(self) -> None:
         self.last_epoch, self.last_lrs = self.last_epoch + 1, self._rates()
@@ -113,19 +205,37 @@ class ReduceLROnPlateau(LRScheduler, optim.ReduceLROnPlateau):
         return self.best * (1 + margin)
 
 
-_SAME = "ExponentialLR LambdaLR MultiStepLR OneCycleLR StepLR"
+class ExponentialLR(LRScheduler, optim.ExponentialLR):
+    """Multiplies the learning rate by `gamma` every epoch."""
+
+
+class LambdaLR(LRScheduler, optim.LambdaLR):
+    """The initial learning rate times `lr_lambda(epoch)`."""
+
+
+class MultiStepLR(LRScheduler, optim.MultiStepLR):
+    """Multiplies the learning rate by `gamma` at each milestone."""
+
+
+class OneCycleLR(LRScheduler, optim.OneCycleLR):
+    """Raises the learning rate to `max_lr`, and then anneals it. Step it once a batch."""
+
+
+class StepLR(LRScheduler, optim.StepLR):
+    """Multiplies the learning rate by `gamma` every `step_size` epochs."""
+
+
 lr_scheduler = namespace(
     "optim.lr_scheduler",
     CosineAnnealingLR=CosineAnnealingLR,
+    ExponentialLR=ExponentialLR,
+    LambdaLR=LambdaLR,
     LRScheduler=LRScheduler,
+    MultiStepLR=MultiStepLR,
+    OneCycleLR=OneCycleLR,
     ReduceLROnPlateau=ReduceLROnPlateau,
+    StepLR=StepLR,
     _LRScheduler=LRScheduler,
-    **{
-        name: type(
-            name, (LRScheduler, getattr(optim, name)), {"__module__": f"{__name__}.lr_scheduler"}
-        )
-        for name in _SAME.split()
-    },
 )
 optimizer = namespace("optim.optimizer", Optimizer=Optimizer)
-__path__: list[str] = []  # which lets those two be imported
+__path__: list[str] = []  # makes this a package, so that those can be imported

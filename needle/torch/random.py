@@ -1,20 +1,22 @@
 """Generators. As in PyTorch, no draw reads or advances np.random."""
 
-import functools
+from __future__ import annotations
+
 import secrets
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from needle.autograd.modes import Using
 from needle.ops import random
 from needle.torch import devices
-from needle.torch.absent import explaining_absence
-from needle.torch.functions import Function
-from needle.torch.tensors import Tensor, as_tensor
+from needle.torch.absent import explain_missing_names
+
+if TYPE_CHECKING:
+    from needle.torch.tensors import Tensor
 
 __all__ = ["get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
-__getattr__ = explaining_absence(__name__)
+explain_missing_names(__name__)
 
 _STATE = np.dtype(
     [("seed", "<u8"), ("key", "<u4", 624), ("pos", "<u4"), ("has_gauss", "<u4"), ("gauss", "<f8")]
@@ -30,7 +32,7 @@ class Generator(random.Generator):
 
     def manual_seed(self, seed: int) -> Self:
         self._seed = int(seed) % 2**64
-        # Given one word, it would repeat the numbers that np.random draws from the same seed.
+        # Seeding with two words keeps this stream apart from np.random's for the same seed.
         self.stream.seed([self._seed % 2**32, self._seed >> 32])
         return self
 
@@ -42,13 +44,15 @@ class Generator(random.Generator):
         return self._seed
 
     def get_state(self) -> Tensor:
+        from needle.torch.tensors import as_tensor  # late, since Tensor's methods draw from here
+
         state: Any = self.stream.get_state()
         return as_tensor(np.array([(self._seed, *state[1:])], _STATE).view(np.uint8))
 
     def set_state(self, new_state: Tensor) -> Self:
         data = new_state.numpy().tobytes()
         if len(data) != _STATE.itemsize or (state := np.frombuffer(data, _STATE))["pos"] > 624:
-            raise ValueError("this is no random state from needle's get_state or get_rng_state")
+            raise ValueError("set_state takes a state from needle's get_state or get_rng_state")
         self._seed, key, pos, has_gauss, gauss = state.item()
         self.stream.set_state(("MT19937", np.asarray(key), pos, has_gauss, gauss))
         return self
@@ -81,11 +85,6 @@ def set_rng_state(new_state: Tensor) -> None:
 with_default_generator = Using(generator=default_generator)
 
 
-def with_generator(draw: Function) -> Function:
-    """Let one of needle's draws take `generator=`."""
-
-    @functools.wraps(draw)
-    def drawing(*args: Any, generator: Generator | None = None, **kwargs: Any) -> Any:
-        return Using(generator=generator or default_generator).call(draw, *args, **kwargs)
-
-    return drawing
+def drawing_from(generator: Generator | None) -> Using:
+    """The mode in which needle's random ops use this generator, or else the default one."""
+    return with_default_generator if generator is None else Using(generator=generator)

@@ -15,11 +15,12 @@ from needle.backend.shapes import repeats
 from needle.serialization import ForeignTensor, load_with_metadata, save_with_metadata
 from needle.torch import devices
 from needle.torch.nn.module import Parameter
-from needle.torch.tensors import as_tensor
+from needle.torch.tensors import alias_as, as_tensor
 from needle.utils import trees
 from needle.utils.safetensors_io import is_pickle
 
-# What is more than a plain tensor is stored as {marker: values}, and restored by this function.
+# An array, a Parameter or a tensor that requires a gradient is stored as {marker: values}.
+# This maps each marker to the function that restores it.
 _MARKERS: dict[str, Any] = {
     "__ndarray__": lambda x: x.numpy(),
     "__parameter__": Parameter,
@@ -31,15 +32,14 @@ _SHARING = "needle_sharing"
 
 
 def _with_dicts(x: Any) -> Any:
-    """Any other mapping is loaded as a dict, and its leaves must be counted as a dict's are."""
+    """Convert every mapping to a dict, as loading does, so that the leaves are numbered alike."""
     return trees.map_leaves(_with_dicts, dict(x)) if isinstance(x, Mapping) else x
 
 
 def _marked(x: Any) -> Any:
     if not isinstance(x, ndl.Tensor):
         return {"__ndarray__": x} if isinstance(x, np.ndarray) else x
-    values = x.detach()
-    values.__class__ = ForeignTensor  # which tells needle's own modules to ask for the layout
+    values = alias_as(ForeignTensor, x)  # so that needle's own modules ask for the layout
     if isinstance(x, Parameter):
         return {"__parameter__" if x.requires_grad else "__frozen_parameter__": values}
     return {"__requires_grad__": values} if x.requires_grad else values
@@ -98,8 +98,10 @@ def load(f: Any, map_location: Any = None, *, weights_only: Any = None, mmap: An
 
 
 def _describe_sharing(leaves: list[Any]) -> dict[str, Any]:
-    """Under "same", pairs of positions that hold one object. Under "blocks", each range of memory
-    that tensors overlap in: its size, and each one's position, offset and strides, in bytes.
+    """Record which leaves share memory, so that they share it again after loading.
+
+    "same" has pairs of positions that hold one object. "blocks" has each range of memory in which
+    tensors overlap: its size, and each tensor's position, offset and strides, in bytes.
     """
     first: dict[int, int] = {}
     same, spans = [], []
@@ -122,7 +124,7 @@ def _describe_sharing(leaves: list[Any]) -> dict[str, Any]:
 
 
 def _restore_sharing(leaves: list[Any], sharing: dict[str, Any]) -> list[Any]:
-    """`leaves`, which have a copy each, with the sharing that `_describe_sharing` found."""
+    """Make the loaded leaves, which are separate copies, share memory as described."""
     for block in sharing["blocks"]:
         dtype = leaves[block["views"][0][0]].dtype
         memory = np.zeros(-(-block["size"] // dtype.itemsize), dtype)

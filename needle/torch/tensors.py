@@ -1,33 +1,75 @@
-"""Tensor, with PyTorch's methods. Whatever an op computes from one is one too."""
+"""Tensor, with PyTorch's methods. An op on such a tensor returns the same class."""
 
+# The methods replace needle's, and needle's ops are annotated with its base class.
+# mypy: disable-error-code="assignment, return-value"
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import builtins
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    NoReturn,
+    ParamSpec,
+    SupportsIndex,
+    TypeAlias,
+    TypedDict,
+    Unpack,
+    overload,
+)
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import needle as ndl
-from needle.autograd import backward, creation, grad_state, inplace
+from needle import ops
+from needle.autograd import Operand, backward, creation, grad_state, inplace
 from needle.autograd.interop import array_for, has_gradient_to_lose, values_for
 from needle.autograd.mirrors import mirrored
 from needle.autograd.tensor import wrap
 from needle.backend.devices import device as default_device
-from needle.backend.shapes import Sizes, as_shape
+from needle.backend.shapes import Axes, Sizes, as_shape
 from needle.ops import indexing
-from needle.ops.inplace import assign, relu_
+from needle.ops.inplace import assign
 from needle.torch import devices, functions, layouts
-from needle.torch.absent import lacks, meaningful, unusable
-from needle.torch.functions import Function, in_place
+from needle.torch.absent import lacks, meaningful
+from needle.torch.functions import retyped
+from needle.torch.random import Generator, drawing_from
 from needle.utils import trees
 
 _BASIC_KEYS = {int, slice, type(None), type(...)}
+
+P = ParamSpec("P")
+Operator: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
+
+
+class NewOptions(TypedDict, total=False):
+    """The keywords of a function that makes a tensor."""
+
+    dtype: DTypeLike | None
+    device: Any
+    requires_grad: bool
+
+
+class ToOptions(TypedDict, total=False):
+    """The keywords of `to`. The last two are ignored."""
+
+    dtype: DTypeLike | None
+    device: Any
+    memory_format: Any
+    non_blocking: bool
 
 
 class Size(tuple[int, ...]):
     """A shape. `Tensor(x.shape[1:])` tells it from a tuple of values by this class."""
 
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> int: ...
+    @overload
+    def __getitem__(self, key: slice) -> Size: ...
     def __getitem__(self, key: Any) -> Any:
         item = tuple.__getitem__(self, key)
         return Size(item) if type(key) is slice else item
@@ -43,6 +85,33 @@ class Size(tuple[int, ...]):
 
     def __repr__(self) -> str:
         return f"torch.Size({list(self)})"
+
+
+def _name_method(method: Any, name: str) -> Any:
+    """Give a closure its name as a method of Tensor, by which pickle looks it up."""
+    method.__module__, method.__name__, method.__qualname__ = __name__, name, f"Tensor.{name}"
+    return method
+
+
+def _in_place(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    return _name_method(functions.in_place(function), f"{function.__name__}_")
+
+
+def _operator(
+    operator: Callable[[Any, Any], Any], narrow: Callable[[Any, Any], Any] = functions.narrowed
+) -> Operator:
+    """One of needle's operators, which first calls `narrow` if the dtypes may need it."""
+
+    @functools.wraps(operator)
+    def method(a: Tensor, b: Any) -> Any:
+        if isinstance(b, Tensor):
+            if a._array.dtype is not b._array.dtype:
+                a, b = narrow(a, b)
+        elif type(b) is not float and a._array.dtype.kind != "f":
+            a, b = narrow(a, b)
+        return operator(a, b)
+
+    return _name_method(method, operator.__name__)
 
 
 class Tensor(ndl.Tensor):
@@ -67,49 +136,47 @@ class Tensor(ndl.Tensor):
     def _finalize(self, op: ndl.TensorOp, inputs: Sequence[ndl.Tensor]) -> None:
         for x in inputs:
             if x._layout:
-                return x._layout.pass_on(op, inputs, self)
+                return x._layout.propagate(op, inputs, self)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> Tensor:
         if type(key) in _BASIC_KEYS or (
             type(key) is tuple and _BASIC_KEYS.issuperset(map(type, key))
         ):
             return indexing.index(self, key)
         x, key = _numpy_index(self, key)
-        picked = indexing.take(x, chosen := indexing.select(x, key))
-        if not chosen.indices:
-            return picked
-        if not picked._array.flags.c_contiguous:  # so that a reshape can be a view
-            picked = picked.clone()
-        return layouts.indexed(x, chosen, picked) if x._layout else picked
+        result = indexing.take(x, selection := indexing.select(x, key))
+        if not selection.indices:
+            return result
+        if not result._array.flags.c_contiguous:  # so that a reshape can be a view
+            result = result.clone()
+        return layouts.indexed(x, selection, result) if x._layout else result
 
     def __setitem__(self, key: Any, value: Any) -> None:
         assign(*_numpy_index(self, key), value, last_only=False)
 
-    def __index__(self) -> int:
+    def __index__(self) -> builtins.int:
         return super().__index__() if self.numel() != 1 else ndl.Tensor.__index__(self.reshape(()))
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec or not self.ndim else str(self)
 
     def __copy__(self) -> Any:
-        alias = self.detach().requires_grad_(self.requires_grad)
-        alias.__class__ = type(self)
-        return alias
+        return alias_as(type(self), self).requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        """Views of one memory become views of one copy, but a Parameter gets its own."""
+        """Tensors that share memory share one copy of it, but a Parameter gets its own copy."""
         result = super().__deepcopy__(memo)
         if result.op is None and result.numel() and not isinstance(self, ndl.nn.Parameter):
             result._array = _in_copied_memory(self, result, memo)
         return result
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: builtins.bool = False) -> Any:
         """The same memory, as an array."""
         if has_gradient_to_lose(self) and not force:
             raise RuntimeError("numpy: this tensor requires a gradient; use x.detach().numpy()")
         return self._shared("numpy()")
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> Any:
         values = super().__array__(dtype, copy)
         return values if values.flags.writeable else self._shared("np.asarray()")
 
@@ -131,12 +198,17 @@ class Tensor(ndl.Tensor):
         return f"tensor({', '.join(parts)})"
 
     def backward(
-        self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False
+        self,
+        gradient: Any = None,
+        retain_graph: builtins.bool | None = None,
+        create_graph: builtins.bool = False,
     ) -> None:
         if create_graph:
             raise NotImplementedError(lacks("backward(create_graph=True)") + "; use autograd.grad")
         if gradient is None and self.numel() != 1:
-            raise RuntimeError(f"backward: the shape {self.shape} is no scalar; pass its gradient")
+            raise RuntimeError(
+                f"backward: the shape {self.shape} is not a scalar; pass its gradient"
+            )
         backward.backward(self, gradient, bool(retain_graph), in_place=True)
 
     @property
@@ -151,7 +223,7 @@ class Tensor(ndl.Tensor):
         grad_state.store(self, None if value is None else value.to(self.device, self.dtype))
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Tensor:
         return self.detach()
 
     @data.setter
@@ -162,16 +234,36 @@ class Tensor(ndl.Tensor):
         if value._layout != self._layout:
             self._layout = value._layout
 
-    shape = property(lambda self: Size(self._array.shape))
-    grad_fn = property(lambda self: self.op)
-    is_leaf = property(lambda self: self.op is None)
-    T = property(lambda self: self.permute(*range(self.ndim)[::-1]))
-    mT = property(lambda self: self.transpose(-2, -1))
+    @property
+    def shape(self) -> Size:
+        return Size(self._array.shape)
 
-    def size(self, dim: int | None = None) -> Any:
+    @property
+    def grad_fn(self) -> ndl.TensorOp | None:
+        return self.op
+
+    @property
+    def is_leaf(self) -> builtins.bool:
+        return self.op is None
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(*range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> Tensor:
+        return self.transpose(-2, -1)
+
+    @overload
+    def size(self, dim: None = None) -> Size: ...
+    @overload
+    def size(self, dim: builtins.int) -> builtins.int: ...
+    def size(self, dim: builtins.int | None = None) -> Size | builtins.int:
         return self.shape if dim is None else self._array.shape[dim]
 
-    def to(self, *targets: Any, copy: bool = False, **options: Any) -> Any:
+    def to(
+        self, *targets: Any, copy: builtins.bool = False, **options: Unpack[ToOptions]
+    ) -> Tensor:
         if len(targets) == 1 and targets[0] is self.device and not (copy or options):
             return self
         moved = ndl.Tensor.to(self, **destination(targets, options))
@@ -183,63 +275,357 @@ class Tensor(ndl.Tensor):
         kind = FloatTensor if dtype is Tensor else dtype
         return self.to(kind.dtype if isinstance(kind, TensorType) else kind)
 
-    def is_contiguous(self) -> bool:
+    def is_contiguous(self) -> builtins.bool:
         layout = self._layout
         return layouts.is_contiguous(layout) if layout else bool(self._array.flags.c_contiguous)
 
-    def contiguous(self) -> Any:
+    def contiguous(self) -> Tensor:
         return self if self.is_contiguous() else layouts.set_layout(self.clone())
 
-    def view(self, *sizes: Sizes, size: Sizes | None = None) -> Any:
+    def view(self, *sizes: Sizes, size: Sizes | None = None) -> Tensor:
         return layouts.as_view(ndl.reshape(self, as_shape(*sizes) if size is None else size), self)
 
-    def flip(self, *dims: Sizes, **options: Any) -> Any:
-        return ndl.flip(self, as_shape(*dims) if dims else None, **options)
+    def flip(self, *axes: Sizes, dims: Axes = None, axis: Axes = None) -> Tensor:
+        return ndl.flip(self, as_shape(*axes) if axes else None, dims=dims, axis=axis)
 
-    def add_(self, other: Any, *, alpha: Any = 1) -> Any:
-        return self.__iadd__(other if alpha == 1 else other * alpha)
+    def new_tensor(
+        self,
+        data: Any,
+        *,
+        dtype: DTypeLike | None = None,
+        device: Any = None,
+        requires_grad: builtins.bool = False,
+    ) -> Tensor:
+        return tensor(data, dtype=dtype or self.dtype, device=device, requires_grad=requires_grad)
 
-    def sub_(self, other: Any, *, alpha: Any = 1) -> Any:
-        return self.__isub__(other if alpha == 1 else other * alpha)
+    def new_full(self, size: Sizes, fill_value: Any, **options: Unpack[NewOptions]) -> Tensor:
+        return self.new_tensor(np.full(as_shape(size), fill_value), **options)
 
-    def copy_(self, src: Any, non_blocking: bool = False) -> Any:
-        return assign(self, ..., src)
-
-    def new_tensor(self, data: Any, *, dtype: Any = None, **options: Any) -> Any:
-        return tensor(data, dtype=dtype or self.dtype, **options)
-
-    def new_full(self, size: Sizes, fill_value: Any, *, dtype: Any = None, **options: Any) -> Any:
-        return self.new_tensor(np.full(as_shape(size), fill_value), dtype=dtype, **options)
-
-    def new_zeros(self, *size: Sizes, **options: Any) -> Any:
+    def new_zeros(self, *size: Sizes, **options: Unpack[NewOptions]) -> Tensor:
         return self.new_full(as_shape(*size), 0, **options)
 
-    def new_ones(self, *size: Sizes, **options: Any) -> Any:
+    def new_ones(self, *size: Sizes, **options: Unpack[NewOptions]) -> Tensor:
         return self.new_full(as_shape(*size), 1, **options)
 
-    new_empty, nelement, ndimension = new_zeros, ndl.Tensor.numel, ndl.Tensor.dim
-    repeat = layouts.gives_contiguous(ndl.Tensor.repeat)
-    expand, relu_ = functions.expand, relu_
-    expand_as: Function = lambda self, other: self.expand(other.shape)
-    view_as: Function = lambda self, other: self.view(other.shape)
-    reshape_as: Function = lambda self, other: self.reshape(other.shape)
-    type_as: Function = lambda self, other: self.to(other.dtype)
-    is_floating_point: Function = lambda self: self.dtype.kind == "f"
-    element_size: Function = lambda self: self.dtype.itemsize
-    cuda: Function = lambda self, *args, **kwargs: self.to("cuda")
-    byte: Function = lambda self: self.to(np.uint8)
-    int: Function = lambda self: self.to(np.int32)
-    bool: Function = lambda self: self.to(np.bool_)
+    new_empty = new_zeros
+
+    def repeat(self, *sizes: Sizes) -> Tensor:
+        repeated = ops.repeat(self, *sizes)
+        return self if repeated is self else layouts.set_layout(repeated)
+
+    def expand_as(self, other: Tensor) -> Tensor:
+        return self.expand(other.shape)
+
+    def view_as(self, other: Tensor) -> Tensor:
+        return self.view(other.shape)
+
+    def reshape_as(self, other: Tensor) -> Tensor:
+        return self.reshape(other.shape)
+
+    def is_floating_point(self) -> builtins.bool:
+        return self.dtype.kind == "f"
+
+    def element_size(self) -> builtins.int:
+        return self.dtype.itemsize
+
+    nelement = ndl.Tensor.numel
+    ndimension = ndl.Tensor.dim
+
+    # Conversions
+
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other.dtype)
+
+    def cuda(self, device: Any = None, non_blocking: builtins.bool = False) -> Tensor:
+        return self.to("cuda")
+
+    def byte(self) -> Tensor:
+        return self.to(np.uint8)
+
+    def int(self) -> Tensor:
+        return self.to(np.int32)
+
+    def bool(self) -> Tensor:
+        return self.to(np.bool_)
+
+    def half(self) -> NoReturn:
+        raise NotImplementedError(lacks("Tensor.half"))
+
+    def bfloat16(self) -> NoReturn:
+        raise NotImplementedError(lacks("Tensor.bfloat16"))
+
+    def to_sparse(self) -> NoReturn:
+        raise NotImplementedError(lacks("Tensor.to_sparse"))
+
+    # In-place ops
+
+    def add_(self, other: Any, *, alpha: Any = 1) -> Tensor:
+        return self.__iadd__(other if alpha == 1 else other * alpha)
+
+    def sub_(self, other: Any, *, alpha: Any = 1) -> Tensor:
+        return self.__isub__(other if alpha == 1 else other * alpha)
+
+    def copy_(self, src: Operand, non_blocking: builtins.bool = False) -> Tensor:
+        return assign(self, ..., src)
+
+    def __iand__(self, other: Operand) -> Tensor:
+        return self.copy_(self & other)
+
+    def __ior__(self, other: Operand) -> Tensor:
+        return self.copy_(self | other)
+
+    def uniform_(
+        self, low: Any = 0, high: Any = 1, /, *, generator: Generator | None = None
+    ) -> Tensor:
+        return self.copy_(drawing_from(generator).call(ndl.rand_like, self) * (high - low) + low)
+
+    def normal_(self, mean: Any = 0, std: Any = 1, *, generator: Generator | None = None) -> Tensor:
+        return self.copy_(drawing_from(generator).call(ndl.randn_like, self) * std + mean)
+
+    def bernoulli_(self, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
+        return self.copy_(adopt(drawing_from(generator).call(ndl.rand, self.shape)) < p)
+
+    def squeeze_(self, dim: Axes = None) -> Tensor:
+        return self._become_view("squeeze", self.squeeze(dim))
+
+    def unsqueeze_(self, dim: builtins.int) -> Tensor:
+        return self._become_view("unsqueeze", self.unsqueeze(dim))
+
+    def t_(self) -> Tensor:
+        return self._become_view("t", self.t())
+
+    def transpose_(self, dim0: builtins.int, dim1: builtins.int) -> Tensor:
+        return self._become_view("transpose", self.transpose(dim0, dim1))
+
+    def _become_view(self, name: str, view: Tensor) -> Tensor:
+        if self.op is not None:
+            raise NotImplementedError(lacks(f"{name}_ within a graph") + f"; assign x.{name}(...)")
+        self.data = view
+        return self
+
+    abs_ = _in_place(functions.abs)
+    addcdiv_ = _in_place(functions.addcdiv)
+    addcmul_ = _in_place(functions.addcmul)
+    ceil_ = _in_place(functions.ceil)
+    clamp_ = _in_place(functions.clamp)
+    clamp_max_ = _in_place(functions.clamp_max)
+    clamp_min_ = _in_place(functions.clamp_min)
+    cos_ = _in_place(functions.cos)
+    exp_ = _in_place(functions.exp)
+    floor_ = _in_place(functions.floor)
+    lerp_ = _in_place(functions.lerp)
+    log_ = _in_place(functions.log)
+    neg_ = _in_place(functions.neg)
+    pow_ = _in_place(functions.pow)
+    reciprocal_ = _in_place(functions.reciprocal)
+    round_ = _in_place(functions.round)
+    sigmoid_ = _in_place(functions.sigmoid)
+    sign_ = _in_place(functions.sign)
+    sin_ = _in_place(functions.sin)
+    sqrt_ = _in_place(functions.sqrt)
+    square_ = _in_place(functions.square)
+    tanh_ = _in_place(functions.tanh)
+    tril_ = _in_place(functions.tril)
+    triu_ = _in_place(functions.triu)
+    clip_ = clamp_
+    relu_ = retyped(ops.inplace.relu_)
+
+    # Operators that follow PyTorch's type promotion
+
+    __add__: ClassVar[Operator] = _operator(ndl.Tensor.__add__)
+    __sub__: ClassVar[Operator] = _operator(ndl.Tensor.__sub__)
+    __mul__: ClassVar[Operator] = _operator(ndl.Tensor.__mul__)
+    __truediv__: ClassVar[Operator] = _operator(
+        ndl.Tensor.__truediv__, functions.narrowed_if_floats
+    )
+    __floordiv__: ClassVar[Operator] = _operator(ndl.Tensor.__floordiv__)
+    __mod__: ClassVar[Operator] = _operator(ndl.Tensor.__mod__)
+    __pow__: ClassVar[Operator] = _operator(ndl.Tensor.__pow__)
+    __eq__: ClassVar[Operator] = _operator(ndl.Tensor.__eq__)
+    __ne__: ClassVar[Operator] = _operator(ndl.Tensor.__ne__)
+    __lt__: ClassVar[Operator] = _operator(ndl.Tensor.__lt__)
+    __le__: ClassVar[Operator] = _operator(ndl.Tensor.__le__)
+    __gt__: ClassVar[Operator] = _operator(ndl.Tensor.__gt__)
+    __ge__: ClassVar[Operator] = _operator(ndl.Tensor.__ge__)
+    __radd__: ClassVar[Operator] = _operator(ndl.Tensor.__radd__)
+    __rsub__: ClassVar[Operator] = _operator(ndl.Tensor.__rsub__)
+    __rmul__: ClassVar[Operator] = _operator(ndl.Tensor.__rmul__)
+    __rfloordiv__: ClassVar[Operator] = _operator(ndl.Tensor.__rfloordiv__)
+    __rmod__: ClassVar[Operator] = _operator(ndl.Tensor.__rmod__)
+    __rpow__: ClassVar[Operator] = _operator(ndl.Tensor.__rpow__)
+    __ifloordiv__: ClassVar[Operator] = _operator(ndl.Tensor.__ifloordiv__)
+    __imod__: ClassVar[Operator] = _operator(ndl.Tensor.__imod__)
+    __hash__ = object.__hash__  # defining __eq__ would remove it
+
+    # The functions of `torch`: x.exp() is exp(x)
+
+    abs = functions.abs
+    add = functions.add
+    addcdiv = functions.addcdiv
+    addcmul = functions.addcmul
+    addmm = functions.addmm
+    all = functions.all
+    amax = functions.amax
+    amin = functions.amin
+    any = functions.any
+    argmax = functions.argmax
+    argmin = functions.argmin
+    argsort = functions.argsort
+    bernoulli = functions.bernoulli
+    bmm = functions.bmm
+    ceil = functions.ceil
+    chunk = functions.chunk
+    clamp = functions.clamp
+    clamp_max = functions.clamp_max
+    clamp_min = functions.clamp_min
+    clip = functions.clip
+    cos = functions.cos
+    cumprod = functions.cumprod
+    cumsum = functions.cumsum
+    diag = functions.diag
+    div = functions.div
+    dot = functions.dot
+    eq = functions.eq
+    erf = functions.erf
+    exp = functions.exp
+    expand = functions.expand
+    expm1 = functions.expm1
+    flatten = functions.flatten
+    floor = functions.floor
+    floor_divide = functions.floor_divide
+    gather = functions.gather
+    ge = functions.ge
+    gt = functions.gt
+    index_select = functions.index_select
+    isfinite = functions.isfinite
+    isinf = functions.isinf
+    isnan = functions.isnan
+    le = functions.le
+    lerp = functions.lerp
+    log = functions.log
+    log10 = functions.log10
+    log1p = functions.log1p
+    log2 = functions.log2
+    log_softmax = functions.log_softmax
+    logical_and = functions.logical_and
+    logical_not = functions.logical_not
+    logical_or = functions.logical_or
+    logsumexp = functions.logsumexp
+    lt = functions.lt
+    masked_fill = functions.masked_fill
+    masked_select = functions.masked_select
+    matmul = functions.matmul
+    max = functions.max
+    maximum = functions.maximum
+    mean = functions.mean
+    min = functions.min
+    minimum = functions.minimum
+    mm = functions.mm
+    mul = functions.mul
+    multinomial = functions.multinomial
+    mv = functions.mv
+    narrow = functions.narrow
+    ne = functions.ne
+    neg = functions.neg
+    nonzero = functions.nonzero
+    norm = functions.norm
+    outer = functions.outer
+    pow = functions.pow
+    prod = functions.prod
+    reciprocal = functions.reciprocal
+    relu = functions.relu
+    remainder = functions.remainder
+    repeat_interleave = functions.repeat_interleave
+    roll = functions.roll
+    round = functions.round
+    rsqrt = functions.rsqrt
+    scatter = functions.scatter
+    scatter_add = functions.scatter_add
+    sigmoid = functions.sigmoid
+    sign = functions.sign
+    sin = functions.sin
+    softmax = functions.softmax
+    sort = functions.sort
+    split = functions.split
+    sqrt = functions.sqrt
+    square = functions.square
+    squeeze = functions.squeeze
+    std = functions.std
+    sub = functions.sub
+    sum = functions.sum
+    t = functions.t
+    tan = functions.tan
+    tanh = functions.tanh
+    topk = functions.topk
+    transpose = functions.transpose
+    tril = functions.tril
+    triu = functions.triu
+    unbind = functions.unbind
+    unflatten = functions.unflatten
+    unsqueeze = functions.unsqueeze
+    var = functions.var
+    multiply = retyped(ops.multiply)
+    divide = retyped(ops.divide)
+    subtract = retyped(ops.subtract)
+
+    # needle defines these with `def`. Only a `def` tells pyright that they return this class.
+
+    if TYPE_CHECKING:
+
+        def __and__(self, b: Operand) -> Tensor: ...
+        def __or__(self, b: Operand) -> Tensor: ...
+        def __matmul__(self, b: Operand) -> Tensor: ...
+        def __rmatmul__(self, b: Operand) -> Tensor: ...
+        def __rtruediv__(self, b: Operand) -> Tensor: ...
+        def __iadd__(self, b: Operand) -> Tensor: ...
+        def __isub__(self, b: Operand) -> Tensor: ...
+        def __imul__(self, b: Operand) -> Tensor: ...
+        def __itruediv__(self, b: Operand) -> Tensor: ...
+        def __ipow__(self, b: Operand) -> Tensor: ...
+        def __abs__(self) -> Tensor: ...
+        def __invert__(self) -> Tensor: ...
+        def __neg__(self) -> Tensor: ...
+        def __iter__(self) -> Iterator[Tensor]: ...
+        def clone(self) -> Tensor: ...
+        def cpu(self) -> Tensor: ...
+        def detach(self) -> Tensor: ...
+        def double(self) -> Tensor: ...
+        def float(self) -> Tensor: ...
+        def long(self) -> Tensor: ...
+        def zero_(self) -> Tensor: ...
+        def mul_(self, b: Operand) -> Tensor: ...
+        def div_(self, b: Operand) -> Tensor: ...
+        def fill_(self, value: Operand) -> Tensor: ...
+        def masked_fill_(self, mask: Operand, value: Operand) -> Tensor: ...
+        def scatter_(
+            self, dim: builtins.int, index: Operand, src: Any = ..., *, value: Any = ...
+        ) -> Tensor: ...
+        def scatter_add_(self, dim: builtins.int, index: Operand, src: Operand) -> Tensor: ...
+        def broadcast_to(self, *sizes: Sizes, shape: Sizes | None = None) -> Tensor: ...
+        def reshape(self, *sizes: Sizes, shape: Sizes | None = None) -> Tensor: ...
+        def permute(self, *order: Sizes, dims: Axes = None) -> Tensor: ...
+    else:  # the others are inherited
+        reshape, permute = functions.reshape, functions.permute
 
 
 Tensor.result_class = Tensor
 
 
 def adopt(x: Any) -> Any:
-    """Give PyTorch's methods to a tensor that needle has just made from none of ours."""
+    """Give PyTorch's methods to a tensor that needle made with no Tensor among its inputs.
+
+    The class is changed in place. A copy would slow every factory, and lose a gradient's identity.
+    """
     if type(x) is ndl.Tensor:
         x.__class__ = Tensor
     return x
+
+
+def alias_as(kind: type[ndl.Tensor], x: ndl.Tensor) -> Any:
+    """`x.detach()`, as an instance of `kind`."""
+    alias = object.__new__(kind)
+    vars(alias).update(vars(x.detach()))
+    return alias
 
 
 def _in_copied_memory(x: Tensor, copy: ndl.Tensor, memo: dict[Any, Any]) -> Any:
@@ -266,9 +652,9 @@ def zero_grads(params: Iterable[ndl.Tensor], set_to_none: bool) -> None:
             grad_state.store(p, ndl.no_grad().call(old.zero_))
 
 
-def destination(targets: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+def destination(targets: tuple[Any, ...], given: Mapping[str, Any]) -> dict[str, Any]:
     """Read the arguments of `to`: a device, a dtype, or a tensor that has both."""
-    options = meaningful(options) if options else {}
+    options = meaningful(given) if given else {}
     for target in targets:
         if isinstance(target, ndl.Tensor):
             options |= {"device": target.device, "dtype": target.dtype}
@@ -303,7 +689,7 @@ def _as_number(x: Any) -> Any:
     return x.dtype.type(x.item()) if isinstance(x, ndl.Tensor) else x
 
 
-def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
+def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """Share the memory of a tensor or an array, if it has this dtype."""
     if isinstance(data, np.ndarray):
         data = layouts.strided(ndl.from_numpy(data, default_device()))
@@ -313,81 +699,53 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
 
 
 class TensorType(type):
-    """`LongTensor` and its kin: each makes tensors of one dtype, and tells them by isinstance."""
+    """The metaclass of `LongTensor` and the like, whose instances are the tensors of a dtype."""
 
     dtype: np.dtype[Any]
-
-    def __call__(cls, *args: Any) -> Tensor:
-        if len(args) == 1 and not isinstance(args[0], Size | int | np.integer):
-            return as_tensor(args[0], cls.dtype)
-        return adopt(ndl.zeros(*args or [0], dtype=cls.dtype))
 
     def __instancecheck__(cls, x: Any) -> bool:
         return isinstance(x, Tensor) and x.dtype == cls.dtype
 
 
-TENSOR_TYPES = FloatTensor, DoubleTensor, LongTensor, IntTensor, ByteTensor, BoolTensor = [
-    TensorType(f"{name}Tensor", (), {"dtype": np.dtype(dtype)})
-    for name, dtype in dict(
-        Float="f4", Double="f8", Long="i8", Int="i4", Byte="u1", Bool="?"
-    ).items()
-]
+class _TypedTensor(metaclass=TensorType):
+    def __new__(cls, *args: Any) -> Tensor:  # type: ignore[misc]
+        if len(args) == 1 and not isinstance(args[0], Size | int | np.integer):
+            return as_tensor(args[0], cls.dtype)
+        return adopt(ndl.zeros(*args or [0], dtype=cls.dtype))
 
 
-def _without_widening(name: str) -> Function:
-    operator = getattr(ndl.Tensor, f"__{name}__")
-    narrow = functions.narrowed_if_floats if name == "truediv" else functions.narrowed
-
-    def method(a: Tensor, b: Any) -> Any:
-        if isinstance(b, Tensor):
-            if a._array.dtype is not b._array.dtype:
-                a, b = narrow(a, b)
-        elif type(b) is not float and a._array.dtype.kind != "f":
-            a, b = narrow(a, b)
-        return operator(a, b)
-
-    return method
+class FloatTensor(_TypedTensor):
+    dtype = np.dtype(np.float32)
 
 
-def _reshaping_in_place(name: str) -> Function:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if self.op is not None:
-            raise NotImplementedError(lacks(f"{name}_ within a graph") + f"; assign x.{name}(...)")
-        self.data = getattr(self, name)(*args, **kwargs)
-        return self
-
-    return method
+class DoubleTensor(_TypedTensor):
+    dtype = np.dtype(np.float64)
 
 
-def _add_methods(names: str, spelling: str, make: Callable[[str], Any]) -> None:
-    for name in names.split():
-        setattr(Tensor, spelling.format(name), make(name))
+class LongTensor(_TypedTensor):
+    dtype = np.dtype(np.int64)
 
 
-_add_methods(" ".join(functions.__all__), "{}", lambda name: getattr(functions, name))
-_add_methods(
-    "add sub mul truediv floordiv mod pow eq ne lt le gt ge "
-    "radd rsub rmul rfloordiv rmod rpow ifloordiv imod",
-    "__{}__",
-    _without_widening,
-)
-_add_methods("and or", "__i{}__", lambda name: in_place(getattr(Tensor, f"__{name}__")))
-_add_methods(
-    "abs addcdiv addcmul ceil clamp clamp_max clamp_min clip cos exp floor lerp log neg pow "
-    "reciprocal round sigmoid sign sin sqrt square tanh tril triu",
-    "{}_",
-    lambda name: in_place(getattr(Tensor, name)),
-)
-_add_methods("squeeze t transpose unsqueeze", "{}_", _reshaping_in_place)
-_add_methods("bfloat16 half to_sparse", "{}", lambda name: unusable(f"Tensor.{name}"))
+class IntTensor(_TypedTensor):
+    dtype = np.dtype(np.int32)
 
+
+class ByteTensor(_TypedTensor):
+    dtype = np.dtype(np.uint8)
+
+
+class BoolTensor(_TypedTensor):
+    dtype = np.dtype(np.bool_)
+
+
+TENSOR_TYPES = FloatTensor, DoubleTensor, LongTensor, IntTensor, ByteTensor, BoolTensor
 
 _LISTS = ndl.Tensor, np.ndarray, list, tuple, range
 _ALL = slice(None)
 
 
-def _part(part: Any) -> Any:
-    """uint8 is a mask, and an integer tensor with no axes is an int, which gives a view."""
+def _as_index(part: Any) -> Any:
+    """Normalize one index: uint8 is a mask, and a 0-d integer tensor is an int, giving a view."""
     if not isinstance(part, ndl.Tensor | np.ndarray):
         return np.asarray(part) if isinstance(part, _LISTS) and len(part) else part
     if part.dtype == np.uint8:
@@ -404,18 +762,18 @@ def _axes_taken(part: Any) -> int:
 
 
 def _numpy_index(x: ndl.Tensor, key: Any) -> tuple[ndl.Tensor, Any]:
-    """A view of `x` and a key, which by numpy's rules pick what `x[key]` does by PyTorch's."""
+    """A view of `x` and a key, which select by numpy's rules what `x[key]` does by PyTorch's."""
     if isinstance(key, list) and len(key) < 32:  # PyTorch reads some short lists as tuples
         is_tuple = any(p is None or p is ... or isinstance(p, (*_LISTS, slice)) for p in key)
         key = tuple(key) if is_tuple else key
-    parts = [_part(part) for part in (key if isinstance(key, tuple) else (key,))]
+    parts = [_as_index(part) for part in (key if isinstance(key, tuple) else (key,))]
     listed = [i for i, part in enumerate(parts) if isinstance(part, _LISTS)]
-    picked = [i for i, part in enumerate(parts) if i in listed or _is_int(part)]
-    if not listed or picked[-1] - picked[0] < len(picked):
+    advanced = [i for i, part in enumerate(parts) if i in listed or _is_int(part)]
+    if not listed or advanced[-1] - advanced[0] < len(advanced):
         return x, tuple(parts)
 
-    # numpy counts an int as a list, and so puts the last axis of x[0, :, index] first. PyTorch
-    # applies the ints before it looks at the lists.
+    # numpy treats an int as an advanced index, and so puts the last axis of x[0, :, index] first.
+    # PyTorch applies the ints first.
     first: list[Any] = []
     for i, part in enumerate(parts):
         first += [_ALL] * _axes_taken(part) if i in listed else [part]

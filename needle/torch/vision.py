@@ -14,14 +14,14 @@ import numpy as np
 import needle as ndl
 from needle.backend import HostArray
 from needle.data import idx
-from needle.torch.absent import explaining_absence, lacks, namespace
+from needle.torch.absent import explain_missing_names, lacks, namespace
 from needle.torch.random import default_generator
 from needle.torch.tensors import Tensor, as_tensor, tensor
 from needle.torch.utils.data import Dataset
 from needle.utils.installation import require
 
 __all__ = ["datasets", "transforms", "utils"]
-__getattr__ = explaining_absence(__name__)
+explain_missing_names(__name__)
 
 
 @dataclass
@@ -170,11 +170,11 @@ class Resize:
 
 
 _DIGITS = "zero one two three four five six seven eight nine"
-_CLOTHES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
-_THINGS = "airplane automobile bird cat deer dog frog horse ship truck"
+_FASHION_CLASSES = "T-shirt/top,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
+_CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck"
 
 
-class _Images(Dataset):
+class _Images(Dataset[tuple[Any, Any]]):
     """An item is an image, as a uint8 array, and its label. Each goes through its transform."""
 
     data: Any
@@ -201,7 +201,7 @@ class _Images(Dataset):
         raise NotImplementedError
 
     def _overrides(self, *names: str) -> list[str]:
-        """Those of torchvision's attributes that a subclass has set, to name files of its own."""
+        """Which of these torchvision attributes a subclass overrides, to name its own files."""
         return [x for x in names if getattr(type(self), x, None) is not getattr(MNIST, x, None)]
 
     def _file(self, folder: Path, *names: str) -> Path:
@@ -241,15 +241,25 @@ class _Images(Dataset):
 class MNIST(_Images):
     """The files in root/MNIST/raw if there are any, and else the copy that ships with needle.
 
-    A subclass's folder has the subclass's name. It gets that copy only if it has neither such a
-    folder nor another source.
+    A subclass reads the folder with its own name. It falls back to the bundled copy only if that
+    folder does not exist and it names no other source.
     """
 
     classes = tuple(f"{digit} - {name}" for digit, name in enumerate(_DIGITS.split()))
-    train_data = test_data = property(lambda self: self.data)  # the old names
-    train_labels = test_labels = property(lambda self: self.targets)
 
-    raw_folder = property(lambda self: str(Path(self.root, type(self).__name__, "raw")))
+    @property
+    def raw_folder(self) -> str:
+        return str(Path(self.root, type(self).__name__, "raw"))
+
+    @property
+    def train_data(self) -> Any:
+        return self.data
+
+    @property
+    def train_labels(self) -> Any:
+        return self.targets
+
+    test_data, test_labels = train_data, train_labels  # all four are deprecated names
 
     def _folder(self) -> Path:
         own = Path(self.raw_folder)
@@ -275,13 +285,13 @@ class MNIST(_Images):
 class FashionMNIST(MNIST):
     """From root/FashionMNIST/raw."""
 
-    classes = tuple(_CLOTHES.split(","))
+    classes = tuple(_FASHION_CLASSES.split(","))
 
 
 class CIFAR10(_Images):
     """From root/cifar-10-batches-bin, the binary version. The Python version is a pickle."""
 
-    classes = tuple(_THINGS.split())
+    classes = tuple(_CIFAR10_CLASSES.split())
 
     def _load_data(self) -> tuple[Any, Any]:
         if own := self._overrides("base_folder", "train_list", "test_list", "url"):
@@ -345,4 +355,4 @@ transforms = namespace(
     ToTensor=ToTensor,
 )
 utils = namespace("vision.utils", make_grid=make_grid, save_image=save_image)
-__path__: list[str] = []  # which lets those be imported
+__path__: list[str] = []  # makes this a package, so that those can be imported

@@ -89,7 +89,7 @@ def test_a_state_can_be_restored_or_copied():
         identical(torch.randn(3, generator=source), expected)
     assert torch.initial_seed() == 2**40
     for bad in state[1:], torch.full_like(state, 255):
-        with pytest.raises(ValueError, match="no random state"):
+        with pytest.raises(ValueError, match="takes a state from"):
             torch.set_rng_state(bad)
 
 

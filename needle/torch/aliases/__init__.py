@@ -1,7 +1,7 @@
-"""Makes `torch` and `torchvision` needle's, in this process and in those that it starts.
+"""Makes `import torch` and `import torchvision` give needle, also in child processes.
 
 A new interpreter inherits no modules, only the search path. So this folder goes on that path, and
-its two files call `stand_in` when a child process imports either name.
+its two files call `install` when a child process imports either name.
 """
 
 import os
@@ -14,8 +14,8 @@ from needle.torch.absent import lacks
 PACKAGES = {vision.__name__: "torchvision", "needle.torch": "torch"}
 
 
-class Absent:
-    """Answers the imports that are left, so that none reaches an installed PyTorch."""
+class MissingModuleFinder:
+    """Fails the imports that needle lacks, so that none reaches an installed PyTorch."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> None:
@@ -24,16 +24,16 @@ class Absent:
             raise ModuleNotFoundError(lacks(name, beside))
 
 
-def stand_in() -> None:
+def install() -> None:
     for name, module in list(sys.modules.items()):
         ours = next((x for x in PACKAGES if f"{name}.".startswith(f"{x}.")), None)
         if ours is not None:
             sys.modules[name.replace(ours, PACKAGES[ours])] = module
-            vars(module).setdefault("__path__", [])  # or Python would not ask `Absent`
-    sys.meta_path.insert(0, Absent)
+            vars(module).setdefault("__path__", [])  # or Python would not ask the finder
+    sys.meta_path.insert(0, MissingModuleFinder)
 
 
-def pass_on_to_children() -> None:
+def install_in_children() -> None:
     """multiprocessing hands a child `sys.path`. A fork server or a subprocess reads PYTHONPATH."""
     folder = os.path.dirname(__file__)
     sys.path.insert(1, folder)

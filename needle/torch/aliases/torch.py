@@ -1,6 +1,6 @@
 """What `import torch` finds in a child process. It replaces itself in `sys.modules`."""
 
-from needle.torch.aliases import stand_in
+from needle.torch.aliases import install
 
 if __name__ == "torch":
-    stand_in()
+    install()

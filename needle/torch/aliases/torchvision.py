@@ -1,6 +1,6 @@
 """What `import torchvision` finds in a child process. It replaces itself in `sys.modules`."""
 
-from needle.torch.aliases import stand_in
+from needle.torch.aliases import install
 
 if __name__ == "torchvision":
-    stand_in()
+    install()

@@ -1,70 +1,112 @@
-"""Layers and losses as functions. Most are needle's own."""
+"""Layers and losses as functions. Each calls needle's, and adds PyTorch's arguments and layout."""
 
-import functools
+# needle's functions are annotated with its base class, though they return that of their inputs.
+# mypy: disable-error-code="return-value"
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 import needle as ndl
 from needle.nn import functional as F
-from needle.nn.functional import *  # noqa: F403
 from needle.nn.linear import project
+from needle.nn.pooling import OutputSize
+from needle.ops.convolution import Pair
 from needle.ops.indexing import index
 from needle.torch import functions, layouts
-from needle.torch.absent import explaining_absence, lacks, meaningful
-from needle.torch.functions import Function, in_place
-from needle.torch.layouts import gives_contiguous, keeps_format
+from needle.torch.absent import explain_missing_names, lacks, meaningful
+from needle.torch.functions import in_place, retyped
+from needle.torch.layouts import in_format_of
 from needle.torch.random import with_default_generator
+from needle.torch.tensors import Tensor
 
-__all__ = ["interpolate", "linear", "logsigmoid", "one_hot", "pad"]
-__all__ += F.__all__
-__getattr__ = explaining_absence(__name__)
+__all__ = [
+    "adaptive_avg_pool2d", "avg_pool2d", "batch_norm", "binary_cross_entropy",
+    "binary_cross_entropy_with_logits", "conv1d", "conv2d", "conv_transpose2d", "cross_entropy",
+    "dropout", "dropout2d", "elu", "embedding", "gelu", "group_norm", "huber_loss", "interpolate",
+    "kl_div", "l1_loss", "layer_norm", "leaky_relu", "linear", "log_softmax", "logsigmoid",
+    "max_pool1d", "max_pool2d", "mse_loss", "nll_loss", "normalize", "one_hot", "pad", "relu",
+    "rms_norm", "scaled_dot_product_attention", "sigmoid", "silu", "smooth_l1_loss", "softmax",
+    "softplus", "tanh",
+]  # fmt: skip
+explain_missing_names(__name__)
+
+# These are the same in needle and in PyTorch.
+elu = retyped(F.elu)
+gelu = retyped(F.gelu)
+kl_div = retyped(F.kl_div)
+layer_norm = retyped(F.layer_norm)
+leaky_relu = retyped(F.leaky_relu)
+normalize = retyped(F.normalize)
+sigmoid = retyped(F.sigmoid)
+silu = retyped(F.silu)
+softplus = retyped(F.softplus)
+tanh = retyped(F.tanh)
 
 
-def linear(input: Any, weight: Any, bias: Any = None) -> Any:
+class EmbeddingOptions(TypedDict, total=False):
+    """Like the two classes below, it lists options that needle supports only at their default."""
+
+    max_norm: float | None
+    scale_grad_by_freq: bool
+    sparse: bool
+
+
+class MaxPoolOptions(TypedDict, total=False):
+    ceil_mode: bool
+    return_indices: bool
+
+
+class AvgPoolOptions(TypedDict, total=False):
+    ceil_mode: bool
+    count_include_pad: bool
+    divisor_override: int | None
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """input @ weight.T + bias, for an (out, in) weight."""
     return project(input, weight, bias)
 
 
-def relu(input: Any, inplace: bool = False) -> Any:  # type: ignore[no-redef]
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return input.relu_() if inplace else ndl.relu(input)
 
 
-@gives_contiguous
-def logsigmoid(input: Any) -> Any:
-    return -ndl.softplus(-input)
+def logsigmoid(input: Tensor) -> Tensor:
+    return layouts.set_layout(-ndl.softplus(-input))
 
 
-def _with_inplace(drop: Function) -> Function:
-    def dropping(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-        return (in_place(drop) if inplace and training else drop)(input, p, training)
-
-    return dropping
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    drop = in_place(retyped(F.dropout)) if inplace and training else F.dropout
+    return with_default_generator.call(drop, input, p, training)
 
 
-def _drop_channels(input: Any, p: float, training: bool) -> Any:
+def _drop_channels(input: Tensor, p: float, training: bool) -> Tensor:
     """The first two axes are the batch and the channels, however many follow."""
     images = input if input.ndim == 4 else input.reshape(len(input), input.shape[1], -1, 1)
     return F.dropout2d(images, p, training).reshape(input.shape)
 
 
-dropout = _with_inplace(with_default_generator(F.dropout))
-dropout2d = _with_inplace(with_default_generator(_drop_channels))
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    drop = in_place(_drop_channels) if inplace and training else _drop_channels
+    return with_default_generator.call(drop, input, p, training)
 
 
-@with_default_generator  # type: ignore[no-redef]
+@with_default_generator
 def scaled_dot_product_attention(
-    query: Any,
-    key: Any,
-    value: Any,
-    attn_mask: Any = None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
     scale: float | None = None,
-) -> Any:
+) -> Tensor:
     y = F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale
     )
@@ -75,32 +117,138 @@ def scaled_dot_product_attention(
     return y
 
 
-def _with_implicit_dim(normalise: Function) -> Function:
-    def normalising(input: Any, dim: int | None = None, *, dtype: Any = None) -> Any:
-        implicit = 0 if input.ndim in (0, 1, 3) else 1
-        return normalise(input, implicit if dim is None else dim, dtype=dtype)
-
-    return normalising
+def _implicit_dim(input: Tensor) -> int:
+    return 0 if input.ndim in (0, 1, 3) else 1
 
 
-softmax, log_softmax = map(_with_implicit_dim, (functions.softmax, functions.log_softmax))
+def softmax(input: Tensor, dim: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
+    return functions.softmax(input, _implicit_dim(input) if dim is None else dim, dtype)
 
 
-def _with_defaults(function: Function) -> Function:
-    return functools.wraps(function)(lambda *args, **kw: function(*args, **meaningful(kw)))
+def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DTypeLike | None = None) -> Tensor:
+    return functions.log_softmax(input, _implicit_dim(input) if dim is None else dim, dtype)
 
 
-embedding = _with_defaults(F.embedding)
-max_pool1d, max_pool2d, avg_pool2d = (
-    keeps_format(_with_defaults(pool)) for pool in (F.max_pool1d, F.max_pool2d, F.avg_pool2d)
-)
-adaptive_avg_pool2d, conv1d, conv2d, conv_transpose2d = map(
-    keeps_format, (F.adaptive_avg_pool2d, F.conv1d, F.conv2d, F.conv_transpose2d)
-)
-batch_norm, group_norm, rms_norm = map(keeps_format, (F.batch_norm, F.group_norm, F.rms_norm))
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    **options: Unpack[EmbeddingOptions],
+) -> Tensor:
+    return F.embedding(input, weight, padding_idx, **meaningful(options))
 
 
-def one_hot(tensor: Any, num_classes: int = -1) -> Any:
+def max_pool1d(
+    input: Tensor,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    **options: Unpack[MaxPoolOptions],
+) -> Tensor:
+    y = F.max_pool1d(input, kernel_size, stride, padding, dilation, **meaningful(options))
+    return in_format_of(input, y)
+
+
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    **options: Unpack[MaxPoolOptions],
+) -> Tensor:
+    y = F.max_pool2d(input, kernel_size, stride, padding, dilation, **meaningful(options))
+    return in_format_of(input, y)
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    **options: Unpack[AvgPoolOptions],
+) -> Tensor:
+    y = F.avg_pool2d(input, kernel_size, stride, padding, **meaningful(options))
+    return in_format_of(input, y)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
+    return in_format_of(input, F.adaptive_avg_pool2d(input, output_size))
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    return in_format_of(input, F.conv1d(input, weight, bias, stride, padding, dilation, groups))
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    groups: int = 1,
+) -> Tensor:
+    return in_format_of(input, F.conv2d(input, weight, bias, stride, padding, dilation, groups))
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    groups: int = 1,
+    dilation: Pair = 1,
+) -> Tensor:
+    y = F.conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)
+    return in_format_of(input, y)
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    y = F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return in_format_of(input, y)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    return in_format_of(input, F.group_norm(input, num_groups, weight, bias, eps))
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    return in_format_of(input, F.rms_norm(input, normalized_shape, weight, eps))
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     count = int(tensor.max()) + 1 if num_classes == -1 else num_classes
     return ndl.one_hot(count, tensor, dtype=ndl.int64)
 
@@ -108,29 +256,30 @@ def one_hot(tensor: Any, num_classes: int = -1) -> Any:
 _PAD_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def pad(input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+def pad(
+    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor:
     """`pad` holds the widths before and after the last axis, then the one before, and so on."""
     if len(pad) % 2 or len(pad) > 2 * input.ndim or mode not in ("constant", *_PAD_MODES):
         raise ValueError(f"pad: cannot pad the shape {input.shape} by {pad} in the mode {mode!r}")
     widths = np.reshape([*pad, *[0] * (2 * input.ndim - len(pad))], (-1, 2))[::-1]
     cuts = zip(np.maximum(-widths, 0).tolist(), input.shape, strict=True)  # negative widths
-    x = input[tuple(slice(before, n - after) for (before, after), n in cuts)]
+    x: ndl.Tensor = input[tuple(slice(before, n - after) for (before, after), n in cuts)]
     widths = np.maximum(widths, 0)
     if mode == "constant":
         padded = ndl.pad(x, widths)
         if value:
             padded = padded.masked_fill(~np.pad(np.ones(x.shape, bool), widths), value)
-        return layouts.in_format_of(input, padded)
+        return in_format_of(input, padded)
     for axis in range(x.ndim - len(pad) // 2, x.ndim):
         sources = np.pad(np.arange(x.shape[axis]), widths[axis], _PAD_MODES[mode])
         x = index(x, (*[slice(None)] * axis, sources))
-    return layouts.set_layout(x) if mode == "circular" else layouts.in_format_of(input, x)
+    return layouts.set_layout(x) if mode == "circular" else in_format_of(input, x)
 
 
-@keeps_format
 def interpolate(
-    input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest"
-) -> Any:
+    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest"
+) -> Tensor:
     """Resize all axes but the first two, by repeating or skipping elements."""
     if mode != "nearest":
         raise NotImplementedError(lacks(f"interpolate(mode={mode!r})") + "; it has 'nearest'")
@@ -141,19 +290,19 @@ def interpolate(
     counts = wanted if size else [int(n * scale) for n, scale in zip(lengths, wanted, strict=True)]
     # PyTorch's kernel for small images ignores the scale along an axis that stays or doubles.
     is_small_image = len(counts) == 2 and sum(counts) <= 128
+    x: ndl.Tensor = input
     for axis, (n, count, scale) in enumerate(zip(lengths, counts, wanted, strict=True), 2):
         step = n / count if size or (is_small_image and count in (n, 2 * n)) else 1 / scale
         sources = (np.arange(count, dtype=np.float32) * np.float32(step)).astype(int)
-        input = index(input, (*[slice(None)] * axis, np.minimum(sources, n - 1)))
-    return input
+        x = index(x, (*[slice(None)] * axis, np.minimum(sources, n - 1)))
+    return in_format_of(input, x)
 
 
-def with_reduction(options: dict[str, Any]) -> dict[str, Any]:
-    """Translate `size_average` and `reduce`, the old way to choose a reduction."""
-    average, reduce = options.pop("size_average", None), options.pop("reduce", None)
-    if average is not None or reduce is not None:
-        options["reduction"] = "none" if reduce is False else "sum" if average is False else "mean"
-    return options
+def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """`size_average` and `reduce` are the old way to choose a reduction, and take precedence."""
+    if size_average is None and reduce is None:
+        return reduction
+    return "none" if reduce is False else "sum" if size_average is False else "mean"
 
 
 def broadcast_pair(input: Any, target: Any) -> tuple[Any, Any]:
@@ -168,19 +317,102 @@ def broadcast_pair(input: Any, target: Any) -> tuple[Any, Any]:
     return input.broadcast_to(shape), target.broadcast_to(shape)
 
 
-def _loss(loss: Any, broadcasts: bool = False, **defaults: Any) -> Function:
-    @functools.wraps(loss)
-    def measuring(input: Any, target: Any, *args: Any, **options: Any) -> Any:
-        pair = broadcast_pair(input, target) if broadcasts else (input, target)
-        return loss(*pair, *args, **defaults | with_reduction(options))
+def mse_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    return F.mse_loss(*broadcast_pair(input, target), reduction=reduction)
 
-    return measuring
+
+def l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    return F.l1_loss(*broadcast_pair(input, target), reduction=reduction)
 
 
-mse_loss, l1_loss, smooth_l1_loss, huber_loss = (
-    _loss(loss, broadcasts=True) for loss in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
-)
-cross_entropy, nll_loss = (_loss(loss, ignore_index=-100) for loss in (F.cross_entropy, F.nll_loss))
-binary_cross_entropy, binary_cross_entropy_with_logits = map(
-    _loss, (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
-)
+def smooth_l1_loss(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    beta: float = 1.0,
+) -> Tensor:
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    return F.smooth_l1_loss(*broadcast_pair(input, target), reduction=reduction, beta=beta)
+
+
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0
+) -> Tensor:
+    return F.huber_loss(*broadcast_pair(input, target), reduction, delta)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    return F.cross_entropy(
+        input,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    return F.nll_loss(input, target, weight, ignore_index=ignore_index, reduction=reduction)
+
+
+def binary_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    return F.binary_cross_entropy(input, target, weight, reduction=reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    reduction = legacy_reduction(size_average, reduce, reduction)
+    return F.binary_cross_entropy_with_logits(
+        input, target, weight, reduction=reduction, pos_weight=pos_weight
+    )

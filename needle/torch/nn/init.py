@@ -7,7 +7,7 @@ import numpy as np
 
 import needle as ndl
 from needle.init import GAINS, kaiming_std, uniform_bound, xavier_std
-from needle.torch.absent import explaining_absence
+from needle.torch.absent import explain_missing_names
 from needle.torch.factories import eye, randn
 from needle.torch.random import Generator
 from needle.torch.tensors import Tensor
@@ -17,7 +17,7 @@ __all__ = [
     "ones_", "orthogonal_", "trunc_normal_", "uniform_", "xavier_normal_", "xavier_uniform_",
     "zeros_",
 ]  # fmt: skip
-__getattr__ = explaining_absence(__name__)
+explain_missing_names(__name__)
 
 _GAINS = GAINS | {"selu": 3 / 4}
 
@@ -30,7 +30,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     return _GAINS.get(nonlinearity, 1)
 
 
-def _calculate_fan_in_and_fan_out(tensor: Any) -> tuple[int, int]:
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
     """Private in PyTorch too, but programs call it."""
     if tensor.ndim < 2:
         raise ValueError(f"a weight of shape {tensor.shape} has no fan-in and fan-out")
@@ -39,59 +39,61 @@ def _calculate_fan_in_and_fan_out(tensor: Any) -> tuple[int, int]:
 
 
 @ndl.no_grad()
-def constant_(tensor: Any, val: Any) -> Tensor:
+def constant_(tensor: Tensor, val: Any) -> Tensor:
     return tensor.copy_(val)
 
 
-def zeros_(tensor: Any) -> Tensor:
+def zeros_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 0)
 
 
-def ones_(tensor: Any) -> Tensor:
+def ones_(tensor: Tensor) -> Tensor:
     return constant_(tensor, 1)
 
 
-def eye_(tensor: Any) -> Tensor:
+def eye_(tensor: Tensor) -> Tensor:
     return constant_(tensor, eye(*tensor.shape))
 
 
 @ndl.no_grad()
 def uniform_(
-    tensor: Any, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
+    tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
     return tensor.uniform_(a, b, generator=generator)
 
 
 @ndl.no_grad()
 def normal_(
-    tensor: Any, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
     return tensor.normal_(mean, std, generator=generator)
 
 
 def trunc_normal_(
-    tensor: Any, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+    tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
 ) -> Tensor:
     """A normal distribution truncated to [a, b], by rejection sampling."""
     if math.erf((b - mean) / std / math.sqrt(2)) - math.erf((a - mean) / std / math.sqrt(2)) < 0.01:
         raise ValueError(f"trunc_normal_: almost none of the distribution lies from {a} to {b}")
-    x: Any = normal_(tensor, mean, std).detach()
+    x = normal_(tensor, mean, std).detach()
     while (outside := (x < a) | (x > b)).any():
         x[outside] = x[outside].normal_(mean, std)
     return tensor
 
 
-def xavier_uniform_(tensor: Any, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+def xavier_uniform_(
+    tensor: Tensor, gain: float = 1.0, generator: Generator | None = None
+) -> Tensor:
     bound = uniform_bound(xavier_std(*_calculate_fan_in_and_fan_out(tensor), gain))
     return uniform_(tensor, -bound, bound, generator)
 
 
-def xavier_normal_(tensor: Any, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
+def xavier_normal_(tensor: Tensor, gain: float = 1.0, generator: Generator | None = None) -> Tensor:
     std = xavier_std(*_calculate_fan_in_and_fan_out(tensor), gain)
     return normal_(tensor, 0, std, generator)
 
 
-def _kaiming_std(tensor: Any, a: float, mode: str, nonlinearity: str) -> float:
+def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
     if mode not in ("fan_in", "fan_out"):
         raise ValueError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
     fan_in, fan_out = _calculate_fan_in_and_fan_out(tensor)
@@ -99,19 +101,19 @@ def _kaiming_std(tensor: Any, a: float, mode: str, nonlinearity: str) -> float:
 
 
 def kaiming_uniform_(
-    tensor: Any, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
     bound = uniform_bound(_kaiming_std(tensor, a, mode, nonlinearity))
     return uniform_(tensor, -bound, bound)
 
 
 def kaiming_normal_(
-    tensor: Any, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
     return normal_(tensor, 0, _kaiming_std(tensor, a, mode, nonlinearity))
 
 
-def orthogonal_(tensor: Any, gain: float = 1, generator: Generator | None = None) -> Tensor:
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     sizes = len(tensor), math.prod(tensor.shape[1:])
     q, r = np.linalg.qr(randn(max(sizes), min(sizes), generator=generator).double().numpy())
     q *= np.sign(np.diag(r)) * gain  # the signs make the distribution uniform

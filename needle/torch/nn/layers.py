@@ -1,13 +1,18 @@
-"""needle's layers, with PyTorch's Module, starting weights and weight layouts."""
+"""The layers and losses. Each subclasses needle's, and adds PyTorch's Module, arguments,
+initialization and layouts.
+"""
 
-import functools
+# A mixin's `forward` takes only tensors, where that of needle's layer also takes arrays.
+# mypy: disable-error-code="misc"
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self, Unpack
 
 import needle as ndl
 from needle import nn
 from needle.autograd.modes import mode
 from needle.backend.shapes import as_shape
+from needle.ops.convolution import Pair
 from needle.torch import devices, layouts
 from needle.torch.absent import lacks, meaningful
 from needle.torch.factories import empty, zeros
@@ -15,31 +20,38 @@ from needle.torch.nn import functional as F
 from needle.torch.nn import init
 from needle.torch.nn.module import Module, ModuleList, Parameter
 from needle.torch.random import with_default_generator
-from needle.torch.tensors import adopt
+from needle.torch.tensors import Tensor, adopt
+from needle.utils.arguments import Fixed
 
-_COUNTERPARTS: dict[type, type] = {}
-# Methods that subclasses of PyTorch's layers override, each with the one that calls it there.
-_INNER_STEPS = {
+# Private methods that subclasses of PyTorch's layers override, each with its caller in PyTorch.
+_PRIVATE_METHODS = {
     "_conv_forward": "forward", "_sa_block": "forward", "_ff_block": "forward",
     "_reset_parameters": "__init__", "reset_running_stats": "reset_parameters",
 }  # fmt: skip
 
 
-def _converted(member: Any) -> Any:
-    """PyTorch's form of something that one of needle's constructors has made."""
-    kind = type(member)
-    if kind is nn.Parameter:
-        member.__class__ = Parameter
-    elif kind is nn.ModuleList:
-        return ModuleList(member)
-    elif kind is nn.Linear:
-        layer = Linear(member.in_features, member.out_features)
-        layer.weight, layer.bias = Parameter(member.weight.T.clone()), _converted(member.bias)
-        return layer
-    elif kind in _COUNTERPARTS:
-        member.__class__ = _COUNTERPARTS[kind]
-        _convert_members(member)
-    return adopt(member)
+class _Layer(Module):
+    """Goes before one of needle's layers among a class's bases."""
+
+    forward: Callable[..., Tensor]
+
+    def __init_subclass__(cls) -> None:
+        for method, caller in _PRIVATE_METHODS.items():
+            if method in vars(cls) and caller not in vars(cls):
+                ignored = f"and would ignore {cls.__name__}'s; override {caller}"
+                raise NotImplementedError(f"{lacks(method)}, {ignored}")
+
+
+class _Stateful(_Layer):
+    """A layer with parameters or buffers, which needle's constructor makes and this converts."""
+
+    def __init__(self, *args: Any, device: Any = None, **options: Any) -> None:
+        devices.usable(device)
+        with with_default_generator:
+            super().__init__(*args, **meaningful(options))
+        _convert_members(self)
+        if hasattr(self, "reset_parameters"):  # a subclass may have replaced it
+            self.reset_parameters()
 
 
 def _convert_members(module: Module) -> None:
@@ -48,32 +60,25 @@ def _convert_members(module: Module) -> None:
             setattr(module, name, _converted(member))
 
 
-class _Ported(Module):
-    """Goes before one of needle's layers among a class's bases."""
-
-    def __init_subclass__(cls) -> None:
-        if cls.__module__ == __name__ and issubclass(cls, nn.module.Layer):
-            _COUNTERPARTS[cls.__bases__[-1]] = cls
-        for step, caller in _INNER_STEPS.items():
-            if step in vars(cls) and caller not in vars(cls):
-                ignored = f"and would ignore {cls.__name__}'s; override {caller}"
-                raise NotImplementedError(f"{lacks(step)}, {ignored}")
-
-    def __init__(self, *args: Any, device: Any = None, **options: Any) -> None:
-        devices.usable(device)
-        with with_default_generator:
-            super().__init__(*args, **F.with_reduction(meaningful(options)))
-        _convert_members(self)
-        if hasattr(self, "reset_parameters"):  # which a subclass may have replaced
-            self.reset_parameters()
-
-
-def _ported(base: type, mixin: type = _Ported, name: str = "") -> Any:
-    return type(name or base.__name__, (mixin, base), {"__module__": __name__})
+def _converted(member: Any) -> Any:
+    """PyTorch's form of a tensor or a sublayer that one of needle's constructors has made."""
+    kind = type(member)
+    if kind is nn.Parameter:
+        return Parameter(member)
+    if kind is nn.Linear:
+        linear = Linear(member.in_features, member.out_features)
+        linear.weight, linear.bias = Parameter(member.weight.T.clone()), _converted(member.bias)
+        return linear
+    if kind in _SUBLAYERS:
+        layer = object.__new__(_SUBLAYERS[kind])
+        vars(layer).update(vars(member))
+        _convert_members(layer)
+        return layer
+    return adopt(member)
 
 
 def _reset_parameters(self: Any) -> None:
-    """The weight and the bias start uniform within 1 / sqrt(fan-in)."""
+    """Initialize the weight and the bias uniformly within 1 / sqrt(fan-in)."""
     bound = (init._calculate_fan_in_and_fan_out(self.weight)[0] or 1) ** -0.5
     for x in self.weight, self.bias:
         if x is not None:
@@ -99,17 +104,22 @@ class Linear(Module):
         self.bias = Parameter(empty(out_features, device=device, dtype=dtype)) if bias else None
         self.reset_parameters()
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias)
 
 
-class _OfImages(_Ported):
-    def forward(self, input: Any) -> Any:
+class _ImageLayer(_Layer):
+    """Its result has the memory format of its input."""
+
+    def forward(self, input: Tensor) -> Tensor:
         return layouts.in_format_of(input, super().forward(input))
 
 
-class _Convolution(_OfImages):
+class _ConvBase(_Stateful, _ImageLayer):
+    weight: Any
+    bias: Any
     kernel_size: tuple[int, ...]
+    padding_mode = Fixed("zeros")
     reset_parameters = _reset_parameters
 
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -119,16 +129,99 @@ class _Convolution(_OfImages):
                 setattr(self, name, (setting,) * len(self.kernel_size))
 
 
-class _Pooling(_OfImages):
-    kernel_size: Any
-    stride: Any
+class _Conv(_ConvBase):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair | str = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        settings = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        super().__init__(*settings, padding_mode=padding_mode, device=device, dtype=dtype)
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.stride = self.stride or self.kernel_size
+
+class Conv1d(_Conv, nn.Conv1d):
+    """A convolution over (batch, channels, length)."""
 
 
-class _Normalization(_Ported):
+class Conv2d(_Conv, nn.Conv2d):
+    """A convolution over (batch, channels, height, width)."""
+
+
+class ConvTranspose2d(_ConvBase, nn.ConvTranspose2d):
+    """A transposed convolution over (batch, channels, height, width)."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        output_padding: Pair = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Pair = 1,
+        padding_mode: str = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        sizes = in_channels, out_channels, kernel_size
+        settings = stride, padding, output_padding, groups, bias, dilation
+        super().__init__(*sizes, *settings, padding_mode=padding_mode, device=device, dtype=dtype)
+
+
+class _MaxPool(_ImageLayer):
+    ceil_mode, return_indices = Fixed(False), Fixed(False)
+
+    def __init__(
+        self,
+        kernel_size: Pair,
+        stride: Pair | None = None,
+        padding: Pair = 0,
+        dilation: Pair = 1,
+        **options: Unpack[F.MaxPoolOptions],
+    ) -> None:
+        settings = kernel_size, stride or kernel_size, padding, dilation
+        super().__init__(*settings, **meaningful(options))  # type: ignore[call-arg]
+
+
+class MaxPool1d(_MaxPool, nn.MaxPool1d):
+    """Max pooling over (batch, channels, length)."""
+
+
+class MaxPool2d(_MaxPool, nn.MaxPool2d):
+    """Max pooling over (batch, channels, height, width)."""
+
+
+class AvgPool2d(_ImageLayer, nn.AvgPool2d):
+    """Average pooling over (batch, channels, height, width)."""
+
+    ceil_mode, count_include_pad, divisor_override = Fixed(False), Fixed(True), Fixed(None)
+
+    def __init__(
+        self,
+        kernel_size: Pair,
+        stride: Pair | None = None,
+        padding: Pair = 0,
+        **options: Unpack[F.AvgPoolOptions],
+    ) -> None:
+        super().__init__(kernel_size, stride or kernel_size, padding, **meaningful(options))
+
+
+class AdaptiveAvgPool2d(_ImageLayer, nn.AdaptiveAvgPool2d):
+    """Average pooling to a given height and width."""
+
+
+class _Normalization(_Stateful):
     def reset_parameters(self) -> None:
         for name, x in [*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)]:
             if name in ("weight", "running_var"):
@@ -138,102 +231,305 @@ class _Normalization(_Ported):
 
 
 class _BatchNorm(_Normalization):
+    weight: Any
     track_running_stats: bool
     num_batches_tracked: Any
-    affine = property(lambda self: self.weight is not None)
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        count = zeros((), dtype=ndl.int64) if self.track_running_stats else None
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        settings = num_features, eps, momentum, affine, track_running_stats
+        super().__init__(*settings, bias=bias, device=device, dtype=dtype)
+        count = zeros((), dtype=ndl.int64) if track_running_stats else None
         self.register_buffer("num_batches_tracked", count)
 
-    def forward(self, input: Any) -> Any:
+    @property
+    def affine(self) -> bool:
+        return self.weight is not None
+
+    def forward(self, input: Tensor) -> Tensor:
         if self.training and self.track_running_stats:
             self.num_batches_tracked.add_(1)
         return layouts.in_format_of(input, super().forward(input))
 
 
+class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
+    """Batch normalization of (batch, channels) or (batch, channels, length)."""
+
+
+class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
+    """Batch normalization of (batch, channels, height, width)."""
+
+
 class LayerNorm(_Normalization, nn.LayerNorm1d):
-    normalized_shape = property(lambda self: as_shape(self.dim))
+    """Normalizes over the last axes, whose shape is `normalized_shape`."""
 
-    def __init__(self, normalized_shape: Any, *args: Any, **options: Any) -> None:
-        super().__init__(normalized_shape, *args, **options)
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        settings = normalized_shape, eps, elementwise_affine, bias
+        super().__init__(*settings, device=device, dtype=dtype)
+
+    @property
+    def normalized_shape(self) -> tuple[int, ...]:
+        return as_shape(self.dim)
 
 
-class GroupNorm(_Normalization, _OfImages, nn.GroupNorm):
-    pass
+class GroupNorm(_Normalization, _ImageLayer, nn.GroupNorm):
+    """Normalizes over each group of channels."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        settings = num_groups, num_channels, eps, affine
+        super().__init__(*settings, bias=bias, device=device, dtype=dtype)
 
 
 class RMSNorm(_Normalization, nn.RMSNorm):
-    def forward(self, x: Any) -> Any:
+    """Divides by the root mean square over the last axes."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, device=device, dtype=dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
         return layouts.in_format_of(x, super().forward(x))
 
 
-class Flatten(_Ported, nn.Flatten):
-    def forward(self, input: Any) -> Any:
+class Flatten(_Layer, nn.Flatten):
+    """Merges axes: by default, all but the first."""
+
+    def forward(self, input: Tensor) -> Tensor:
         return input.flatten(self.start_dim, self.end_dim)
 
 
-class Embedding(_Ported, nn.Embedding):
+class Embedding(_Stateful, nn.Embedding):
+    """Looks up a row of its weight for each index."""
+
+    weight: Parameter
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: Any = None,
+        dtype: Any = None,
+        **options: Unpack[F.EmbeddingOptions],
+    ) -> None:
+        settings = num_embeddings, embedding_dim, padding_idx
+        super().__init__(*settings, device=device, dtype=dtype, **options)
+
     def reset_parameters(self) -> None:
         init.normal_(self.weight)
         if self.padding_idx is not None:
             init.zeros_(self.weight.detach()[self.padding_idx])
 
     @classmethod
-    def from_pretrained(cls, embeddings: Any, freeze: bool = True, padding_idx: Any = None) -> Any:
-        layer = cls(*embeddings.shape, padding_idx)
+    def from_pretrained(
+        cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None
+    ) -> Self:
+        rows, columns = embeddings.shape
+        layer = cls(rows, columns, padding_idx)
         layer.weight = Parameter(embeddings, requires_grad=not freeze)
         return layer
 
 
-class Identity(_Ported, nn.Identity):
+class Identity(Module, nn.Identity):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Takes any arguments, so that it can stand in for any layer."""
 
 
-class Dropout(_Ported, nn.Dropout):
+class Dropout(_Layer, nn.Dropout):
+    """In training, zeros each value with probability p, and scales the rest by 1 / (1 - p)."""
+
     inplace: Any = False
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(p)
         self.inplace = inplace
 
-    def forward(self, input: Any) -> Any:
-        return F.dropout(input, self.p, self.training, self.inplace)  # type: ignore[call-arg]
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout(input, self.p, self.training, self.inplace)
 
 
-class Dropout2d(_Ported, nn.Dropout2d):
+class Dropout2d(_Layer, nn.Dropout2d):
+    """Dropout of whole channels."""
+
     inplace: Any = False
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(p)
         self.inplace = inplace
 
-    def forward(self, input: Any) -> Any:
-        return F.dropout2d(input, self.p, self.training, self.inplace)  # type: ignore[call-arg]
+    def forward(self, input: Tensor) -> Tensor:
+        return F.dropout2d(input, self.p, self.training, self.inplace)
 
 
-class _Recurrent(_Ported):
+class _Recurrent(_Stateful):
     hidden_size: int
+    forward: Callable[..., Any]
 
     def reset_parameters(self) -> None:
         for x in self.parameters():
             init.uniform_(x, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
 
     def flatten_parameters(self) -> None:
-        """This arranges a GPU's memory."""
+        """Does nothing: it only matters on a GPU."""
 
 
-class _RecurrentLayers(_Recurrent):
-    forward = with_default_generator(nn.recurrent.RNNBase.forward)
+class _RNNBase(_Recurrent):
+    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
+        return with_default_generator.call(super().forward, input, hx)
 
 
-class MultiheadAttention(_Ported, nn.MultiheadAttention):
-    @with_default_generator
-    @functools.wraps(nn.MultiheadAttention.forward)
-    def forward(self, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
-        y, weights = super().forward(query, key, value, *args, **options)
+class RNN(_RNNBase, nn.RNN):
+    """An Elman network, with tanh or relu."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        settings = num_layers, nonlinearity, bias, batch_first, dropout, bidirectional
+        super().__init__(input_size, hidden_size, *settings, device=device, dtype=dtype)
+
+
+class _GatedRNN(_RNNBase):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        settings = num_layers, bias, batch_first, dropout, bidirectional, proj_size
+        super().__init__(input_size, hidden_size, *settings, device=device, dtype=dtype)
+
+
+class GRU(_GatedRNN, nn.GRU):
+    """A gated recurrent unit network."""
+
+
+class LSTM(_GatedRNN, nn.LSTM):
+    """A long short-term memory network. Its state is the pair (h, c)."""
+
+
+class RNNCell(_Recurrent, nn.RNNCell):
+    """One time step of an RNN."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: str = "tanh",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, nonlinearity, device=device, dtype=dtype)
+
+
+class _GatedCell(_Recurrent):
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, bias, device=device, dtype=dtype)
+
+
+class GRUCell(_GatedCell, nn.GRUCell):
+    """One time step of a GRU."""
+
+
+class LSTMCell(_GatedCell, nn.LSTMCell):
+    """One time step of an LSTM."""
+
+
+class MultiheadAttention(_Stateful, nn.MultiheadAttention):
+    """Multi-head attention. A call returns the output and the attention weights."""
+
+    out_proj: Any
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        settings = dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first
+        super().__init__(embed_dim, num_heads, *settings, device=device, dtype=dtype)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Any]:
+        options = key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+        y, weights = with_default_generator.call(super().forward, query, key, value, *options)
         # PyTorch transposes a sequence-first result, but not on its fast path for inference.
         is_inference = not (self.training or y.requires_grad) and self.num_heads % 2 == 0
         if self.batch_first and y.ndim == 3 and not (is_inference and query is key is value):
@@ -241,19 +537,34 @@ class MultiheadAttention(_Ported, nn.MultiheadAttention):
         return y, weights
 
 
-class TransformerEncoderLayer(_Ported, nn.TransformerEncoderLayer):
+# The layers that needle's attention and transformer layers hold, besides Linear.
+_SUBLAYERS: dict[type, type[Module]] = {
+    nn.Dropout: Dropout,
+    nn.LayerNorm1d: LayerNorm,
+    nn.MultiheadAttention: MultiheadAttention,
+}
+
+
+class TransformerEncoderLayer(_Stateful, nn.TransformerEncoderLayer):
+    """Self-attention and a feed-forward network, each with a residual connection and LayerNorm."""
+
     def __init__(
         self,
         d_model: int,
         nhead: int,
         dim_feedforward: int = 2048,
         dropout: float = 0.1,
-        activation: Any = F.relu,
-        *args: Any,
-        **options: Any,
+        activation: str | Callable[[Tensor], Tensor] = F.relu,
+        layer_norm_eps: float = 1e-5,
+        batch_first: bool = False,
+        norm_first: bool = False,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
     ) -> None:
         activation = F.relu if activation == "relu" else activation
-        super().__init__(d_model, nhead, dim_feedforward, dropout, activation, *args, **options)
+        settings = dropout, activation, layer_norm_eps, batch_first, norm_first, bias
+        super().__init__(d_model, nhead, dim_feedforward, *settings, device=device, dtype=dtype)
 
 
 def _takes_nested_tensors(layer: Any) -> bool:
@@ -270,10 +581,14 @@ def _takes_nested_tensors(layer: Any) -> bool:
     )
 
 
-class TransformerEncoder(_Ported, nn.TransformerEncoder):
-    """In inference, PyTorch may pack a padded batch in a nested tensor. The padding then comes
-    back as zeros, and so it does here, under the same conditions.
+class TransformerEncoder(_Layer, nn.TransformerEncoder):
+    """A stack of copies of one encoder layer.
+
+    In inference, PyTorch may pack a padded batch in a nested tensor, and then returns zeros at the
+    padding. This class returns zeros under the same conditions.
     """
+
+    layers: Any
 
     def __init__(
         self,
@@ -284,6 +599,7 @@ class TransformerEncoder(_Ported, nn.TransformerEncoder):
         mask_check: bool = True,
     ) -> None:
         super().__init__(encoder_layer, num_layers, norm)
+        self.layers = ModuleList(self.layers)
         self.use_nested_tensor = enable_nested_tensor and _takes_nested_tensors(encoder_layer)
         self.mask_check = mask_check
 
@@ -308,55 +624,177 @@ class TransformerEncoder(_Ported, nn.TransformerEncoder):
 
 
 class Upsample(Module):
+    """`interpolate` as a layer."""
+
     def __init__(self, size: Any = None, scale_factor: Any = None, mode: str = "nearest") -> None:
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return F.interpolate(input, self.size, self.scale_factor, self.mode)
 
 
-class _Broadcasting(_Ported):
-    def forward(self, input: Any, target: Any) -> Any:
-        return super().forward(*F.broadcast_pair(input, target))
+class ReLU(_Layer, nn.ReLU):
+    """max(x, 0)"""
 
 
-class _Weighted(_Ported):
-    def __init__(self, weight: Any = None, **options: Any) -> None:
-        super().__init__(weight=weight, **options)
+class LeakyReLU(_Layer, nn.LeakyReLU):
+    """x where it is positive, and else negative_slope * x."""
 
-    def forward(self, input: Any, target: Any) -> Any:  # for these names of the arguments
+
+class ELU(_Layer, nn.ELU):
+    """x where it is positive, and else alpha * (exp(x) - 1)."""
+
+
+class GELU(_Layer, nn.GELU):
+    """x times the standard normal distribution function of x."""
+
+
+class SiLU(_Layer, nn.SiLU):
+    """x * sigmoid(x)"""
+
+
+class Sigmoid(_Layer, nn.Sigmoid):
+    """1 / (1 + exp(-x))"""
+
+
+class Tanh(_Layer, nn.Tanh):
+    """The hyperbolic tangent."""
+
+
+class Softplus(_Layer, nn.Softplus):
+    """log(1 + exp(beta * x)) / beta"""
+
+
+class Softmax(_Layer, nn.Softmax):
+    """exp(x) / sum(exp(x)), along `dim`."""
+
+
+class LogSoftmax(_Layer, nn.LogSoftmax):
+    """The logarithm of Softmax."""
+
+
+class _WeightedLoss(_Stateful):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:  # needle's have other names
         return super().forward(input, target)
 
 
-class _OfClasses(_Weighted):
-    def __init__(self, weight: Any = None, *, ignore_index: int = -100, **options: Any) -> None:
-        super().__init__(weight, ignore_index=ignore_index, **options)
+class _RegressionLoss(_Layer):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return super().forward(*F.broadcast_pair(input, target))
 
 
-Conv1d, Conv2d, ConvTranspose2d = (
-    _ported(base, _Convolution) for base in (nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d)
-)
-BatchNorm1d, BatchNorm2d = _ported(nn.BatchNorm1d, _BatchNorm), _ported(nn.BatchNorm2d, _BatchNorm)
-RNN, GRU, LSTM = (_ported(base, _RecurrentLayers) for base in (nn.RNN, nn.GRU, nn.LSTM))
-RNNCell, GRUCell, LSTMCell = (
-    _ported(base, _Recurrent) for base in (nn.RNNCell, nn.GRUCell, nn.LSTMCell)
-)
-MaxPool1d, MaxPool2d, AvgPool2d = (
-    _ported(base, _Pooling) for base in (nn.MaxPool1d, nn.MaxPool2d, nn.AvgPool2d)
-)
-AdaptiveAvgPool2d = _ported(nn.AdaptiveAvgPool2d, _OfImages)
-ReLU, LeakyReLU, ELU, GELU, SiLU = map(_ported, (nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU))
-Sigmoid, Tanh, Softplus, Softmax, LogSoftmax = map(
-    _ported, (nn.Sigmoid, nn.Tanh, nn.Softplus, nn.Softmax, nn.LogSoftmax)
-)
-MSELoss, L1Loss, SmoothL1Loss, HuberLoss = (
-    _ported(base, _Broadcasting) for base in (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
-)
-BCELoss, BCEWithLogitsLoss = (
-    _ported(nn.BCELoss, _Weighted),
-    _ported(nn.BCEWithLogitsLoss, _Weighted),
-)
-CrossEntropyLoss = _ported(nn.CrossEntropyLoss, _OfClasses, "CrossEntropyLoss")
-NLLLoss, KLDivLoss = _ported(nn.NLLLoss, _OfClasses), _ported(nn.KLDivLoss)
+class MSELoss(_RegressionLoss, nn.MSELoss):
+    """The squared error."""
 
-__all__ = ["Linear", "Upsample", *(kind.__name__ for kind in _COUNTERPARTS.values())]
+    def __init__(
+        self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+    ) -> None:
+        reduction = F.legacy_reduction(size_average, reduce, reduction)
+        super().__init__(reduction=reduction)
+
+
+class L1Loss(_RegressionLoss, nn.L1Loss):
+    """The absolute error."""
+
+    def __init__(
+        self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean"
+    ) -> None:
+        reduction = F.legacy_reduction(size_average, reduce, reduction)
+        super().__init__(reduction=reduction)
+
+
+class SmoothL1Loss(_RegressionLoss, nn.SmoothL1Loss):
+    """Quadratic for errors below `beta`, and linear above."""
+
+    def __init__(
+        self,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        beta: float = 1.0,
+    ) -> None:
+        reduction = F.legacy_reduction(size_average, reduce, reduction)
+        super().__init__(reduction=reduction, beta=beta)
+
+
+class KLDivLoss(_Layer, nn.KLDivLoss):
+    """The Kullback-Leibler divergence. The input holds log-probabilities."""
+
+    def __init__(
+        self,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        log_target: bool = False,
+    ) -> None:
+        reduction = F.legacy_reduction(size_average, reduce, reduction)
+        super().__init__(reduction=reduction, log_target=log_target)
+
+
+class BCELoss(_WeightedLoss, nn.BCELoss):
+    """Binary cross-entropy of probabilities."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+    ) -> None:
+        reduction = F.legacy_reduction(size_average, reduce, reduction)
+        super().__init__(reduction=reduction, weight=weight)
+
+
+class BCEWithLogitsLoss(_WeightedLoss, nn.BCEWithLogitsLoss):
+    """Binary cross-entropy of logits."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        pos_weight: Tensor | None = None,
+    ) -> None:
+        reduction = F.legacy_reduction(size_average, reduce, reduction)
+        super().__init__(reduction=reduction, weight=weight, pos_weight=pos_weight)
+
+
+class NLLLoss(_WeightedLoss, nn.NLLLoss):
+    """The negative log-likelihood, from log-probabilities."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+    ) -> None:
+        reduction = F.legacy_reduction(size_average, reduce, reduction)
+        super().__init__(reduction=reduction, weight=weight, ignore_index=ignore_index)
+
+
+class CrossEntropyLoss(_WeightedLoss, nn.SoftmaxLoss):
+    """Softmax cross-entropy of logits."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        reduction = F.legacy_reduction(size_average, reduce, reduction)
+        super().__init__(
+            reduction=reduction,
+            weight=weight,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+        )
+
+
+class HuberLoss(_RegressionLoss, nn.HuberLoss):
+    """Quadratic for errors below `delta`, and linear above."""

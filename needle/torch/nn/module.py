@@ -6,13 +6,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter
 from types import MappingProxyType
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, Unpack
 
 import needle as ndl
 from needle.nn.containers import ListContainer
 from needle.nn.module import Named, own_buffers, own_parameters, unique
 from needle.torch.absent import lacks
-from needle.torch.tensors import Tensor, as_tensor, destination, zero_grads
+from needle.torch.tensors import Tensor, ToOptions, as_tensor, destination, zero_grads
 from needle.tracing.jitted import Jitted
 
 
@@ -192,11 +192,11 @@ class Module(ndl.nn.Module):
         kept = {key: x for key, x in held.items() if key not in saved}
         return super().load_state_dict({**optional, **state_dict, **kept}, "needle", strict=strict)
 
-    def to(self, *targets: Any, **options: Any) -> Self:
-        options = destination(targets, options)
-        if options.get("dtype") is not None:
+    def to(self, *targets: Any, **options: Unpack[ToOptions]) -> Self:
+        target = destination(targets, options)
+        if target.get("dtype") is not None:
             self._refuse_overrides("_apply")
-        return super().to(**options)
+        return super().to(**target)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         zero_grads(self.parameters(), set_to_none)

@@ -1,13 +1,13 @@
-"""Clipping gradients, and parameters as one vector."""
+"""Gradient clipping."""
 
 from typing import Any
 
 import needle as ndl
-from needle.torch.absent import explaining_absence
+from needle.torch.absent import explain_missing_names
 from needle.torch.tensors import Tensor, adopt, tensor
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
-__getattr__ = explaining_absence(__name__)
+explain_missing_names(__name__)
 
 
 def _with_gradients(parameters: Any) -> list[Any]:
@@ -17,14 +17,14 @@ def _with_gradients(parameters: Any) -> list[Any]:
 
 def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """Scale the gradients to a joint norm of at most `max_norm`. Return the old norm."""
-    if not (chosen := _with_gradients(parameters)):
+    if not (params := _with_gradients(parameters)):
         return tensor(0.0)
     if norm_type == 2:
-        return adopt(ndl.optim.clip_grad_norm(chosen, max_norm))
-    norm = ndl.stack([p.grad.detach().norm(float(norm_type)) for p in chosen]).norm(
+        return adopt(ndl.optim.clip_grad_norm(params, max_norm))
+    norm = ndl.stack([p.grad.detach().norm(float(norm_type)) for p in params]).norm(
         float(norm_type)
     )
-    for p in chosen:
+    for p in params:
         p.grad.mul_((max_norm / (norm + 1e-6)).clip(max=1))
     return adopt(norm)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from needle.torch.absent import explaining_absence, namespace
+from needle.torch.absent import explain_missing_names, namespace
 from needle.torch.utils import data
 from needle.utils.installation import require
 
@@ -15,4 +15,4 @@ def SummaryWriter(log_dir: Any = None, *args: Any, **options: Any) -> Any:
 tensorboard = namespace("utils.tensorboard", SummaryWriter=SummaryWriter)
 
 __all__ = ["data", "tensorboard"]
-__getattr__ = explaining_absence(__name__)
+explain_missing_names(__name__)

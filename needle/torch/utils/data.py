@@ -16,17 +16,16 @@ from dataclasses import dataclass
 from itertools import islice, repeat
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
-from types import GenericAlias
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
 import needle as ndl
 from needle.backend_cpu import set_num_threads
 from needle.data.datasets import collate_with, is_vectorized
-from needle.torch.absent import explaining_absence, meaningful, namespace
+from needle.torch.absent import explain_missing_names, namespace
 from needle.torch.factories import randint, randperm
-from needle.torch.random import default_generator, manual_seed, with_generator
+from needle.torch.random import default_generator, drawing_from, manual_seed
 from needle.torch.tensors import adopt, tensor
 
 __all__ = [
@@ -34,22 +33,22 @@ __all__ = [
     "Subset", "SubsetRandomSampler", "TensorDataset", "default_collate", "get_worker_info",
     "random_split",
 ]  # fmt: skip
-__getattr__ = explaining_absence(__name__)
+explain_missing_names(__name__)
+
+T = TypeVar("T", covariant=True)
 
 
-class Dataset:
+class Dataset(Generic[T]):
     """Define `__getitem__` and `__len__`."""
 
-    __class_getitem__: Any = classmethod(GenericAlias)
 
-
-class IterableDataset(Dataset):
+class IterableDataset(Dataset[T]):
     """Define `__iter__`."""
 
     __iter__: Any
 
 
-class TensorDataset(Dataset, ndl.data.NDArrayDataset):
+class TensorDataset(Dataset[tuple[Any, ...]], ndl.data.NDArrayDataset):
     """Item i is the tuple of row i of each tensor."""
 
     def __init__(self, *tensors: Any) -> None:
@@ -67,7 +66,7 @@ class TensorDataset(Dataset, ndl.data.NDArrayDataset):
         return list(self[np.array(keys, np.int64)])
 
 
-class Subset(Dataset, ndl.data.Subset):
+class Subset(Dataset[T], ndl.data.Subset):
     """The items of `dataset` at `indices`, which are kept as they are given."""
 
     indices: Any
@@ -87,8 +86,10 @@ class Subset(Dataset, ndl.data.Subset):
         return self.dataset._batch([self.indices[key] for key in keys])
 
 
-def random_split(dataset: Any, lengths: Sequence[float], generator: Any = None) -> list[Subset]:
-    parts = with_generator(ndl.data.random_split)(dataset, lengths, generator=generator)
+def random_split(
+    dataset: Any, lengths: Sequence[float], generator: Any = None
+) -> list[Subset[Any]]:
+    parts = drawing_from(generator).call(ndl.data.random_split, dataset, lengths)
     return [Subset(dataset, part.indices.tolist()) for part in parts]
 
 
@@ -123,13 +124,11 @@ def _items(dataset: Any, keys: list[Any]) -> Any:
     return [dataset[key] for key in keys]
 
 
-class Sampler:
+class Sampler(Generic[T]):
     """Define `__iter__`, to yield indices."""
 
-    __class_getitem__: Any = classmethod(GenericAlias)
 
-
-class SequentialSampler(Sampler):
+class SequentialSampler(Sampler[int]):
     def __init__(self, data_source: Any) -> None:
         self.data_source = data_source
 
@@ -140,7 +139,7 @@ class SequentialSampler(Sampler):
         return iter(range(len(self.data_source)))
 
 
-class RandomSampler(Sampler):
+class RandomSampler(Sampler[int]):
     def __init__(
         self,
         data_source: Any,
@@ -230,7 +229,8 @@ class DataLoader(ndl.data.DataLoader):
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
-        **hints: Any,
+        pin_memory_device: str = "",
+        in_order: bool = True,
     ) -> None:
         if min(num_workers, timeout) < 0 or (prefetch_factor is not None and prefetch_factor < 1):
             raise ValueError(
@@ -247,7 +247,7 @@ class DataLoader(ndl.data.DataLoader):
             )
             shuffle = False
         settings = batch_size, bool(shuffle), sampler, batch_sampler, num_workers, collate_fn
-        super().__init__(dataset, *settings, pin_memory, drop_last, **meaningful(hints))
+        super().__init__(dataset, *settings, pin_memory, drop_last)
         self.num_workers, self.timeout, self.worker_init_fn = num_workers, timeout, worker_init_fn
         self.multiprocessing_context, self.generator = multiprocessing_context, generator
         self.prefetch_factor, self.persistent_workers = prefetch_factor, persistent_workers
@@ -466,4 +466,4 @@ dataloader, dataset, sampler = (
     for file in ("dataloader", "dataset", "sampler")
 )
 distributed = namespace("utils.data.distributed", "DistributedSampler")
-__path__: list[str] = []  # which lets those be imported
+__path__: list[str] = []  # makes this a package, so that those can be imported
