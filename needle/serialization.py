@@ -3,11 +3,13 @@
 Format 1: each array is stored under its path in the state, joined with "/". The metadata holds
 "needle_format": "1", and in "needle_state" the nesting as JSON, where a container or an array is
 one of {"dict": [[key, value], ...]}, {"list": [...]}, {"tuple": [...]} and {"tensor": name}, or
-{"foreign": name} for an array that may not have needle's layout.
+{"foreign": name} for an array that may not have needle's layout. A Counter has "counter" in the
+place of "dict".
 """
 
 import json
 import os
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -49,7 +51,8 @@ def _encode(value: Any, name: str, arrays: dict[str, HostArray]) -> Any:
         is_matrix = isinstance(value, np.ndarray) and value.ndim == 2
         return {"foreign" if is_matrix or isinstance(value, ForeignTensor) else "tensor": name}
     if isinstance(value, Mapping):
-        return {"dict": [[key, child(key, item)] for key, item in value.items()]}
+        kind = "counter" if isinstance(value, Counter) else "dict"  # whose `update` differs
+        return {kind: [[key, child(key, item)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
         return {kind: [child(*pair) for pair in enumerate(value)]}
@@ -68,6 +71,8 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
             return _foreign(tensors[name])
         case {"dict": list(items)}:
             return {key: _decode(item, tensors) for key, item in items}
+        case {"counter": list(items)}:
+            return Counter(_decode({"dict": items}, tensors))
         case {"list": list(items)}:
             return [_decode(item, tensors) for item in items]
         case {"tuple": list(items)}:

@@ -159,8 +159,8 @@ def assign_grad(x: Tensor, value: Operand | None) -> None:
         raise ValueError(f"grad: a tensor of shape {x.shape} was given {grad.shape}")
     if grad_state.is_leftover_reused(x) and (grad != 0).any():
         raise RuntimeError(
-            f"grad: the last backward() did not reach a parameter of shape {x.shape}, so this "
-            "would reuse a gradient that an earlier step consumed. Call zero_grad() after each step"
+            f"grad: the last backward() did not reach a parameter of shape {x.shape}, so the .grad "
+            "that was read is one that an earlier step consumed. Call zero_grad() after each step"
         )
     grad_state.store(x, grad)
 

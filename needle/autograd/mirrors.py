@@ -25,6 +25,8 @@ class Mirror:
             self._owners.append(weakref.ref(owner, self._unlink))
             self.windows[id(owner)] = array.shape, array.strides, address(array) - address(owner)
             mirrored.setdefault(id(owner), []).append(self)
+            for shared in _exported.pop(id(owner), {}).values():
+                shared.setflags(write=False)
 
     def owners(self) -> list[Array]:
         return [owner for ref in self._owners if (owner := ref()) is not None]
@@ -39,6 +41,19 @@ class Mirror:
 
 
 mirrored: dict[int, list[Mirror]] = {}  # by the id of an owner array
+_exported: dict[int, weakref.WeakValueDictionary[int, Array]] = {}  # likewise
+
+
+def exported(array: Array, device: Device, may_be_mirrored: bool) -> Array:
+    """A view for numpy. Its writes cannot be repeated, so a mirror makes it read-only."""
+    view, owner = array.view(), device.owner(array)
+    if id(owner) in mirrored:
+        view.setflags(write=False)
+    elif may_be_mirrored:
+        if id(owner) not in _exported:
+            weakref.finalize(owner, _exported.pop, id(owner), None).atexit = False
+        _exported.setdefault(id(owner), weakref.WeakValueDictionary())[id(view)] = view
+    return view
 
 
 def _walk(owner: Array, came_by: Mirror | None = None) -> Iterator[tuple[Mirror, Array, Array]]:

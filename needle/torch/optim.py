@@ -115,7 +115,7 @@ class Adam(Optimizer, optim.Adam):
         super().__init__(params, lr, betas, eps, weight_decay, **others)
 
 
-class AdamW(Optimizer, optim.AdamW):
+class AdamW(Adam, optim.AdamW):
     """Adam, with decoupled weight decay. `amsgrad` must be False."""
 
     def __init__(
@@ -128,8 +128,7 @@ class AdamW(Optimizer, optim.AdamW):
         amsgrad: bool = False,
         **options: Unpack[_Options],
     ) -> None:
-        others = meaningful({"amsgrad": amsgrad, **options})
-        super().__init__(params, lr, betas, eps, weight_decay, **others)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
 
 class RMSprop(Optimizer, optim.RMSprop):

@@ -49,7 +49,7 @@ def _restored(x: Any) -> Any:
     if isinstance(x, dict):
         items = {key: _restored(value) for key, value in x.items()}
         marker = next(iter(x)) if len(x) == 1 else None
-        return _MARKERS[marker](items[marker]) if marker in _MARKERS else items
+        return _MARKERS[marker](items[marker]) if marker in _MARKERS else type(x)(items)
     if isinstance(x, list | tuple):
         return type(x)(map(_restored, x))
     return as_tensor(x.detach()) if isinstance(x, ndl.Tensor) else x

@@ -28,7 +28,7 @@ import needle as ndl
 from needle import ops
 from needle.autograd import Operand, backward, creation, grad_state, inplace
 from needle.autograd.interop import array_for, has_gradient_to_lose, values_for
-from needle.autograd.mirrors import mirrored
+from needle.autograd.mirrors import exported
 from needle.autograd.tensor import wrap
 from needle.backend.devices import device as default_device
 from needle.backend.shapes import Axes, Sizes, as_shape
@@ -182,8 +182,8 @@ class Tensor(ndl.Tensor):
 
     def _shared(self, call: str) -> Any:
         """The values, read-only if numpy's writes would not reach every view of them."""
-        if self.device.on_host and id(self.device.owner(self._array)) not in mirrored:
-            return array_for(call, self).view()
+        if self.device.on_host:
+            return exported(array_for(call, self), self.device, self._layout is not None)
         values = values_for(call, self)
         values.setflags(write=False)
         return values

@@ -1,12 +1,14 @@
 """Values nested in lists, tuples and dicts."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, leaf_types: tuple[type, ...] = ()) -> Any:
     if isinstance(tree, dict):
-        return {key: map_leaves(function, value, leaf_types) for key, value in tree.items()}
+        mapped = {key: map_leaves(function, value, leaf_types) for key, value in tree.items()}
+        return Counter(mapped) if type(tree) is Counter else mapped
     if isinstance(tree, list | tuple) and not isinstance(tree, leaf_types):
         items = [map_leaves(function, item, leaf_types) for item in tree]
         return getattr(tree, "_make", type(tree))(items)

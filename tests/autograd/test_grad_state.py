@@ -95,7 +95,8 @@ def test_a_consumed_gradient_is_replaced_by_assignment_and_not_in_place():
     b.grad.copy_(5)
     with pytest.raises(RuntimeError, match="Call zero_grad"):
         optimizer.step()
-    b.grad = b.grad.clone()
+    b.grad = None
+    b.grad = 5
     optimizer.step()
     close([a.item(), b.item()], [-2, -6])
 

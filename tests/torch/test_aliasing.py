@@ -213,3 +213,14 @@ def test_a_compiled_function_that_reads_an_array_stays_eager(read, replaying):
     compiled = ours.compile(lambda x: x * float(read(x)[0]))
     with pytest.warns(UserWarning, match="values into Python"):
         assert [compiled(ours.full((1,), i)).item() for i in range(4)] == [0, 1, 4, 9]
+
+
+def test_an_earlier_array_cannot_be_written_behind_a_flattened_view(native):
+    maps = ours.nn.functional.conv2d(ours.ones(1, 1, 2, 2), ours.ones(2, 1, 1, 1))
+    array = maps.numpy()
+    array[:] = 2
+    flat = maps.flatten(1)
+    with pytest.raises(ValueError, match="read-only"):
+        array[:] = 0
+    flat += 1
+    assert array.sum() == flat.sum().item() == 24

@@ -623,8 +623,10 @@ class TransformerEncoder(_Layer, nn.TransformerEncoder):
         return y.masked_fill((dropped & is_packed)[..., None], 0)
 
 
-class Upsample(Module):
+class Upsample(_Layer):
     """`interpolate` as a layer."""
+
+    align_corners, recompute_scale_factor = Fixed(None), Fixed(None)
 
     def __init__(self, size: Any = None, scale_factor: Any = None, mode: str = "nearest") -> None:
         self.size, self.scale_factor, self.mode = size, scale_factor, mode
