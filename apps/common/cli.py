@@ -19,7 +19,9 @@ class Parser(argparse.ArgumentParser):
             description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
         )
         self.add_argument("--seed", type=seed, default=0, help="fixes all randomness")
-        self.add_argument("--device", help="cpu or cpu_numpy; NEEDLE_BACKEND sets the default")
+        self.add_argument(
+            "--device", help="cpu, cpu_numpy, cuda or cuda:N; NEEDLE_BACKEND sets the default"
+        )
         self.add_argument("--no-jit", action="store_true", help="run every step eagerly")
         self.add_argument(
             "--plot", type=output_file, metavar="FILE", help="draw the run to this image"

@@ -30,7 +30,7 @@ class Device:
     def __init__(
         self, name: str, kernels: Kernels, storage: Storage, plan: Planner | None = None
     ) -> None:
-        self.name = self.type = name
+        self.name, self.type = name, name.partition(":")[0]
         self.storage = storage
         self.plan = plan  # None if it can only run one kernel at a time
         self.on_host = storage is host

@@ -2,40 +2,40 @@
 
 import copyreg
 import os
+import re
+import threading
 import warnings
 from typing import TypeAlias
 
-from needle.backend import host, reference
+from needle.backend import host, reference, self_check
 from needle.backend.device import Device
 from needle.backend_cpu import extension, native
-from needle.utils.installation import in_one_line
+from needle.utils.installation import in_one_line, require
 
 DeviceLike: TypeAlias = Device | str | None
 
 _NUMPY = Device("cpu_numpy", reference, host)
 _CPU = Device("cpu", native, host, native.plan) if native else _NUMPY
-DEVICES = {"cpu": _CPU, "cpu_numpy": _NUMPY}
+DEVICES = {"cpu": _CPU, "cpu_numpy": _NUMPY}  # and each GPU that has passed its self-check
+_CHOICES = "cpu, cpu_numpy, cuda, cuda:N"
 if native:
     _CPU.apply = native.with_fast_path(_CPU.apply)  # type: ignore[method-assign]
     _CPU.layouts = native.layouts  # type: ignore[method-assign]
 
 
 def device(name: DeviceLike = None) -> Device:
-    """Return the device of this name, "cpu" or "cpu_numpy", or else the default one."""
+    """Return the device "cpu", "cpu_numpy", "cuda" or "cuda:1", or else the default one."""
     if name is None:
         return _DEFAULT
     if str(name) in DEVICES:
         return DEVICES[str(name)]
-    if str(name).partition(":")[0] == "cuda":
-        raise RuntimeError(f"cannot use the device {name}: needle has no GPU backend; use 'cpu'")
-    raise ValueError(f"unknown device {name!r}: choose from {', '.join(DEVICES)}")
+    if gpu := re.fullmatch(r"cuda(?::(\d+))?", str(name)):
+        return DEVICES.setdefault(str(name), cuda(int(gpu[1] or 0)).open())
+    raise ValueError(f"unknown device {name!r}: choose from {_CHOICES}")
 
 
 def is_name(text: str) -> bool:
     return text in DEVICES or text.startswith(("cpu", "cuda"))
-
-
-copyreg.pickle(Device, lambda original: (device, (original.name,)))
 
 
 def cpu() -> Device:
@@ -48,30 +48,59 @@ def cpu_numpy() -> Device:
     return DEVICES["cpu_numpy"]
 
 
-class _Absent(Device):
-    def __init__(self, name: str) -> None:
-        self.name = self.type = name
+class _Gpu(Device):
+    """Any program can name a GPU. It has no kernels until `device` opens it, on its first use."""
+
+    def __init__(self, index: int) -> None:
+        self.name, self.type, self.index = f"cuda:{index}", "cuda", index
+        self._opening = threading.Lock()
+        self._mismatch: str | None = None
 
     def enabled(self) -> bool:
+        """False, so that a program which looks for a GPU is not moved onto an untried backend."""
         return False
+
+    def open(self) -> Device:
+        with self._opening:
+            if self.name not in DEVICES and self._mismatch is None:
+                require("cupy", "cuda")
+                from needle.backend.cuda import Backend
+
+                backend = Backend(self.index)
+                super().__init__(self.name, backend, backend)
+                self._mismatch = self_check.first_mismatch(self, _NUMPY)
+            if self._mismatch is not None:
+                raise RuntimeError(
+                    f"cannot use {self}: it failed its self-check, since {self._mismatch}. "
+                    "Use 'cpu', and report this with the output of cupy.show_config()"
+                )
+            return DEVICES.setdefault(self.name, self)
 
 
 class _Cuda:
-    """`cuda()` is a device that is not enabled, and `cuda.is_available()` is False."""
+    """`cuda()` is the first NVIDIA GPU, and `cuda(1)` the second."""
 
-    def __call__(self) -> Device:
-        return _Absent("cuda")
+    def __init__(self) -> None:
+        self._gpus: dict[int, _Gpu] = {}
+
+    def __call__(self, index: int = 0) -> _Gpu:
+        return self._gpus.setdefault(index, _Gpu(index))
 
     def is_available(self) -> bool:
+        """False for now, even with a GPU: the backend runs only where it is asked for by name."""
         return self().enabled()
 
 
 cuda = _Cuda()
 
+for _kind in Device, _Gpu:
+    copyreg.pickle(_kind, lambda original: (device, (original.name,)))
+
 _name = os.environ.get("NEEDLE_BACKEND") or "cpu"
-if _name not in DEVICES:
-    raise in_one_line(ValueError(f"NEEDLE_BACKEND is {_name!r}: choose from {', '.join(DEVICES)}"))
-_DEFAULT = DEVICES[_name]
+try:
+    _DEFAULT: Device = device(_name)
+except (ImportError, RuntimeError, ValueError) as error:
+    raise in_one_line(type(error)(f"NEEDLE_BACKEND is {_name!r}: {error}")) from None
 
 if not native and _name == "cpu":
     if os.environ.get("NEEDLE_BACKEND"):

@@ -56,10 +56,10 @@ def promote_scalar(dtype: DType, scalar: float) -> DType:
     return dtype if fits else int64
 
 
-def check_fit_in_int64(*arrays: HostArray) -> None:
+def check_fit_in_int64(*arrays: Array) -> None:
     """Integer arithmetic runs in int64, which would take a large uint64 for negative."""
     for a in arrays:
-        if a.dtype == np.uint64 and a.max(initial=0) >= 2**63:
+        if a.dtype == np.uint64 and a.size and a.max() >= 2**63:
             raise ValueError(
                 "a uint64 of 2^63 or more does not fit in int64, in which this op computes; "
                 "convert the tensor with .double(), or use numpy"

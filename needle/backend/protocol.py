@@ -56,7 +56,10 @@ class Kernels(Protocol):
         """
 
     def scatter(self, op: str, out: Array, values: Array, /, *indices: Array) -> None:
-        """out[indices] = values if op is "copy", or += if it is "add", one row after another."""
+        """out[indices] = values if op is "copy", or += if it is "add".
+
+        Where an index repeats, the last copy wins, and a sum is taken in the same order every time.
+        """
 
     def softmax_loss(self, losses: Array, grads: Array, logits: Array, labels: Array, /) -> None:
         """Write each row's cross-entropy, and its gradient: softmax(logits) - one_hot(labels)."""

@@ -1,15 +1,19 @@
-"""The reference backend: each kernel of protocol.py, in plain numpy."""
+"""The reference backend: each kernel of protocol.py, in plain numpy.
+
+The GPU runs these kernels too, since numpy hands a call on CuPy's arrays to CuPy's function of the
+same name. So they keep to what both libraries have, and make a new array `like=` an operand.
+"""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from needle.backend.dtypes import check_fit_in_int64
-from needle.backend.protocol import Array, DType
+from needle.backend.dtypes import check_fit_in_int64, int64
+from needle.backend.protocol import Array, DType, Kernel
 
 empty = np.empty
+_without_warnings = np.errstate(all="ignore")  # infinities and NaN are results like any other
 
 
 def _flushed(x: Array) -> Array:
@@ -28,7 +32,7 @@ def _power(a: Array, b: Array) -> Array:
     return np.where((b == 0.5) & ((a == 0) | np.isinf(a)), abs(a), a**b)
 
 
-MAPS: dict[str, Callable[..., Any]] = {
+MAPS: dict[str, Kernel] = {
     "copy": lambda x: x,
     "negate": np.negative,
     "abs": np.abs,
@@ -76,83 +80,92 @@ MAPS: dict[str, Callable[..., Any]] = {
 def _working_dtype(out: Array, inputs: tuple[Array | float, ...]) -> DType:
     if out.dtype.kind == "f":
         return out.dtype
-    floats = [x for x in inputs if np.asarray(x).dtype.kind == "f"]
-    return np.result_type(*floats) if floats else np.dtype(np.int64)
+    floats = [x for x in inputs if np.dtype(getattr(x, "dtype", type(x))).kind == "f"]
+    return np.result_type(*floats) if floats else int64
+
+
+def _cast(x: Array | float, dtype: DType) -> Any:
+    if isinstance(x, (int, float)):
+        return np.asarray(x).astype(dtype)[()]  # CuPy takes numpy's scalars, but not its arrays
+    return x.astype(dtype, copy=False)
 
 
 # In int64, these give the right bits for any uint64 values, as long as no operand is signed.
 _MODULAR = {"copy", "where", "negate", "add", "subtract", "multiply", "equal", "not_equal"}
 
 
-def map(op: str, out: Array, *inputs: Array | float) -> None:
+@_without_warnings
+def map(op: str, out: Array, *inputs: Array | float, maps: dict[str, Kernel] = MAPS) -> None:
     dtype = _working_dtype(out, inputs)
     if dtype.kind == "i":
-        arrays = [x for x in inputs if isinstance(x, np.ndarray)]
+        arrays = [x for x in inputs if not isinstance(x, (int, float))]
         if op not in _MODULAR or any(x.dtype.kind == "i" for x in (out, *arrays)):
             check_fit_in_int64(*arrays)
-    with np.errstate(all="ignore"):
-        out[...] = MAPS[op](*(np.asarray(x).astype(dtype, copy=False) for x in inputs))
+    np.copyto(out, maps[op](*[_cast(x, dtype) for x in inputs]), "unsafe")
 
 
+@_without_warnings
 def reduce(op: str, out: Array, a: Array) -> None:
     check_fit_in_int64(a)
     axes = tuple(i for i, n in enumerate(out.shape) if n == 1)
-    with np.errstate(all="ignore"):
-        if op == "sum":
-            out[...] = a.sum(axes, np.float64 if a.dtype.kind == "f" else np.int64, keepdims=True)
-        elif op == "norm":
-            largest = abs(a).max(axes, keepdims=True, initial=0)
-            scale = np.ldexp(a.dtype.type(0.5), np.frexp(largest)[1])  # a power of two is exact
-            out[...] = np.sqrt(((a / scale) ** 2).sum(axes, np.float64, keepdims=True)) * scale
-        elif op == "argmax":
-            rows = np.moveaxis(a, axes, range(-len(axes), 0))
-            count = math.prod(a.shape[i] for i in axes)
-            out[...] = rows.reshape(out.size, count).argmax(1).reshape(out.shape)
-        else:
-            out[...] = getattr(a, op)(axes, keepdims=True)
+    if op == "sum" or (op == "norm" and a.size == 0):
+        out[...] = a.sum(axes, np.float64 if a.dtype.kind == "f" else np.int64, keepdims=True)
+    elif op == "norm":
+        largest = abs(a).max(axes, keepdims=True)
+        scale = np.ldexp(a.dtype.type(0.5), np.frexp(largest)[1])  # a power of two is exact
+        out[...] = np.sqrt(((a / scale) ** 2).sum(axes, np.float64, keepdims=True)) * scale
+    elif op == "argmax":
+        rows = np.moveaxis(a, axes, range(-len(axes), 0))
+        count = math.prod(a.shape[i] for i in axes)
+        out[...] = rows.reshape(out.size, count).argmax(1).reshape(out.shape)
+    else:
+        out[...] = getattr(a, op)(axes, keepdims=True)
 
 
+@_without_warnings
 def matmul(out: Array, a: Array, b: Array) -> None:
     a = a.reshape(*out.shape[:-1], b.shape[-2])
     # numpy handles Ctrl-C only between calls, and multiplies integers far more slowly than floats.
     rows = max(1, (2**33 if out.dtype.kind == "f" else 2**27) // max(b.size, 1))
-    with np.errstate(all="ignore"):
-        for i in range(0, out.shape[-2], rows):
-            np.matmul(a[..., i : i + rows, :], b, out=out[..., i : i + rows, :])
+    for i in range(0, out.shape[-2], rows):
+        np.matmul(a[..., i : i + rows, :], b, out=out[..., i : i + rows, :])
 
 
-def _check_indices(a: Array, indices: tuple[Array, ...]) -> None:
+def check_indices(a: Array, indices: tuple[Array, ...]) -> None:
     for index, n in zip(indices, a.shape, strict=False):
-        if (bad := index[(index < -n) | (index >= n)].astype(np.int64)).size:
-            raise IndexError(f"index {bad[0]} is out of range for an axis of size {n}")
+        if np.count_nonzero(outside := (index < -n) | (index >= n)):
+            first = index[outside].astype(np.int64)[0]
+            raise IndexError(f"index {first} is out of range for an axis of size {n}")
 
 
 def gather(out: Array, a: Array, *indices: Array) -> None:
-    _check_indices(a, indices)
+    check_indices(a, indices)
     out[...] = a[indices]
 
 
+@_without_warnings
 def scatter(op: str, out: Array, values: Array, *indices: Array) -> None:
-    _check_indices(out, indices)
-    with np.errstate(all="ignore"):
-        if op == "add":
-            np.add.at(out, indices, values)
-        else:
-            out[indices] = values
+    check_indices(out, indices)
+    if op == "add":
+        np.add.at(out, indices, values)
+    else:
+        out[indices] = values
 
 
+@_without_warnings
 def softmax_loss(losses: Array, grads: Array, logits: Array, labels: Array) -> None:
     classes = logits.shape[1]
-    if (bad := labels[(labels < 0) | (labels >= classes)]).size:
-        raise IndexError(f"label {bad[0]} is out of range for {classes} classes")
-    chosen = np.arange(len(labels)), labels
-    with np.errstate(all="ignore"):
-        shifted = logits - logits.max(1, keepdims=True, initial=-np.inf)
-        weights = np.exp(shifted)
-        totals = weights.sum(1)
-        losses[...] = np.log(totals) - shifted[chosen]
-        grads[...] = weights / totals[:, None]
-        grads[chosen] -= 1
+    if np.count_nonzero(outside := (labels < 0) | (labels >= classes)):
+        raise IndexError(f"label {labels[outside][0]} is out of range for {classes} classes")
+    if logits.size == 0:
+        return
+    chosen = np.arange(len(labels), like=labels), labels
+    shifted = logits - logits.max(1, keepdims=True)
+    weights = np.exp(shifted)
+    totals = weights.sum(1)
+    losses[...] = np.log(totals) - shifted[chosen]
+    grads[...] = weights / totals[:, None]
+    grads[chosen] -= 1
 
 
 def _mix(x: Array) -> Array:
@@ -164,5 +177,5 @@ def _mix(x: Array) -> Array:
 
 def random(out: Array, key: Array) -> None:
     high, low = divmod(key.item() % 2**64, 2**32)
-    bits = _mix(_mix(np.arange(out.size, dtype=np.uint32) + low) ^ high) >> 8
+    bits = _mix(_mix(np.arange(out.size, dtype=np.uint32, like=out) + low) ^ high) >> 8
     out[...] = bits.reshape(out.shape) / 2**24

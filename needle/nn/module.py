@@ -271,6 +271,10 @@ class Module:
         """Bring the module to the host's memory. On a CPU backend, this does nothing."""
         return self if all(x.device.on_host for x in self._state().values()) else self.to("cpu")
 
+    def cuda(self, index: int = 0) -> Self:
+        """Move the module to a GPU."""
+        return self.to(f"cuda:{index}")
+
     def _transposed_keys(self) -> set[str]:
         return {
             prefix + name for prefix, module in self._walk() for name in module._transposed_in_torch

@@ -8,7 +8,8 @@ import sys
 from types import TracebackType
 from typing import Any
 
-_PACKAGES = {"PIL": "pillow"}  # those that are not named after their module
+# Those that are not named after their module.
+_PACKAGES = {"PIL": "pillow", "cupy": "cupy-cuda13x[ctk]>=14.2,<15"}
 
 
 def pip_install(*arguments: str) -> str:

@@ -130,7 +130,7 @@ def test_a_checkpoint_with_other_settings_is_refused(small, tmp_path, mnist):
         (["--lr", "nan"], "--lr"),
         (["--batch", "0"], "--batch"),
         (["--hidden", 10**12], "allocate"),
-        (["--device", "cuda"], "GPU"),
+        (["--device", "gpu"], "unknown device"),
         (["--data", "nowhere"], "no folder nowhere"),
         (["--checkpoint", "nowhere/run"], "no folder"),
         (["--plot", "picture.doc"], ".png"),

@@ -266,13 +266,6 @@ def test_devices():
     (a.to("cpu_numpy") * b).backward()
     assert a.grad.device is ndl.cpu() and a.grad.item() == 2
     assert ndl.cpu().enabled() and not ndl.cuda().enabled() and not ndl.cuda.is_available()
-    for ask in (
-        lambda: a.to("cuda:1"),
-        lambda: ndl.ones(1, device=ndl.cuda()),
-        lambda: nn.Linear(1, 1).to("cuda"),
-    ):
-        with pytest.raises(RuntimeError, match="no GPU backend"):
-            ask()
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, ndl.jit], ids=["eager", "jit"])

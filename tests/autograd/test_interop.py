@@ -22,7 +22,7 @@ def test_arrays_in_odd_memory_are_read_right():
 
 
 def test_an_impossible_size_is_a_memory_error():
-    with pytest.raises(MemoryError, match="1000000000000"):
+    with pytest.raises(MemoryError, match=r"1000000000000|4,000,000,000,000 bytes"):
         ndl.zeros(10**12)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import needle as ndl
-from needle.backend import reference
+from needle.backend import reference, self_check
 from needle.backend.steps import Buffer, Call, Product, SgdUpdate, ref_to
 from needle.backend_cpu import native
 from tests.helpers import close, identical
@@ -97,12 +97,7 @@ def test_integers_divide_exactly(op):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("op", reference.MAPS)
 def test_maps_agree_on_special_values(op, dtype):
-    function = reference.MAPS[op]
-    arity = (
-        {"erf": 1, "where": 3}.get(op)
-        or getattr(function, "nin", 0)
-        or function.__code__.co_argcount
-    )
+    arity = self_check.arity(op)
     # An FMA does not round, or overflow, in the middle.
     values = [0, 1, 0.5, 2, np.inf, np.nan] if arity > 2 else SPECIAL
     inputs = np.array(list(itertools.product(values, repeat=arity))).astype(dtype).T.copy()
