@@ -77,14 +77,14 @@ class _Gpu(Device):
             return DEVICES.setdefault(self.name, self)
 
 
+_GPUS: dict[int, _Gpu] = {}
+
+
 class _Cuda:
     """`cuda()` is the first NVIDIA GPU, and `cuda(1)` the second."""
 
-    def __init__(self) -> None:
-        self._gpus: dict[int, _Gpu] = {}
-
     def __call__(self, index: int = 0) -> _Gpu:
-        return self._gpus.setdefault(index, _Gpu(index))
+        return _GPUS.setdefault(index, _Gpu(index))
 
     def is_available(self) -> bool:
         """False for now, even with a GPU: the backend runs only where it is asked for by name."""
@@ -93,8 +93,8 @@ class _Cuda:
 
 cuda = _Cuda()
 
-for _kind in Device, _Gpu:
-    copyreg.pickle(_kind, lambda original: (device, (original.name,)))
+copyreg.pickle(Device, lambda original: (device, (original.name,)))
+copyreg.pickle(_Gpu, lambda original: (cuda, (original.index,)))
 
 _name = os.environ.get("NEEDLE_BACKEND") or "cpu"
 try:

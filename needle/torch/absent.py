@@ -22,7 +22,6 @@ _OUT_OF_SCOPE = {
     "sparse tensors": ("sparse", "spmm"),
     "complex numbers": ("complex", "fft", "polar"),
     "half-precision arithmetic": ("half", "float16"),
-    "GPU backend": ("cuda",),
 }
 
 

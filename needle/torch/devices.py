@@ -1,4 +1,4 @@
-"""`device`, `cuda`, `amp` and `backends`, as in a PyTorch that has only the CPU."""
+"""`device`, `cuda`, `amp` and `backends`, which claim no GPU, but use one that is named."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from needle.backend import Device, devices
+from needle.backend.dtypes import float32
 from needle.torch.absent import lacks, namespace
 
 
 @dataclass(frozen=True, init=False)
 class device(ABC):
-    """`device("cpu")` is needle's default backend. Any other is only a name, and cannot be used."""
+    """`device("cpu")` is needle's default backend, and `device("cuda:0")` a GPU, as a tensor names
+    it. Any other is only a name, and of those only `device("cuda")` can be used.
+    """
 
     type: str
     index: int | None
@@ -24,8 +27,11 @@ class device(ABC):
         name, _, number = (f"cuda:{type}" if isinstance(type, int) else type).partition(":")
         if name == "cpu":
             return devices.device()
+        index = int(number) if number else index
+        if name == "cuda" and index is not None:
+            return devices.cuda(index)
         self = super().__new__(cls)
-        vars(self).update(type=name, index=int(number) if number else index)
+        vars(self).update(type=name, index=index)
         return self
 
     def __getnewargs__(self) -> tuple[Any, ...]:
@@ -42,13 +48,13 @@ def usable(name: Any) -> Device | None:
     """The backend that a `device=` argument stands for."""
     if name is None or type(name) is Device:
         return name
-    if isinstance(found := device(name), Device):
-        return found
-    raise RuntimeError(f"cannot use the device {found}: needle has no GPU backend; use 'cpu'")
+    if isinstance(found := device(name), Device) or found.type == "cuda":
+        return devices.device(str(found))
+    raise RuntimeError(f"cannot use the device {found}: needle has only 'cpu' and 'cuda'")
 
 
 class autocast(ContextDecorator):
-    """Does nothing, as in PyTorch when it is not enabled or its device is absent."""
+    """Does nothing: float32 stays float32, as in PyTorch where `cuda.is_available()` is False."""
 
     def __init__(
         self, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
@@ -64,7 +70,7 @@ class autocast(ContextDecorator):
 
 
 class GradScaler:
-    """Scales by 1, as in PyTorch when it is not enabled or its device is absent."""
+    """Scales by 1, which is all that float32 needs."""
 
     def __init__(self, device: str = "cuda", *, enabled: bool = True, **scaling: Any) -> None:
         if enabled and device == "cpu":
@@ -114,7 +120,13 @@ def _current_accelerator(check_available: bool = False) -> None:
 
 
 def _for_each_gpu(*args: Any) -> None:
-    """There are none, so this does nothing."""
+    """Does nothing: a GPU draws from the default generator, and CuPy manages its memory."""
+
+
+def _synchronize(device: Any = None) -> None:
+    """Wait for the GPU, which runs its work in order, by reading a new value from it."""
+    gpu = devices.device(usable("cuda" if device is None else device))
+    gpu.download(gpu.full((), 0, float32))
 
 
 _no_devices = {"is_available": _false, "device_count": _device_count}
@@ -123,13 +135,14 @@ _seeds = {"manual_seed": _for_each_gpu, "manual_seed_all": _for_each_gpu}
 amp = namespace("amp", autocast=autocast, GradScaler=GradScaler)
 accelerator = namespace("accelerator", current_accelerator=_current_accelerator, **_no_devices)
 cuda = namespace(
-    "cuda", "FloatTensor", "LongTensor", "current_device", "set_device", "synchronize",
+    "cuda", "FloatTensor", "LongTensor", "current_device", "set_device",
     amp=namespace("cuda.amp", autocast=_cuda_autocast, GradScaler=CudaGradScaler),
-    is_bf16_supported=_false, empty_cache=_for_each_gpu, **_no_devices, **_seeds,
+    is_bf16_supported=_false, empty_cache=_for_each_gpu, synchronize=_synchronize,
+    **_no_devices, **_seeds,
 )  # fmt: skip
 mps = namespace("mps", **_no_devices)
 xpu = namespace("xpu", **_no_devices)
-# Programs assign GPU settings here, which have no effect, as in PyTorch on a CPU.
+# Programs assign GPU settings here, which have no effect.
 backends = namespace(
     "backends",
     cuda=namespace("backends.cuda", is_built=_false, matmul=namespace("backends.cuda.matmul")),

@@ -84,6 +84,8 @@ def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
 
 def full_like(input: Tensor, fill_value: Any, **options: Unpack[Options]) -> Tensor:
     options["dtype"] = options.get("dtype") or input.dtype
+    if options.get("device") is None:
+        options["device"] = input.device
     return in_order_of(input, full(input.shape, fill_value, **options))
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 import needle as ndl
-from needle.backend.shapes import repeats
+from needle.autograd.tensor import wrap
+from needle.backend.steps import ref_to
+from needle.fusion.ir import span
 from needle.serialization import ForeignTensor, load_with_metadata, save_with_metadata
-from needle.torch import devices
+from needle.torch import devices, layouts
 from needle.torch.nn.module import Parameter
 from needle.torch.tensors import alias_as, as_tensor
 from needle.utils import trees
@@ -74,8 +75,10 @@ def load(f: Any, map_location: Any = None, *, weights_only: Any = None, mmap: An
         with tempfile.TemporaryDirectory() as folder:
             (copy := Path(folder, "checkpoint")).write_bytes(f.read())
             return load(copy, map_location)
-    if isinstance(map_location, str | devices.device):  # a dict or a function moves from a GPU
-        devices.usable(map_location)
+    # A checkpoint names no device, so a dict or a function has nothing to map.
+    device = (
+        devices.usable(map_location) if isinstance(map_location, str | devices.device) else None
+    )
     with open(f, "rb") as file:
         pickled = is_pickle(file)
     if pickled:
@@ -86,7 +89,7 @@ def load(f: Any, map_location: Any = None, *, weights_only: Any = None, mmap: An
             f"    safetensors.torch.save_file({{k: v.clone().contiguous() for k, v in "
             f"torch.load({str(f)!r}).items()}}, 'weights.safetensors')"
         )
-    state, metadata = load_with_metadata(f)
+    state, metadata = load_with_metadata(f, device)
     obj = _restored(state)
     if _SHARING not in metadata:
         return obj
@@ -108,17 +111,18 @@ def _describe_sharing(leaves: list[Any]) -> dict[str, Any]:
     for i, x in enumerate(leaves):
         if isinstance(x, ndl.Tensor | np.ndarray) and first.setdefault(id(x), i) != i:
             same.append([i, first[id(x)]])
-        elif isinstance(x, ndl.Tensor) and x.device.on_host and x.numel():
-            spans.append((*byte_bounds(x._array), i, x._array))
+        elif isinstance(x, ndl.Tensor) and x.numel():  # CUDA's addresses are apart from the host's
+            address = x.device.storage.address(x._array)
+            spans.append((*span(ref_to(x._array, 0, address)), i, address, x._array.strides))
     blocks: list[dict[str, Any]] = []
     start = end = 0
-    for low, high, i, array in sorted(spans):
+    for low, high, i, address, strides in sorted(spans):
         if low >= end:
             start = low
             blocks.append({"views": []})
         end = max(end, high)
         blocks[-1]["size"] = end - start
-        blocks[-1]["views"].append([i, array.ctypes.data - start, array.strides])
+        blocks[-1]["views"].append([i, address - start, strides])
     blocks = [block for block in blocks if len(block["views"]) > 1]
     return {"same": same, "blocks": blocks} if same or blocks else {}
 
@@ -126,13 +130,17 @@ def _describe_sharing(leaves: list[Any]) -> dict[str, Any]:
 def _restore_sharing(leaves: list[Any], sharing: dict[str, Any]) -> list[Any]:
     """Make the loaded leaves, which are separate copies, share memory as described."""
     for block in sharing["blocks"]:
-        dtype = leaves[block["views"][0][0]].dtype
-        memory = np.zeros(-(-block["size"] // dtype.itemsize), dtype)
+        memory, views = np.zeros(-(-block["size"] // 8), np.int64), []
         for i, offset, strides in block["views"]:
             x = leaves[i]
             view: Any = np.ndarray(x.shape, x.dtype, memory, offset, strides)  # which checks bounds
             view[...] = x.detach().numpy()
-            view.setflags(write=not repeats(x.shape, strides))
-            x.data = as_tensor(view)
+            if view.flags.aligned:
+                views.append((x, view.strides, offset))
+        kinds = {(x.dtype, x.device) for x, _, _ in views}
+        placed = {dtype: ndl.from_numpy(memory.view(dtype), on)._array for dtype, on in kinds}
+        for x, strides, offset in views:
+            array = x.device.storage.view(placed[x.dtype], x.shape, strides, offset)
+            x.data = as_tensor(layouts.strided(wrap(array, x.device)))
     same = dict(sharing["same"])
     return [leaves[same.get(i, i)] for i in range(len(leaves))]

@@ -117,15 +117,16 @@ def _operator(
 class Tensor(ndl.Tensor):
     """`Tensor(2, 3)` has that shape, and `Tensor([2, 3])` those values. Both are float32."""
 
-    is_cuda = is_mps = is_xpu = is_sparse = False
-    is_cpu = True
+    is_mps = is_xpu = is_sparse = False
+    is_cuda = property(lambda self: self.device.type == "cuda")
+    is_cpu = property(lambda self: not self.is_cuda)
 
     def __init__(self, *args: Any, device: Any = None) -> None:
-        devices.usable(device)
         given = args[0] if len(args) == 1 and isinstance(args[0], Tensor) else None
         if given is not None and given.requires_grad:
             raise TypeError("Tensor(x) of a tensor that requires a gradient: use x, or x.detach()")
-        self._adopt(FloatTensor(*args) if given is None else given.detach())
+        values = FloatTensor(*args) if given is None else given.detach()
+        self._adopt(values if device is None else values.to(device))
         self.requires_grad = False
 
     def _adopt(self, fresh: ndl.Tensor) -> None:
@@ -271,7 +272,8 @@ class Tensor(ndl.Tensor):
 
     def type(self, dtype: Any = None) -> Any:
         if dtype is None:
-            return next(f"torch.{x.__name__}" for x in TENSOR_TYPES if isinstance(self, x))
+            module = "torch.cuda" if self.is_cuda else "torch"
+            return next(f"{module}.{x.__name__}" for x in TENSOR_TYPES if isinstance(self, x))
         kind = FloatTensor if dtype is Tensor else dtype
         return self.to(kind.dtype if isinstance(kind, TensorType) else kind)
 
@@ -296,6 +298,7 @@ class Tensor(ndl.Tensor):
         device: Any = None,
         requires_grad: builtins.bool = False,
     ) -> Tensor:
+        device = self.device if device is None else device
         return tensor(data, dtype=dtype or self.dtype, device=device, requires_grad=requires_grad)
 
     def new_full(self, size: Sizes, fill_value: Any, **options: Unpack[NewOptions]) -> Tensor:
@@ -334,10 +337,10 @@ class Tensor(ndl.Tensor):
     # Conversions
 
     def type_as(self, other: Tensor) -> Tensor:
-        return self.to(other.dtype)
+        return self.to(other)
 
     def cuda(self, device: Any = None, non_blocking: builtins.bool = False) -> Tensor:
-        return self.to("cuda")
+        return self.to("cuda" if device is None else device)
 
     def byte(self) -> Tensor:
         return self.to(np.uint8)
@@ -383,7 +386,8 @@ class Tensor(ndl.Tensor):
         return self.copy_(drawing_from(generator).call(ndl.randn_like, self) * std + mean)
 
     def bernoulli_(self, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
-        return self.copy_(adopt(drawing_from(generator).call(ndl.rand, self.shape)) < p)
+        with drawing_from(generator):
+            return self.copy_(adopt(ndl.rand(self.shape, device=self.device)) < p)
 
     def squeeze_(self, dim: Axes = None) -> Tensor:
         return self._become_view("squeeze", self.squeeze(dim))

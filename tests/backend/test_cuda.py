@@ -33,7 +33,7 @@ GPUS = [f"cuda:{i}" for i in range(min(2, cupy.cuda.runtime.getDeviceCount()))]
 @pytest.fixture
 def unopened(monkeypatch):
     monkeypatch.setattr(devices, "DEVICES", {"cpu": ndl.cpu()})
-    monkeypatch.setattr(ndl.cuda, "_gpus", {})
+    monkeypatch.setattr(devices, "_GPUS", {})
 
 
 def test_a_gpu_has_one_device_under_all_its_names():
@@ -200,6 +200,13 @@ def test_the_self_check_finds_a_race_and_a_flush(unopened, monkeypatch):
     monkeypatch.setattr(cupy.ufunc, "flushes", lambda self: True)
     with pytest.raises(RuntimeError, match="subnormal"):
         ndl.device("cuda:1")
+
+
+def test_a_pickle_opens_its_gpu(request):
+    pickled = pickle.dumps(ndl.ones(2, device="cuda"))
+    request.getfixturevalue("unopened")
+    x = pickle.loads(pickled)
+    assert x.device is ndl.cuda() and (x + x).tolist() == [2, 2]
 
 
 def test_the_self_check_draws_no_random_numbers(unopened):

@@ -52,7 +52,7 @@ def ones_(tensor: Tensor) -> Tensor:
 
 
 def eye_(tensor: Tensor) -> Tensor:
-    return constant_(tensor, eye(*tensor.shape))
+    return constant_(tensor, eye(*tensor.shape, device=tensor.device))
 
 
 @ndl.no_grad()

@@ -13,7 +13,7 @@ from needle import nn
 from needle.autograd.modes import mode
 from needle.backend.shapes import as_shape
 from needle.ops.convolution import Pair
-from needle.torch import devices, layouts
+from needle.torch import layouts
 from needle.torch.absent import lacks, meaningful
 from needle.torch.factories import empty, zeros
 from needle.torch.nn import functional as F
@@ -46,10 +46,11 @@ class _Stateful(_Layer):
     """A layer with parameters or buffers, which needle's constructor makes and this converts."""
 
     def __init__(self, *args: Any, device: Any = None, **options: Any) -> None:
-        devices.usable(device)
         with with_default_generator:
             super().__init__(*args, **meaningful(options))
         _convert_members(self)
+        if device is not None:
+            self.to(device)
         if hasattr(self, "reset_parameters"):  # a subclass may have replaced it
             self.reset_parameters()
 
@@ -249,7 +250,7 @@ class _BatchNorm(_Normalization):
     ) -> None:
         settings = num_features, eps, momentum, affine, track_running_stats
         super().__init__(*settings, bias=bias, device=device, dtype=dtype)
-        count = zeros((), dtype=ndl.int64) if track_running_stats else None
+        count = zeros((), dtype=ndl.int64, device=device) if track_running_stats else None
         self.register_buffer("num_batches_tracked", count)
 
     @property
@@ -405,7 +406,7 @@ class _Recurrent(_Stateful):
             init.uniform_(x, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
 
     def flatten_parameters(self) -> None:
-        """Does nothing: it only matters on a GPU."""
+        """Does nothing: it only matters to cuDNN."""
 
 
 class _RNNBase(_Recurrent):

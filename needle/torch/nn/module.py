@@ -202,7 +202,7 @@ class Module(ndl.nn.Module):
         zero_grads(self.parameters(), set_to_none)
 
     def cuda(self, device: Any = None) -> Self:
-        return self.to("cuda")
+        return self.to("cuda" if device is None else device)
 
     def float(self) -> Self:
         return self.to(ndl.float32)
@@ -288,7 +288,7 @@ class ParameterList(Module, ndl.nn.ParameterList):
 
 
 class DataParallel(Module):
-    """Just runs `module`, as in PyTorch where there is no GPU."""
+    """Just runs `module`, on the one device that it is on."""
 
     def __init__(self, module: Module, device_ids: Any = None) -> None:
         self.module = module
