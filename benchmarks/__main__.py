@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import ablation, model_races, models, op_races, programs, races, strain
+from benchmarks import ablation, gpu_races, model_races, models, op_races, programs, races, strain
 
 SECTIONS = {
     section.__name__: section
@@ -13,13 +13,15 @@ SECTIONS = {
         model_races.large_model, races.one_thread, races.avx2, races.limits, ablation.passes,
         races.matmul, races.overheads, races.convolution, strain.ten_times, strain.peak_memory,
         strain.busy_core, programs.whole_run, programs.language_model, programs.footprint,
-        programs.mpi, op_races.ops, model_races.untuned,
+        programs.mpi, op_races.ops, model_races.untuned, gpu_races.gpu,
     )
 }  # fmt: skip
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"by default all: {', '.join(SECTIONS)}")
+    parser.add_argument(
+        "sections", nargs="*", help=f"by default all but gpu: {', '.join(SECTIONS)}"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contestant gets")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw `training` and `models`")
     parser.add_argument(
@@ -41,7 +43,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--rows", default="", help="for `ops` and `untuned`: a regular expression")
     options = parser.parse_args()
-    sections = options.sections or list(SECTIONS)
+    sections = options.sections or [name for name in SECTIONS if name != "gpu"]
     if unknown := set(sections) - SECTIONS.keys():
         parser.error(f"there is no section {unknown.pop()}")
     if options.chart and not {"training", "models"} & set(sections):

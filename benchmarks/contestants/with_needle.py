@@ -31,7 +31,7 @@ def training_step(net: w.Network, leaf: Any = None) -> tuple[Callable[..., None]
 def _epoch(
     step: Callable[..., None], data: tuple[w.Array, w.Array], batch: int
 ) -> Callable[[], None]:
-    X, y = map(ndl.from_numpy, data)
+    X, y = (ndl.from_numpy(a, ndl.device()) for a in data)
     batches = [(X[i : i + batch], y[i : i + batch]) for i in range(0, len(X), batch)]
 
     def epoch() -> None:

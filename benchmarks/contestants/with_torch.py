@@ -1,3 +1,4 @@
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,12 +12,14 @@ from benchmarks.contestants import modules
 from benchmarks.harness import Job
 
 torch.set_flush_denormal(True)
+# For `train` and `model_step`. torch.set_default_device would slow every call.
+DEVICE = os.environ.get("TORCH_DEVICE", "cpu")
 
 
 def _epoch(
     step: Callable[..., None], data: tuple[w.Array, w.Array], batch: int
 ) -> Callable[[], None]:
-    batches = list(zip(*(torch.from_numpy(a).split(batch) for a in data), strict=True))
+    batches = list(zip(*(torch.from_numpy(a).to(DEVICE).split(batch) for a in data), strict=True))
 
     def epoch() -> None:
         for inputs, targets in batches:
@@ -35,7 +38,7 @@ def _stepper(loss: Callable[..., Any], optimizer: Any) -> Callable[..., None]:
 
 
 def train(net: w.Network, compiled: bool) -> Job:
-    weights = [torch.tensor(a, requires_grad=not compiled) for a in net.weights()]
+    weights = [torch.tensor(a, device=DEVICE, requires_grad=not compiled) for a in net.weights()]
 
     def loss(weights: list[Any], x: Any, y: Any) -> Any:
         for i, (weight, bias) in enumerate(net.layers(weights)):
@@ -65,7 +68,8 @@ def train(net: w.Network, compiled: bool) -> Job:
         optimizer = torch.optim.SGD(weights, net.lr, momentum, fused=True)
         step = _stepper(lambda x, y: loss(weights, x, y), optimizer)
     return Job(
-        _epoch(step, net.data(), net.batch), lambda: net.loss([a.detach().numpy() for a in weights])
+        _epoch(step, net.data(), net.batch),
+        lambda: net.loss([a.numpy(force=True) for a in weights]),
     )
 
 
@@ -98,7 +102,7 @@ def loader() -> Job:
 
 def _placed(a: w.Array, channels_last: bool) -> Any:
     layout = torch.channels_last if channels_last and a.ndim == 4 else torch.contiguous_format
-    return torch.tensor(a).to(memory_format=layout)
+    return torch.tensor(a).to(DEVICE, memory_format=layout)
 
 
 def cnn(channels_last: bool) -> Job:
@@ -133,7 +137,7 @@ def conv_layer(channels_last: bool) -> Job:
 
 def _load(model: Any, weights: dict[str, w.Array]) -> Any:
     model.load_state_dict({name: torch.from_numpy(a) for name, a in weights.items()})
-    return model.to(memory_format=torch.channels_last)
+    return model.to(DEVICE, memory_format=torch.channels_last)
 
 
 def _forward_residual(network: Any, points: Any) -> Any:

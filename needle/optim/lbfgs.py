@@ -172,7 +172,10 @@ class LBFGS(Optimizer):
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         size = sum(p.numel() for p in self.params)
-        pairs = [(tensor(a), tensor(b)) for a, b in saved.get("memory", ())]
+        device = self.params[0].device
+        pairs = [
+            (tensor(a, None, device), tensor(b, None, device)) for a, b in saved.get("memory", ())
+        ]
         if "memory" not in saved or any(x.shape != (size,) for pair in pairs for x in pair):
             raise ValueError(f"the state does not fit an LBFGS with {size:,} parameters")
         super().load_state_dict(saved)

@@ -18,8 +18,10 @@ from tests.helpers import (
     close,
     fails_in_one_line,
     identical,
+    published,
     python,
     rows_of,
+    within_mlp_tolerances,
     write_idx_set,
 )
 from tests.sealed import IS_REAL, STAND_IN, cupy
@@ -72,6 +74,25 @@ def test_copies_stay_on_their_gpu_and_a_checkpoint_goes_anywhere(gpu, tmp_path):
         weight = ndl.load(tmp_path / "model", name)["weight"]
         assert weight.device is ndl.device(name)
         identical(weight, model.weight)
+
+
+def test_lbfgs_takes_its_history_to_the_gpu():
+    w = ndl.tensor([1.0, 2], requires_grad=True)
+
+    def step(w, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            (loss := (w**4).sum()).backward()
+            return loss
+
+        optimizer.step(closure)
+
+    step(w, optimizer := ndl.optim.LBFGS([w], max_iter=3))
+    moved = w.detach().cuda().requires_grad_()
+    (resumed := ndl.optim.LBFGS([moved], max_iter=3)).load_state_dict(optimizer.state_dict())
+    step(w, optimizer)
+    step(moved, resumed)
+    close(moved, w, 1e-5)
 
 
 @pytest.mark.skipif(len(GPUS) < 2, reason="it needs two GPUs")
@@ -251,3 +272,15 @@ def test_an_app_resumes_on_the_cpu_what_it_began_on_a_gpu(tmp_path, mnist):
     assert begun.returncode == 0, begun.stderr
     resumed, expected = (rows_of(app(*common, 2, *flags).stdout) for flags in (saved, ()))
     close(resumed[-1], expected[-1], 1e-4)
+
+
+@pytest.mark.slow
+def test_the_softmax_table():
+    rows = rows_of(app("mnist_softmax", "--device", "cuda", **WITH_CUPY).stdout)
+    assert (abs(rows - published("softmax")) <= [0, 0.00002, 0.0002, 0.00002, 0.0002]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not IS_REAL, reason="over the stand-in, it is the numpy backend's table")
+def test_the_mlp_table():
+    assert within_mlp_tolerances(rows_of(app("mnist_mlp", "--device", "cuda").stdout))

@@ -1,7 +1,6 @@
 import itertools
 import operator
 
-import numdifftools
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -62,6 +61,7 @@ def test_values_and_backends_agree_in_every_layout(case, dtype, tolerance):
 
 @every_case
 def test_first_and_second_derivatives(case):
+    numdifftools = pytest.importorskip("numdifftools")
     for shapes in case.shapes:
         arrays = samples(case, shapes)
         weights = np.random.uniform(0.5, 1.5, np.shape(case.reference(*arrays)))
