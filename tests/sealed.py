@@ -23,9 +23,10 @@ import cupy  # noqa: E402
 
 from needle.backend.cuda import Backend  # noqa: E402
 
+# Like any backend, they are not traced. CuPy finds its libraries with the package `cuda`.
 _package = Path(cupy.__file__).parent
-for path in Path(__file__), _package, _package.with_name("cupyx"):
-    trust.ORIGINS[path] = trust.Origin.CORE  # like any backend, they are not traced
+for path in Path(__file__), _package, *map(_package.with_name, ("cupyx", "cupy_backends", "cuda")):
+    trust.ORIGINS[path] = trust.Origin.CORE
 
 gpu = Backend(0)
 
