@@ -48,10 +48,16 @@ def _divmod(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _power(a: Array, b: Array) -> Array:
-    """CUDA's powf may be off in the last bits, even where the result is an integer."""
+    """CUDA's pow may be off in the last bits, even for 3.0 ** 1."""
+    if a.dtype.kind != "f":
+        return reference.MAPS["power"](a, b)
     if isinstance(b, np.generic) and b == 2:
         return a * a
-    return a.astype(np.float64) ** b if a.dtype.kind == "f" else reference.MAPS["power"](a, b)
+    if a.dtype == np.float32:
+        return a.astype(np.float64) ** b
+    whole = np.rint(a ** abs(b))
+    is_whole = (a == np.rint(a)) & (b == np.rint(b)) & (abs(whole) < 2**49)  # off by under a half
+    return np.where(is_whole, np.where(b < 0, 1 / whole, whole), a**b)
 
 
 MAPS = reference.MAPS | {

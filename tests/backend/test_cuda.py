@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -118,10 +119,12 @@ def test_floats_divide_as_in_python(op, dtype):
     identical(np.signbit(ours[ours == 0]), np.signbit(expected[ours == 0]))
 
 
-def test_whole_powers_are_exact():
-    bases = np.arange(1, 200, dtype="f")
-    for exponent in 2, 3:
-        identical(ndl.tensor(bases).cuda() ** exponent, (bases.astype(int) ** exponent).astype("f"))
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("exponent", [-4, 0, 1, 2, 3])
+def test_whole_powers_are_exact(exponent, dtype):
+    bases = [*range(-99, 0), *range(1, 100)]
+    expected = np.array([float(Fraction(base) ** exponent) for base in bases], dtype)
+    identical(ndl.tensor(bases, dtype, "cuda") ** exponent, expected)
 
 
 def test_a_fill_keeps_the_sign_of_zero():

@@ -258,10 +258,10 @@ def _for_floats(ufunc, formula):
 
 
 def _inexact_power(a, b):
-    """CUDA's powf is within a few units in the last place. CuPy squares for a Python 2."""
+    """CUDA's pow is within a few units in the last place. CuPy squares for a Python 2."""
     exact = np.power(a, b)
-    is_exact = exact.dtype != np.float32 or (type(b) is int and b == 2)
-    return exact if is_exact else np.nextafter(exact, 0)
+    is_exact = np.isinf(exact) | (abs(exact) == 1) | (type(b) is int and b == 2)
+    return np.where(is_exact, exact, np.nextafter(exact, np.copysign(0, exact)))
 
 
 _AS_NUMPY = """
