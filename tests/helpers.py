@@ -14,9 +14,8 @@ from needle.backend import host
 ROOT = Path(__file__).parents[1]
 BACKENDS = ["cpu_numpy", "cpu", "sealed"]  # the reference first
 REPLAYING = ["cpu", "sealed"]
-if ndl.cpu() is ndl.cpu_numpy():  # scripts/gpu goes on without the extension
-    BACKENDS.remove("cpu")
-    REPLAYING.remove("cpu")
+if ndl.cpu() is ndl.cpu_numpy():  # scripts/gpu goes on without the extension, which jit needs
+    BACKENDS, REPLAYING = ["cpu_numpy", "sealed"], []
 host_only = pytest.mark.parametrize("backend", ["cpu_numpy", "cpu"], indirect=True)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from needle.backend import Device
 from needle.backend.steps import Call, Callback, Loop, Product, Ref, Tile, ref_to
+from needle.backend_cpu import native
 from needle.tracing.guards import trust
 
 STAND_IN = Path(__file__).with_name("stand_in")
@@ -86,4 +87,4 @@ def plan(buffers, steps):
     return program
 
 
-DEVICE = Device("sealed", gpu, gpu, plan)
+DEVICE = Device("sealed", gpu, gpu, plan if native else None)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import pickle
 import sys
 from fractions import Fraction
@@ -25,17 +26,17 @@ from tests.helpers import (
     within_mlp_tolerances,
     write_idx_set,
 )
-from tests.sealed import IS_REAL, STAND_IN, cupy
+from tests.sealed import IS_REAL, cupy
 
 pytestmark = pytest.mark.usefixtures("native")
 needs_stand_in = pytest.mark.skipif(IS_REAL, reason="it alters the stand-in for CuPy")
-WITH_CUPY = {} if IS_REAL else {"PYTHONPATH": str(STAND_IN)}
+WITH_CUPY = {} if IS_REAL else {"PYTHONPATH": os.pathsep.join(sys.path)}
 GPUS = [f"cuda:{i}" for i in range(min(2, cupy.cuda.runtime.getDeviceCount()))]
 
 
 @pytest.fixture
 def unopened(monkeypatch):
-    monkeypatch.setattr(devices, "DEVICES", {"cpu": ndl.cpu()})
+    monkeypatch.setattr(devices, "DEVICES", {"cpu": ndl.cpu(), "cpu_numpy": ndl.cpu_numpy()})
     monkeypatch.setattr(devices, "_GPUS", {})
 
 
