@@ -271,9 +271,9 @@ class Module:
         """Bring the module to the host's memory. On a CPU backend, this does nothing."""
         return self if all(x.device.on_host for x in self._state().values()) else self.to("cpu")
 
-    def cuda(self, index: int = 0) -> Self:
-        """Move the module to a GPU."""
-        return self.to(f"cuda:{index}")
+    def cuda(self, device: int | None = None) -> Self:
+        """Move the module to the GPU of this index, or else the first."""
+        return self.to(f"cuda:{device or 0}")
 
     def _transposed_keys(self) -> set[str]:
         return {

@@ -340,9 +340,9 @@ class Methods:
         """This tensor in the host's memory: as it is, on either CPU backend."""
         return self if self.device.on_host else self.to("cpu")
 
-    def cuda(self: Tensor, index: int = 0) -> Tensor:
-        """This tensor on a GPU."""
-        return self.to(f"cuda:{index}")
+    def cuda(self: Tensor, device: int | None = None) -> Tensor:
+        """This tensor on the GPU of this index, or else the first."""
+        return self.to(f"cuda:{device or 0}")
 
     def float(self: Tensor) -> Tensor:
         """This tensor as float32."""
