@@ -164,7 +164,6 @@ SHARED = {
         data.long()
         x.to(torch.float32)
         x.cpu()
-        data.numpy()
         labels.tolist()
         a = data.sum(); a.item()
         x.size(0), x.dim(), x.numel(), x.shape, x.ndim, x.dtype
@@ -331,7 +330,6 @@ SHARED = {
         model.eval()
         model.apply(id)
         model.to("cpu")
-        model.state_dict()
         a = model.state_dict(); model.load_state_dict(a)
         nn.Linear(d, d)
         nn.Embedding(n, d)
@@ -389,6 +387,8 @@ TORCH_ONLY = """
     torch.meshgrid(v, v, indexing="ij")
     torch.cartesian_prod(v, v)
     torch.as_tensor(array)
+    data.numpy()
+    model.state_dict()
     torch.empty(n, d)
     torch.empty_like(x)
     torch.full_like(x, 2)
@@ -423,7 +423,7 @@ TORCH_ONLY = """
     a = params; nn.utils.clip_grad_value_(a, 1)
 """
 
-# Names that only `ndl` has. After the arrow is PyTorch's way to do the same.
+# Names that only `ndl` has, or that mean something else there. After the arrow is PyTorch's way.
 NEEDLE_ONLY = """
     ndl.add_scalar(x, 2) -> x + 2
     ndl.mul_scalar(x, 2) -> x * 2
@@ -437,6 +437,8 @@ NEEDLE_ONLY = """
     ndl.one_hot(d, labels) -> F.one_hot(labels, d).float()
     x.astype("float64") -> x.double()
     ndl.from_dlpack(array) -> torch.from_dlpack(array)
+    data.numpy() -> data.numpy().copy()
+    model.state_dict() -> {key: a.clone() for key, a in model.state_dict().items()}
     ndl.Tensor(array) -> torch.tensor(array, requires_grad=True)
     nn.LayerNorm1d(d) | x -> nn.LayerNorm(d) | x
     nn.SoftmaxLoss() | x, labels -> nn.CrossEntropyLoss() | x, labels

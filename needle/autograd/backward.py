@@ -28,7 +28,7 @@ from needle.autograd import grad_state, inplace
 from needle.autograd.lazy import LazyGradient
 from needle.autograd.modes import Using, mode
 from needle.autograd.op import KernelOp
-from needle.autograd.primitives import Freed, Full, gradient_dtype
+from needle.autograd.primitives import CloneInOrder, Freed, Full, clone, gradient_dtype
 from needle.autograd.tensor import Operand, Tensor
 from needle.autograd.tuples import TensorTuple
 
@@ -191,6 +191,8 @@ def without_aliases(grads: dict[Tensor, Tensor], start: int) -> dict[Tensor, Ten
     for x, grad in grads.items():
         array = grad._array
         is_shared = id(array) in taken or grad.device.storage.parent(array) is not None
-        owned[x] = grad.clone() if is_shared or grad.sequence_number < start else grad
+        if is_shared or grad.sequence_number < start:
+            grad = clone(grad) if x._array.flags.c_contiguous else CloneInOrder()(grad)
+        owned[x] = grad
         taken.add(id(array))
     return owned

@@ -38,18 +38,24 @@ def as_tensor(operand: Operand, beside: Tensor | None = None) -> Tensor:
 
 def as_tensors(*operands: Operand) -> list[Tensor]:
     """Copy arrays to the tensors' device. Numbers and lists also take the tensors' precision."""
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    if len(tensors) == len(operands):
-        return tensors
-    dtype = None
+    device = dtype = None
     for x in operands:
-        if isinstance(x, (Tensor, np.ndarray)):
-            dtype = x.dtype if dtype is None else promote(dtype, x.dtype)
-    device = tensors[0].device if tensors else devices.device()
-    return [x if isinstance(x, Tensor) else _converted(x, device, dtype) for x in operands]
+        if isinstance(x, Tensor):
+            device, own = device or x.device, x._array.dtype
+        elif type(x) is not float and type(x) is not int and isinstance(x, np.ndarray):
+            own = x.dtype
+        else:
+            continue
+        dtype = own if dtype is None or dtype is own else promote(dtype, own)
+    tensors, device = [], device or devices.device()
+    for x in operands:
+        tensors.append(x if isinstance(x, Tensor) else _converted(x, device, dtype))
+    return tensors
 
 
 def _converted(operand: Any, device: Device, partner: DType | None) -> Tensor:
+    if partner is not None and (type(operand) is float or type(operand) is int):
+        return _constant(operand, math.copysign(1, operand), partner, device)
     if operand is None:
         raise TypeError(
             "expected a tensor, not None. Does a `forward` or another function lack its `return`, "

@@ -64,6 +64,19 @@ class Copy(Convert):
     differentiable = needs_current_inputs = False
 
 
+class CloneInOrder(KernelOp):
+    """A copy in which images keep their order in memory, where `clone` would make it contiguous."""
+
+    needs_only_shapes = True
+    needs_current_inputs = False
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return device.apply_as(arrays[0].dtype, "copy", arrays[0])
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad
+
+
 class Detach(KernelOp):
     """The same memory, outside the graph, and perhaps on another device of the same storage."""
 

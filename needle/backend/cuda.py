@@ -86,9 +86,11 @@ def scatter(op: str, out: Array, values: Array, *indices: Array) -> None:
     In CuPy, rows with the same target race: any of them may win an assignment, and `add.at` sums
     them in any order, and takes no bools or narrow integers.
     """
-    reference.check_indices(out, indices)  # CuPy would wrap them around
-    if len(indices[0]) == 0:
+    indices = reference.as_key(out, indices)  # which checks them; CuPy would wrap them around
+    if values.size == 0:
         return
+    if (shape := indices[0].shape)[1:]:
+        indices, values = tuple(np.broadcast_to(x, shape).ravel() for x in indices), values.ravel()
     targets = np.ravel_multi_index(indices, out.shape[: len(indices)], mode="wrap")
     order = targets.argsort(kind="stable")
     targets, rows = targets[order], values[order]

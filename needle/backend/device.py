@@ -90,12 +90,13 @@ class Device:
         """A key that is equal only for arrays of the same shapes, strides and dtypes."""
         return tuple((a.shape, a.strides, a.dtype) for a in arrays)
 
-    def empty_like(self, a: Array, dtype: DType) -> Array:
+    def empty_like(self, a: Array, dtype: DType, shape: Shape | None = None) -> Array:
         """Images keep their order in memory, so that channels stay last between convolutions."""
-        if a.ndim < 4 or a.flags.c_contiguous or 0 in a.strides:
-            return self.empty(a.shape, dtype)
+        shape = a.shape if shape is None else shape
+        if a.ndim < 4 or a.ndim != len(shape) or a.flags.c_contiguous or 0 in a.strides:
+            return self.empty(shape, dtype)
         order = sorted(range(a.ndim), key=lambda axis: -abs(a.strides[axis]))
-        return self.empty(tuple(a.shape[i] for i in order), dtype).transpose(inverse(order))
+        return self.empty(tuple([shape[i] for i in order]), dtype).transpose(inverse(order))
 
     def apply(self, op: str, *operands: Array | float) -> Array:
         """Return op(*operands), elementwise and broadcast, in the dtype that they call for."""
@@ -103,8 +104,9 @@ class Device:
 
     def apply_as(self, dtype: DType, op: str, *operands: Array | float) -> Array:
         arrays = [x for x in operands if not isinstance(x, (int, float))]
-        first, shape = arrays[0], broadcast_shapes(op, *[x.shape for x in arrays])
-        out = self.empty_like(first, dtype) if first.shape == shape else self.empty(shape, dtype)
+        shape = broadcast_shapes(op, *[x.shape for x in arrays])
+        model = next((x for x in arrays if x.shape == shape), None)
+        out = self.empty(shape, dtype) if model is None else self.empty_like(model, dtype)
         self.map(op, out, *operands)
         return out
 

@@ -19,7 +19,8 @@ _CPU = Device("cpu", native, host, native.plan) if native else _NUMPY
 DEVICES = {"cpu": _CPU, "cpu_numpy": _NUMPY}  # and each GPU that has passed its self-check
 _CHOICES = "cpu, cpu_numpy, cuda, cuda:N"
 if native:
-    _CPU.apply = native.with_fast_path(_CPU.apply)  # type: ignore[method-assign]
+    _CPU.apply = native.with_fast_path(_CPU.apply, False)  # type: ignore[method-assign]
+    _CPU.apply_as = native.with_fast_path(_CPU.apply_as, True)  # type: ignore[method-assign]
     _CPU.layouts = native.layouts  # type: ignore[method-assign]
 
 

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from needle.backend.protocol import Array, DType, HostArray
 
 float32, float64 = np.dtype(np.float32), np.dtype(np.float64)
-int64, bool_ = np.dtype(np.int64), np.dtype(np.bool_)
+int64, uint64, bool_ = np.dtype(np.int64), np.dtype(np.uint64), np.dtype(np.bool_)
 
 SCALARS = (int, float, np.number, np.bool_)
 # For hot paths: a failing isinstance costs as much as a small kernel.

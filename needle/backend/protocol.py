@@ -40,6 +40,9 @@ class Kernels(Protocol):
         Integers and bools are reduced as int64, and raise ValueError if they do not fit. argmax
         counts in row-major order over those axes. norm is the Euclidean norm of floats, and
         overflows or underflows only if its result does.
+
+        cumsum and cumprod keep every partial result, along the last axis of floats, and compute in
+        float64. Their `out` has the shape and the dtype of `a`.
         """
 
     def matmul(self, out: Array, a: Array, b: Array, /) -> None:
@@ -52,11 +55,12 @@ class Kernels(Protocol):
     def gather(self, out: Array, a: Array, /, *indices: Array) -> None:
         """out = a[indices], for vectors of one length. Raise IndexError if out of range.
 
-        Indices are int64, and may count from the end, or else uint64.
+        Indices are int64, and may count from the end, or else uint64. Indices in the shape of `out`
+        choose single values: out[i, j] = a[indices[0][i, j], j].
         """
 
     def scatter(self, op: str, out: Array, values: Array, /, *indices: Array) -> None:
-        """out[indices] = values if op is "copy", or += if it is "add".
+        """The reverse of gather: out[indices] = values if op is "copy", or += if it is "add".
 
         Where an index repeats, the last copy wins, and a sum is taken in the same order every time.
         """

@@ -114,6 +114,8 @@ def reduce(op: str, out: Array, a: Array) -> None:
         largest = abs(a).max(axes, keepdims=True)
         scale = np.ldexp(a.dtype.type(0.5), np.frexp(largest)[1])  # a power of two is exact
         out[...] = np.sqrt(((a / scale) ** 2).sum(axes, np.float64, keepdims=True)) * scale
+    elif op in ("cumsum", "cumprod"):
+        out[...] = getattr(a, op)(-1, np.float64)
     elif op == "argmax":
         rows = np.moveaxis(a, axes, range(-len(axes), 0))
         count = math.prod(a.shape[i] for i in axes)
@@ -131,25 +133,27 @@ def matmul(out: Array, a: Array, b: Array) -> None:
         np.matmul(a[..., i : i + rows, :], b, out=out[..., i : i + rows, :])
 
 
-def check_indices(a: Array, indices: tuple[Array, ...]) -> None:
+def as_key(a: Array, indices: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Check the indices. If they choose single values, add each value's own other coordinates."""
     for index, n in zip(indices, a.shape, strict=False):
         if np.count_nonzero(outside := (index < -n) | (index >= n)):
             first = index[outside].astype(np.int64)[0]
             raise IndexError(f"index {first} is out of range for an axis of size {n}")
+    _, *others = indices[0].shape
+    axes = enumerate(others, 1)
+    return *indices, *(np.arange(n, like=a).reshape(n, *[1] * (len(others) - i)) for i, n in axes)
 
 
 def gather(out: Array, a: Array, *indices: Array) -> None:
-    check_indices(a, indices)
-    out[...] = a[indices]
+    out[...] = a[as_key(a, indices)]
 
 
 @_without_warnings
 def scatter(op: str, out: Array, values: Array, *indices: Array) -> None:
-    check_indices(out, indices)
     if op == "add":
-        np.add.at(out, indices, values)
+        np.add.at(out, as_key(out, indices), values)
     else:
-        out[indices] = values
+        out[as_key(out, indices)] = values
 
 
 @_without_warnings

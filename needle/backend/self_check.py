@@ -93,6 +93,9 @@ def _reductions(device: Device, dtype: DType) -> Results:
         out = device.empty(shape, int64 if op == "argmax" else dtype)
         device.reduce(op, out, a)
         yield op, out
+    for op in () if dtype == int64 else ("cumsum", "cumprod"):
+        device.reduce(op, out := device.empty((5, 8), dtype), a[:, :8])
+        yield op, out
 
 
 def _products(device: Device, dtype: DType) -> Results:
@@ -107,7 +110,8 @@ def _products(device: Device, dtype: DType) -> Results:
 def _indexing(device: Device, dtype: DType) -> Results:
     a = device.upload(_numbers(4, 3), dtype)
     rows, columns = (device.upload(np.arange(20) % n - 1, int64) for n in (5, 3))
-    for indices in (rows,), (rows, columns):
+    for_each_value = device.upload(np.arange(60).reshape(20, 3) % 4, int64)
+    for indices in (rows,), (rows, columns), (for_each_value,):
         shape = 20, *a.shape[len(indices) :]
         device.gather(out := device.empty(shape, dtype), a, *indices)
         yield "gather", out

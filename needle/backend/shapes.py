@@ -24,16 +24,18 @@ _LISTS = (tuple, list, np.ndarray, Sequence)  # the abstract class is slow to te
 
 
 def as_axis(op: str, axis: int, ndim: int) -> int:
-    if not -ndim <= operator.index(axis) < ndim:
+    if not -ndim <= (number := operator.index(axis)) < ndim:
         raise ValueError(f"{op}: axis {axis} is out of range for a tensor with {ndim} axes")
-    return operator.index(axis) % ndim
+    return number % ndim
 
 
 def as_axes(op: str, axes: Axes, ndim: int) -> Shape:
     """Axes counted from 0. None stands for all of them."""
     if axes is None:
         return tuple(range(ndim))
-    return _counted_from_zero(op, (axes,) if type(axes) is int else as_shape(axes), ndim)
+    if type(axes) is int and -ndim <= axes < ndim:
+        return (axes % ndim,)
+    return _counted_from_zero(op, as_shape(axes), ndim)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,10 +48,13 @@ def _counted_from_zero(op: str, axes: Shape, ndim: int) -> Shape:
 
 def one_axis(op: str, default: Any, **aliases: Any) -> Any:
     """The value given under one of several names, such as numpy's axis and PyTorch's dim."""
-    given = [name for name, value in aliases.items() if value is not None]
-    if len(given) > 1:
-        raise TypeError(f"{op}: {' and '.join(given)} mean the same; give one")
-    return aliases[given[0]] if given else default
+    result = None
+    for value in aliases.values():
+        if value is not None and result is not None:
+            given = (name for name, x in aliases.items() if x is not None)
+            raise TypeError(f"{op}: {' and '.join(given)} mean the same; give one")
+        result = result if value is None else value
+    return default if result is None else result
 
 
 def inverse(order: Sequence[int]) -> Shape:

@@ -1,4 +1,7 @@
-// Gather and scatter: rows chosen by one list of indices for each leading axis.
+// Gather and scatter. Indices choose along the leading axes of one array, `indexed`, and pair what
+// they choose with the same position in another, `listed`. Vectors of indices choose whole rows.
+// Indices in the shape of `listed` choose single values.
+#include <cstdlib>
 #include <cstring>
 
 #include "kernels.h"
@@ -7,86 +10,210 @@
 namespace needle {
 namespace {
 
-constexpr double kGrain = 32768;
+constexpr double kGrain = 16384;
+constexpr Index kChunk = 512;  // indices that are turned into offsets at a time
 
-// Pairs row i of `listed` with the row of `indexed` that the i-th indices choose.
-struct Pairing {
-  View indexed, listed;
-  std::vector<View> indices;
-  View indexed_row, listed_row;  // in slots 0 and 1
+enum Direction { gather, put, add };
 
-  Pairing(const View& indexed, const View& listed, std::vector<View> lists)
-      : indexed(indexed), listed(listed), indices(std::move(lists)) {
-    const int axes = indices.size();
-    require(axes >= 1 && axes <= indexed.ndim && listed.ndim == indexed.ndim - axes + 1 &&
-                std::equal(listed.shape + 1, listed.shape + listed.ndim, indexed.shape + axes),
+using ValueLoop = void (*)(Index count, char* indexed, const Index* offsets, char* listed,
+                           Index stride);
+
+template <class T, Direction D>
+void move_values(Index count, char* indexed, const Index* offsets, char* listed, Index stride) {
+  for (Index i = 0; i < count; ++i, listed += stride) {
+    T &chosen = *reinterpret_cast<T*>(indexed + offsets[i]), &own = *reinterpret_cast<T*>(listed);
+    if constexpr (D == gather) own = chosen;
+    if constexpr (D == put) chosen = own;
+    if constexpr (D == add) chosen += own;
+  }
+}
+
+template <Direction D>
+ValueLoop value_loop(Dtype dtype) {
+  if (dtype == f32) return move_values<float, D>;
+  if (dtype == f64) return move_values<double, D>;
+  if (size_of(dtype) == 8) return move_values<std::uint64_t, D>;
+  if (size_of(dtype) == 4) return move_values<std::uint32_t, D>;
+  if (size_of(dtype) == 2) return move_values<std::uint16_t, D>;
+  return dtype == boolean && D == add ? nullptr : move_values<std::uint8_t, D>;
+}
+
+// What is left of `view` without its leading axes, at the start of buffer `slot`.
+View row_of(View view, int leading, int slot) {
+  view.ndim -= leading, view.slot = slot, view.offset = 0;
+  std::memmove(view.shape, view.shape + leading, view.ndim * sizeof(Index));
+  std::memmove(view.strides, view.strides + leading, view.ndim * sizeof(Index));
+  return view;
+}
+
+void swap_axes(View& view, int i, int j) {
+  std::swap(view.shape[i], view.shape[j]);
+  std::swap(view.strides[i], view.strides[j]);
+}
+
+// Whether an indexed axis is innermost in memory. It is then quicker to move single values.
+bool rows_are_strided(const View& whole, int indexed_axes) {
+  for (int i = 0; i < indexed_axes; ++i)
+    if (whole.shape[i] > 1 && whole.strides[i] == size_of(whole.dtype)) return true;
+  return false;
+}
+
+[[noreturn]] void out_of_range(Index i, Index n) {
+  throw std::out_of_range("index " + std::to_string(i) + " is out of range for an axis of size " +
+                          std::to_string(n));
+}
+
+class Pairing {
+ public:
+  Pairing(Direction direction, const View& whole, const View& list, std::vector<View> given)
+      : direction(direction), limits(whole), indexed(whole), listed(list), indices(given) {
+    const int count = indices.size();
+    require(count >= 1 && count <= whole.ndim && list.ndim == whole.ndim - count + 1 &&
+                std::equal(list.shape + 1, list.shape + list.ndim, whole.shape + count),
             "index: the shapes do not fit");
+    listed.ndim = indices[0].ndim == 1 ? 1 : list.ndim;
     for (const View& index : indices)
-      require((index.dtype == i64 || index.dtype == u64) && index.ndim == 1 &&
-                  index.shape[0] == listed.shape[0],
-              "index: indices must be 64-bit vectors, with one entry for each row");
-    indexed_row = row_of(indexed, axes, 0), listed_row = row_of(listed, 1, 1);
-  }
-
-  static View row_of(View view, int leading, int slot) {
-    view.ndim -= leading, view.slot = slot, view.offset = 0;
-    std::memmove(view.shape, view.shape + leading, view.ndim * sizeof(Index));
-    std::memmove(view.strides, view.strides + leading, view.ndim * sizeof(Index));
-    return view;
-  }
-
-  // Every index is checked before anything is written.
-  std::vector<Index> offsets(Bases bases) const {
-    std::vector<Index> result(listed.shape[0]);
-    for (std::size_t axis = 0; axis < indices.size(); ++axis) {
-      const Index n = indexed.shape[axis], least = indices[axis].dtype == u64 ? 0 : -n;
-      const char* at = indices[axis].data(bases);
-      for (Index& offset : result) {
-        const Index i = *reinterpret_cast<const Index*>(at);
-        if (i < least || i >= n)
-          throw std::out_of_range("index " + std::to_string(i) +
-                                  " is out of range for an axis of size " + std::to_string(n));
-        offset += (i < 0 ? i + n : i) * indexed.strides[axis];
-        at += indices[axis].strides[0];
-      }
+      require((index.dtype == i64 || index.dtype == u64) && index.same_shape(listed),
+              "index: indices must be 64-bit, with one for each row or for each value");
+    if (listed.ndim < list.ndim && rows_are_strided(whole, count)) {
+      listed.ndim = list.ndim;
+      for (View& index : indices)
+        for (; index.ndim < list.ndim; ++index.ndim)
+          index.shape[index.ndim] = list.shape[index.ndim], index.strides[index.ndim] = 0;
     }
-    return result;
+    plan_row(row_of(whole, count - 1 + listed.ndim, 0), row_of(list, listed.ndim, 1));
+    indexed.ndim = listed.ndim;
+    for (int i = 0; i < listed.ndim; ++i)
+      indexed.shape[i] = list.shape[i], indexed.strides[i] = i ? whole.strides[count - 1 + i] : 0;
+    arrange_axes();
   }
 
-  Step plan(std::string_view op, std::initializer_list<View> operands, bool threaded) const {
-    Map row;
-    for (const View& operand : operands) row.views[row.count++] = operand;
-    row.plan(op);
-    const Tiling tiling = plan_tiles({&row, 1});
-    const double work = listed.size();
-    auto run = [*this, row, tiling, work, threaded](Bases bases) {
-      const std::vector<Index> chosen = offsets(bases);
-      const Index threads = threaded ? threads_for(work, kGrain) : 1;
-      parallel_range(chosen.size(), threads, [&](Index first, Index last) {
-        for (Index i = first; i < last; ++i) {
-          const std::intptr_t rows[] = {bases[indexed.slot] + indexed.offset + chosen[i],
-                                        bases[listed.slot] + listed.offset + i * listed.strides[0]};
-          run_elementwise({&row, 1}, tiling, rows);
-        }
-      });
-    };
-    return {run, work};
+  double work() const { return double(listed.size()) * std::max<Index>(row.out().size(), 1); }
+
+  void operator()(Bases bases) const {
+    // A scatter that fails must have written nothing.
+    if (direction != gather && listed.size() > std::min(kChunk, listed.shape[listed.ndim - 1]))
+      each_chunk(bases, [](Index, char*, const Index*, char*) {});
+    each_chunk(bases, [&](Index count, char* chosen, const Index* offsets, char* own) {
+      const Index stride = listed.strides[listed.ndim - 1];
+      if (values) return values(count, chosen, offsets, own, stride);
+      for (Index i = 0; i < count; ++i) move_row(chosen + offsets[i], own + i * stride);
+    });
   }
+
+ private:
+  void plan_row(const View& chosen, const View& own) {
+    row.views[row.count++] = direction == gather ? own : chosen;
+    if (direction == add) row.views[row.count++] = chosen;
+    row.views[row.count++] = direction == gather ? chosen : own;
+    row.plan(direction == add ? "add" : "copy");
+    tiling = plan_tiles({&row, 1});
+    if (chosen.dtype != own.dtype) return;
+    constexpr ValueLoop (*loops[])(Dtype) = {value_loop<gather>, value_loop<put>, value_loop<add>};
+    if (own.size() == 1) values = loops[direction](own.dtype);
+    is_plain =
+        own.dtype == row.lane && std::ranges::all_of(row.operands(), [&](const View& x) {
+          return x.size() == x.shape[x.ndim - 1] && x.strides[x.ndim - 1] == size_of(x.dtype);
+        });
+  }
+
+  // The axis that is innermost in memory goes last. The list's own axis goes before it, unless it
+  // is that one: a scatter must follow it in order, on one thread, since an index may repeat.
+  void arrange_axes() {
+    const int last = listed.ndim - 1;
+    auto rank = [&](int i) {
+      const Index stride = std::abs(listed.strides[i] ? listed.strides[i] : indices[0].strides[i]);
+      return listed.shape[i] > 1 && stride ? stride : INT64_MAX;
+    };
+    int inner = 0;
+    for (int i = 1; i <= last; ++i) inner = rank(i) < rank(inner) ? i : inner;
+    auto swap = [&](int i, int j) {
+      swap_axes(indexed, i, j), swap_axes(listed, i, j);
+      for (View& index : indices) swap_axes(index, i, j);
+    };
+    swap(inner, last);
+    if (inner != 0) swap(0, last - 1);
+    ordered_rows = direction != gather && inner != 0 ? listed.shape[last - 1] : 1;
+    is_one_task = direction != gather && inner == 0;
+  }
+
+  // Calls f on each chunk of the last axis, with the offsets that its indices stand for.
+  template <class F>
+  void each_chunk(Bases bases, F f) const {
+    if (listed.size() == 0) return;
+    const int last = listed.ndim - 1;
+    const Index length = listed.shape[last], groups = listed.size() / length / ordered_rows;
+    const Index width =
+        is_one_task ? length : ceil_div(kChunk, std::max<Index>(row.out().size(), 1));
+    const Index across = ceil_div(length, width);
+    parallel_range(groups * across, threads_for(work(), kGrain), [&](Index first, Index end) {
+      Index offsets[kChunk];
+      for (Index task = first; task < end; ++task) {
+        const Index left = task % across * width, right = std::min(length, left + width);
+        for (Index i = 0; i < ordered_rows; ++i)
+          for (Index column = left; column < right; column += kChunk) {
+            auto at = [&](const View& view) {
+              const Index outer = view.offset_of(task / across * ordered_rows + i, last);
+              return view.data(bases) + outer + column * view.strides[last];
+            };
+            const Index count = std::min(kChunk, right - column);
+            for (Index j = 0; j < count; ++j) offsets[j] = j * indexed.strides[last];
+            for (std::size_t axis = 0; axis < indices.size(); ++axis)
+              add_offsets(count, offsets, axis, at(indices[axis]));
+            f(count, at(indexed), offsets, at(listed));
+          }
+      }
+    });
+  }
+
+  void add_offsets(Index count, Index* offsets, int axis, const char* from) const {
+    const View& index = indices[axis];
+    const Index n = limits.shape[axis], stride = limits.strides[axis];
+    const Index step = index.strides[index.ndim - 1], wrap = index.dtype == u64 ? 0 : n;
+    for (Index j = 0; j < count; ++j, from += step) {
+      const Index given = *reinterpret_cast<const Index*>(from), i = given + (given < 0) * wrap;
+      if (std::uint64_t(i) >= std::uint64_t(n)) out_of_range(given, n);
+      offsets[j] += i * stride;
+    }
+  }
+
+  void move_row(char* chosen, char* own) const {
+    if (!is_plain) {
+      const std::intptr_t rows[] = {std::intptr_t(chosen), std::intptr_t(own)};
+      return run_elementwise({&row, 1}, tiling, rows);
+    }
+    const Index size = size_of(row.lane);
+    const Block to{direction == gather ? own : chosen, 0, size};
+    const Block from{direction == gather ? chosen : own, 0, size};
+    const Block operands[] = {to, direction == add ? to : from, from};
+    row.loop(1, row.out().size(), operands);
+  }
+
+  Direction direction;
+  Axes limits;           // the indexed array's
+  View indexed, listed;  // over the indices' axes
+  std::vector<View> indices;
+  Index ordered_rows;  // of the second last axis, that one task takes in order
+  bool is_one_task;    // whether one task takes all of the last axis
+
+  Map row;  // moves what one index chooses
+  Tiling tiling;
+  ValueLoop values = nullptr;  // quicker, if that is a single value
+  bool is_plain = false;       // whether the map's loop can take a row as it lies
 };
+
+Step plan(const Pairing& pairs) { return {pairs, pairs.work()}; }
 
 }  // namespace
 
 Step plan_gather(const View& out, const View& a, std::vector<View> indices) {
-  const Pairing pairs(a, out, std::move(indices));
-  return pairs.plan("copy", {pairs.listed_row, pairs.indexed_row}, true);
+  return plan({gather, a, out, std::move(indices)});
 }
 
-// Rows go in order, on one thread, since an index may repeat.
 Step plan_scatter(std::string_view op, const View& out, const View& values,
                   std::vector<View> indices) {
-  const Pairing pairs(out, values, std::move(indices));
-  if (op == "copy") return pairs.plan(op, {pairs.indexed_row, pairs.listed_row}, false);
-  return pairs.plan(op, {pairs.indexed_row, pairs.indexed_row, pairs.listed_row}, false);
+  require(op == "copy" || op == "add", "scatter: no such op");
+  return plan({op == "add" ? add : put, out, values, std::move(indices)});
 }
 
 }  // namespace needle

@@ -49,6 +49,8 @@ struct PanelProduct {
 struct MatmulLoops {
   Index lanes, panel_vectors;
   void (*multiply)(const PanelProduct&);
+  // The same for `cols` separate products of one column each, whose A, B and C interleave.
+  void (*multiply_interleaved)(const PanelProduct&);
   // Copies a block into rows `to.row` apart, padded with zeros to whole vectors if they fit.
   void (*pack)(Index rows, Index cols, Block to, Block from);
   // to[i][j] = the dot product of row i of a with row j of b. Their rows are contiguous.
@@ -57,9 +59,8 @@ struct MatmulLoops {
   void (*plain_dots)(Index rows, Index cols, Index depth, Block to, Block a, Block b);
 };
 
-// `scratch` has a vector for each class.
 using SoftmaxLossLoop = void (*)(Index rows, Index classes, Block losses, Block grads, Block logits,
-                                 const Index* labels, char* scratch);
+                                 const Index* labels);
 using RandomLoop = void (*)(char* to, Index first, Index last, std::uint64_t key);
 
 struct Loops {

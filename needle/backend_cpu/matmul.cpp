@@ -23,6 +23,7 @@ constexpr Index kMaxPanels = 64;          // in a block, which lists them on the
 constexpr Index kMaxPanelBytes = 4 * kLine;  // across: four vectors, of the widest kind
 constexpr Index kDotColumns = 60;  // whole tiles of 5, and a strip of them fits a scratch tile
 constexpr Index kSliceUnit = 16;   // terms: a whole number of vectors, of any kind
+constexpr Index kInterleavedDepth = 64;   // terms, whose lines stay in L1 from tile to tile
 constexpr Index kCachedBytes = 16 << 10;  // a C this small can stay in L1, and is not prefetched
 
 // Packing B is repaid by the strips that read it. Loads that straddle cache lines cost less than
@@ -103,7 +104,9 @@ void Matmul::operator()(Bases bases) const {
                     b.data(bases) + b.offset_of(i, batch_axes),
                     {0, k}};
   };
-  if (slices > 1) {
+  if (method == by_products) {
+    run_by_products(bases, threads);
+  } else if (slices > 1) {
     run_in_slices(operands(0), threads);
   } else if (batch >= threads) {
     parallel_range(batch, threads, [&](Index first, Index last) {
@@ -159,6 +162,35 @@ void Matmul::run_in_rectangles(const Operands& at, Index threads) const {
     for (Index row; owned < n && (row = next_row.fetch_add(chunk, std::memory_order_relaxed)) < m;)
       run({row, std::min(m, row + chunk)}, {owned, n});
     return done;
+  });
+}
+
+// The last axis of the batch lies across the lanes. Threads share out strips of the rest.
+void Matmul::run_by_products(Bases bases, Index threads) const {
+  const int outer = batch_axes - 1;
+  const Index width = out.shape[outer], strips = ceil_div(m, kTallestStrip);
+  parallel_range(batch / width * strips, threads, [&](Index first, Index last) {
+    Strip strip;
+    for (Index task = first; task < last; ++task) {
+      stop_if_canceled();
+      auto start = [&](const View& x) { return x.data(bases) + x.offset_of(task / strips, outer); };
+      const Range rows = share({0, m}, task % strips, strips, 1);
+      tabulate(strip.row_offsets, a_rows, rows);
+      const Block to{start(out) + rows.first * c_row, c_row, size};
+      for (Index term = 0; term < k; term += kInterleavedDepth) {
+        const Range terms{term, std::min(k, term + kInterleavedDepth)};
+        tabulate(strip.term_offsets, a_cols, terms);
+        loop->multiply_interleaved({rows.size(),
+                                    width,
+                                    terms.size(),
+                                    start(a),
+                                    strip.row_offsets,
+                                    strip.term_offsets,
+                                    {start(b) + term * b_row, b_row, size},
+                                    term ? to : Block{},
+                                    to});
+      }
+    }
   });
 }
 

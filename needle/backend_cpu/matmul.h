@@ -51,10 +51,11 @@ class Matmul {
  private:
   // What the lanes of a vector hold.
   enum Method {
-    by_columns,  // neighboring columns of C: the general method
-    by_rows,     // neighboring rows of C, where it has too few columns to fill a vector
-    by_terms,    // neighboring terms of one sum, as in a dot product
-    by_scalars,  // nothing: for integers, and for empty sums
+    by_columns,   // neighboring columns of C: the general method
+    by_rows,      // neighboring rows of C, where it has too few columns to fill a vector
+    by_terms,     // neighboring terms of one sum, as in a dot product
+    by_products,  // neighboring products of a batch, as in a depthwise convolution
+    by_scalars,   // nothing: for integers, and for empty sums
   };
 
   static constexpr Index kNarrow = 12;     // columns: the most that by_rows has room for
@@ -67,6 +68,7 @@ class Matmul {
   bool is_narrow() const;
   bool suits_terms() const;
   bool suits_rows() const;
+  bool suits_products() const;
   Method choose_method() const;
   Index choose_slices() const;
   Index threads_worth() const;
@@ -86,6 +88,7 @@ class Matmul {
   struct Strip;
   void run_in_slices(const Operands& at, Index threads) const;
   void run_in_rectangles(const Operands& at, Index threads) const;
+  void run_by_products(Bases bases, Index threads) const;
   void run_rectangle(const Operands& at, Range rows, Range cols) const;
   void run_dots(const Operands& at, Range rows, Range cols) const;
   void run_by_rows(const Operands& at, Range rows) const;

@@ -154,9 +154,15 @@ bool Matmul::suits_rows() const {
          all_rows >= std::min(kMinRowsInLanes, n * loop->lanes) && k >= kMinTermsToTransposeC;
 }
 
+bool Matmul::suits_products() const {
+  auto interleaves = [&](const View& x) { return x.strides[batch_axes - 1] == size; };
+  return batch_axes > 0 && n == 1 && interleaves(out) && interleaves(a) && interleaves(b);
+}
+
 Matmul::Method Matmul::choose_method() const {
   if (!loop->multiply || k == 0) return by_scalars;
-  if (a.ndim > out.ndim) return by_columns;  // the only one that reads A through tables
+  if (suits_products()) return by_products;
+  if (a.ndim > out.ndim) return by_columns;  // the only other that reads A through tables
   if (suits_terms()) return by_terms;
   return suits_rows() ? by_rows : by_columns;
 }
@@ -171,7 +177,8 @@ Index Matmul::choose_slices() const {
 }
 
 const char* Matmul::method_name() const {
-  constexpr const char* names[] = {"by_columns", "by_rows", "by_terms", "by_scalars"};
+  constexpr const char* names[] = {"by_columns", "by_rows", "by_terms", "by_products",
+                                   "by_scalars"};
   return names[method];
 }
 

@@ -42,7 +42,7 @@ Step plan_softmax_loss(const View& losses, const View& grads, const View& logits
           last - first, classes, {losses.data(bases) + first * size, size, 0},
           {grads.data(bases) + first * classes * size, classes * size, size},
           {logits.data(bases) + first * logits.strides[0], logits.strides[0], logits.strides[1]},
-          label + first, scratch(Scratch::packed_b, classes * 64));
+          label + first);
     });
   };
   return {run, work};

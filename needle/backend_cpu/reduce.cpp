@@ -119,9 +119,48 @@ struct Reduce {
   }
 };
 
+// Several rows advance together, which hides the latency of each one's running result.
+template <class T, bool kMultiplies>
+void scan(const View& out, const View& a, Bases bases) {
+  constexpr Index kRows = 8;
+  const int last = a.ndim - 1;
+  const Index length = a.shape[last], rows = a.size() / length;
+  parallel_range(ceil_div(rows, kRows), threads_for(a.size(), kGrain), [&](Index first, Index end) {
+    for (Index row = first * kRows; row < std::min(rows, end * kRows); row += kRows) {
+      const Index count = std::min(kRows, rows - row);
+      const Index from_step = a.strides[last], to_step = out.strides[last];
+      char *from[kRows], *to[kRows];
+      double running[kRows];
+      for (Index r = 0; r < count; ++r) {
+        from[r] = a.data(bases) + a.offset_of(row + r, last);
+        to[r] = out.data(bases) + out.offset_of(row + r, last);
+        running[r] = kMultiplies ? 1 : -0.0;
+      }
+      auto run = [&](auto rows) {
+        for (Index i = 0; i < length; ++i)
+          for (Index r = 0; r < rows; ++r) {
+            const T x = *reinterpret_cast<const T*>(from[r] + i * from_step);
+            running[r] = kMultiplies ? running[r] * x : running[r] + x;
+            *reinterpret_cast<T*>(to[r] + i * to_step) = running[r];
+          }
+      };
+      count == kRows ? run(std::integral_constant<Index, kRows>{}) : run(count);
+    }
+  });
+}
+
+Step plan_scan(bool multiplies, const View& out, const View& a) {
+  require(a.ndim > 0 && out.same_shape(a) && is_float(a.dtype) && out.dtype == a.dtype,
+          "reduce: a scan needs floats of one shape and dtype");
+  const auto loop = a.dtype == f32 ? (multiplies ? scan<float, true> : scan<float, false>)
+                                   : (multiplies ? scan<double, true> : scan<double, false>);
+  return {[=](Bases bases) { a.size() ? loop(out, a, bases) : void(); }, double(a.size())};
+}
+
 }  // namespace
 
 Step plan_reduce(std::string_view op, const View& out, const View& a, bool in_loop) {
+  if (op == "cumsum" || op == "cumprod") return plan_scan(op == "cumprod", out, a);
   require(out.ndim == a.ndim, "reduce: the output must keep every axis");
   Reduce plan;
   plan.out = out, plan.a = a, plan.kind = find_reduction(op), plan.in_loop = in_loop;

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from operator import itemgetter
+from typing import Any
 
 from needle.backend import Array
 from needle.backend.dtypes import float64
@@ -97,19 +97,14 @@ class Compiled:
         assert device.plan is not None
         self.program = device.plan(buffers, steps)
 
-    def getter(self, ref: Ref | None) -> Callable[[Sequence[Array]], Array | None]:
-        """`view` for one `ref`, with as much as possible worked out ahead."""
+    def getter(self, ref: Ref | None) -> Callable[[Sequence[Array]], Any]:
+        """A function from the arrays of one run to what `ref` stands for in them."""
         if ref is None:
             return lambda arrays: None
-        if ref == self.layouts[ref.buffer]:
-            return itemgetter(self.slots[ref.buffer])
-        return partial(self.view, ref)
-
-    def view(self, ref: Ref, arrays: Sequence[Array]) -> Array:
-        """What `ref` stands for, in the arrays of one run."""
-        root, layout = arrays[self.slots[ref.buffer]], self.layouts[ref.buffer]
+        slot, layout = self.slots[ref.buffer], self.layouts[ref.buffer]
         if ref == layout:
-            return root
+            return itemgetter(slot)
         if way := reshape_and_transpose(layout, ref):
-            return root.reshape(way[0]).transpose(way[1])
-        return self.device.storage.view(root, ref.shape, ref.strides, ref.offset)
+            return lambda arrays: arrays[slot].reshape(way[0]).transpose(way[1])
+        view = self.device.storage.view
+        return lambda arrays: view(arrays[slot], ref.shape, ref.strides, ref.offset)

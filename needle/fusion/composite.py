@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from itertools import compress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +21,8 @@ from needle.fusion import plans
 from needle.utils import trees
 
 Op = TypeVar("Op", bound=KernelOp)
+
+_array_of = attrgetter("_array")
 
 
 class _Redirect(Listener):
@@ -54,20 +57,26 @@ def planned_gradient(rule: Callable[[Op, Any, Any], Any]) -> Callable[[Op, Any, 
     def gradient(op: Op, grad: Any, node: Tensor) -> Any:
         if mode.grad or mode.listeners:
             return rule(op, grad, node)
-        grads, outputs, needs = as_tuple(with_zeros(grad, node)), node.outputs, tuple(needed(node))
+        outputs, needs = node.outputs, tuple(needed(node))
+        grads = (grad,) if outputs[0] is node else with_zeros(grad, node)
         tensors = *grads, *outputs, *node.inputs
         if inplace.stale_views and any(map(inplace.is_stale, tensors)):
             return rule(op, grad, node)
 
-        routine = functools.partial(on_arrays, functools.partial(_run_rule, rule, op, needs))
-        arrays = [x._array for x in tensors]
-        partials = plans.run(routine, node.device, arrays, needs, type(op), *vars(op).values())
-        # A rule may pass a gradient on, and the backward pass must see that it did.
-        given, kind = {id(x._array): x for x in grads}, outputs[0].result_class or Tensor
-        return [
-            None if a is None else given[id(a)] if id(a) in given else wrap(a, node.device, kind)
-            for a in partials
-        ]
+        def routine(device: Device, arrays: Arrays) -> Any:
+            return on_arrays(functools.partial(_run_rule, rule, op, needs), device, arrays)
+
+        arrays, device = list(map(_array_of, tensors)), node.device
+        partials = plans.run(routine, device, arrays, needs, type(op), *vars(op).values())
+        kind, results = outputs[0].result_class or Tensor, []
+        for a in partials:
+            for x in grads:  # A rule may pass one on, and the backward pass must see that it did.
+                if a is x._array:
+                    break
+            else:
+                x = None if a is None else wrap(a, device, kind)
+            results.append(x)
+        return results
 
     return gradient
 
@@ -120,7 +129,8 @@ class Composite(KernelOp):
 
     @plans.planned
     def compute_on(self, device: Device, arrays: Arrays) -> Any:
-        return on_arrays(self.formula, device, arrays)
+        results = on_arrays(self.formula, device, arrays)
+        return results[0] if type(results) is tuple and len(results) == 1 else results
 
     @planned_gradient
     def gradient(self, grad: Any, node: Tensor) -> Tensor | Gradients:
@@ -132,3 +142,7 @@ class Composite(KernelOp):
             outputs = as_tuple(self.formula(*variables))
         grads = vjp(outputs, as_tuple(grad), chosen)
         return [grads.get(x) for x in variables]
+
+
+class ElementwiseComposite(Composite):
+    """A formula whose result, unless it is one number, has an element for each of its inputs'."""

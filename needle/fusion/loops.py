@@ -47,6 +47,8 @@ def _parallel_axes(head: Call) -> int:
     out, a = head.outputs[0], head.refs[-1]
     if head.kernel == "map":
         return len(out.shape)
+    if head.kernel == "reduce" and out.shape == a.shape:  # a scan
+        return 0
     if head.kernel == "reduce":  # it adds in the same order, if the axes are outermost in memory
         for axis, n in enumerate(a.shape):
             inner = max([a.dtype.itemsize, *map(abs, a.strides[axis + 1 :])])

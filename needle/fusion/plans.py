@@ -1,8 +1,9 @@
 """Runs a fixed sequence of kernels as one planned program, once it is hot."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import starmap
+from types import MethodType
 from typing import Any, TypeVar
 
 from needle.autograd import KernelOp
@@ -13,7 +14,8 @@ from needle.fusion.compiler import Compiled
 from needle.fusion.ir import Trace
 
 # It calls kernels, and which ones depends on nothing but its arrays' layouts.
-Routine = Callable[[Device, Arrays], Sequence[Array | None]]
+# It returns an array, or a tuple of arrays and Nones.
+Routine = Callable[[Device, Arrays], Any]
 Op = TypeVar("Op", bound=KernelOp)
 
 MAX_PLANS = 1024
@@ -22,14 +24,23 @@ CALLS_BEFORE_PLANNING, ELEMENTS_PER_CALL = 32, 16384
 
 
 class _DryRun(Trace):
-    """Records the kernel calls, and runs none but `empty`."""
+    """Records the kernel calls, and only allocates their arrays and uploads their constants."""
 
     def wrap_kernel(self, device: Device, name: str, kernel: Kernel) -> Kernel:
         def allocate(*args: Any) -> Array:
             self.add_buffer(array := kernel(*args))
             return array
 
-        return allocate if name == "empty" else lambda *args: self.add_call(name, args)
+        def upload_constant(function: Kernel, values: Array) -> Array:
+            assert self.find(values, device.storage_of(values))[1] is None, "a plan runs no Python"
+            return kernel(function, values)
+
+        run_now: dict[str, Kernel] = {"empty": allocate, "call": upload_constant}
+        return run_now.get(name, lambda *args: self.add_call(name, args))
+
+
+def _all_of(getters: list[Callable[[Arrays], Any]]) -> Callable[[Arrays], Any]:
+    return lambda buffers: tuple([get(buffers) for get in getters])
 
 
 class Plan:
@@ -43,12 +54,14 @@ class Plan:
         aliases = [device.storage.view(a, a.shape, a.strides) for a in arrays]  # two may be one
         inputs = [trace.add_buffer(alias) for alias in aliases]
         results = routine(device.tapped(functools.partial(trace.wrap_kernel, device)), aliases)
-        refs = [None if a is None else trace.ref(a) for a in results]
+        refs = [None if a is None else trace.ref(a) for a in as_tuple(results)]
         compiled = Compiled(trace, inputs, filter(None, refs))
-        self.results, self.compiled = list(map(compiled.getter, refs)), compiled
+        getters = list(map(compiled.getter, refs))
+        self.result = _all_of(getters) if isinstance(results, tuple | list) else getters[0]
+        self.compiled = compiled
         return compiled
 
-    def run(self, routine: Routine, device: Device, arrays: Arrays) -> Sequence[Array | None]:
+    def run(self, routine: Routine, device: Device, arrays: Arrays) -> Any:
         if (compiled := self.compiled) is None:
             self.calls += 1 + sum(a.size for a in arrays) // (len(arrays) * ELEMENTS_PER_CALL)
             if self.calls <= CALLS_BEFORE_PLANNING:
@@ -57,15 +70,15 @@ class Plan:
         buffers = (*compiled.fixed, *arrays, *starmap(device.empty, compiled.allocations))
         if not compiled.program(buffers, None):  # an array that it writes overlaps another
             return routine(device, arrays)
-        return [get(buffers) for get in self.results]
+        return self.result(buffers)
 
 
-@functools.lru_cache(maxsize=MAX_PLANS)
+@functools.lru_cache(maxsize=MAX_PLANS, typed=True)  # a setting of 1 is not one of 1.0
 def _plan(*key: Any) -> Plan:
     return Plan()
 
 
-def run(routine: Routine, device: Device, arrays: Arrays, *settings: Any) -> Sequence[Array | None]:
+def run(routine: Routine, device: Device, arrays: Arrays, *settings: Any) -> Any:
     """routine(device, arrays), where the settings tell this routine from all others.
 
     A device that a listener has tapped makes no plans, so the listener sees each kernel.
@@ -79,10 +92,10 @@ def planned(compute_on: Callable[[Op, Device, Arrays], Any]) -> Callable[..., An
     """For an op of several kernels, whose settings can be hashed."""
 
     def by_plan(op: Op, device: Device, arrays: Arrays) -> Any:
-        def routine(device: Device, arrays: Arrays) -> Arrays:
-            return as_tuple(compute_on(op, device, arrays))
-
-        results = run(routine, device, arrays, type(op), *vars(op).values())
-        return results[0] if len(results) == 1 else tuple(results)
+        if device.plan is None:
+            return compute_on(op, device, arrays)
+        kind: type = type(op)
+        plan = _plan(device, kind, *vars(op).values(), device.layouts(*arrays))
+        return plan.run(MethodType(compute_on, op), device, arrays)
 
     return by_plan

@@ -1,17 +1,18 @@
 """Activations."""
 
 import math
-from collections.abc import Callable
 
 from needle import ops
 from needle.autograd import Operand, Tensor, as_tensor
+from needle.backend import Shape
 from needle.backend.shapes import Axes
-from needle.fusion import Composite, planned_gradient
+from needle.fusion import Composite, ElementwiseComposite, planned_gradient
 from needle.nn.module import Layer
-from needle.ops.inplace import relu_
+from needle.ops.inplace import overwrite, relu_
+from needle.ops.reductions import with_axes
 
 
-class Gelu(Composite):
+class Gelu(ElementwiseComposite):
     def formula(self, x: Tensor) -> Tensor:
         return x * ((ops.erf(x * math.sqrt(0.5)) + 1) * 0.5)
 
@@ -19,13 +20,11 @@ class Gelu(Composite):
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (x,) = node.inputs
         scaled = x * math.sqrt(0.5)
-        gaussian = ops.exp(
-            math.log(2 / math.sqrt(math.pi)) - scaled * scaled
-        )  # the derivative of erf
+        gaussian = ops.exp(math.log(2 / math.sqrt(math.pi)) - scaled * scaled)  # erf's derivative
         return (scaled * gaussian + ops.erf(scaled) + 1) * 0.5 * grad
 
 
-class TanhGelu(Composite):
+class TanhGelu(ElementwiseComposite):
     def formula(self, x: Tensor) -> Tensor:
         return x * ops.sigmoid((x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi))
 
@@ -37,43 +36,64 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
     return Gelu()(x) if approximate == "none" else TanhGelu()(x)
 
 
-def _activate(function: Callable[[Tensor], Tensor], x: Operand, inplace: bool) -> Tensor:
-    if inplace and isinstance(x, Tensor):
-        return x.copy_(function(x.clone()))
-    return function(as_tensor(x))
+def _activate(op: Composite, x: Operand, inplace: bool, *numbers: float) -> Tensor:
+    return overwrite(op, x, *numbers) if inplace and isinstance(x, Tensor) else op(x, *numbers)
+
+
+class LeakyRelu(ElementwiseComposite):
+    def formula(self, x: Tensor, negative_slope: Tensor) -> Tensor:
+        return ops.where(x > 0, x, x * negative_slope)
 
 
 def leaky_relu(input: Operand, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x above 0, and else x * negative_slope."""
-    return _activate(lambda x: ops.where(x > 0, x, x * negative_slope), input, inplace)
+    return _activate(LeakyRelu(), input, inplace, negative_slope)
+
+
+class Elu(ElementwiseComposite):
+    def formula(self, x: Tensor, alpha: Tensor) -> Tensor:
+        # Unclipped, exp could overflow where it is not chosen, and send NaN to the gradient.
+        return ops.where(x > 0, x, ops.expm1(ops.where(x > 0, 0, x)) * alpha)
 
 
 def elu(input: Operand, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above 0, and else alpha * (exp(x) - 1)."""
+    return _activate(Elu(), input, inplace, alpha)
 
-    def function(x: Tensor) -> Tensor:
-        # Unclipped, exp could overflow where it is not chosen, and send NaN to the gradient.
-        return ops.where(x > 0, x, ops.expm1(ops.clip(x, max=0)) * alpha)
 
-    return _activate(function, input, inplace)
+class Silu(ElementwiseComposite):
+    def formula(self, x: Tensor) -> Tensor:
+        return x * ops.sigmoid(x)
 
 
 def silu(input: Operand, inplace: bool = False) -> Tensor:
     """x * sigmoid(x)"""
-    return _activate(lambda x: x * ops.sigmoid(x), input, inplace)
+    return _activate(Silu(), input, inplace)
+
+
+class ScaledSoftplus(ElementwiseComposite):
+    def formula(self, x: Tensor, beta: Tensor, threshold: Tensor) -> Tensor:
+        scaled = x * beta
+        return ops.where(scaled > threshold, x, ops.softplus(scaled) / beta)
 
 
 def softplus(input: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta, or x itself where beta * x is above `threshold`."""
-    x = as_tensor(input)
-    scaled = x * beta
-    return ops.where(scaled > threshold, x, ops.softplus(scaled) / beta)
+    return ScaledSoftplus()(input, beta, threshold)
+
+
+class UnitLength(ElementwiseComposite):
+    def __init__(self, p: float, axes: Shape) -> None:
+        self.p, self.axes = p, axes
+
+    def formula(self, x: Tensor, eps: Tensor) -> Tensor:
+        return x / ops.clip(ops.norm(x, self.p, self.axes, keepdim=True), min=eps)
 
 
 def normalize(input: Operand, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Tensor:
     """x / max(norm(x), eps), which gives the vectors along `dim` a length of 1."""
-    x = as_tensor(input)
-    return x / ops.clip(ops.norm(x, p, dim, keepdim=True), min=eps)
+    x, axes = with_axes("normalize", input, None, None, dim)
+    return UnitLength(p, axes)(x, eps)
 
 
 class ReLU(Layer):

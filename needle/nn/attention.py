@@ -19,21 +19,24 @@ from needle.nn.module import Layer, Parameter
 from needle.ops.factories import AboveDiagonal, zeros
 from needle.ops.random import dropout_mask, randn
 
-QUERY_BLOCK, MAX_BLOCKS = 64, 8
+QUERY_BLOCK = 64
+# Longer sequences take a node for each few blocks, so that memory is linear in their length.
+MAX_QUERIES_IN_ONE_NODE, QUERIES_IN_A_PART = 512, 128
 
 
 class AttentionWeights(Composite):
     """softmax(q @ k.T * scale + bias) * keep. Its inputs are q, k, and perhaps keep and bias."""
 
-    def __init__(self, scale: float, is_causal: bool) -> None:
+    def __init__(self, scale: float, is_causal: bool, first: int = 0) -> None:
         self.scale, self.is_causal = scale, is_causal
+        self.first = first  # the position of the first query
 
     def formula(
         self, q: Tensor, k: Tensor, keep: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
         scores = q * self.scale @ k.transpose()
         if self.is_causal:
-            bias = _causal_bias(q, k)
+            bias = _causal_bias(q, k, self.first)
         weights = ops.softmax(scores if bias is None else scores + bias)
         return weights if keep is None else weights * keep
 
@@ -47,22 +50,20 @@ class Attention(AttentionWeights):
 
     def formula(self, v: Tensor, *others: Any) -> Tensor:
         q, k, *masks = others
-        length = q.shape[-2]
-        height = max(QUERY_BLOCK, math.ceil(length / MAX_BLOCKS))
-        if length <= height:
+        if q.shape[-2] <= QUERY_BLOCK:
             return super().formula(q, k, *masks) @ v
-        given = dict(zip(("keep", "bias"), masks, strict=False))
-        if self.is_causal:
-            given["bias"] = _causal_bias(q, k)
-        blocks, weigh = [], AttentionWeights(self.scale, is_causal=False).formula
-        for first in range(0, length, height):
-            rows = slice(first, first + height)
+        return self.in_blocks(QUERY_BLOCK, v, *others)
+
+    def in_blocks(self, height: int, v: Tensor, q: Tensor, k: Tensor, *masks: Tensor) -> Tensor:
+        length, blocks = q.shape[-2], []
+        for start in range(0, length, height):
+            rows, first = slice(start, start + height), self.first + start
             seen = slice(first + height if self.is_causal else None)
-            parts = {
-                name: x.broadcast_to(*x.shape[:-2], length, k.shape[-2])[..., rows, seen]
-                for name, x in given.items()
-            }
-            blocks.append(weigh(q[..., rows, :], k[..., seen, :], **parts) @ v[..., seen, :])
+            parts = (x.broadcast_to(*x.shape[:-2], length, k.shape[-2]) for x in masks)
+            inputs = v[..., seen, :], q[..., rows, :], k[..., seen, :]
+            block = Attention(self.scale, self.is_causal, first * self.is_causal)
+            run = block.formula if height == QUERY_BLOCK else block
+            blocks.append(run(*inputs, *(x[..., rows, seen] for x in parts)))
         return ops.cat(blocks, -2)
 
 
@@ -76,8 +77,9 @@ def _as_bias(name: str, mask: Operand, q: Tensor, hides: bool) -> Tensor:
     return ops.where(mask == hides, -math.inf, zeros((), dtype=dtype, device=q.device))
 
 
-def _causal_bias(q: Tensor, k: Tensor) -> Tensor:
-    return AboveDiagonal((q.shape[-2], k.shape[-2]), -math.inf, floating(q.dtype), q.device)()
+def _causal_bias(q: Tensor, k: Tensor, first: int = 0) -> Tensor:
+    shape = q.shape[-2], k.shape[-2]
+    return AboveDiagonal(shape, -math.inf, floating(q.dtype), q.device, first)()
 
 
 def _scores_shape(q: Tensor, k: Tensor, v: Tensor) -> Shape:
@@ -116,7 +118,10 @@ def _masked_attention(
     settings = max(q.shape[-1], 1) ** -0.5 if scale is None else float(scale), bool(is_causal)
     masks = [x for x in (keep, bias) if x is not None]
     if not with_weights:
-        return Attention(*settings)(v, q, k, *masks), None
+        attention, inputs = Attention(*settings), (v, q, k, *masks)
+        if shape[-2] > MAX_QUERIES_IN_ONE_NODE:
+            return attention.in_blocks(QUERIES_IN_A_PART, *inputs), None
+        return attention(*inputs), None
     weights = AttentionWeights(*settings)(q, k, *masks)
     return weights @ v, weights
 

@@ -11,7 +11,7 @@ from needle.backend.devices import DeviceLike
 from needle.backend.shapes import as_shape
 from needle.nn.linear import uniform
 from needle.nn.module import Layer, Parameter
-from needle.ops.convolution import Axis, Convolution, Pair, as_pair, channels_first, channels_last
+from needle.ops.convolution import Axis, Convolution, Pair, as_pair
 from needle.ops.factories import zeros
 from needle.utils.arguments import Fixed
 
@@ -86,8 +86,8 @@ def conv_transpose2d(
     bias = None if bias is None else as_tensor(bias, beside=w)
     if bias is not None and bias.shape != (channels,):
         raise ValueError(f"{op}: the bias must be {(channels,)}, not {bias.shape}")
-    y = Convolution("x", axes, groups).with_bias(w, channels_last(x), bias)
-    return channels_first(y, x.ndim)
+    y = Convolution("x", axes, groups).with_bias(w, x if x.ndim == 4 else x[None], bias)
+    return y if x.ndim == 4 else y[0]
 
 
 def _transposed_axis(

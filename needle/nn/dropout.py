@@ -1,8 +1,9 @@
 """Dropout."""
 
 from needle.autograd import Operand, Tensor, as_tensor
+from needle.fusion import ElementwiseComposite
 from needle.nn.module import Layer
-from needle.ops.random import dropout_mask
+from needle.ops.random import DropoutMask, dropout_key
 from needle.utils.arguments import Fixed
 
 
@@ -12,10 +13,25 @@ def check_probability(p: float) -> float:
     return float(p)
 
 
+class DropValues(ElementwiseComposite):
+    """It keeps no mask: the gradient draws the same one again, from the key."""
+
+    def __init__(self, p: float) -> None:
+        self.p = p
+
+    def formula(self, x: Tensor, key: Tensor) -> Tensor:
+        return x * DropoutMask(self.p)(x, key)
+
+
+class DropChannels(DropValues):
+    def formula(self, x: Tensor, key: Tensor) -> Tensor:
+        return x * DropoutMask(self.p)(x[:, :, :1, :1], key)
+
+
 def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each value with probability p, and scale the rest by 1 / (1 - p)."""
     a, p = as_tensor(x), check_probability(p)
-    return a * dropout_mask(a, p) if training and p > 0 else a
+    return DropValues(p)(a, dropout_key(a.device)) if training and p > 0 else a
 
 
 def dropout2d(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:
@@ -23,7 +39,7 @@ def dropout2d(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:
     x, p = as_tensor(input), check_probability(p)
     if x.ndim != 4:
         raise ValueError(f"dropout2d: expected (n, channels, height, width), not {x.shape}")
-    return x * dropout_mask(x[:, :, :1, :1], p) if training and p > 0 else x
+    return DropChannels(p)(x, dropout_key(x.device)) if training and p > 0 else x
 
 
 class Dropout(Layer):

@@ -8,19 +8,24 @@ do not count. A term whose weight or probability is 0 adds 0 to the loss and the
 it is infinite.
 """
 
+import operator
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from needle import ops
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
+from needle.autograd.primitives import OnHost
 from needle.backend import Array, Arrays, Device, HostArray, Shape
 from needle.backend.dtypes import floating
 from needle.backend.shapes import broadcast_shapes
+from needle.fusion import Composite, ElementwiseComposite
 from needle.nn.module import Layer
 from needle.ops.binary import clip, multiply_no_nan
-from needle.ops.factories import ClassIndices
 from needle.ops.reductions import Mean
-from needle.ops.softmax import SoftmaxCrossEntropy
+from needle.ops.softmax import SoftmaxCrossEntropy, without_ignored
 from needle.ops.unary import log, log1p, sigmoid
 
 
@@ -46,21 +51,43 @@ def _same_shape(loss: str, prediction: Operand, target: Operand) -> list[Tensor]
     return [a if a.dtype.kind == "f" else a.to(floating(b.dtype)), b]
 
 
+class PointwiseLoss(ElementwiseComposite):
+    """A loss for each pair of values, and the reduction of them all."""
+
+    def __init__(self, reduction: str) -> None:
+        self.reduction = reduction
+
+    def losses(self, *inputs: Any, **unused: Any) -> Tensor:
+        raise NotImplementedError
+
+    def formula(self, *inputs: Tensor) -> Tensor:
+        return reduced(self.losses(*inputs), self.reduction)
+
+
+class SquaredError(PointwiseLoss):
+    def losses(self, a: Tensor, b: Tensor) -> Tensor:
+        return (a - b) ** 2
+
+
 def mse_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
     """(prediction - target)^2, for equal shapes."""
-    a, b = _same_shape("mse_loss", prediction, target)
-    return reduced((a - b) ** 2, reduction)
+    return SquaredError(reduction)(*_same_shape("mse_loss", prediction, target))
+
+
+class AbsoluteError(PointwiseLoss):
+    def losses(self, a: Tensor, b: Tensor) -> Tensor:
+        return ops.abs(a - b)
 
 
 def l1_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
     """|prediction - target|, for equal shapes."""
-    a, b = _same_shape("l1_loss", prediction, target)
-    return reduced(ops.abs(a - b), reduction)
+    return AbsoluteError(reduction)(*_same_shape("l1_loss", prediction, target))
 
 
-def _huber(error: Tensor, delta: float) -> Tensor:
-    limited = ops.clip(error, -delta, delta)
-    return limited * (error - limited / 2)
+class Huber(PointwiseLoss):
+    def losses(self, a: Tensor, b: Tensor, delta: Tensor) -> Tensor:
+        limited = ops.clip(error := a - b, -delta, delta)
+        return limited * (error - limited * 0.5)
 
 
 def huber_loss(
@@ -69,8 +96,12 @@ def huber_loss(
     """Half the squared error up to an error of `delta`, and a straight line from there on."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be above 0, not {delta}")
-    a, b = _same_shape("huber_loss", prediction, target)
-    return reduced(_huber(a - b, delta), reduction)
+    return Huber(reduction)(*_same_shape("huber_loss", prediction, target), delta)
+
+
+class SmoothL1(Huber):
+    def losses(self, a: Tensor, b: Tensor, beta: Tensor) -> Tensor:
+        return super().losses(a, b, beta) / beta
 
 
 def smooth_l1_loss(
@@ -80,7 +111,17 @@ def smooth_l1_loss(
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta must be at least 0, not {beta}")
     a, b = _same_shape("smooth_l1_loss", prediction, target)
-    return reduced(_huber(a - b, beta) / beta if beta else ops.abs(a - b), reduction)
+    return SmoothL1(reduction)(a, b, beta) if beta else AbsoluteError(reduction)(a, b)
+
+
+class KLDivergence(PointwiseLoss):
+    def __init__(self, reduction: str, log_target: bool) -> None:
+        self.reduction, self.log_target = reduction, log_target
+
+    def losses(self, log_q: Tensor, p: Tensor) -> Tensor:
+        if self.log_target:
+            return multiply_no_nan(p - log_q, ops.exp(p))
+        return multiply_no_nan(ops.log(ops.where(p == 0, 1, p)) - log_q, p)
 
 
 def kl_div(
@@ -92,13 +133,9 @@ def kl_div(
     The mean divergence of a batch's rows is `reduction="batchmean"`: the sum, divided by n.
     """
     log_q, p = _same_shape("kl_div", input, target)
-    if log_target:
-        losses = multiply_no_nan(p - log_q, ops.exp(p))
-    else:
-        losses = multiply_no_nan(ops.log(ops.where(p == 0, 1, p)) - log_q, p)
     if check_reduction(reduction, "batchmean") == "batchmean":
-        return losses.sum() / (len(losses) if losses.ndim else 1)
-    return reduced(losses, reduction)
+        return KLDivergence("sum", log_target)(log_q, p) / (len(p) if p.ndim else 1)
+    return KLDivergence(reduction, log_target)(log_q, p)
 
 
 def _factor(name: str, weight: Operand, like: Tensor) -> Tensor:
@@ -108,8 +145,26 @@ def _factor(name: str, weight: Operand, like: Tensor) -> Tensor:
     return weight.to(like.dtype)
 
 
-def _weighted(losses: Tensor, weight: Operand | None) -> Tensor:
-    return losses if weight is None else multiply_no_nan(losses, _factor("weight", weight, losses))
+def _weighted(
+    loss: type[PointwiseLoss], inputs: Sequence[Tensor], weight: Operand | None, reduction: str
+) -> Tensor:
+    if weight is None:
+        return loss(reduction)(*inputs)
+    losses = loss("none")(*inputs)
+    return reduced(multiply_no_nan(losses, _factor("weight", weight, losses)), reduction)
+
+
+class BinaryLoss(PointwiseLoss):
+    def losses(self, p: Tensor, y: Tensor) -> Tensor:
+        return BinaryCrossEntropy()(p, y if y.dtype.kind == "f" else y.to(p.dtype))
+
+
+class LogisticLoss(PointwiseLoss):
+    def losses(self, z: Tensor, y: Tensor, pos_weight: Tensor | None = None) -> Tensor:
+        if pos_weight is None:
+            return SigmoidCrossEntropy()(z, y)
+        yes, no = pos_weight * y, 1.0 - y
+        return multiply_no_nan(ops.softplus(-z), yes) + multiply_no_nan(ops.softplus(z), no)
 
 
 def binary_cross_entropy(
@@ -117,8 +172,8 @@ def binary_cross_entropy(
 ) -> Tensor:
     """-y log(p) - (1 - y) log(1 - p), from probabilities p. No log goes below -100."""
     p, y = _same_shape("binary_cross_entropy", input, target)
-    losses = BinaryCrossEntropy()(p, y if y.dtype.kind == "f" else y.to(p.dtype))
-    return reduced(_weighted(losses, weight), reduction)
+    OnHost(_check_probabilities)(p, y)
+    return _weighted(BinaryLoss, (p, y), weight, reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -131,12 +186,8 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """-pos_weight y log(sigmoid(z)) - (1 - y) log(1 - sigmoid(z)), without overflow."""
     z, y = _same_shape("binary_cross_entropy_with_logits", logits, target)
-    if pos_weight is None:
-        losses = SigmoidCrossEntropy()(z, y)
-    else:
-        yes, no = _factor("pos_weight", pos_weight, z) * y, 1.0 - y
-        losses = multiply_no_nan(ops.softplus(-z), yes) + multiply_no_nan(ops.softplus(z), no)
-    return reduced(_weighted(losses, weight), reduction)
+    factors = [] if pos_weight is None else [_factor("pos_weight", pos_weight, z)]
+    return _weighted(LogisticLoss, (z, y, *factors), weight, reduction)
 
 
 class Loss(Layer):
@@ -247,21 +298,22 @@ MIN_LOG = -100
 MIN_VARIANCE = 1e-12
 
 
-def _probabilities(values: HostArray) -> HostArray:
-    if (bad := values[~((values >= 0) & (values <= 1))]).size:
-        raise ValueError(
-            f"binary_cross_entropy: inputs and targets must be from 0 to 1, not {bad[0]}; "
-            "for logits, use BCEWithLogitsLoss"
-        )
-    return values
+def _check_probabilities(*arrays: HostArray) -> HostArray:
+    for values in arrays:
+        if values.size and not (values.min() >= 0 and values.max() <= 1):
+            bad = values[~((values >= 0) & (values <= 1))]
+            raise ValueError(
+                f"binary_cross_entropy: inputs and targets must be from 0 to 1, not {bad[0]}; "
+                "for logits, use BCEWithLogitsLoss"
+            )
+    return np.empty(0)
 
 
 class BinaryCrossEntropy(KernelOp):
     """-y log(p) - (1 - y) log(1 - p), for float probabilities p and targets y of one shape."""
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        p, y = (device.call(_probabilities, values) for values in arrays)
-        apply = device.apply
+        (p, y), apply = arrays, device.apply
         log_p = apply("maximum", apply("log", p), MIN_LOG)
         log_not_p = apply("maximum", apply("log1p", apply("negate", p)), MIN_LOG)
         negative_term = apply("multiply", apply("subtract", y, 1.0), log_not_p)
@@ -321,15 +373,6 @@ def _class_weights(op: str, weight: Operand | None, rows: Tensor) -> Tensor | No
     return weight.to(floating(rows.dtype))
 
 
-def _without_ignored(y: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor | None]:
-    """The labels as a vector, with class 0 standing in for those ignored; and which ones count."""
-    labels = y if y.ndim == 1 else y.flatten()
-    if ignore_index is None:
-        return labels, None
-    is_counted = labels.long() != ignore_index
-    return ops.where(is_counted, labels, 0), is_counted
-
-
 def _total(
     losses: Tensor,
     sample_weights: Tensor | None,
@@ -380,12 +423,13 @@ def cross_entropy(
         return reduced(_soft_cross_entropy(z, y, weight, label_smoothing), reduction)
 
     _check_labels("cross_entropy", z, y)
-    rows, (indices, is_counted) = _as_rows(z), _without_ignored(y, ignore_index)
+    rows, y_rows = _as_rows(z), y if y.ndim == 1 else y.flatten()
+    ignored = None if ignore_index is None else operator.index(ignore_index)
+    if reduction == "mean" and weight is None and not label_smoothing:
+        return SoftmaxCrossEntropy(True, ignored)(rows, y_rows)[0]
+    indices, is_counted = without_ignored(y_rows, ignored)
     weights = _class_weights("cross_entropy", weight, rows)
-    is_plain_mean = reduction == "mean" and is_counted is weights is None and not label_smoothing
-    losses, sample_weights = SoftmaxCrossEntropy(is_plain_mean)(rows, indices)[0], None
-    if is_plain_mean:
-        return losses
+    losses, sample_weights = SoftmaxCrossEntropy(False)(rows, indices)[0], None
     if weights is not None:
         sample_weights = weights[indices]
         losses = multiply_no_nan(losses, sample_weights)
@@ -403,6 +447,19 @@ def _soft_cross_entropy(z: Tensor, y: Tensor, weight: Operand | None, smoothing:
     return multiply_no_nan(costs, probabilities).sum(1).reshape(z.shape[:1] + z.shape[2:])
 
 
+class NegativeLogLikelihood(Composite):
+    def __init__(self, reduction: str, ignore_index: int | None) -> None:
+        self.reduction, self.ignore_index = reduction, ignore_index
+
+    def formula(self, rows: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        indices, is_counted = without_ignored(labels.flatten(), self.ignore_index)
+        losses, sample_weights = -ops.gather(rows, 1, indices[:, None])[:, 0], None
+        if weights is not None:
+            sample_weights = weights[indices]
+            losses = multiply_no_nan(losses, sample_weights)
+        return _total(losses, sample_weights, is_counted, labels.shape, self.reduction)
+
+
 def nll_loss(
     input: Operand,
     target: Operand,
@@ -414,14 +471,14 @@ def nll_loss(
     """-input[label], from log-probabilities, such as `log_softmax` gives, and class indices."""
     z, y = as_tensors(input, target)
     _check_labels("nll_loss", z, y)
-    rows, (indices, is_counted) = _as_rows(z), _without_ignored(y, ignore_index)
+    rows, ignored = _as_rows(z), None if ignore_index is None else operator.index(ignore_index)
     weights = _class_weights("nll_loss", weight, rows)
-    indices = ClassIndices("nll_loss", rows.shape[1])(indices)
-    losses, sample_weights = -rows[np.arange(len(rows)), indices], None
-    if weights is not None:
-        sample_weights = weights[indices]
-        losses = multiply_no_nan(losses, sample_weights)
-    return _total(losses, sample_weights, is_counted, y.shape, reduction)
+    op = NegativeLogLikelihood(reduction, ignored)
+    try:
+        return op(rows, y) if weights is None else op(rows, y, weights)
+    except IndexError as error:
+        problem = str(error).removeprefix("gather: ").partition(" for an axis")[0]
+        raise IndexError(f"nll_loss: {problem} for {rows.shape[1]} classes") from None
 
 
 class SoftmaxLoss(Loss):

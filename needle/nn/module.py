@@ -26,10 +26,11 @@ from needle.utils.arguments import explains_arguments
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 Named = Iterator[tuple[str, Any]]
+Members = list[tuple[str, Any]]  # the modules and tensors that a module holds, by name
 
-# The ancestors of the module that `train` or `apply` is visiting. They are not passed as an
-# argument, since a user's override of either method would drop it.
-_visiting: ContextVar[tuple[Module, ...]] = ContextVar("visiting", default=())
+# The ids of the ancestors of the module that `train` or `apply` is visiting. They are not passed
+# as an argument, since a user's override of either method would drop it.
+_visiting: ContextVar[tuple[int, ...]] = ContextVar("visiting", default=())
 
 _PLAIN = frozenset({bool, bytes, float, int, str, type(None)})
 
@@ -68,7 +69,7 @@ def _is_decorated(value: Any) -> bool:
 
 def _members(name: str, value: Any, ancestors: tuple[int, ...] = ()) -> Named:
     """The modules and tensors in `value`, however deep in lists, tuples and dicts."""
-    if isinstance(value, Module | Tensor):
+    if isinstance(value, (Module, Tensor)):
         yield name, value
     elif _is_decorated(value) and isinstance(layer := inspect.unwrap(value), Module):
         yield name, layer
@@ -84,25 +85,23 @@ def _members(name: str, value: Any, ancestors: tuple[int, ...] = ()) -> Named:
 
 def unique(named: Iterable[tuple[str, Any]]) -> Named:
     """Each object once, under its first name."""
-    seen: dict[int, Any] = {}
-    for name, value in named:
-        if id(value) not in seen:
-            seen[id(value)] = value
-            yield name, value
+    first: dict[int, tuple[str, Any]] = {}
+    for item in named:
+        first.setdefault(id(item[1]), item)
+    return iter(first.values())
 
 
-def own_parameters(module: Module) -> list[tuple[str, Any]]:
-    """The parameters of this module itself, without those of its children."""
-    return [(name, x) for name, x in module._own_members() if isinstance(x, Parameter)]
+def own_parameters(module: Module, members: Members) -> Members:
+    """The parameters among a module's own members."""
+    return [item for item in members if isinstance(item[1], Parameter)]
 
 
-def own_buffers(module: Module) -> list[tuple[str, Any]]:
+def own_buffers(module: Module, members: Members) -> Members:
     held = module._attributes()
     return [(name, x) for name in module._buffers if (x := held.get(name)) is not None]
 
 
-def _own_state(module: Module) -> list[tuple[str, Any]]:
-    members = module._own_members()
+def _own_state(module: Module, members: Members) -> Members:
     return [(name, x) for name, x in members if isinstance(x, Parameter) or name in module._buffers]
 
 
@@ -129,7 +128,7 @@ class Module:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A parameter stays a Parameter and a buffer a tensor, so that neither is lost."""
-        if not isinstance(value, Parameter | None) and self._is_parameter(name):
+        if self._is_parameter(name) and not isinstance(value, Parameter | None):
             raise TypeError(
                 f"{type(self).__name__}.{name} is a parameter, and a plain {type(value).__name__} "
                 "in its place would be neither trained nor saved; assign nn.Parameter(value), "
@@ -160,29 +159,39 @@ class Module:
     def _attributes(self) -> Mapping[str, Any]:
         return vars(self)
 
-    def _own_members(self) -> Named:
+    def _own_members(self) -> Members:
+        found: Members = []
         for name, value in self._attributes().items():
-            yield from _members(name, value)
+            if type(value) not in _PLAIN:
+                if isinstance(value, (Tensor, Module)):
+                    found.append((name, value))
+                else:
+                    found += _members(name, value)
+        return found
 
-    def _walk(
-        self, prefix: str = "", ancestors: tuple[Module, ...] = ()
-    ) -> Iterator[tuple[str, Module]]:
-        """Every module, depth first, under each of its paths. A cycle is not followed."""
-        yield prefix, self
-        for name, child in self._own_members():
-            if isinstance(child, Module) and all(child is not m for m in (*ancestors, self)):
-                yield from child._walk(f"{prefix}{name}.", (*ancestors, self))
+    def _search(self, path: str, ancestors: tuple[int, ...], found: list[Any]) -> list[Any]:
+        """Add each module's path, itself and its members, depth first. A cycle is not followed."""
+        members, ancestors = self._own_members(), (*ancestors, id(self))
+        found.append((path, self, members))
+        for name, child in members:
+            if isinstance(child, Module) and id(child) not in ancestors:
+                child._search(f"{path}{name}.", ancestors, found)
+        return found
+
+    def _walk(self) -> list[tuple[str, Module]]:
+        """Every module, under each of its paths."""
+        return [(path, module) for path, module, _ in self._search("", (), [])]
 
     def _collect(
-        self,
-        members: Callable[[Module], list[tuple[str, Any]]],
-        prefix: str = "",
-        recurse: bool = True,
-    ) -> Named:
-        """The `members` of this module and of its descendants, under their dotted names."""
-        for path, module in self._walk(prefix) if recurse else [(prefix, self)]:
-            for name, value in members(module):
-                yield path + name, value
+        self, choose: Callable[[Module, Members], Members], prefix: str = "", recurse: bool = True
+    ) -> Members:
+        """The chosen members of this module and of its descendants, under their dotted names."""
+        found = self._search(prefix, (), []) if recurse else [(prefix, self, self._own_members())]
+        return [
+            (path + name, x)
+            for path, module, members in found
+            for name, x in choose(module, members)
+        ]
 
     def _state(self) -> dict[str, Tensor]:
         return dict(self._collect(_own_state))
@@ -208,11 +217,12 @@ class Module:
 
     def _visit_children(self, visit: Callable[[Module], object]) -> None:
         """Skips a child that is also an ancestor, which would make a cycle."""
-        ancestors = (*_visiting.get(), self)
-        token = _visiting.set(ancestors)
+        if not (children := list(self.children())):
+            return
+        token = _visiting.set(ancestors := (*_visiting.get(), id(self)))
         try:
-            for child in self.children():
-                if all(child is not m for m in ancestors):
+            for child in children:
+                if id(child) not in ancestors:
                     visit(child)
         finally:
             _visiting.reset(token)
@@ -225,7 +235,7 @@ class Module:
 
     def train(self, mode: bool = True) -> Self:
         """Make dropout and batch normalization act as in training. Each child's `train` runs."""
-        if not isinstance(mode, int | np.bool_):
+        if not isinstance(mode, (int, np.bool_)):
             raise TypeError(f"train only sets the mode: pass True or False, not {mode!r:.60}")
         self.training = bool(mode)
         self._visit_children(lambda child: child.train(mode))

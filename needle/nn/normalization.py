@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd import Operand, Tensor, as_tensor
-from needle.autograd.modes import no_grad
 from needle.backend import Shape
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import floating
 from needle.backend.shapes import Sizes, as_shape
+from needle.fusion.updates import fused
 from needle.nn.module import Layer, Parameter
 from needle.ops import normalization as norms
 from needle.ops.factories import ones, ones_like, zeros
@@ -29,18 +29,16 @@ def _input(input: Operand, weight: Operand | None) -> Tensor:
     return as_tensor(input, beside=weight if isinstance(weight, Tensor) else None)
 
 
-def _fitted(op: str, x: Tensor, shape: Shape, view: Shape, **given: Operand | None) -> list[Any]:
-    """Check that each tensor given has this shape, and view it so as to broadcast against x."""
+def _fitted(op: str, x: Tensor, shape: Shape, **given: Operand | None) -> list[Any]:
+    """Check that each tensor given has this shape."""
     results = []
     for name, value in given.items():
-        if value is not None:
-            value = as_tensor(value, beside=x)
-            if value.shape != shape:
-                raise ValueError(
-                    f"{op}: for the input {x.shape}, {name} must be {shape}, not {value.shape}"
-                )
-            value = value if view == shape else value.reshape(view)
-        results.append(value)
+        tensor = None if value is None else as_tensor(value, beside=x)
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(
+                f"{op}: for the input {x.shape}, {name} must be {shape}, not {tensor.shape}"
+            )
+        results.append(tensor)
     return results
 
 
@@ -60,7 +58,7 @@ def layer_norm(
     """Normalize over the last axes, whose sizes are `normalized_shape`."""
     x, shape = _input(input, weight), as_shape(normalized_shape)
     axes = _last_axes("LayerNorm", x, shape)
-    scale, shift = _fitted("LayerNorm", x, shape, shape, weight=weight, bias=bias)
+    scale, shift = _fitted("LayerNorm", x, shape, weight=weight, bias=bias)
     return norms.LayerNorm(axes, float(eps))(x, *_affine(scale, shift))
 
 
@@ -73,7 +71,7 @@ def rms_norm(
     """x / sqrt(mean(x^2) + eps) * weight, over the last axes. `eps` defaults to the dtype's."""
     x, shape = _input(input, weight), as_shape(normalized_shape)
     axes = _last_axes("RMSNorm", x, shape)
-    (scale,) = _fitted("RMSNorm", x, shape, shape, weight=weight)
+    (scale,) = _fitted("RMSNorm", x, shape, weight=weight)
     x = x.to(floating(x.dtype))
     if eps is None:
         eps = float(np.finfo(x.dtype).eps)
@@ -91,11 +89,14 @@ def group_norm(
     x = _input(input, weight)
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"GroupNorm: the channels of {x.shape} do not form {num_groups} groups")
-    groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    view = groups.shape[1:3] + (1,) * (x.ndim - 2)
-    scale, shift = _fitted("GroupNorm", x, x.shape[1:2], view, weight=weight, bias=bias)
-    normalize = norms.LayerNorm(tuple(range(2, groups.ndim)), float(eps))
-    return normalize(groups, *_affine(scale, shift)).reshape(x.shape)
+    affine = _affine(*_fitted("GroupNorm", x, x.shape[1:2], weight=weight, bias=bias))
+    settings = num_groups, float(eps)
+    return norms.NormalizeGroups(*settings)(x, *norms.GroupMoments(*settings)(x), *affine)
+
+
+@fused
+def _track(running: Any, batch: Any, *, momentum: float) -> None:
+    running += (batch - running) * momentum
 
 
 def batch_norm(
@@ -120,29 +121,23 @@ def batch_norm(
         raise TypeError(
             "batch_norm: running_mean and running_var must be tensors, or in training both None"
         )
-    channels = x.shape[1:2]
-    # Outside training they stay vectors, which the op reshapes within its plan.
-    shapes = channels, channels + (1,) * (x.ndim - 2) if training else channels
-    scale, shift = _fitted("batch_norm", x, *shapes, weight=weight, bias=bias)
-    mean, var = _fitted(
-        "batch_norm", x, *shapes, running_mean=running_mean, running_var=running_var
-    )
+    scale, shift, mean, var = _fitted(
+        "batch_norm", x, x.shape[1:2],
+        weight=weight, bias=bias, running_mean=running_mean, running_var=running_var,
+    )  # fmt: skip
     if not training:
         mean, var = norms.snapshot(mean), norms.snapshot(var)
         return norms.NormalizeChannels(float(eps))(x, mean, var, *_affine(scale, shift))
 
-    if (count := len(x) * math.prod(x.shape[2:])) < 2:
+    if len(x) * math.prod(x.shape[2:]) < 2:
         raise ValueError(
             f"batch_norm: a batch size of {len(x)} has no variance to train on, in the shape "
             f"{x.shape}; use drop_last=True, or eval()"
         )
-    axes = (0, *range(2, x.ndim))
-    mean, var, divisor = norms.Moments(axes, float(eps))(x)
+    mean, var, divisor = norms.BatchMoments(float(eps))(x)
     if running_mean is not None and running_var is not None:
-        with no_grad():
-            running_mean.add_((mean.flatten() - running_mean) * momentum)
-            running_var.add_((var.flatten() * (count / (count - 1)) - running_var) * momentum)
-    return norms.Normalize(axes, float(eps))(x, mean, divisor, *_affine(scale, shift))
+        _track([], [running_mean, running_var], [mean, var], momentum=float(momentum))
+    return norms.NormalizeBatch(float(eps))(x, mean, divisor, *_affine(scale, shift))
 
 
 class Normalization(Layer):

@@ -10,10 +10,8 @@ from needle.autograd import Elementwise, Gradients, Operand, Tensor, as_tensor, 
 from needle.autograd.backward import needed
 from needle.autograd.primitives import OnHost, zero_gradient
 from needle.backend import Array, Arrays, Device, HostArray
-from needle.backend.dtypes import (
-    SCALAR_TYPES,
-    SCALARS,
-)
+from needle.backend.dtypes import SCALAR_TYPES
+from needle.fusion import ElementwiseComposite, planned_gradient
 from needle.ops.comparisons import isfinite, where
 from needle.ops.shapes import sum_to
 from needle.ops.unary import PiecewiseConstant, log
@@ -97,6 +95,7 @@ def multiply_no_nan(a: Operand, b: Operand) -> Tensor:
 class Divide(Elementwise):
     kernel = "divide"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         # Reuse node = a / b: the textbook -a / b**2 overflows for large b.
@@ -114,6 +113,7 @@ def divide(a: Operand, b: Operand) -> Tensor:
 class Power(Elementwise):
     kernel = "power"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         a, b = (x if x.dtype.kind == "f" else x.to(grad.dtype) for x in node.inputs)
         needs_a, needs_b = needed(node)
@@ -230,6 +230,7 @@ def _share_of_gradient(grad: Tensor, loses: Tensor, tied: Tensor) -> Tensor:
 class Maximum(Elementwise):
     kernel = "maximum"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (
@@ -246,6 +247,7 @@ def maximum(a: Operand, b: Operand) -> Tensor:
 class Minimum(Elementwise):
     kernel = "minimum"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (
@@ -259,23 +261,27 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return Minimum()(a, b)
 
 
-def _clip_one_side(a: Tensor, beyond: Callable[..., Tensor], limit: Operand) -> Tensor:
-    if issubclass(type(limit), SCALARS) and limit == limit:
-        return where(beyond(a, limit), limit, a)
-    limit = as_tensor(limit, beside=a)
-    return where(beyond(a, limit) | (limit != limit), limit, a)
+class Clip(ElementwiseComposite):
+    """Its inputs are the values, and a limit for each of `beyond`, which are < and >."""
+
+    def __init__(self, *beyond: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.beyond = beyond
+
+    def formula(self, a: Tensor, *limits: Tensor) -> Tensor:
+        for beyond, limit in zip(self.beyond, limits, strict=True):
+            a = where(beyond(a, limit) | (limit != limit), limit, a)
+        return a
 
 
 def clip(a: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Limit to [min, max]. The derivative is 1 on the limits too. A limit of NaN gives NaN."""
-    result = as_tensor(a)
-    if min is None and max is None:
-        raise ValueError("clip: give min, max or both")
+    if min is not None and max is not None:
+        return Clip(operator.lt, operator.gt)(a, min, max)
     if min is not None:
-        result = _clip_one_side(result, operator.lt, min)
+        return Clip(operator.lt)(a, min)
     if max is not None:
-        result = _clip_one_side(result, operator.gt, max)
-    return result
+        return Clip(operator.gt)(a, max)
+    raise ValueError("clip: give min, max or both")
 
 
 def _check_nonzero(divisor: HostArray) -> HostArray:
@@ -301,6 +307,7 @@ def floor_divide(a: Operand, b: Operand) -> Tensor:
 class Remainder(Elementwise):
     kernel = "remainder"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         return (

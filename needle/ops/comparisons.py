@@ -1,13 +1,12 @@
 """Comparisons and logic, whose results are bools outside the graph, and `where`."""
 
-import math
-
 import numpy as np
 
 from needle.autograd import Elementwise, Gradients, Operand, Tensor, as_tensors
 from needle.autograd.backward import needed
 from needle.backend import Array, Arrays, Device
 from needle.backend.dtypes import bool_
+from needle.fusion import Composite, ElementwiseComposite
 from needle.ops.shapes import sum_to
 
 
@@ -64,9 +63,16 @@ def isnan(a: Operand) -> Tensor:
     return not_equal(a, a)
 
 
+class IsFinite(ElementwiseComposite):
+    differentiable = False
+
+    def formula(self, a: Tensor) -> Tensor:
+        return a - a == 0 if a.dtype.kind == "f" else a == a
+
+
 def isfinite(a: Operand) -> Tensor:
     """Whether each value is neither infinite nor NaN."""
-    return less(-math.inf, a) & less(a, math.inf)
+    return IsFinite()(a)
 
 
 def equal(a: Operand, b: Operand) -> bool:
@@ -75,13 +81,23 @@ def equal(a: Operand, b: Operand) -> bool:
     return a.shape == b.shape and bool((a == b).all())
 
 
+class AllClose(Composite):
+    differentiable = False
+
+    def __init__(self, rtol: float, atol: float, equal_nan: bool) -> None:
+        self.rtol, self.atol, self.equal_nan = rtol, atol, equal_nan
+
+    def formula(self, a: Tensor, b: Tensor) -> Tensor:
+        a, b = a.double(), b.double()
+        close = (a == b) | (isfinite(a - b) & (abs(a - b) <= self.atol + self.rtol * abs(b)))
+        return (close | (isnan(a) & isnan(b)) if self.equal_nan else close).all()
+
+
 def allclose(
     a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> bool:
     """Whether |a - b| <= atol + rtol |b| everywhere. An infinity is close only to itself."""
-    a, b = (x.detach().double() for x in as_tensors(a, b))
-    close = (a == b) | (isfinite(a - b) & (abs(a - b) <= atol + rtol * abs(b)))
-    return bool((close | (isnan(a) & isnan(b)) if equal_nan else close).all())
+    return bool(AllClose(float(rtol), float(atol), bool(equal_nan))(a, b))
 
 
 class Where(Elementwise):

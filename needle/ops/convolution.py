@@ -18,13 +18,11 @@ from needle.autograd.backward import needed
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import floating, promote
 from needle.backend.shapes import as_shape
-from needle.fusion import planned
-from needle.ops.shapes import Permute
+from needle.fusion import planned, planned_gradient
 
 Pair = int | Sequence[int]
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
-_TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = Permute(CHANNELS_LAST), Permute(CHANNELS_FIRST)
 
 
 class Axis(NamedTuple):
@@ -50,7 +48,7 @@ class Axis(NamedTuple):
         return (self.padded - self.extent) // self.stride + 1
 
     def backward(self, first: int) -> "tuple[slice, Axis]":
-        """The taps that extent pixels first, first + stride and so on, last tap first, and how they
+        """The taps that reach pixels first, first + stride and so on, last tap first, and how they
         move over the results to gather those pixels' gradients.
         """
         gaps = {tap: first + self.before - tap * self.dilation for tap in range(self.kernel)}
@@ -127,13 +125,16 @@ def padded(device: Device, images: Array, axes: Sequence[Axis], fill: float = 0)
     return out
 
 
-def channels_last(x: Tensor) -> Tensor:
-    return _TO_CHANNELS_LAST(x if x.ndim == 4 else x[None])
+def _contiguous(device: Device, images: Array, axes: Sequence[Axis] = ()) -> Array:
+    """The images with their channels side by side, unless padding will copy them anyway."""
+    is_padded = any(axis.before or axis.after for axis in axes)
+    return images if is_padded or images.flags.c_contiguous else device.copy(images)
 
 
-def channels_first(y: Tensor, ndim: int) -> Tensor:
-    y = _TO_CHANNELS_FIRST(y)
-    return y if ndim == 4 else y[0]
+def _by_channel(device: Device, images: Array) -> Array:
+    """(n, h, w, c) as (n, c, pixel, 1)."""
+    n, height, width, channels = images.shape
+    return device.reshape(images, (n, height * width, 1, channels)).transpose(0, 3, 1, 2)
 
 
 # A convolution takes as many images at a time as have this many values in all their windows.
@@ -156,13 +157,19 @@ class Convolution(KernelOp):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         a, b, *bias = arrays
         dtype = floating(promote(a.dtype, b.dtype))
-        solve = {"y": self.results, "x": self.images, "w": self.weights}[self.wanted]
-        out = solve(device, device.cast(a, dtype), device.cast(b, dtype))
+        a, b = device.cast(a, dtype), device.cast(b, dtype)
+        if self.wanted == "w":
+            return self.weights(device, a.transpose(CHANNELS_LAST), b.transpose(CHANNELS_LAST))
+        if self.wanted == "y":
+            out = self.results(device, a.transpose(CHANNELS_LAST), b)
+        else:
+            out = self.images(device, a, b.transpose(CHANNELS_LAST))
         if bias:
             pixels = out.reshape(math.prod(out.shape[:3]), out.shape[3])
             device.map("add", pixels, pixels, bias[0])
-        return out
+        return out.transpose(CHANNELS_FIRST)
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         first, second = (name for name in "xwy" if name != self.wanted)
         known = {first: node.inputs[0], second: node.inputs[1], self.wanted: grad}
@@ -175,14 +182,14 @@ class Convolution(KernelOp):
         return (
             solve_for(first) if needs_first else None,
             solve_for(second) if needs_second else None,
-            *(grad.flatten(0, 2).sum(0) if wanted else None for wanted in for_bias),
+            *(grad.sum((0, 2, 3)) if wanted else None for wanted in for_bias),
         )
 
     def with_bias(self, a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         if bias is None:
             return self(a, b)
         fits = bias.dtype in (a.dtype, b.dtype) and bias.dtype.kind == "f"
-        return self(a, b, bias) if fits else self(a, b) + bias
+        return self(a, b, bias) if fits else self(a, b) + bias[:, None, None]
 
     def patches(
         self, device: Device, images: Array, axes: Sequence[Axis]
@@ -211,10 +218,39 @@ class Convolution(KernelOp):
     def correlate(self, device: Device, x: Array, taps: Array, axes: Sequence[Axis]) -> Array:
         """`taps` is (group, kh, kw, channel in, channel out)."""
         groups, *window, channels = taps.shape
+        if self.is_depthwise(x.shape[3], groups * channels):
+            return self.correlate_depthwise(device, x, taps, axes)
         matrix = device.reshape(taps, (groups, math.prod(window), channels))
         out = device.empty((len(x), axes[0].steps, axes[1].steps, groups * channels), x.dtype)
         for part, patches in self.patches(device, x, axes):
             self.multiply(device, self.pixels(device, out[part]), patches, matrix)
+        return out
+
+    def is_depthwise(self, inputs: int, outputs: int) -> bool:
+        """If so, each channel of each image is a product, and matmul takes neighbors together."""
+        return 1 < self.groups == inputs == outputs
+
+    def correlate_depthwise(
+        self, device: Device, x: Array, taps: Array, axes: Sequence[Axis]
+    ) -> Array:
+        (down, across), channels = axes, self.groups
+        columns = device.copy(taps.transpose(1, 2, 3, 4, 0)).reshape(-1, 1, channels)
+        out = device.empty((len(x), down.steps, across.steps, channels), x.dtype)
+        for part, patches in self.patches(device, _contiguous(device, x, axes), axes):
+            results = _by_channel(device, out[part])
+            factors = device.storage.broadcast(columns, (len(results), *columns.shape))
+            device.matmul(results, patches[..., 0].swapaxes(0, 1), factors.transpose(0, 3, 1, 2))
+        return out
+
+    def depthwise_weights(self, device: Device, x: Array, y: Array) -> Array:
+        (down, across), channels = self.axes, self.groups
+        each = device.empty((len(x), down.kernel, across.kernel, channels), x.dtype)
+        y = _contiguous(device, y)
+        for part, patches in self.patches(device, _contiguous(device, x, self.axes), self.axes):
+            by_tap = patches[..., 0].transpose(1, 0, 4, 5, 2, 3)
+            device.matmul(_by_channel(device, each[part]), by_tap, _by_channel(device, y[part]))
+        out = device.empty((channels, 1, down.kernel, across.kernel), x.dtype)
+        device.reduce("sum", out.transpose(1, 2, 3, 0), each)
         return out
 
     def by_group(self, w: Array) -> Array:
@@ -239,9 +275,14 @@ class Convolution(KernelOp):
         return out
 
     def weights(self, device: Device, x: Array, y: Array) -> Array:
+        if self.is_depthwise(x.shape[3], y.shape[3]):
+            return self.depthwise_weights(device, x, y)
         groups, kernel = self.groups, [axis.kernel for axis in self.axes]
         fan_in, fan_out = x.shape[3] // groups, y.shape[3] // groups
-        total = device.full((groups, fan_out, fan_in, *kernel), 0, x.dtype)
+        out = device.empty((y.shape[3], fan_in, *kernel), x.dtype)
+        total = self.by_group(out)
+        if not len(x):
+            device.map("copy", out, 0)
         terms, pixels = math.prod(kernel) * fan_in, math.prod(y.shape[1:3])
         for part, patches in self.patches(device, x, self.axes):
             partial = device.empty((groups, terms, fan_out), x.dtype)
@@ -254,8 +295,11 @@ class Convolution(KernelOp):
             else:
                 self.multiply(device, partial, patches.transpose(0, 4, 5, 6, 1, 2, 3), results)
             partial = partial.reshape(groups, *kernel, fan_in, fan_out).transpose(0, 4, 3, 1, 2)
-            device.map("add", total, total, partial)
-        return total.reshape(y.shape[3], fan_in, *kernel)
+            if part.start:
+                device.map("add", total, total, partial)
+            else:
+                device.map("copy", total, partial)
+        return out
 
 
 def conv2d(
@@ -285,5 +329,5 @@ def conv2d(
     bias = None if bias is None else as_tensor(bias, beside=w)
     if bias is not None and bias.shape != w.shape[:1]:
         raise ValueError(f"conv2d: the bias {bias.shape} does not fit the weights {w.shape}")
-    y = Convolution("y", axes, groups).with_bias(channels_last(x), w, bias)
-    return channels_first(y, x.ndim)
+    y = Convolution("y", axes, groups).with_bias(x if x.ndim == 4 else x[None], w, bias)
+    return y if x.ndim == 4 else y[0]

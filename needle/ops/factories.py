@@ -11,7 +11,7 @@ from needle.autograd.creation import shared_with, tensor
 from needle.autograd.interop import Proxy, check_array, unwrapped
 from needle.autograd.primitives import Full
 from needle.autograd.tensor import wrap
-from needle.backend import Array, Arrays, Device, HostArray, devices
+from needle.backend import Array, Arrays, Device, DType, HostArray, Shape, devices
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import as_dtype, as_host_array, float32, int64
 from needle.backend.shapes import Sizes, as_shape
@@ -56,7 +56,7 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor that holds `value` everywhere."""
-    number = np.asarray(value).item()
+    number = value if type(value) is float or type(value) is int else np.asarray(value).item()
     if dtype is None:
         dtype = float32 if isinstance(number, float) else type(number)
     dtype = as_dtype(dtype)
@@ -170,12 +170,18 @@ def one_hot(
 
 
 class AboveDiagonal(Full):
-    """A matrix of zeros, with `value` above the diagonal. Its rows are views of one vector."""
+    """A matrix of zeros, with `value` above a diagonal. Its rows are views of one vector."""
+
+    def __init__(
+        self, shape: Shape, value: float, dtype: DType, device: Device, diagonal: int = 0
+    ) -> None:
+        super().__init__(shape, value, dtype, device)
+        self.diagonal = diagonal
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (rows, cols), step = self.shape, self.dtype.itemsize
         diagonals = device.full((rows + 1 + cols,), 0, self.dtype)
-        device.map("copy", diagonals[rows + 1 :], self.value)
+        device.map("copy", diagonals[max(rows + 1 + self.diagonal, 0) :], self.value)
         return device.storage.view(diagonals, self.shape, (-step, step), rows * step)
 
 

@@ -12,81 +12,85 @@ from needle.autograd.backward import needed
 from needle.autograd.creation import copy_of
 from needle.autograd.interop import Proxy, values_for
 from needle.autograd.lazy import LazyGradient
-from needle.autograd.primitives import OnHost
+from needle.autograd.primitives import Copy
 from needle.backend import Array, Arrays, Device, HostArray, Shape
-from needle.backend.dtypes import SCALARS, as_host_array, bool_, int64, promote
+from needle.backend.dtypes import SCALARS, as_host_array, bool_, int64, promote, uint64
 from needle.backend.shapes import as_axis, broadcast_shapes
-from needle.ops.comparisons import where
-from needle.ops.factories import arange, zeros_like
+from needle.fusion import Composite
+from needle.ops.comparisons import Where, where
+from needle.ops.factories import AboveDiagonal, arange
 from needle.ops.shapes import (
     BroadcastTo,
+    Cat,
     Key,
     Permute,
     Reshape,
     Slice,
     Unslice,
     cat_rows,
+    sum_to,
 )
 
 
+def _to_front(a: Array, axis: int, count: int) -> Array:
+    """A view in which `count` axes, from `axis` on, come first."""
+    end = axis + count
+    return a.transpose(*range(axis, end), *range(axis), *range(end, a.ndim)) if axis else a
+
+
 class Gather(KernelOp):
-    """a[indices], for one int64 vector of indices to each leading axis."""
+    """a[indices], with one int64 vector of indices for each of the adjacent axes from `axis` on."""
+
+    def __init__(self, axis: int = 0) -> None:
+        self.axis = axis
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, *indices = arrays
-        out = device.empty((len(indices[0]), *a.shape[len(indices) :]), a.dtype)
-        device.gather(out, a, *indices)
+        (a, *indices), axis = arrays, self.axis
+        shape = *a.shape[:axis], len(indices[0]), *a.shape[axis + len(indices) :]
+        out = device.empty_like(a, a.dtype, shape)
+        device.gather(_to_front(out, axis, 1), _to_front(a, axis, len(indices)), *indices)
         return out
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         a, *indices = node.inputs
-        return GatherGradients(a.shape, indices, grad).deferred(), *(None for _ in indices)
+        return GatherGradients(a.shape, self.axis, indices, grad).deferred(), *[None] * len(indices)
 
 
 class ScatterAdd(KernelOp):
-    """Zeros of this shape, with each row of `a` added at its indices."""
+    """`base`, broadcast to a shape, with the values added where Gather would read them."""
 
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
+    def __init__(self, shape: Shape, axis: int) -> None:
+        self.shape, self.axis = shape, axis
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, *indices = arrays
-        out = device.full(self.shape, 0, a.dtype)
-        device.scatter("add", out, a, *indices)
+        (base, values, *indices), axis = arrays, self.axis
+        out = device.empty_like(values, promote(base.dtype, values.dtype), self.shape)
+        device.map("copy", out, base)
+        values = _to_front(device.cast(values, out.dtype), axis, 1)
+        device.scatter("add", _to_front(out, axis, len(indices)), values, *indices)
         return out
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        _, *indices = node.inputs
-        return Gather()(grad, *indices), *(None for _ in indices)
-
-
-class ScatterOnto(KernelOp):
-    """base + ScatterAdd(base.shape)(a, *indices), without the zeros."""
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        base, a, *indices = arrays
-        out = device.copy(base, promote(base.dtype, a.dtype))
-        device.scatter("add", out, device.cast(a, out.dtype), *indices)
-        return out
-
-    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        _, _, *indices = node.inputs
-        return grad, Gather()(grad, *indices), *(None for _ in indices)
+        base, _, *indices = node.inputs
+        dbase = sum_to(grad, base.shape) if needed(node)[0] else None
+        return dbase, Gather(self.axis)(grad, *indices), *[None] * len(indices)
 
 
 class GatherGradients(LazyGradient):
     """The gradients of gathers. However many there were, one scatter serves."""
 
-    def __init__(self, shape: Shape, indices: Sequence[Tensor], grad: Tensor) -> None:
-        kind = grad.dtype, *(x.dtype for x in indices)
+    def __init__(self, shape: Shape, axis: int, indices: Sequence[Tensor], grad: Tensor) -> None:
+        kind = axis, grad.dtype, *[x.dtype for x in indices]
         super().__init__((grad, *indices), kind, grad.numel(), math.prod(shape))
-        self.shape = shape
+        self.shape, self.axis = shape, axis
 
     def compute(self, *columns: Sequence[Tensor]) -> Tensor:
-        return ScatterAdd(self.shape)(*map(cat_rows, columns))
+        return self.added_to(as_tensor(0, beside=columns[0][0]), *columns)
 
     def added_to(self, rest: Tensor, *columns: Sequence[Tensor]) -> Tensor:
-        return ScatterOnto()(rest, *map(cat_rows, columns))
+        grads, *indices = columns
+        values = Cat(self.axis)(*grads) if len(grads) > 1 else grads[0]
+        return ScatterAdd(self.shape, self.axis)(rest, values, *map(cat_rows, indices))
 
 
 class Selection(NamedTuple):
@@ -97,6 +101,7 @@ class Selection(NamedTuple):
     to_front: Shape = ()
     gathered: Shape = ()
     put_back: Shape = ()
+    are_adjacent: bool = True  # the indexed axes
 
 
 def _bound(value: Any) -> int | None:
@@ -134,6 +139,14 @@ def _is_mask(part: Any) -> bool:
     return isinstance(part, np.ndarray) and part.dtype == bool
 
 
+def nonzero_indices(mask: HostArray) -> list[HostArray]:
+    """`mask.nonzero()`, which numpy does several times as quickly on a vector of bools."""
+    positions, indices = np.flatnonzero(mask), []
+    for n in mask.shape[:0:-1]:
+        indices.append(positions - (positions := positions // max(n, 1)) * n)
+    return [positions, *reversed(indices)]
+
+
 def select(a: Tensor, key: Any) -> Selection:
     parts = [_key_part(part) for part in (key if isinstance(key, tuple) else (key,))]
     if not any(part is ... for part in parts):
@@ -151,7 +164,7 @@ def select(a: Tensor, key: Any) -> Selection:
         if _is_mask(part):
             slices += [slice(None)] * part.ndim or [None]
             masks[axis] = np.atleast_1d(part).shape
-            lists |= enumerate(np.atleast_1d(part).nonzero(), axis)
+            lists |= enumerate(nonzero_indices(np.atleast_1d(part)), axis)
             axis += max(part.ndim, 1)
         elif isinstance(part, np.ndarray | Tensor | int):
             slices.append(slice(None))
@@ -169,11 +182,14 @@ def select(a: Tensor, key: Any) -> Selection:
     indices = [_index_vector(values, shape, a.device) for values in lists.values()]
     others = [axis for axis in range(len(sliced)) if axis not in lists]
     # The chosen elements stay where their axes were if those were adjacent, and else go first.
-    before = min(lists) if advanced[-1] - advanced[0] < len(advanced) else 0
+    are_adjacent = advanced[-1] - advanced[0] < len(advanced)
+    before = min(lists) if are_adjacent else 0
     order = list(range(len(shape), len(shape) + len(others)))
     order[before:before] = range(len(shape))
     gathered = (*shape, *(sliced[axis] for axis in others))
-    return Selection(tuple(slices), indices, (*lists, *others), gathered, tuple(order))
+    return Selection(
+        tuple(slices), indices, (*lists, *others), gathered, tuple(order), are_adjacent
+    )
 
 
 def index(a: Tensor, key: Any) -> Tensor:
@@ -181,6 +197,8 @@ def index(a: Tensor, key: Any) -> Tensor:
         return Slice((key, ...))(a)
     if type(key) is slice:
         return Slice((_key_part(key),))(a)
+    if isinstance(key, Tensor) and key.ndim == 1 and key.dtype.kind in "iu" and a.ndim:
+        return Gather()(a, copy_of(key, a.device, int64))
     return take(a, select(a, key))
 
 
@@ -189,18 +207,17 @@ def take(a: Tensor, chosen: Selection) -> Tensor:
         return Slice(chosen.slices)(a)
     if any(part is not ... and part != slice(None) for part in chosen.slices):
         a = Slice(chosen.slices)(a)
-    rows = Gather()(_permuted(a, chosen.to_front), *chosen.indices)
-    if rows.shape != chosen.gathered:
-        rows = Reshape(chosen.gathered)(rows)
-    return _permuted(rows, chosen.put_back)
-
-
-def _permuted(a: Tensor, axes: Shape) -> Tensor:
-    return a if axes == tuple(range(a.ndim)) else Permute(axes)(a)
+    if not chosen.are_adjacent:
+        a = Permute(chosen.to_front)(a)
+    picked = Gather(chosen.to_front[0] if chosen.are_adjacent else 0)(a, *chosen.indices)
+    shape = tuple([chosen.gathered[axis] for axis in chosen.put_back])
+    return picked if picked.shape == shape else Reshape(shape)(picked)
 
 
 def as_fill_value(op: str, values: Operand, a: Tensor) -> Tensor:
     """Values to put into `a`, in its dtype. As in PyTorch, only a number may lose its fraction."""
+    if type(values) in (int, float) and a.dtype.kind == "f":
+        return as_tensor(values, beside=a)
     if issubclass(type(values), SCALARS):  # and no proxy for one
         try:
             values = a.dtype.type(values)
@@ -221,24 +238,29 @@ def masked_fill(a: Operand, mask: Operand, value: Operand) -> Tensor:
     return where(mask, as_fill_value("masked_fill", value, a), a)
 
 
-def _diagonals(op: str, a: Tensor) -> Tensor:
-    """For each element of a matrix, which diagonal it is on: its column less its row."""
-    if a.ndim < 2:
-        raise ValueError(f"{op}: needs a matrix or a batch of them, not the shape {a.shape}")
-    rows, columns = (as_tensor(np.arange(n, dtype=np.int32), beside=a) for n in a.shape[-2:])
-    return columns - rows[:, None]
+class Triangle(Composite):
+    """Each matrix, with zeros on one side of the line just above a diagonal."""
+
+    def __init__(self, diagonal: int, is_upper: bool) -> None:
+        self.diagonal, self.is_upper = operator.index(diagonal), is_upper
+
+    def formula(self, a: Tensor) -> Tensor:
+        if a.ndim < 2:
+            op = "triu" if self.is_upper else "tril"
+            raise ValueError(f"{op}: needs a matrix or a batch of them, not the shape {a.shape}")
+        above = AboveDiagonal(a.shape[-2:], 1, a.dtype, a.device, self.diagonal)()
+        zero = as_fill_value("tril", 0, a)
+        return Where()(above, a, zero) if self.is_upper else Where()(above, zero, a)
 
 
 def tril(a: Operand, diagonal: int = 0) -> Tensor:
     """Each matrix, with zeros above a diagonal. 0 is the main one, and 1 the next above it."""
-    a = as_tensor(a)
-    return masked_fill(a, _diagonals("tril", a) > diagonal, 0)
+    return Triangle(diagonal, is_upper=False)(a)
 
 
 def triu(a: Operand, diagonal: int = 0) -> Tensor:
     """Each matrix, with zeros below a diagonal. 0 is the main one, and 1 the next above it."""
-    a = as_tensor(a)
-    return masked_fill(a, _diagonals("triu", a) < diagonal, 0)
+    return Triangle(diagonal - 1, is_upper=True)(a)
 
 
 def _flat_diagonal(rows: int, columns: int, diagonal: int) -> slice:
@@ -259,25 +281,43 @@ def diag(a: Operand, diagonal: int = 0) -> Tensor:
     return Unslice((n * n,), [(_flat_diagonal(n, n, diagonal),)])(a).reshape(n, n)
 
 
-def _flat_positions(op: str, shape: Shape, axis: int, index: HostArray) -> HostArray:
-    if (bad := index[(index < 0) | (index >= shape[axis])]).size:
-        raise IndexError(f"{op}: index {bad[0]} is out of range for an axis of size {shape[axis]}")
-    coordinates: list[HostArray] = list(np.indices(index.shape, sparse=True))
-    coordinates[axis] = index.astype(int64, copy=False)
-    return np.ravel_multi_index(coordinates, shape).ravel()
-
-
-def _positions(op: str, a: Tensor, dim: int, index: Tensor) -> Tensor:
-    """Where each element of `index` points to, in the flattened `a`."""
-    axis = as_axis(op, dim, a.ndim)
+def _checked_index(op: str, a: Tensor, dim: int, index: Operand) -> tuple[int, Tensor]:
+    """The axis, and the indices along it."""
+    axis, index = as_axis(op, dim, a.ndim), as_tensor(index, beside=a)
+    sizes, limits = index.shape, a.shape
     if index.dtype.kind not in "iu":
         raise TypeError(f"{op}: the index must hold integers, not {index.dtype}")
-    if index.ndim != a.ndim or any(index.shape[i] > n for i, n in enumerate(a.shape) if i != axis):
+    if len(sizes) != len(limits) or any(sizes[i] > n for i, n in enumerate(limits) if i != axis):
         raise ValueError(
-            f"{op}: an index of shape {index.shape} does not fit the shape {a.shape}: it needs as "
+            f"{op}: an index of shape {sizes} does not fit the shape {limits}: it needs as "
             f"many axes, and only axis {axis} may be longer"
         )
-    return OnHost(_flat_positions, op, a.shape, axis)(index)
+    # Unsigned indices do not count from the end. They are a copy, so the caller's may change.
+    return axis, Copy(index.device, index.device, uint64)(index)
+
+
+def _within_reach(a: Array, axis: int, index: Array) -> Array:
+    """The part of `a` that `index` can point into, with the axis first."""
+    if a.shape != index.shape:
+        a = a[tuple([slice(None if i == axis else n) for i, n in enumerate(index.shape)])]
+    return a.swapaxes(0, axis)
+
+
+class GatherAlong(KernelOp):
+    """For axis 1, out[i, j] = a[i, index[i, j]]."""
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a, index), axis = arrays, self.axis
+        out = device.empty(index.shape, a.dtype)
+        device.gather(out.swapaxes(0, axis), _within_reach(a, axis, index), index.swapaxes(0, axis))
+        return out
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        a, index = node.inputs
+        return ScatterAlong("add", self.axis, a.shape)(as_tensor(0, grad), index, grad), None
 
 
 def gather(a: Operand, dim: int, index: Operand) -> Tensor:
@@ -287,42 +327,69 @@ def gather(a: Operand, dim: int, index: Operand) -> Tensor:
     [[2], [3]]
     """
     a = as_tensor(a)
-    index = as_tensor(index, beside=a)
-    return Gather()(a.flatten(), _positions("gather", a, dim, index)).reshape(index.shape)
+    axis, index = _checked_index("gather", a, dim, index)
+    try:
+        return GatherAlong(axis)(a, index)
+    except IndexError as error:
+        raise IndexError(f"gather: {error}") from None
 
 
-class Scatter(KernelOp):
-    """A copy of a vector, with values written at positions, one after another."""
+class ScatterAlong(KernelOp):
+    """`base`, broadcast to a shape, with values assigned or added where GatherAlong would read.
+
+    Of several that are assigned to one place, the last stays. Unless `last_only`, the others get a
+    gradient too, as in PyTorch.
+    """
+
+    def __init__(self, kernel: str, axis: int, shape: Shape, last_only: bool = True) -> None:
+        self.kernel, self.axis, self.shape, self.last_only = kernel, axis, shape, last_only
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, values, positions = arrays
-        out = device.copy(a)
-        device.scatter("copy", out, values, positions)
+        base, index, values = arrays
+        out = device.full(self.shape, base, values.dtype)
+        scatter_along(device, self.kernel, out, self.axis, index, values)
         return out
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (a, values, positions), (needs_a, needs_values, _) = node.inputs, needed(node)
-        da = dvalues = None
-        if needs_a:
-            da = self(grad, zeros_like(values), positions)
+        (base, index, values), (needs_base, _, needs_values) = node.inputs, needed(node)
+        assigns, gather = self.kernel == "copy", GatherAlong(self.axis)
+        dbase = dvalues = None
+        if needs_base:
+            dbase = sum_to(self(grad, index, as_tensor(0, grad)) if assigns else grad, base.shape)
         if needs_values:
-            order = arange(len(positions), device=a.device)
-            last_writes = self(zeros_like(a, dtype=int64), order, positions)
-            is_last = Gather()(last_writes, positions) == order
-            dvalues = where(is_last, Gather()(grad, positions), 0)
-        return da, dvalues, None
+            dvalues = gather(grad, index)
+            if assigns and self.last_only:
+                order = arange(index.shape[self.axis], device=grad.device)
+                order = order.reshape(len(order), *[1] * (index.ndim - self.axis - 1))
+                last_writes = self(as_tensor(0, order), index, order)
+                dvalues = where(gather(last_writes, index) == order, dvalues, 0)
+            dvalues = sum_to(dvalues, values.shape)
+        return dbase, None, dvalues
 
 
-def values_and_positions(
-    op: str, a: Tensor, dim: int, index: Operand, src: Operand
-) -> tuple[Tensor, Tensor]:
-    index, src = as_tensor(index, beside=a), as_fill_value(op, src, a)
-    positions = _positions(op, a, dim, index)
-    if src.ndim == 0:
-        return src.broadcast_to(positions.shape), positions
-    if src.ndim != index.ndim or any(n < m for n, m in zip(src.shape, index.shape, strict=True)):
-        raise ValueError(f"{op}: the values, {src.shape}, do not cover the index, {index.shape}")
-    return src[tuple(map(slice, index.shape))].flatten(), positions
+def scatter_along(
+    device: Device, kernel: str, out: Array, axis: int, index: Array, values: Array
+) -> None:
+    if values.shape != index.shape:
+        values = device.storage.broadcast(values, index.shape)
+    target = _within_reach(out, axis, index)
+    device.scatter(kernel, target, values.swapaxes(0, axis), index.swapaxes(0, axis))
+
+
+def scattered(
+    op: str, a: Tensor, dim: int, index: Operand, src: Operand, last_only: bool = True
+) -> Tensor:
+    """`scatter` or `scatter_add`, as `op` says."""
+    (axis, index), src = _checked_index(op, a, dim, index), as_fill_value(op, src, a)
+    if src.ndim and (given := src.shape) != (wanted := index.shape):
+        if len(given) != len(wanted) or any(map(operator.lt, given, wanted)):
+            raise ValueError(f"{op}: the values, {given}, do not cover the index, {wanted}")
+        src = Slice(tuple(map(slice, wanted)))(src)
+    kernel = "copy" if op == "scatter" else "add"
+    try:
+        return ScatterAlong(kernel, axis, a.shape, last_only)(a, index, src)
+    except IndexError as error:
+        raise IndexError(f"{op}: {error}") from None
 
 
 def scatter(
@@ -340,12 +407,9 @@ def scatter(
     a, source = as_tensor(a), src if value is None else value
     if source is None or not (src is None or value is None):
         raise TypeError("scatter: give either src or value")
-    values, positions = values_and_positions("scatter", a, dim, index, source)
-    return Scatter()(a.flatten(), values, positions).reshape(a.shape)
+    return scattered("scatter", a, dim, index, source)
 
 
 def scatter_add(a: Operand, dim: int, index: Operand, src: Operand) -> Tensor:
     """A copy of `a` in which, for dim=1, each src[i, j] is added to out[i, index[i, j]]."""
-    a = as_tensor(a)
-    values, positions = values_and_positions("scatter_add", a, dim, index, src)
-    return a + ScatterAdd((a.numel(),))(values, positions).reshape(a.shape)
+    return scattered("scatter_add", as_tensor(a), dim, index, src)

@@ -3,19 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, inplace
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors, inplace
 from needle.autograd.backward import needed
-from needle.autograd.creation import copy_of
 from needle.autograd.inplace import note_write
 from needle.autograd.mirrors import mirrored, repeat_write
 from needle.autograd.modes import mode
-from needle.autograd.primitives import Detach
+from needle.autograd.primitives import CloneInOrder, Detach
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64
 from needle.backend.shapes import broadcast_shapes, inverse
 from needle.ops.comparisons import where
 from needle.ops.factories import arange, zeros
-from needle.ops.indexing import Gather, Selection, select, take
+from needle.ops.indexing import Gather, Selection, index, select, take
 from needle.ops.shapes import BroadcastTo, Permute, Reshape, Slice, sum_to
 from needle.ops.unary import Relu
 
@@ -52,7 +51,7 @@ class Update(KernelOp):
         if device.storage.may_overlap(values, target):  # writing could change them on the way
             values = device.copy(values)
         if indices:
-            device.scatter(self.kernel, target, values, *indices)
+            device.scatter(self.kernel, target, device.cast(values, target.dtype), *indices)
         elif self.kernel == "copy":
             device.map("copy", target, values)
         else:
@@ -151,9 +150,20 @@ def _put(a: Tensor, chosen: Selection, value: Tensor, last_only: bool = True) ->
     return a
 
 
+def _is_full_mask(key: Any, a: Tensor) -> bool:
+    is_mask = isinstance(key, Tensor) and key.dtype.kind == "b"
+    return is_mask and key.shape == a.shape and key.device is a.device
+
+
 def assign(a: Tensor, key: Any, value: Operand, last_only: bool = True) -> Tensor:
     """a[key] = value. Unless `last_only`, a value that another overwrites gets a gradient too."""
     value = as_tensor(value, beside=a)
+    if not _is_in_graph(a, value) and (key is ... or type(key) is int or type(key) is slice):
+        target = a if key is ... else index(a, key)
+        Update("copy")(target, _source("assignment", a, value, target.shape))
+        return a
+    if value.ndim == 0 and _is_full_mask(key, a):  # which needs no list of its positions
+        return assign(a, ..., where(key, value.to(a.dtype), a))
     chosen = select(a.detach(), key)
     if _is_in_graph(a, value) and not chosen.indices:
         inplace.excuse_last_write(a, Slice(chosen.slices)(a.detach()), value)
@@ -169,11 +179,25 @@ def update(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) ->
     if not _is_in_graph(a, value):
         Update(kernel)(a, values)
         return a
+    return _overwrite_in_graph(op, a, values)
+
+
+def overwrite(op: KernelOp, a: Tensor, *others: Operand) -> Tensor:
+    """a = op(a, *others), in place, for an elementwise op."""
+    _, *inputs = as_tensors(a, *others)
+    if not any(_is_in_graph(a, x) for x in (a, *inputs)):
+        return assign(a, ..., op(a, *inputs))
+    _, *inputs = (_source(type(op).__name__, a, x, a.shape) for x in (a, *inputs))
+    return _overwrite_in_graph(op, a, *inputs)
+
+
+def _overwrite_in_graph(op: Callable[..., Tensor], a: Tensor, *others: Tensor) -> Tensor:
     # The previous state keeps the old values, so that every rule that needs them still has them.
-    previous = inplace.as_previous(a, copy_of(a))
-    if inplace.share_memory(values, a):
-        values = previous if values is a else values.clone()
-    node = op(previous, values).to(a.dtype)
+    previous = inplace.as_previous(a, CloneInOrder()(Detach()(a)))
+    inputs = (
+        previous if x is a else x.clone() if inplace.share_memory(x, a) else x for x in others
+    )
+    node = op(previous, *inputs).to(a.dtype)
     Update("copy", in_graph=True)(a, node)
     inplace.rebase(a, previous, node)
     return a

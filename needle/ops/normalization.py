@@ -1,6 +1,7 @@
 """Normalization: (x - mean) / sqrt(variance + eps), then perhaps a scale and a shift."""
 
 import math
+from collections.abc import Callable, Sequence
 
 from needle.autograd import Gradients, KernelOp, Tensor
 from needle.autograd.backward import needed
@@ -87,18 +88,25 @@ def snapshot(statistic: Tensor) -> Tensor:
     return statistic.clone() if mode.grad else statistic
 
 
-class Moments(Composite):
-    """The mean, the biased variance and the divisor sqrt(variance + eps)."""
+def _by_channel(x: Tensor, vectors: Sequence[Tensor]) -> list[Tensor]:
+    """Views of vectors that broadcast along axis 1 of x."""
+    return [v.reshape(len(v), *[1] * (x.ndim - 2)) for v in vectors]
+
+
+class BatchMoments(Composite):
+    """For each channel: the mean, the unbiased variance, and sqrt(biased variance + eps)."""
 
     differentiable = False
 
-    def __init__(self, axes: Shape, eps: float) -> None:
-        self.axes, self.eps = axes, eps
+    def __init__(self, eps: float) -> None:
+        self.eps = eps
 
-    def formula(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        mean = PreciseMean(self.axes)(x)
-        std = QuadraticMean(self.axes)(x - mean)
-        return mean, std * std, _with_eps(std, self.eps)
+    def formula(self, x: Tensor) -> tuple[Tensor, ...]:
+        axes = 0, *range(2, x.ndim)
+        mean, count = PreciseMean(axes)(x), reduced_sizes(x.shape, axes).values
+        std = QuadraticMean(axes)(x - mean)
+        moments = mean, std * std * (count / (count - 1)), _with_eps(std, self.eps)
+        return tuple(v.flatten() for v in moments)
 
 
 class NormalizeChannels(Composite):
@@ -108,7 +116,7 @@ class NormalizeChannels(Composite):
         self.eps = eps
 
     def formula(self, x: Tensor, *vectors: Tensor) -> Tensor:
-        mean, variance, *affine = (v.reshape(len(v), *[1] * (x.ndim - 2)) for v in vectors)
+        mean, variance, *affine = _by_channel(x, vectors)
         return _normalized(x, mean, rsqrt(variance + self.eps), *affine)
 
 
@@ -140,6 +148,64 @@ class Normalize(Composite):
             dx = (grad - along_ones - (x - mean) * along_x) * gain
         daffine = zip((dweight, dbias), affine, strict=False)
         return dx, None, None, *(partial.reshape(like.shape) for partial, like in daffine)
+
+
+class NormalizeBatch(NormalizeChannels):
+    """Normalize, by the mean and the divisor that BatchMoments gives."""
+
+    def formula(self, x: Tensor, *vectors: Tensor) -> Tensor:
+        return Normalize((0, *range(2, x.ndim)), self.eps)(x, *_by_channel(x, vectors))
+
+
+def _over_groups(reduce: Callable[[Tensor], Tensor], a: Tensor, groups: int) -> Tensor:
+    """Reduce (n, channels, 1...) within each group, and give the result to all its channels."""
+    grouped = a.reshape(len(a), groups, a.shape[1] // groups)
+    return reduce(grouped).broadcast_to(grouped.shape).reshape(a.shape)
+
+
+class GroupMoments(Composite):
+    """For each channel of each example: its group's mean, and sqrt(variance + eps).
+
+    The pixels are reduced first, since a group's few channels would not fill a vector.
+    """
+
+    differentiable = False
+
+    def __init__(self, groups: int, eps: float) -> None:
+        self.groups, self.eps = groups, eps
+
+    def formula(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        pixels = tuple(range(2, x.ndim))
+        mean = _over_groups(PreciseMean((2,)), PreciseMean(pixels)(x), self.groups)
+        by_channel = RootMeanSquare(pixels, self.eps)(x - mean)
+        return mean, _over_groups(RootMeanSquare((2,), 0.0), by_channel, self.groups)
+
+
+class NormalizeGroups(Composite):
+    """As Normalize, by the moments of groups. The weight and the bias are vectors for axis 1."""
+
+    def __init__(self, groups: int, eps: float) -> None:
+        self.groups, self.eps = groups, eps
+
+    def formula(self, x: Tensor, mean: Tensor, divisor: Tensor, *affine: Tensor) -> Tensor:
+        return _normalized(x, mean, 1 / divisor, *_by_channel(x, affine))
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        x, mean, divisor, *affine = node.inputs
+        if mode.grad:
+            mean, divisor = GroupMoments(self.groups, self.eps).formula(x)
+        total, count = Summation(tuple(range(2, x.ndim)), keepdims=True), math.prod(x.shape[2:])
+        scale, weight = 1 / divisor, _by_channel(x, affine[:1])
+        dbias, dweight = total(grad), total(grad * (x - mean)) * scale
+        dx = None
+        if needed(node)[0]:
+            along_ones, along_x = (
+                _over_groups(Mean((2,), keepdims=True), _affine(a, *weight), self.groups) / count
+                for a in (dbias, dweight * scale)
+            )
+            dx = (_affine(grad, *weight) - along_ones - (x - mean) * along_x) * scale
+        return dx, None, None, *(a.sum(0).flatten() for a in (dweight, dbias)[: len(affine)])
 
 
 class LayerNorm(Composite):

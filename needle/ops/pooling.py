@@ -9,12 +9,13 @@ import numpy as np
 from needle.autograd import Elementwise, Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.backend import Array, Arrays, Device, DType, HostArray
 from needle.backend.dtypes import floating
+from needle.fusion import Composite
 from needle.ops.binary import maximum
 from needle.ops.convolution import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
     Axis,
     Pair,
-    channels_first,
-    channels_last,
     geometry,
     padded,
     windows_of,
@@ -117,13 +118,40 @@ class Match(Elementwise):
         return sum_to(Match()(grad, a, b), x.shape), None, None
 
 
-def _pooling_windows(
-    op: str, x: Tensor, fill: float, kernel: Pair, stride: Pair | None, *rest: Any
-) -> tuple[Tensor, Sequence[Axis]]:
-    axes = geometry(op, x.shape, kernel, kernel if stride is None else stride, *rest)
-    if any(axis.before > axis.kernel // 2 for axis in axes):
+class Pooling(Composite):
+    padding: float
+
+    def __init__(self, axes: Sequence[Axis]) -> None:
+        self.axes = axes
+
+    def reduce(self, windows: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def formula(self, x: Tensor) -> Tensor:
+        images = (x if x.ndim == 4 else x[None]).to(floating(x.dtype)).permute(CHANNELS_LAST)
+        pooled = self.reduce(Unfold(self.axes, self.padding)(images)).permute(CHANNELS_FIRST)
+        return pooled if x.ndim == 4 else pooled[0]
+
+
+class MaxPool(Pooling):
+    padding = -math.inf
+
+    def reduce(self, windows: Tensor) -> Tensor:
+        return WindowMax(self.axes)(windows)
+
+
+class AveragePool(Pooling):
+    padding = 0
+
+    def reduce(self, windows: Tensor) -> Tensor:
+        return mean(windows, WINDOW_AXES)
+
+
+def _axes(op: str, x: Tensor, kernel: Pair, stride: Pair | None, *rest: Any) -> Sequence[Axis]:
+    down, across = geometry(op, x.shape, kernel, kernel if stride is None else stride, *rest)
+    if down.before > down.kernel // 2 or across.before > across.kernel // 2:
         raise ValueError(f"{op}: padding {rest[0]} is more than half of the kernel size {kernel}")
-    return Unfold(axes, fill)(channels_last(x.to(floating(x.dtype)))), axes
+    return down, across
 
 
 def max_pool2d(
@@ -135,10 +163,7 @@ def max_pool2d(
 ) -> Tensor:
     """The largest value of each window. The stride is the kernel's size by default."""
     x = as_tensor(input)
-    windows, axes = _pooling_windows(
-        "max_pool2d", x, -math.inf, kernel_size, stride, padding, dilation
-    )
-    return channels_first(WindowMax(axes)(windows), x.ndim)
+    return MaxPool(_axes("max_pool2d", x, kernel_size, stride, padding, dilation))(x)
 
 
 def avg_pool2d(
@@ -146,5 +171,4 @@ def avg_pool2d(
 ) -> Tensor:
     """The mean of each window, in which padding counts as zeros."""
     x = as_tensor(input)
-    windows, _ = _pooling_windows("avg_pool2d", x, 0, kernel_size, stride, padding, 1)
-    return channels_first(mean(windows, WINDOW_AXES), x.ndim)
+    return AveragePool(_axes("avg_pool2d", x, kernel_size, stride, padding, 1))(x)

@@ -1,5 +1,6 @@
 """Random draws. They come from np.random, whatever the device, unless the mode has a generator."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import cache, partial
@@ -20,6 +21,8 @@ from needle.ops.sorting import top_indices
 
 Stream = Any  # np.random itself, or a RandomState, which has the same methods
 Distribution = Callable[..., Any]  # one of a stream's, with all its arguments but `size`
+
+VALUES_IN_A_DRAW = 1 << 17
 
 
 class Generator:
@@ -55,6 +58,19 @@ class Sample(KernelOp):
         return device.call(partial(_draw, self.draw, self.shape, self.dtype))
 
 
+class IndependentSample(Sample):
+    """Its values are drawn one after another. A few at a time, their float64s take no memory."""
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        if math.prod(self.shape) <= VALUES_IN_A_DRAW:
+            return super().compute_on(device, arrays)
+        out = device.empty(self.shape, self.dtype)
+        for start in range(0, out.size, VALUES_IN_A_DRAW):
+            part = out.reshape(out.size)[start : start + VALUES_IN_A_DRAW]
+            device.map("copy", part, device.call(partial(_draw, self.draw, part.shape, self.dtype)))
+        return out
+
+
 def _draw(distribution: Distribution, shape: Shape, dtype: DType) -> HostArray:
     return np.asarray(distribution(size=shape)).astype(dtype, copy=False)
 
@@ -69,7 +85,8 @@ def sample(
     """A tensor of floats from a continuous distribution."""
     if (dtype := as_dtype(dtype or float32)).kind != "f":
         raise TypeError(f"this draws floats, which {dtype} cannot hold; for integers, use randint")
-    return Sample(draw, shape, dtype, devices.device(device))().requires_grad_(requires_grad)
+    op = IndependentSample(draw, shape, dtype, devices.device(device))
+    return op().requires_grad_(requires_grad)
 
 
 def _below_one(stream: Stream, dtype: DType, size: Shape) -> HostArray:
@@ -175,16 +192,20 @@ class DropoutMask(KernelOp):
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         a, key = arrays
-        mask = device.empty(a.shape, floating(a.dtype))
-        device.random(mask, key)
+        mask = device.empty_like(a, floating(a.dtype))
+        device.random(device.owner(mask), key)
         device.map("less_equal", mask, self.p, mask)
         device.map("multiply", mask, mask, 1 / (1 - self.p) if self.p < 1 else 0)
         return mask
 
 
+def dropout_key(device: Device) -> Tensor:
+    """Only this is drawn by numpy, which would be slow to draw a whole mask."""
+    return Sample(partial(current_stream().randint, 0, 2**63), (), int64, device)()
+
+
 def dropout_mask(a: Tensor, p: float) -> Tensor:
-    """Only the key is drawn by numpy, which would be slow to draw the whole mask."""
-    return DropoutMask(p)(a, randint(2**63, (), device=a.device))
+    return DropoutMask(p)(a, dropout_key(a.device))
 
 
 def manual_seed(seed: int) -> None:

@@ -15,10 +15,12 @@ from needle.autograd import KernelOp, Operand, Tensor, as_tensor
 from needle.backend import Array, Arrays, Device, HostArray, Shape
 from needle.backend.dtypes import check_fit_in_int64, float64, floating, int64
 from needle.backend.shapes import Axes, as_axes, as_axis, one_axis
+from needle.fusion import Composite, planned, planned_gradient
 from needle.ops.binary import clip, maximum, minimum
 from needle.ops.comparisons import where
 from needle.ops.factories import ones
-from needle.ops.shapes import BroadcastTo, Reshape, cat, reduce_to, reshape
+from needle.ops.indexing import GatherAlong
+from needle.ops.shapes import BroadcastTo, Reshape, reduce_to, reshape
 from needle.ops.unary import log, sqrt
 
 
@@ -27,7 +29,8 @@ def with_axes(op: str, a: Operand, axes: Axes, axis: Axes, dim: Axes) -> tuple[T
     if not isinstance(a, Tensor):
         a = as_tensor(a)
     if axis is not None or dim is not None:
-        axes = one_axis(op, None, axes=axes, axis=axis, dim=dim)
+        is_only_dim = axes is None and axis is None
+        axes = dim if is_only_dim else one_axis(op, None, axes=axes, axis=axis, dim=dim)
         if isinstance(dim, (tuple, list)) and not dim:
             raise ValueError(f"{op}: dim={dim} is ambiguous; omit it for all axes, or use axes=()")
     if isinstance(axes, bool):
@@ -68,6 +71,11 @@ class Reduction(KernelOp):
         return Reshape(reduced_sizes(a.shape, self.axes).kept)(reduced)
 
 
+class CompositeReduction(Composite):
+    def __init__(self, axes: Shape, keepdims: bool) -> None:
+        self.axes, self.keepdims = axes, keepdims
+
+
 class Summation(Reduction):
     kernel = "sum"
 
@@ -95,6 +103,7 @@ def summation(
 
 
 class Mean(Summation):
+    @planned
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (a,) = arrays
         may_overflow = a.dtype.kind != "f" and a.dtype.itemsize == 8
@@ -128,6 +137,23 @@ def _refuse_flags(op: str, *positional: object) -> None:
         raise TypeError(f"{op}: give unbiased= and keepdim= by name")
 
 
+class Variance(CompositeReduction):
+    def __init__(self, axes: Shape, keepdims: bool, correction: float) -> None:
+        super().__init__(axes, keepdims)
+        self.correction = correction
+
+    def formula(self, a: Tensor) -> Tensor:
+        count = reduced_sizes(a.shape, self.axes).values
+        degrees = builtins.max(count - self.correction, 0)
+        # A power of two divides exactly. Above sqrt(count), it keeps the sum below the variance.
+        shrink = 2.0 ** (count.bit_length() // 2 + 1)
+        # Measured from one of their own, equal values are exactly 0, however their mean rounds.
+        first = a.detach()[tuple(slice(1 if i in self.axes else None) for i in range(a.ndim))]
+        a = a * (1 / shrink) - first * (1 / shrink)
+        squares = (a - Mean(self.axes, keepdims=True)(a)) ** 2
+        return Summation(self.axes, self.keepdims)(squares) / (degrees / shrink**2)
+
+
 def var(
     a: Operand,
     axes: Axes = None,
@@ -142,15 +168,7 @@ def var(
     """sum((a - mean)^2) / (n - correction). The default is unbiased, as in PyTorch."""
     _refuse_flags("var", axes, *flags)
     a, axes = with_axes("var", a, axes, axis, dim)
-    count = reduced_sizes(a.shape, axes).values
-    degrees = builtins.max(count - (correction if unbiased else 0), 0)
-    # A power of two divides exactly. Above sqrt(count), it keeps the sum below the variance.
-    shrink = 2.0 ** (count.bit_length() // 2 + 1)
-    a = a / shrink
-    # Measured from one of their own, equal values are exactly 0, however their mean would round.
-    a = a - a.detach()[tuple(slice(1 if i in axes else None) for i in range(a.ndim))]
-    squares = (a - Mean(axes, keepdims=True)(a)) ** 2
-    return Summation(axes, keepdims or keepdim)(squares) / (degrees / shrink**2)
+    return Variance(axes, keepdims or keepdim, correction if unbiased else 0)(a)
 
 
 def _magnitude(a: Tensor, axes: Shape) -> Tensor:
@@ -158,6 +176,14 @@ def _magnitude(a: Tensor, axes: Shape) -> Tensor:
     largest = (Max if a.numel() else Summation)(axes, keepdims=True)(abs(a.detach()))
     limit = 2.0 ** (np.finfo(a.dtype).maxexp * 2 // 3)  # leaves room for the gradient
     return 2.0 ** (log(clip(largest, 1 / limit, limit)) / math.log(2)).long().to(a.dtype)
+
+
+class StandardDeviation(Variance):
+    def formula(self, a: Tensor) -> Tensor:
+        scale = _magnitude(a.to(floating(a.dtype)), self.axes)
+        variance = super().formula(a * (1 / scale))
+        flat = variance == 0
+        return where(flat, 0, sqrt(where(flat, 1, variance))) * reshape(scale, variance.shape)
 
 
 def std(
@@ -174,12 +200,7 @@ def std(
     """The square root of `var`, also where that overflows. Its derivative is 0 where it is 0."""
     _refuse_flags("std", axes, *flags)
     a, axes = with_axes("std", a, axes, axis, dim)
-    scale = _magnitude(a.to(floating(a.dtype)), axes)
-    variance = var(
-        a / scale, axes, keepdims=keepdims or keepdim, correction=correction, unbiased=unbiased
-    )
-    flat = variance == 0
-    return where(flat, 0, sqrt(where(flat, 1, variance))) * reshape(scale, variance.shape)
+    return StandardDeviation(axes, keepdims or keepdim, correction if unbiased else 0)(a)
 
 
 class Max(Reduction):
@@ -188,6 +209,7 @@ class Max(Reduction):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         return device.cast(super().compute_on(device, arrays), arrays[0].dtype)
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (a,) = node.inputs
         is_extreme = a == self.restore_axes(node, a)
@@ -196,6 +218,19 @@ class Max(Reduction):
 
 class Min(Max):
     kernel = "min"
+
+
+class AnyNonzero(CompositeReduction):
+    differentiable = False
+
+    def formula(self, a: Tensor) -> Tensor:
+        return summation(a if a.dtype.kind == "b" else a != 0, self.axes, self.keepdims) > 0
+
+
+class AllNonzero(AnyNonzero):
+    def formula(self, a: Tensor) -> Tensor:
+        count = summation(a if a.dtype.kind == "b" else a != 0, self.axes, self.keepdims)
+        return count == reduced_sizes(a.shape, self.axes).values
 
 
 def any(
@@ -209,7 +244,7 @@ def any(
 ) -> Tensor:
     """Whether any value along `axes` is not zero."""
     a, axes = with_axes("any", a, axes, axis, dim)
-    return summation(a != 0, axes, keepdims or keepdim) > 0
+    return AnyNonzero(axes, keepdims or keepdim)(a)
 
 
 def all(
@@ -223,7 +258,7 @@ def all(
 ) -> Tensor:
     """Whether no value along `axes` is zero."""
     a, axes = with_axes("all", a, axes, axis, dim)
-    return summation(a == 0, axes, keepdims or keepdim) == 0
+    return AllNonzero(axes, keepdims or keepdim)(a)
 
 
 class ValuesAndIndices(NamedTuple):
@@ -254,9 +289,14 @@ def argmax(
     return Argmax(axes, keepdims or keepdim)(a)
 
 
-def _arg_extreme(op: type[Max], a: Tensor, axes: Shape, keepdims: bool) -> Tensor:
-    best = op(axes, keepdims=True)(a.detach())
-    return Argmax(axes, keepdims)((a == best) | (a != a))
+class Argmin(CompositeReduction):
+    differentiable = False
+
+    def formula(self, a: Tensor) -> Tensor:
+        if not reduced_sizes(a.shape, self.axes).values:
+            raise ValueError(f"argmin: the input of shape {a.shape} is empty")
+        is_float = a.dtype.kind == "f"  # an integer's negative may not fit
+        return Argmax(self.axes, self.keepdims)(-a if is_float else a == Min(self.axes, True)(a))
 
 
 def argmin(
@@ -270,7 +310,15 @@ def argmin(
 ) -> Tensor:
     """The position of the first smallest value, counted in row-major order over `axes`."""
     a, axes = with_axes("argmin", a, axes, axis, dim)
-    return _arg_extreme(Min, a, axes, keepdims or keepdim)
+    return Argmin(axes, keepdims or keepdim)(a)
+
+
+class Pick(CompositeReduction):
+    """The values at the positions that argmax or argmin has found, along one axis."""
+
+    def formula(self, a: Tensor, indices: Tensor) -> Tensor:
+        kept = reduced_sizes(a.shape, self.axes).kept
+        return GatherAlong(*self.axes)(a, indices.reshape(kept)).reshape(indices.shape)
 
 
 def _extreme(
@@ -284,11 +332,11 @@ def _extreme(
     axis: Axes = None,
 ) -> Tensor | ValuesAndIndices:
     keepdims = keepdims or keepdim
-    if isinstance(dim, Tensor | np.ndarray):
+    if isinstance(dim, (Tensor, np.ndarray)):
         if keepdims or axes is not None or axis is not None:
             raise TypeError(f"{op.kernel}: two tensors are compared elementwise, with no options")
         return minimum(a, dim) if op is Min else maximum(a, dim)
-    if not (dim is None or np.issubdtype(type(dim), np.integer)):
+    if not (dim is None or type(dim) is int or np.issubdtype(type(dim), np.integer)):
         raise TypeError(
             f"{op.kernel}: {dim!r} is not one axis or a tensor; for several axes write axes=, "
             f"and to compare with a number use {op.kernel}imum"
@@ -296,11 +344,9 @@ def _extreme(
     a, axes = with_axes(op.kernel, a, axes, axis, dim)
     if dim is None:
         return op(axes, keepdims)(a)
-    axis = as_axis(op.kernel, dim, a.ndim)
-    indices = _arg_extreme(op, a, axes, keepdims=True)
-    positions = np.arange(a.shape[axis]).reshape(-1, *[1] * (a.ndim - axis - 1))
-    values = summation(where(indices == positions, a, 0), axis, keepdims).to(a.dtype)
-    return ValuesAndIndices(values, indices.reshape(values.shape))
+    indices = (Argmin if op is Min else Argmax)(axes, keepdims)(a)
+    values = Pick(axes, keepdims)(a, indices)
+    return ValuesAndIndices(values, indices.clone() if values.requires_grad else indices)
 
 
 @overload
@@ -338,6 +384,7 @@ class EuclideanNorm(Reduction):
 
     kernel = "norm"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (a,) = node.inputs
         length = self.restore_axes(where(node == 0, math.inf, node), a)
@@ -349,6 +396,25 @@ def _power(a: Tensor, p: float) -> Tensor:
     zero = a == 0
     base = where(zero, 1, a)
     return where(zero, 0 if p > 0 else math.inf, base**p)
+
+
+class Norm(CompositeReduction):
+    def __init__(self, axes: Shape, keepdims: bool, p: float) -> None:
+        super().__init__(axes, keepdims)
+        self.p = p
+
+    def formula(self, a: Tensor) -> Tensor:
+        axes, p, total = self.axes, self.p, Summation(self.axes, self.keepdims)
+        sizes, extreme = abs(a), Max if p > 0 else Min
+        if p == 1:
+            return total(sizes)
+        if math.isinf(p):
+            return extreme(axes, self.keepdims)(sizes)
+        # In units of the value that dominates, no power overflows and the sum is at least 1.
+        unit = (extreme if a.numel() else Summation)(axes, keepdims=True)(sizes.detach())
+        unit = where((unit > 0) & (unit < math.inf), unit, 1)
+        length = _power(total(_power(sizes / unit, p)), 1 / p)
+        return length * unit.reshape(length.shape)
 
 
 def norm(a: Operand, p: float | str | None = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
@@ -366,38 +432,31 @@ def norm(a: Operand, p: float | str | None = 2, dim: Axes = None, keepdim: bool 
         return EuclideanNorm(axes, keepdim)(a)
     if isinstance(p, str):
         raise ValueError(f"norm: p must be a number or 'fro', not {p!r}")
-    if p == 0:
-        return summation(a != 0, axes, keepdim).to(a.dtype)
-    if p == 1:
-        return summation(abs(a), axes, keepdim)
-    sizes, extreme = abs(a), Max if p > 0 else Min
-    if math.isinf(p):
-        return extreme(axes, keepdim)(sizes)
-    # In units of the value that dominates, no power overflows and the sum is at least 1.
-    unit = (extreme if a.numel() else Summation)(axes, keepdims=True)(sizes.detach())
-    unit = where((unit > 0) & (unit < math.inf), unit, 1)
-    length = _power(summation(_power(sizes / unit, p), axes, keepdim), 1 / p)
-    return length * unit.reshape(length.shape)
+    return Norm(axes, keepdim, p)(a) if p else summation(a != 0, axes, keepdim).to(a.dtype)
 
 
 def _running_sums(axis: int, a: HostArray) -> HostArray:
-    if a.dtype.kind != "f":
-        check_fit_in_int64(a)
-        return np.cumsum(a, axis, int64)
-    with np.errstate(all="ignore"):
-        return np.cumsum(a, axis, float64).astype(a.dtype, copy=False)
+    check_fit_in_int64(a)
+    return np.cumsum(a, axis, int64)
 
 
 class Cumsum(KernelOp):
-    def __init__(self, axis: int) -> None:
-        self.axis = axis
+    kernel = "cumsum"
+
+    def __init__(self, axis: int, reverse: bool = False) -> None:
+        self.axis, self.reverse = axis, reverse
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        return device.call(partial(_running_sums, self.axis), *arrays)
+        (a,) = arrays
+        if a.dtype.kind != "f":
+            return device.call(partial(_running_sums, self.axis), a)
+        out, step = device.empty(a.shape, a.dtype), -1 if self.reverse else 1
+        device.reduce(self.kernel, *(x.swapaxes(self.axis, -1)[..., ::step] for x in (out, a)))
+        return out
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         # A value counts in every sum from its own to the last.
-        return self(grad.flip(self.axis)).flip(self.axis)
+        return Cumsum(self.axis, not self.reverse)(grad.to(floating(grad.dtype)))
 
 
 def cumsum(a: Operand, dim: int) -> Tensor:
@@ -408,6 +467,23 @@ def cumsum(a: Operand, dim: int) -> Tensor:
     """
     a = as_tensor(a)
     return Cumsum(as_axis("cumsum", dim, a.ndim))(a)
+
+
+class Product(CompositeReduction):
+    """It multiplies half by half, so that its gradient needs no division and is right at zeros."""
+
+    def formula(self, a: Tensor) -> Tensor:
+        kept, dropped, count = reduced_sizes(a.shape, self.axes)
+        others = [i for i in range(a.ndim) if i not in self.axes]
+        factors = a.permute(*others, *self.axes).reshape(*dropped, count)
+        factors = factors if a.dtype.kind == "f" else factors.long()
+        product = ones(*dropped, 1, dtype=factors.dtype, device=a.device)
+        while half := factors.shape[-1] // 2:
+            if factors.shape[-1] % 2:
+                product = product * factors[..., -1:]
+            factors = factors[..., :half] * factors[..., half : 2 * half]
+        product = product * factors if count else product + factors.sum(-1, keepdims=True)
+        return product.reshape(kept if self.keepdims else dropped)
 
 
 def prod(
@@ -421,17 +497,4 @@ def prod(
 ) -> Tensor:
     """The product over `axes`, by default all. Integers and bools give int64."""
     a, axes = with_axes("prod", a, axes, axis, dim)
-    kept, dropped, count = reduced_sizes(a.shape, axes)
-    others = [i for i in range(a.ndim) if i not in axes]
-    factors = a.permute(*axes, *others).reshape(count, *dropped)
-    factors = factors if a.dtype.kind == "f" else factors.long()
-    one = ones(1, *dropped, dtype=factors.dtype, device=a.device)
-    if count < 2:
-        factors = cat([factors, one, one])
-    # Multiply half by half. The gradient then needs no division, and so is right at zeros too.
-    while len(factors) > 1:
-        if len(factors) % 2:
-            factors = cat([factors, one])
-        half = len(factors) // 2
-        factors = factors[:half] * factors[half:]
-    return factors.reshape(kept if keepdims or keepdim else dropped)
+    return Product(axes, keepdims or keepdim)(a)

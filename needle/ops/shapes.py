@@ -178,11 +178,11 @@ def unsqueeze(a: Operand, axis: int | None = None, *, dim: int | None = None) ->
 def flatten(a: Operand, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge the axes from `start_dim` to `end_dim`, both included."""
     a = as_tensor(a)
-    first, last = (as_axis("flatten", axis, max(a.ndim, 1)) for axis in (start_dim, end_dim))
+    shape = a.shape or (1,)
+    first, last = as_axis("flatten", start_dim, len(shape)), as_axis("flatten", end_dim, len(shape))
     if first > last:
         raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
-    merged = math.prod(a.shape[first : last + 1])
-    return Reshape((*a.shape[:first], merged, *a.shape[last + 1 :]))(a)
+    return Reshape((*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))(a)
 
 
 def along(axis: int, part: slice | int | None) -> Key:
@@ -208,7 +208,7 @@ class Cat(KernelOp):
             raise ValueError(f"cat: the shapes {listed} differ outside axis {axis}")
         sizes = [shape[axis] for shape in shapes]
         shape = (*shapes[0][:axis], sum(sizes), *shapes[0][axis + 1 :])
-        out = device.empty(shape, promote(*{a.dtype for a in arrays}))
+        out = device.empty_like(arrays[0], promote(*{a.dtype for a in arrays}), shape)
         for key, a in zip(consecutive(axis, sizes), arrays, strict=True):
             device.map("copy", out[key], a)
         return out
@@ -304,12 +304,12 @@ class Unslice(KernelOp):
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         first, *others = arrays
+        out = device.empty_like(first, first.dtype, self.shape)
         if others and _are_a_partition(self.keys, self.shape):
-            out = device.empty(self.shape, first.dtype)
             for key, piece in zip(self.keys, arrays, strict=True):
                 device.map("copy", out[key], piece)
             return out
-        out = device.full(self.shape, 0, first.dtype)
+        device.map("copy", out, 0)
         device.map("copy", out[self.keys[0]], first)
         for key, piece in zip(self.keys[1:], others, strict=True):
             device.map("add", out[key], out[key], piece)

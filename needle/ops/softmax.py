@@ -2,15 +2,15 @@
 
 import math
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
+from needle.autograd import Gradients, KernelOp, Operand, Tensor
 from needle.autograd.tuples import GradientTuple, TensorTuple
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import floating
-from needle.backend.shapes import Axes, as_axes, one_axis
+from needle.backend.shapes import Axes
 from needle.fusion import Composite, planned_gradient
 from needle.ops.binary import multiply_no_nan
 from needle.ops.comparisons import where
-from needle.ops.reductions import Max, Mean, Summation, summation, with_axes
+from needle.ops.reductions import CompositeReduction, Max, Summation, summation, with_axes
 from needle.ops.shapes import reshape
 from needle.ops.unary import exp, log
 
@@ -19,6 +19,15 @@ def _shift(a: Tensor, axes: Shape) -> Tensor:
     """What to subtract so that exp cannot overflow. No derivative depends on it."""
     largest = Max if a.numel() else Summation
     return largest(axes, keepdims=True)(a.detach().to(floating(a.dtype)))
+
+
+class LogSumExp(CompositeReduction):
+    def formula(self, a: Tensor) -> Tensor:
+        shift = _shift(a, self.axes)
+        shift = where(abs(shift) == math.inf, 0, shift)
+        total = summation(exp(a - shift), self.axes, self.keepdims)
+        is_empty = total == 0  # log's derivative is infinite there, and would turn exp's 0 into NaN
+        return where(is_empty, -math.inf, log(total + is_empty)) + reshape(shift, total.shape)
 
 
 def logsumexp(
@@ -32,11 +41,7 @@ def logsumexp(
 ) -> Tensor:
     """log(sum(exp(a))), without overflow."""
     a, axes = with_axes("logsumexp", a, axes, axis, dim)
-    shift = _shift(a, axes)
-    shift = where(abs(shift) == math.inf, 0, shift)
-    total = summation(exp(a - shift), axes, keepdims or keepdim)
-    is_empty = total == 0  # log's derivative is infinite there, and would turn exp's 0 into NaN
-    return where(is_empty, -math.inf, log(total + is_empty)) + reshape(shift, total.shape)
+    return LogSumExp(axes, keepdims or keepdim)(a)
 
 
 def _softmax_backward(grad: Tensor, result: Tensor, axes: Shape) -> Tensor:
@@ -58,8 +63,7 @@ class Softmax(Composite):
 
 def softmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
     """exp(a) / sum(exp(a)), by default along the last axis."""
-    a = as_tensor(a)
-    axes = as_axes("softmax", one_axis("softmax", -1, axes=axes, axis=axis, dim=dim), a.ndim)
+    a, axes = with_axes("softmax", a, -1 if axes is axis is dim is None else axes, axis, dim)
     return Softmax(axes)(a)
 
 
@@ -75,19 +79,20 @@ class LogSoftmax(Softmax):
 
 def logsoftmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
     """log(softmax(a)), without overflow or underflow."""
-    a = as_tensor(a)
-    axes = as_axes("logsoftmax", one_axis("logsoftmax", -1, axes=axes, axis=axis, dim=dim), a.ndim)
+    a, axes = with_axes("logsoftmax", a, -1 if axes is axis is dim is None else axes, axis, dim)
     return LogSoftmax(axes)(a)
 
 
-class SoftmaxCrossEntropy(KernelOp):
-    """From (n, classes) logits and (n,) labels: each row's loss or their mean, and the derivatives.
+def without_ignored(labels: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor | None]:
+    """The labels, with class 0 standing in for those that are ignored; and which ones count."""
+    if ignore_index is None:
+        return labels, None
+    is_counted = labels.long() != ignore_index
+    return where(is_counted, labels, 0), is_counted
 
-    The second output is softmax(logits) - one_hot(labels), which the kernel gets almost for free.
-    """
 
-    def __init__(self, mean: bool) -> None:
-        self.mean = mean
+class _SoftmaxLossKernel(KernelOp):
+    differentiable = False
 
     def compute_on(self, device: Device, arrays: Arrays) -> tuple[Array, Array]:
         logits, labels = arrays
@@ -95,17 +100,46 @@ class SoftmaxCrossEntropy(KernelOp):
         losses = device.empty(labels.shape, logits.dtype)
         derivatives = device.empty(logits.shape, logits.dtype)
         device.softmax_loss(losses, derivatives, logits, labels)
-        return _MEAN.compute_on(device, [losses]) if self.mean else losses, derivatives
+        return losses, derivatives
+
+
+class SoftmaxCrossEntropy(Composite):
+    """From (n, classes) logits and (n,) labels: each row's loss or their mean, and the derivatives.
+
+    The second output is softmax(logits) - one_hot(labels), which the kernel gets almost for free.
+    """
+
+    def __init__(self, mean: bool, ignore_index: int | None = None) -> None:
+        self.mean, self.ignore_index = mean, ignore_index
+
+    def formula(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        labels, is_counted = without_ignored(labels, self.ignore_index)
+        losses, derivatives = _SoftmaxLossKernel()(logits, labels)
+        if is_counted is None:
+            return losses.mean() if self.mean else losses, derivatives
+        losses = where(is_counted, losses, 0)
+        return losses.sum() / is_counted.sum() if self.mean else losses, derivatives
 
     def gradient(self, grads: GradientTuple, node: TensorTuple) -> Gradients:
-        (dloss, dderivatives), (logits, _), dlogits = grads, node.inputs, None
+        (dloss, dderivatives), (logits, labels), dlogits = grads, node.inputs, None
         if dloss is not None:
-            factors = dloss / len(logits) if self.mean else dloss[:, None]
-            dlogits = multiply_no_nan(node.output(1), factors)
+            dlogits = _ScaleRows(self.mean, self.ignore_index)(node.output(1), dloss, labels)
         if dderivatives is not None:  # only from the second order on
             partial = _softmax_backward(dderivatives, softmax(logits), (1,))
             dlogits = partial if dlogits is None else dlogits + partial
         return dlogits, None
 
 
-_MEAN = Mean((0,))
+class _ScaleRows(Composite):
+    """Multiplies each row's derivatives by the gradient of that row's loss."""
+
+    def __init__(self, mean: bool, ignore_index: int | None) -> None:
+        self.mean, self.ignore_index = mean, ignore_index
+
+    def formula(self, derivatives: Tensor, dloss: Tensor, labels: Tensor) -> Tensor:
+        _, is_counted = without_ignored(labels, self.ignore_index)
+        if self.mean:
+            dloss = dloss / (len(labels) if is_counted is None else is_counted.sum())
+        if is_counted is not None:
+            dloss = where(is_counted, dloss, 0)
+        return multiply_no_nan(derivatives, dloss[:, None] if dloss.ndim else dloss)

@@ -8,11 +8,27 @@ from needle.autograd import Operand, Tensor, as_tensor
 from needle.autograd.primitives import OnHost
 from needle.backend import HostArray
 from needle.backend.shapes import as_axis
-from needle.ops.indexing import gather
+from needle.ops.indexing import GatherAlong
 from needle.ops.reductions import ValuesAndIndices
+from needle.ops.shapes import along
+
+MAX_SIZE_TO_SORT = 4096  # for `topk`; selecting takes more calls
+
+
+def _order_of_floats(axis: int, descending: bool, a: HostArray) -> HostArray:
+    """numpy vectorizes only its unstable sort. So this makes each key unique, by its position."""
+    bits = np.where(a == a, a + np.float32(0), np.float32(np.nan)).view(np.int32)  # no -0 or -NaN
+    ranks = bits ^ (bits >> 31 & 0x7FFFFFFF)
+    keys = np.left_shift(~ranks if descending else ranks, 32, dtype=np.int64)
+    keys |= np.arange(a.shape[axis]).reshape(-1, *[1] * (a.ndim - axis - 1))
+    keys.sort(axis)
+    keys &= 0xFFFFFFFF
+    return keys
 
 
 def _order(axis: int, descending: bool, a: HostArray) -> HostArray:
+    if a.dtype == np.float32 and a.shape[axis] < 2**32:
+        return _order_of_floats(axis, descending, a)
     if not descending:
         return np.argsort(a, axis, stable=True)
     # Reversing both before and after leaves equal values in their first order.
@@ -25,20 +41,26 @@ def argsort(a: Operand, dim: int = -1, descending: bool = False, *, stable: bool
     return OnHost(_order, as_axis("argsort", dim, a.ndim), descending)(a)
 
 
+def _values_at(a: Tensor, axis: int, indices: Tensor) -> ValuesAndIndices:
+    """The graph keeps its own indices, so the caller's may change."""
+    values = GatherAlong(axis)(a, indices)
+    return ValuesAndIndices(values, indices.clone() if values.requires_grad else indices)
+
+
 def sort(
     a: Operand, dim: int = -1, descending: bool = False, *, stable: bool = True
 ) -> ValuesAndIndices:
     """The sorted values, and their `argsort`."""
     a = as_tensor(a)
-    indices = OnHost(_order, as_axis("sort", dim, a.ndim), descending)(a)
-    return ValuesAndIndices(gather(a, dim, indices), indices)
+    axis = as_axis("sort", dim, a.ndim)
+    return _values_at(a, axis, OnHost(_order, axis, descending)(a))
 
 
 def top_indices(k: int, axis: int, largest: bool, a: HostArray) -> HostArray:
     """Select in linear time, and sort only what was selected."""
+    if k == 0 or a.size <= MAX_SIZE_TO_SORT:
+        return _order(axis, largest, a)[along(axis, slice(k))]
     start = a.shape[axis] - k if largest else 0
-    if k == 0:
-        return np.take(a, [], axis).astype(np.int64)
     parted = np.argpartition(a, start if largest else k - 1, axis)
     chosen = np.sort(parted.take(range(start, start + k), axis), axis)
     order = _order(axis, largest, np.take_along_axis(a, chosen, axis))
@@ -59,5 +81,4 @@ def topk(
     axis = as_axis("topk", dim, a.ndim)
     if not 0 <= k <= a.shape[axis]:
         raise ValueError(f"topk: cannot take {k} values from an axis of size {a.shape[axis]}")
-    indices = OnHost(top_indices, operator.index(k), axis, largest)(a)
-    return ValuesAndIndices(gather(a, axis, indices), indices)
+    return _values_at(a, axis, OnHost(top_indices, operator.index(k), axis, largest)(a))

@@ -5,6 +5,7 @@ import math
 from needle.autograd import Elementwise, Gradients, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
 from needle.autograd.primitives import zero_gradient
+from needle.fusion import ElementwiseComposite, planned_gradient
 from needle.ops.comparisons import isfinite, where
 
 
@@ -35,6 +36,7 @@ def log(a: Operand) -> Tensor:
 class Sqrt(Elementwise):
     kernel = "sqrt"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return grad / (node * 2)
 
@@ -44,14 +46,20 @@ def sqrt(a: Operand) -> Tensor:
     return Sqrt()(a)
 
 
+class Rsqrt(ElementwiseComposite):
+    def formula(self, a: Tensor) -> Tensor:
+        return 1 / sqrt(a)
+
+
 def rsqrt(a: Operand) -> Tensor:
     """1 / sqrt(a)"""
-    return 1 / sqrt(a)
+    return Rsqrt()(a)
 
 
 class Log1p(Elementwise):
     kernel = "log1p"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return grad / (node.inputs[0] + 1)
 
@@ -64,6 +72,7 @@ def log1p(a: Operand) -> Tensor:
 class Expm1(Elementwise):
     kernel = "expm1"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return grad * exp(node.inputs[0])  # node + 1 would cancel where the input is far below 0
 
@@ -76,6 +85,7 @@ def expm1(a: Operand) -> Tensor:
 class Sin(Elementwise):
     kernel = "sin"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return grad * cos(node.inputs[0])
 
@@ -88,6 +98,7 @@ def sin(a: Operand) -> Tensor:
 class Cos(Elementwise):
     kernel = "cos"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return -grad * sin(node.inputs[0])
 
@@ -144,6 +155,7 @@ def sigmoid(a: Operand) -> Tensor:
 class Softplus(Elementwise):
     kernel = "softplus"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return grad * sigmoid(node.inputs[0])
 
@@ -156,6 +168,7 @@ def softplus(a: Operand) -> Tensor:
 class Erf(Elementwise):
     kernel = "erf"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (a,) = node.inputs
         return grad * exp(a * -1.0 * a) * (2 / math.sqrt(math.pi))
@@ -204,6 +217,7 @@ def relu(a: Operand) -> Tensor:
 class Abs(Elementwise):
     kernel = "abs"
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         return grad * Sign()(node.inputs[0])
 
@@ -249,6 +263,5 @@ def round(a: Operand, *, decimals: int = 0) -> Tensor:
         raise TypeError(f"round: decimals= needs floats, not {a.dtype}")
     scale = 10.0 ** math.fabs(decimals)
     rounded = round(a * scale) / scale if decimals > 0 else round(a / scale) * scale
-    return where(
-        isfinite(rounded), rounded, PiecewiseConstant("copy")(a)
-    )  # too large to have decimals
+    # What overflows is too large to have decimals.
+    return where(isfinite(rounded), rounded, PiecewiseConstant("copy")(a))

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from needle import ops
-from needle.autograd import Tensor, grad_state
+from needle.autograd import KernelOp, Tensor, grad_state
 from needle.autograd.creation import tensor, zero_grad
+from needle.autograd.inplace import note_write
 from needle.autograd.modes import enable_grad, no_grad
+from needle.backend import Array, Arrays, Device
+from needle.backend.dtypes import float64
+from needle.fusion import planned
 from needle.ops.factories import zeros, zeros_like
 from needle.optim.groups import SCHEDULES_NOTES, Group, Setting, listed
 from needle.serialization import check_shapes
@@ -253,6 +256,34 @@ class Optimizer:
         self.state = state
 
 
+class ClipNorm(KernelOp):
+    """Scales all its inputs in place. Its result is the joint norm that they had."""
+
+    differentiable = False
+
+    def __init__(self, max_norm: float) -> None:
+        self.max_norm = max_norm
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        norm = self._clip(device, arrays)
+        for grad in arrays:
+            note_write(grad, device)
+        return norm
+
+    @planned
+    def _clip(self, device: Device, grads: Arrays) -> Array:
+        # In float64, since it is the exploding gradients whose squares would overflow.
+        norms, norm = device.empty((len(grads),), float64), device.empty((), float64)
+        for i, grad in enumerate(grads):
+            device.reduce("norm", norms[i : i + 1].reshape((1,) * grad.ndim), grad)
+        device.reduce("norm", norm.reshape(1), norms)
+        scale = device.apply("divide", self.max_norm, device.apply("add", norm, 1e-6))
+        scale = device.apply("minimum", scale, 1)
+        for grad in grads:
+            device.map("multiply", grad, grad, scale)
+        return norm
+
+
 @no_grad()
 def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor:
     """Scale the gradients to a joint L2 norm of at most `max_norm`. Return the old norm."""
@@ -268,10 +299,7 @@ def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor
     grads = {p: grad for p in params if (grad := p.grad) is not None}
     if not grads:
         return zeros(())
-    # In float64, since it is the exploding gradients whose squares would overflow.
-    norm = ops.sqrt(sum((grad.double() ** 2).sum() for grad in grads.values()))
-    scale = (max_norm / (norm + 1e-6)).clip(max=1)
-    for p, grad in grads.items():
-        grad.mul_(scale)
+    norm = ClipNorm(float(max_norm))(*grads.values())
+    for p in grads:
         grad_state.excuse_write(p)
     return norm.to(params[-1].dtype)

@@ -18,14 +18,12 @@ from numpy.typing import DTypeLike
 
 import needle as ndl
 from needle import ops
-from needle.autograd import Gradients, Operand
+from needle.autograd import Operand
 from needle.autograd.interop import values_for
 from needle.autograd.modes import mode
-from needle.autograd.primitives import zero_gradient
 from needle.backend.dtypes import floating, promote
 from needle.backend.shapes import Axes, Sizes, as_axis, as_shape
 from needle.ops import indexing
-from needle.ops.indexing import Gather
 from needle.ops.shapes import Reshape
 from needle.torch import layouts
 from needle.torch.random import Generator, drawing_from
@@ -407,21 +405,12 @@ def _promoted(x: Tensor, beside: Tensor) -> Tensor:
     return x if x.dtype == beside.dtype else x.to(promote(x.dtype, beside.dtype))
 
 
-class _Scatter(indexing.Scatter):
-    """As in PyTorch, a value that another overwrites gets a gradient too."""
-
-    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> Gradients:
-        _, values, positions = node.inputs
-        return self(grad, zero_gradient(values), positions), Gather()(grad, positions), None
-
-
 def scatter(
     input: Tensor, dim: int, index: Tensor, src: Any = None, *, value: Any = None
 ) -> Tensor:
     if not (isinstance(src, ndl.Tensor) and src.requires_grad and value is None):
         return ops.scatter(input, dim, index, src, value=value)
-    values, positions = indexing.values_and_positions("scatter", input, dim, index, src)
-    return _Scatter()(ops.flatten(input), values, positions).reshape(input.shape)
+    return indexing.scattered("scatter", input, dim, index, src, last_only=False)
 
 
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:

@@ -19,17 +19,14 @@ from needle.autograd.inplace import share_memory
 from needle.autograd.mirrors import Mirror
 from needle.backend import Array, HostArray, Shape
 from needle.backend.shapes import broadcast_strides, repeats
-from needle.nn.activations import Gelu, TanhGelu
-from needle.nn.losses import BinaryCrossEntropy, SigmoidCrossEntropy
+from needle.fusion import ElementwiseComposite
 from needle.ops import shapes
 from needle.ops.indexing import Selection
 from needle.ops.shapes import Slice
 
 _ALIASES = primitives.Detach, primitives.Depends, primitives.Variable
 _VIEWS = Slice, shapes.Permute, shapes.Transpose
-_LIKE_ELEMENTWISE = {
-    primitives.Convert, primitives.Copy, BinaryCrossEntropy, Gelu, SigmoidCrossEntropy, TanhGelu,
-}  # fmt: skip
+_ELEMENTWISE = Elementwise, ElementwiseComposite, primitives.Convert
 _CHANNELS_LAST = (0, 2, 3, 1)
 _cached = functools.lru_cache(maxsize=1024)
 
@@ -48,7 +45,7 @@ class Layout(NamedTuple):
             layout = _reshaped(self, shape)
         elif kind is shapes.BroadcastTo:
             layout = Layout(shape, broadcast_strides(*self, shape))
-        elif isinstance(op, Elementwise) or kind in _LIKE_ELEMENTWISE:
+        elif isinstance(op, _ELEMENTWISE) and shape:
             layout = _elementwise(shape, *map(layout_of, inputs))
         elif kind in _ALIASES:
             layout = inputs[0]._layout

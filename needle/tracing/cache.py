@@ -1,6 +1,7 @@
 """A jitted function's cache entries, their audit, and the history of its cache misses."""
 
 import inspect
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -194,6 +195,7 @@ class CacheEntry:
 
 RECORDINGS_IF_RECURRING = 4  # a first step, which may make state, a steady one, and their audits
 RECURRING_STREAK = 32  # a signature recurs after this many calls in a row, or if it comes back
+GROWING_STREAK = 2  # calls in a row with new and larger arguments, as a key-value cache gives
 
 
 @dataclass
@@ -218,6 +220,7 @@ class MissHistory:
         self.changed: dict[int | str, bool] = {}  # the arguments that last changed; True for floats
         self._last: dict[int | str, Any] = {}
         self._stats: dict[int, SignatureStats] = {}
+        self._size, self._growth = math.inf, 0
         self._overflow = SignatureStats(0)  # stands for all signatures, once there are too many
 
     def add(self, call: Arguments, number: int) -> SignatureStats:
@@ -227,14 +230,21 @@ class MissHistory:
             differing = (key for key in now if now[key] != self._last.get(key, now[key]))
             self.changed = {key: isinstance(given[key], float | np.floating) for key in differing}
             self._last = now
+        size, key = sum(math.prod(x.shape) for x in call.tensors), hash(call.signature)
+        self._growth = self._growth + 1 if size > self._size and key not in self._stats else 0
+        self._size = size
         if len(self._stats) > self.capacity:
             return self._overflow
-        stats = self._stats.setdefault(hash(call.signature), SignatureStats(number))
+        stats = self._stats.setdefault(key, SignatureStats(number))
         if stats.last_call != number:
             stats.calls += 1
             stats.recurs |= number > stats.last_call + 1 or stats.calls >= RECURRING_STREAK
             stats.last_call = number
         return stats
+
+    def is_growing(self) -> bool:
+        """If so, the last call's signature is not worth recording unless it comes back."""
+        return self._growth >= GROWING_STREAK
 
     def may_yet_recur(self, stats: SignatureStats) -> bool:
         only_floats = bool(self.changed) and all(self.changed.values())

@@ -147,7 +147,8 @@ class Jitted(Generic[P, R]):
     def _can_afford_to_record(self, stats: SignatureStats) -> bool:
         counts = self.counts
         earned = counts["eager"] * BUDGET_PER_CALL + counts["replayed"] * BUDGET_PER_REPLAY
-        return stats.has_budget() or self._spent < INITIAL_BUDGET + earned
+        is_affordable = self._spent < INITIAL_BUDGET + earned and not self._history.is_growing()
+        return is_affordable or stats.has_budget()
 
     def _device_for(self, call: Arguments) -> Device:
         """Where array arguments go: beside the tensor arguments, or else the nearest tensor."""

@@ -85,7 +85,9 @@ class Replay(Compiled):
         self.stepped, self.can_bail_out = recording.stepped, _can_bail_out(recording)
         inputs = [x.layout.buffer for x in recording.inputs]
         visible = [*descriptions(self.result), *(effect.value for effect in self.side_effects)]
-        super().__init__(recording, inputs, [ref for value in visible for ref in _refs(value)])
+        refs = [ref for value in visible for ref in _refs(value)]
+        super().__init__(recording, inputs, refs)
+        self.getters = {ref: self.getter(ref) for ref in refs}
 
         self.counter = inplace.VersionCounter()
         for buffer in self.written & recording.fixed.keys():
@@ -155,7 +157,7 @@ class Replay(Compiled):
 
     def _make(self, value: Any, arrays: Sequence[Array], arguments: Sequence[Any]) -> Any:
         if type(value) is NewTensor:
-            tensor = wrap(self.view(value.ref, arrays), self.device, value.kind)
+            tensor = wrap(self.getters[value.ref](arrays), self.device, value.kind)
             if value.layout:
                 tensor._layout = value.layout
             if value.requires_grad or not value.accumulates:
@@ -177,7 +179,7 @@ class Replay(Compiled):
             source = tensor_of(value.owner, arguments)
             return source if isinstance(source, Tensor) else wrap(source, self.device)
         if type(value) is Ref:
-            return self.view(value, arrays)
+            return self.getters[value](arrays)
         if type(value) in (list, tuple):
             return type(value)([self._make(x, arrays, arguments) for x in value])
         if isinstance(value, dict | tuple):

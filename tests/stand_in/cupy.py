@@ -183,6 +183,12 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def sum(self, axis=None, dtype=None, keepdims=False):
         return _new(_flushed(_read(self)).sum(axis, dtype, keepdims=keepdims))
 
+    def cumsum(self, axis=None, dtype=None):
+        return _new(_flushed(_read(self)).cumsum(axis, dtype))
+
+    def cumprod(self, axis=None, dtype=None):
+        return _new(_flushed(_read(self)).cumprod(axis, dtype))
+
     def max(self, axis=None, keepdims=False):  # with no `initial`
         return _new(_read(self).max(axis, keepdims=keepdims))
 
@@ -285,6 +291,7 @@ FUNCTIONS = {
     np.arange: lambda stop, dtype=None: _new(np.arange(stop, dtype=dtype)),
     np.copyto: _copyto,
     np.count_nonzero: lambda a: _new(np.count_nonzero(_read(a))),
+    np.broadcast_to: lambda a, shape: a._view(np.broadcast_to(a._values, shape)),
     np.moveaxis: lambda a, *axes: a._view(np.moveaxis(a._values, *axes)),
     np.ravel_multi_index: lambda indices, shape, mode: _new(
         np.ravel_multi_index([_read(x).astype(np.int64) for x in indices], shape, mode)

@@ -108,6 +108,13 @@ def test_shapes_that_recur_replay(shuffled):
     assert f.counts["replayed"] >= 64 * 35
 
 
+def test_a_cache_that_keeps_growing_is_soon_not_recorded():
+    extend, cache = ndl.jit(lambda cache: ndl.cat([cache, cache[-1:] + 1])), ndl.zeros(1)
+    for _ in range(50):
+        cache = extend(cache)
+    assert cache.tolist() == [*range(51)] and extend.counts["eager"] == 48
+
+
 @pytest.mark.parametrize(
     "lengths", [sorted([*range(1, 700)] * 3), random.Random(0).choices(range(1, 1000), k=2000)]
 )

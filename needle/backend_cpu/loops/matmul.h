@@ -105,6 +105,40 @@ void multiply(const PanelProduct& p) {
   }
 }
 
+// Five rows suit the usual windows of 9, 25 and 49 taps. A short tile repeats its last row.
+template <class T>
+void multiply_interleaved(const PanelProduct& p) {
+  using V = Vec<T>;
+  constexpr int kRows = 5;
+  for (Index row = 0; row < p.rows; row += kRows) {
+    const Index rows = std::min<Index>(kRows, p.rows - row);
+    auto tile = [&](Index at, auto read, auto write) __attribute__((always_inline)) {
+      V sums[kRows] = {};
+      const char *a[kRows], *b = p.b.data + at;
+#pragma GCC unroll 5
+      for (Index i = 0; i < kRows; ++i) a[i] = p.a + p.a_rows[row + std::min(i, rows - 1)] + at;
+      for (Index k = 0; k < p.depth; ++k, b += p.b.row) {
+        const V factor = read(b);
+#pragma GCC unroll 5
+        for (int i = 0; i < kRows; ++i) sums[i] = fma(read(a[i] + p.a_cols[k]), factor, sums[i]);
+      }
+#pragma GCC unroll 5
+      for (int i = 0; i < kRows; ++i) {
+        if (i >= rows) break;
+        char* to = p.to.data + (row + i) * p.to.row + at;
+        write(to, p.addend.data ? sums[i] + read(to) : sums[i]);
+      }
+    };
+    const Index tail = p.cols % kLanes<T>, whole = (p.cols - tail) * kSize<T>;
+    for (Index at = 0; at < whole; at += kVectorBytes)
+      tile(at, [](const char* x) { return load<V>(x); }, [](char* x, V v) { store(x, v); });
+    if (tail)
+      tile(
+          whole, [=](const char* x) { return load_first<V>(x, tail); },
+          [=](char* x, V v) { store_first(x, v, tail); });
+  }
+}
+
 // Transposes a square of lanes by lanes in registers: log2(lanes) perfect shuffles. AVX2 shuffles
 // quickly only within each half of a vector, so there the halves change places last.
 template <class V, int N>

@@ -8,13 +8,51 @@
 namespace needle {
 namespace {
 
-// Rows are transposed, a vector's worth at a time, so that each has a lane to itself.
+// A long row fills the vectors by itself. It is copied to `grads`, and worked on there.
 template <class T>
-void softmax_loss(Index rows, Index classes, Block losses, Block grads, Block logits,
-                  const Index* labels, char* scratch) {
+void softmax_loss_of_row(Index classes, T* loss, T* grads, Block logits, Index label) {
   using V = Vec<T>;
   constexpr Index lanes = kLanes<T>;
-  V* columns = reinterpret_cast<V*>(scratch);
+  const Index whole = classes - classes % lanes, tail = classes - whole;
+  auto read = [&](Index c, Index count) {
+    return load_strided<V>(logits.data + c * logits.col, logits.col, count, kLowest<T>);
+  };
+  V last = read(whole, tail);
+  Extreme<T, true> largest{last};
+  for (Index c = 0; c < whole; c += lanes) {
+    const V x = logits.col == kSize<T> ? load<V>(logits.data + c * kSize<T>) : read(c, lanes);
+    largest.add(x), store(grads + c, x);
+  }
+  const V top = splat<V>(largest.combined());
+  Sum<T> sum;
+  sum.add(last = exp(last - top));
+  for (Index c = 0; c < whole; c += lanes) {
+    const V weights = exp(load<V>(grads + c) - top);
+    sum.add(weights), store(grads + c, weights);
+  }
+  const V total = splat<V>(sum.combined());
+  *loss = log(total)[0] + (top[0] - load<T>(logits.data + label * logits.col));
+  for (Index c = 0; c < whole; c += lanes) store(grads + c, load<V>(grads + c) / total);
+  store_first(grads + whole, last / total, tail);
+  grads[label] -= 1;
+}
+
+constexpr Index kMinVectorsInLongRow = 4;
+
+// Short rows are transposed, a vector's worth at a time, so that each has a lane to itself.
+template <class T>
+void softmax_loss(Index rows, Index classes, Block losses, Block grads, Block logits,
+                  const Index* labels) {
+  using V = Vec<T>;
+  constexpr Index lanes = kLanes<T>;
+  if (classes >= kMinVectorsInLongRow * lanes) {
+    for (Index r = 0; r < rows; ++r, logits.data += logits.row)
+      softmax_loss_of_row(classes, reinterpret_cast<T*>(losses.data) + r,
+                          reinterpret_cast<T*>(grads.data + r * grads.row), logits, labels[r]);
+    return;
+  }
+  V columns[kMinVectorsInLongRow * lanes];
+  char* const scratch = reinterpret_cast<char*>(columns);
   for (Index first = 0; first < rows; first += lanes) {
     const Index count = std::min(lanes, rows - first);
     pack<T>(classes, count, {scratch, kVectorBytes, 0},

@@ -34,9 +34,10 @@ constexpr void add_lane_type(Loops& loops, Dtype lane) {
     loops.to_lanes[lane][dtype] = convert<T, Stored>;
     loops.from_lanes[lane][dtype] = convert<Stored, T>;
   });
-  loops.matmul[lane] = {kLanes<T>, kPanelVectors, nullptr, nullptr, nullptr, plain_dots<T>};
+  loops.matmul[lane] = {kLanes<T>, kPanelVectors, {}, {}, {}, {}, plain_dots<T>};
   if constexpr (std::is_floating_point_v<T>) {
     loops.matmul[lane].multiply = multiply<T>;
+    loops.matmul[lane].multiply_interleaved = multiply_interleaved<T>;
     loops.matmul[lane].pack = pack<T>;
     loops.matmul[lane].dots = dots<T>;
     loops.softmax_loss[lane] = softmax_loss<T>;

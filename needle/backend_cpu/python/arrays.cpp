@@ -42,13 +42,12 @@ py::object allocate_array(int ndim, const npy_intp* sizes, py::handle dtype) {
   return wrap(static_cast<char*>(data), dtype, ndim, sizes, nullptr, NPY_ARRAY_WRITEABLE, owner);
 }
 
-// Whether `array` has the dtype of `model`, and broadcasts to its shape.
-bool fits(PyArrayObject* array, PyArrayObject* model) {
+bool broadcasts_to(PyArrayObject* array, PyArrayObject* model) {
   const int skipped = PyArray_NDIM(model) - PyArray_NDIM(array);
-  for (int i = 0; i < PyArray_NDIM(array); ++i)
+  for (int i = 0; skipped >= 0 && i < PyArray_NDIM(array); ++i)
     if (PyArray_DIM(array, i) != 1 && PyArray_DIM(array, i) != PyArray_DIM(model, skipped + i))
       return false;
-  return PyArray_DESCR(array) == PyArray_DESCR(model);
+  return skipped >= 0;
 }
 
 // Whether these are whole (n, c, h, w) images that lie as (n, h, w, c), as a convolution's do.
@@ -66,7 +65,9 @@ bool is_channels_last(PyArrayObject* array) {
 py::object allocate_channels_last(PyArrayObject* model, py::handle dtype) {
   const npy_intp *shape = PyArray_DIMS(model), sizes[] = {shape[0], shape[2], shape[3], shape[1]};
   const py::object owner = allocate_array(kImageAxes, sizes, dtype);
-  return wrap(PyArray_BYTES(as_array(owner)), dtype, kImageAxes, shape, PyArray_STRIDES(model),
+  const npy_intp* steps = PyArray_STRIDES(as_array(owner));
+  const npy_intp strides[] = {steps[0], steps[3], steps[1], steps[2]};
+  return wrap(PyArray_BYTES(as_array(owner)), dtype, kImageAxes, shape, strides,
               NPY_ARRAY_WRITEABLE, owner);
 }
 
@@ -149,20 +150,25 @@ py::object new_array(py::handle shape, py::handle dtype) {
   return allocate_array(ndim, sizes, dtype);
 }
 
-py::object new_array_like(std::span<PyObject* const> operands) {
+py::handle widest_float(std::span<PyObject* const> operands) {
+  PyArrayObject* widest = nullptr;
+  for (py::handle x : operands)
+    if (PyArray_Check(x.ptr()) && PyArray_ISFLOAT(as_array(x)))
+      if (!widest || PyArray_ITEMSIZE(as_array(x)) > PyArray_ITEMSIZE(widest)) widest = as_array(x);
+  return widest ? reinterpret_cast<PyObject*>(PyArray_DESCR(widest)) : nullptr;
+}
+
+py::object new_array_like(std::span<PyObject* const> operands, py::handle dtype) {
   PyArrayObject* model = nullptr;
   for (py::handle x : operands)
-    if (PyArray_Check(x.ptr()) && (!model || PyArray_NDIM(as_array(x)) > PyArray_NDIM(model)))
+    if (PyArray_Check(x.ptr()) && (!model || !broadcasts_to(as_array(x), model)))
       model = as_array(x);
-  if (!model || !PyArray_ISFLOAT(model)) return {};
   for (py::handle x : operands)
-    if (PyArray_Check(x.ptr()) && !fits(as_array(x), model)) return {};
-  const py::handle dtype = reinterpret_cast<PyObject*>(PyArray_DESCR(model));
+    if (PyArray_Check(x.ptr()) && !broadcasts_to(as_array(x), model)) return {};
+  if (!model) return {};
   if (PyArray_NDIM(model) < kImageAxes || PyArray_IS_C_CONTIGUOUS(model))
     return allocate_array(PyArray_NDIM(model), PyArray_DIMS(model), dtype);
-  const bool is_first = reinterpret_cast<PyObject*>(model) == operands[0];
-  return is_first && is_channels_last(model) ? allocate_channels_last(model, dtype)
-                                                  : py::object();
+  return is_channels_last(model) ? allocate_channels_last(model, dtype) : py::object();
 }
 
 }  // namespace needle

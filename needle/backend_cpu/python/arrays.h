@@ -37,9 +37,11 @@ py::object array_of(const View& view, py::handle dtype, char* data, py::handle o
 // A C-contiguous ndarray, in memory from `allocate`.
 py::object new_array(py::handle shape, py::handle dtype);
 
-// Room for an elementwise result that is just like one of the operands, which are arrays and
-// numbers. Null unless the arrays share a float dtype, and all broadcast to one whose order in
-// memory is plain, or a convolution's. It is laid out as Device.empty_like would.
-py::object new_array_like(std::span<PyObject* const> operands);
+// Among operands that are arrays and numbers: the dtype of the widest array of floats, or null.
+py::handle widest_float(std::span<PyObject* const> operands);
+
+// Room for an elementwise result, laid out as Device.empty_like would. Null unless the operands all
+// broadcast to one of them, whose order in memory is plain, or a convolution's.
+py::object new_array_like(std::span<PyObject* const> operands, py::handle dtype);
 
 }  // namespace needle

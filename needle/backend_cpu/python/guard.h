@@ -182,8 +182,7 @@ inline py::tuple make_guard(const py::object& owner, const py::object& name) {
 inline bool all_hold(py::handle guards) {
   if (!PyTuple_Check(guards.ptr())) throw py::type_error("not a tuple of guards");
   for (PyObject* guard : items(guards)) {
-    if (!PyTuple_Check(guard) || PyTuple_GET_SIZE(guard) < 2)
-      throw py::type_error("not a guard");
+    if (!PyTuple_Check(guard) || PyTuple_GET_SIZE(guard) < 2) throw py::type_error("not a guard");
     const Arguments fields = items(guard);
     if (!holds(fields[0], fields[1], fields.subspan(2))) return false;
   }

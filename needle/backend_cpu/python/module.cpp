@@ -31,26 +31,27 @@ py::object map(py::handle, Arguments arguments) {
   return run_now(work_of(maps), [&](Bases bases) { run_elementwise(maps, tiling, bases); });
 }
 
-// The fast path of Device.apply, for operands that need no promotion or layout rule. In Python,
-// those rules take longer than a small array's arithmetic. Other operands go to `general`.
+// The fast paths of Device.apply_as, and without its dtype, of Device.apply. In Python, the rules
+// for dtypes and layouts take longer than a small array's arithmetic. `general` takes the rest.
+template <bool kHasDtype>
 py::object apply(py::handle general, Arguments arguments) {
-  require(arguments.size() >= 2 && arguments.size() <= kMaxOperands,
+  require(arguments.size() >= 2 + kHasDtype && arguments.size() <= kMaxOperands + kHasDtype,
           "apply: takes an op and inputs");
-  const py::object out = new_array_like(arguments.subspan(1));
-  if (!out) {
-    py::list listed;
-    for (py::handle argument : arguments) listed.append(argument);
-    return general(*listed);
-  }
-  PyObject* with_out[1 + kMaxOperands] = {arguments[0], out.ptr()};
-  std::copy(arguments.begin() + 1, arguments.end(), with_out + 2);
-  map({}, {with_out, arguments.size() + 1});
+  const Arguments inputs = arguments.subspan(1 + kHasDtype);
+  const py::handle dtype = kHasDtype ? py::handle(arguments[0]) : widest_float(inputs);
+  const py::object out = dtype ? new_array_like(inputs, dtype) : py::object();
+  if (!out)
+    return checked(PyObject_Vectorcall(general.ptr(), arguments.data(), arguments.size(), nullptr));
+  PyObject* with_out[1 + kMaxOperands] = {arguments[kHasDtype], out.ptr()};
+  std::copy(inputs.begin(), inputs.end(), with_out + 2);
+  map({}, {with_out, inputs.size() + 2});
   return out;
 }
 
-py::object with_fast_path(const py::function& general) {
-  static PyMethodDef definition = fastcall<apply>("apply");
-  return checked(PyCFunction_New(&definition, general.ptr()));
+py::object with_fast_path(const py::function& general, bool has_dtype) {
+  static PyMethodDef definitions[] = {fastcall<apply<false>>("apply"),
+                                      fastcall<apply<true>>("apply_as")};
+  return checked(PyCFunction_New(&definitions[has_dtype], general.ptr()));
 }
 
 Matmul read_matmul(Arguments arguments) {

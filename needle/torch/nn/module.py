@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self, Unpack
 
 import needle as ndl
 from needle.nn.containers import ListContainer
-from needle.nn.module import Named, own_buffers, own_parameters, unique
+from needle.nn.module import Members, Named, own_buffers, own_parameters, unique
 from needle.torch.absent import lacks
 from needle.torch.tensors import Tensor, ToOptions, as_tensor, destination, zero_grads
 from needle.tracing.jitted import Jitted
@@ -144,13 +144,13 @@ class Module(ndl.nn.Module):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         named = self._collect(own_parameters, prefix and f"{prefix}.", recurse)
-        return unique(named) if remove_duplicate else named
+        return unique(named) if remove_duplicate else iter(named)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         named = self._collect(own_buffers, prefix and f"{prefix}.", recurse)
-        return unique(named) if remove_duplicate else named
+        return unique(named) if remove_duplicate else iter(named)
 
     def named_modules(self, *, prefix: str = "") -> Named:
         return ((".".join(filter(None, (prefix, k))), m) for k, m in super().named_modules())
@@ -214,10 +214,11 @@ class Module(ndl.nn.Module):
         raise NotImplementedError(lacks("Module.bfloat16"))
 
 
-def _persistent_state(module: ndl.nn.Module) -> list[tuple[str, Any]]:
+def _persistent_state(module: ndl.nn.Module, members: Members) -> Members:
     """A module's own entries in a `state_dict`, in PyTorch's order: the parameters come first."""
     skipped = getattr(module, "_non_persistent_buffers", ())
-    return own_parameters(module) + [item for item in own_buffers(module) if item[0] not in skipped]
+    buffers = [item for item in own_buffers(module, members) if item[0] not in skipped]
+    return own_parameters(module, members) + buffers
 
 
 class _ModuleSequence(Module, ListContainer):
