@@ -90,7 +90,10 @@ def scatter(op: str, out: Array, values: Array, *indices: Array) -> None:
     if values.size == 0:
         return
     if (shape := indices[0].shape)[1:]:
-        indices, values = tuple(np.broadcast_to(x, shape).ravel() for x in indices), values.ravel()
+        indices, values = (
+            tuple(np.broadcast_to(x, shape).reshape(-1) for x in indices),
+            values.reshape(-1),
+        )
     targets = np.ravel_multi_index(indices, out.shape[: len(indices)], mode="wrap")
     order = targets.argsort(kind="stable")
     targets, rows = targets[order], values[order]

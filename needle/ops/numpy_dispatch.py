@@ -202,7 +202,7 @@ def _repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Any:
     if isinstance(repeats, Tensor):  # the result's shape depends on its values
         return NotImplemented
     a, axis = _along(a, axis)
-    return a[along(axis, np.arange(a.shape[axis]).repeat(repeats))]  # type: ignore[arg-type]
+    return a[along(axis, np.arange(a.shape[axis]).repeat(repeats))]
 
 
 def _argsort(a: Tensor, axis: int | None = -1, kind: Any = None) -> Tensor:

@@ -185,7 +185,7 @@ def flatten(a: Operand, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return Reshape((*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))(a)
 
 
-def along(axis: int, part: slice | int | None) -> Key:
+def along(axis: int, part: Any) -> Key:
     """The key that takes `part` of one axis."""
     return (slice(None),) * axis + (part,)
 

@@ -21,10 +21,15 @@ from needle import ops
 from needle.autograd import Operand
 from needle.autograd.interop import values_for
 from needle.autograd.modes import mode
+from needle.autograd.primitives import Depends
+from needle.autograd.vjp import vjp
 from needle.backend.dtypes import floating, promote
 from needle.backend.shapes import Axes, Sizes, as_axis, as_shape
+from needle.fusion import Composite, ElementwiseComposite, planned_gradient
 from needle.ops import indexing
-from needle.ops.shapes import Reshape
+from needle.ops.comparisons import Compare
+from needle.ops.reductions import Cumsum
+from needle.ops.shapes import Reshape, along
 from needle.torch import layouts
 from needle.torch.random import Generator, drawing_from
 
@@ -72,7 +77,9 @@ def in_place(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
     @functools.wraps(function)
     def wrapper(input: Any, *args: Any, **kwargs: Any) -> Any:
-        old = input.clone() if mode.grad else input  # the gradient may need the old values
+        operands = input, *args, *kwargs.values()
+        is_in_graph = mode.grad and True in [getattr(x, "requires_grad", False) for x in operands]
+        old = input.clone() if is_in_graph else input  # the gradient may need the old values
         return input.copy_(function(old, *args, **kwargs))
 
     return wrapper
@@ -369,40 +376,72 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     return floor + ((floor < 0) & (input % other != 0))
 
 
-def _logarithm(input: Tensor, base: int, max_exponent: int) -> Tensor:
-    """Factoring out the nearest power of the base makes the result exact at those powers."""
-    x, scale = input.to(np.float64), math.log(base)
-    exponent = ops.clip(ops.round(ops.log(x.detach()) / scale), -max_exponent, max_exponent)
-    exponent = ops.where(ops.isnan(exponent), 0, exponent)
-    return (exponent + ops.log(x / base**exponent) / scale).to(floating(input.dtype))
+class Logarithm(ElementwiseComposite):
+    def __init__(self, base: int) -> None:
+        self.base = base
+
+    def formula(self, x: ndl.Tensor) -> ndl.Tensor:
+        """The result is exact at the powers of the base."""
+        scale = math.log(self.base)
+        if (dtype := floating(x.dtype)) == np.float32:  # which rounds float64's error away
+            return (ops.log(x.double()) / scale).float()
+        limit = int(math.log(np.finfo(dtype).max / 2, self.base))
+        exponent = ops.clip(ops.round(ops.log(x.detach()) / scale), -limit, limit)
+        exponent = ops.where(ops.isnan(exponent), 0, exponent)
+        return exponent + ops.log(x / self.base**exponent) / scale
+
+    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> ndl.Tensor:
+        return grad / node.inputs[0] / math.log(self.base)
 
 
 def log2(input: Tensor) -> Tensor:
-    return _logarithm(input, 2, 1023)
+    return Logarithm(2)(input)
 
 
 def log10(input: Tensor) -> Tensor:
-    return _logarithm(input, 10, 307)
+    return Logarithm(10)(input)
+
+
+class Lerp(ElementwiseComposite):
+    def formula(self, start: ndl.Tensor, end: ndl.Tensor, weight: ndl.Tensor) -> ndl.Tensor:
+        """It interpolates from the nearer end, so that the result is exact at both ends."""
+        span = end - start
+        return ops.where(ops.abs(weight) < 0.5, start + weight * span, end - (1 - weight) * span)
 
 
 def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
-    """Interpolates from the nearer end, so that the result is exact at both ends."""
-    span, is_near_start = end - input, builtins.abs(weight) < 0.5
     if isinstance(weight, ndl.Tensor):
-        return ops.where(is_near_start, input + weight * span, end - (1 - weight) * span)
-    return input + weight * span if is_near_start else end - (1 - weight) * span
+        return Lerp()(*_narrowed_to(input, end, weight))
+    return Lerp()(*_narrowed_to(input, end), weight)
+
+
+class AddScaled(ElementwiseComposite):
+    """a + combine(value * b, c)"""
+
+    def __init__(self, combine: Callable[..., ndl.Tensor]) -> None:
+        self.combine = combine
+
+    def formula(self, a: ndl.Tensor, b: ndl.Tensor, c: ndl.Tensor, value: ndl.Tensor) -> ndl.Tensor:
+        return a + self.combine(value * b.to(promote(a.dtype, b.dtype)), c)
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
-    return input + value * _promoted(tensor1, input) * tensor2
+    return AddScaled(ops.multiply)(*_narrowed_to(input, tensor1, tensor2), value)
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:
-    return input + value * _promoted(tensor1, input) / tensor2
+    return AddScaled(ops.divide)(*_narrowed_to(input, tensor1, tensor2), value)
 
 
-def _promoted(x: Tensor, beside: Tensor) -> Tensor:
-    return x if x.dtype == beside.dtype else x.to(promote(x.dtype, beside.dtype))
+def _narrowed_to(*tensors: Any) -> Sequence[Any]:
+    """`narrowed`, for any number of tensors."""
+    if len({x.dtype for x in tensors}) == 1:
+        return tensors
+    with_axes = [x for x in tensors if x.ndim]
+    widest = builtins.max(
+        with_axes or tensors, key=lambda x: (x.dtype.kind == "f", x.dtype.itemsize)
+    )
+    return [narrowed(widest, x)[1] for x in tensors]
 
 
 def scatter(
@@ -491,12 +530,16 @@ def ge(input: Tensor, other: Operand) -> Tensor:
     return input >= other
 
 
+def _truth(x: Tensor) -> Tensor:
+    return x if x.dtype.kind == "b" else x != 0
+
+
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
-    return (input != 0) & (other != 0)
+    return Compare("minimum")(_truth(input), _truth(other))
 
 
 def logical_or(input: Tensor, other: Tensor) -> Tensor:
-    return (input != 0) | (other != 0)
+    return Compare("maximum")(_truth(input), _truth(other))
 
 
 def logical_not(input: Tensor) -> Tensor:
@@ -519,12 +562,26 @@ def reciprocal(input: Tensor) -> Tensor:
     return 1 / input
 
 
+class Ceil(ElementwiseComposite):
+    def formula(self, x: ndl.Tensor) -> ndl.Tensor:
+        return -ops.floor(-x)
+
+
 def ceil(input: Tensor) -> Tensor:
-    return -ops.floor(-input)
+    return Ceil()(input)
+
+
+class Tan(ElementwiseComposite):
+    def formula(self, x: ndl.Tensor) -> ndl.Tensor:
+        return ops.sin(x) / ops.cos(x)
+
+    @planned_gradient
+    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> ndl.Tensor:
+        return grad * (1 + node * node)
 
 
 def tan(input: Tensor) -> Tensor:
-    return ops.sin(input) / ops.cos(input)
+    return Tan()(input)
 
 
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
@@ -544,11 +601,15 @@ def minimum(input: Tensor, other: Operand) -> Tensor:
 
 
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
-    return mm(input[:, None], vec2[None])
+    if (input.ndim, vec2.ndim) != (1, 1):
+        raise _wrong_ndims("outer", (1, 1), input, vec2)
+    return layouts.set_layout(input[:, None] * vec2)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
-    return input + mm(mat1, mat2)
+    if (mat1.ndim, mat2.ndim) != (2, 2):
+        raise _wrong_ndims("addmm", (2, 2), mat1, mat2)
+    return ops.linalg.linear(mat1, mat2, input, transposed=False)
 
 
 def t(input: Tensor) -> Tensor:
@@ -578,8 +639,10 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
 
 
 def nonzero(input: Any, *, as_tuple: bool = False) -> Any:
-    indices = input.new_tensor(np.argwhere(values_for("nonzero()", input)), dtype=np.int64)
-    return indices.unbind(1) if as_tuple else indices
+    mask = values_for("nonzero()", _truth(input))
+    columns = indexing.nonzero_indices(mask) if mask.ndim else np.argwhere(mask).T
+    indices = input.new_tensor(np.asarray(columns), dtype=np.int64)
+    return indices.unbind() if as_tuple else indices.T
 
 
 def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Tensor:
@@ -595,20 +658,54 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     return input.reshape(*input.shape[:axis], *sizes, *input.shape[axis + 1 :])
 
 
+class CumulativeProduct(Cumsum):
+    kernel = "cumprod"
+
+    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> ndl.Tensor:
+        (x,) = node.inputs
+        if mode.grad:
+            return vjp([_products_by_doubling(y := Depends()(x), self.axis)], [grad], [y])[y]
+        return CumulativeProductGradient(self.axis)(x, grad)
+
+
+class CumulativeProductGradient(Composite):
+    """Dividing a product by a factor gives the others' product. After a zero, that is zero too."""
+
+    differentiable = False
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def formula(self, x: ndl.Tensor, grad: ndl.Tensor) -> ndl.Tensor:
+        is_zero, x = x == 0, x.double()
+        zeros = Cumsum(self.axis)(is_zero.float())
+        factors = ops.where(is_zero & (zeros == 1), 1, x)
+        terms = CumulativeProduct(self.axis)(factors) * grad
+        later = Cumsum(self.axis, reverse=True)
+        before_zero = later(ops.where(zeros == 0, terms, 0)) / factors
+        at_zero = ops.where(is_zero & (zeros == 1), later(terms), 0)
+        return ops.where(zeros == 0, before_zero, at_zero).to(grad.dtype)
+
+
+def _products_by_doubling(x: ndl.Tensor, axis: int) -> ndl.Tensor:
+    """A parallel scan, for integers and for higher derivatives. Each round doubles the factors."""
+    dtype, step = x.dtype, 1
+    x = (x.double() if dtype.kind == "f" else x.long()).clone()
+    while step < x.shape[axis]:
+        later = x[along(axis, slice(step, None))] * x[along(axis, slice(-step))]
+        x, step = ops.cat([x[along(axis, slice(step))], later], axis), step * 2
+    return x.to(dtype) if dtype.kind == "f" else x
+
+
 def cumprod(
     input: Tensor, dim: Any = None, *, dtype: DTypeLike | None = None, axis: int | None = None
 ) -> Tensor:
-    """A parallel scan: each round doubles the number of factors in every element."""
-    dim = axis if dim is None else dim
+    axis = as_axis("cumprod", axis if dim is None else dim, input.ndim)  # type: ignore[arg-type]
     if dtype is not None:
-        return cumprod(input.to(dtype), dim).to(dtype)
-    is_float = input.dtype.kind == "f"  # in float64, since a partial product may overflow
-    x = (input.double() if is_float else input.long()).clone()
-    n, step = x.shape[dim], 1
-    while step < n:
-        later = narrow(x, dim, step, n - step) * narrow(x, dim, 0, n - step)
-        x, step = cat([narrow(x, dim, 0, step), later], dim), step * 2
-    return layouts.set_layout(x.to(input.dtype) if is_float else x)
+        return cumprod(input.to(dtype), axis).to(dtype)
+    if input.dtype.kind == "f":
+        return CumulativeProduct(axis)(input)
+    return layouts.set_layout(_products_by_doubling(input, axis))
 
 
 def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:

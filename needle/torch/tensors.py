@@ -34,6 +34,7 @@ from needle.backend.devices import device as default_device
 from needle.backend.shapes import Axes, Sizes, as_shape
 from needle.ops import indexing
 from needle.ops.inplace import assign
+from needle.ops.shapes import Permute, Reshape
 from needle.torch import devices, functions, layouts
 from needle.torch.absent import lacks, meaningful
 from needle.torch.functions import retyped
@@ -144,6 +145,8 @@ class Tensor(ndl.Tensor):
             type(key) is tuple and _BASIC_KEYS.issuperset(map(type, key))
         ):
             return indexing.index(self, key)
+        if type(key) is Tensor and key.dtype == np.int64 and key.ndim == 1 and not self._layout:
+            return indexing.index(self, key)
         x, key = _numpy_index(self, key)
         result = indexing.take(x, selection := indexing.select(x, key))
         if not selection.indices:
@@ -153,7 +156,8 @@ class Tensor(ndl.Tensor):
         return layouts.indexed(x, selection, result) if x._layout else result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        assign(*_numpy_index(self, key), value, last_only=False)
+        x, key = (self, key) if type(key) in _BASIC_KEYS else _numpy_index(self, key)
+        assign(x, key[0] if type(key) is tuple and len(key) == 1 else key, value, last_only=False)
 
     def __index__(self) -> builtins.int:
         return super().__index__() if self.numel() != 1 else ndl.Tensor.__index__(self.reshape(()))
@@ -249,7 +253,7 @@ class Tensor(ndl.Tensor):
 
     @property
     def T(self) -> Tensor:
-        return self.permute(*range(self.ndim)[::-1])
+        return layouts.strided(Permute(tuple(range(self._array.ndim))[::-1])(self))
 
     @property
     def mT(self) -> Tensor:
@@ -285,7 +289,7 @@ class Tensor(ndl.Tensor):
         return self if self.is_contiguous() else layouts.set_layout(self.clone())
 
     def view(self, *sizes: Sizes, size: Sizes | None = None) -> Tensor:
-        return layouts.as_view(ndl.reshape(self, as_shape(*sizes) if size is None else size), self)
+        return layouts.as_view(Reshape(as_shape(*sizes if size is None else [size]))(self), self)
 
     def flip(self, *axes: Sizes, dims: Axes = None, axis: Axes = None) -> Tensor:
         return ndl.flip(self, as_shape(*axes) if axes else None, dims=dims, axis=axis)
@@ -302,7 +306,10 @@ class Tensor(ndl.Tensor):
         return tensor(data, dtype=dtype or self.dtype, device=device, requires_grad=requires_grad)
 
     def new_full(self, size: Sizes, fill_value: Any, **options: Unpack[NewOptions]) -> Tensor:
-        return self.new_tensor(np.full(as_shape(size), fill_value), **options)
+        dtype, device = options.get("dtype") or self.dtype, options.get("device")
+        device = self.device if device is None else devices.usable(device)
+        full = ndl.full(size, fill_value, dtype=dtype, device=device)
+        return adopt(full).requires_grad_(options.get("requires_grad", False))
 
     def new_zeros(self, *size: Sizes, **options: Unpack[NewOptions]) -> Tensor:
         return self.new_full(as_shape(*size), 0, **options)

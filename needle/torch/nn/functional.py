@@ -2,6 +2,7 @@
 
 # needle's functions are annotated with its base class, though they return that of their inputs.
 # mypy: disable-error-code="return-value"
+import operator
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
@@ -10,11 +11,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import needle as ndl
+from needle.fusion import Composite
 from needle.nn import functional as F
 from needle.nn.linear import project
 from needle.nn.pooling import OutputSize
 from needle.ops.convolution import Pair
-from needle.ops.indexing import index
+from needle.ops.shapes import along
 from needle.torch import functions, layouts
 from needle.torch.absent import explain_missing_names, lacks, meaningful
 from needle.torch.functions import in_place, retyped
@@ -74,8 +76,13 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return input.relu_() if inplace else ndl.relu(input)
 
 
+class LogSigmoid(Composite):
+    def formula(self, x: ndl.Tensor) -> ndl.Tensor:
+        return -ndl.softplus(-x)
+
+
 def logsigmoid(input: Tensor) -> Tensor:
-    return layouts.set_layout(-ndl.softplus(-input))
+    return layouts.set_layout(LogSigmoid()(input))
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -256,25 +263,55 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 _PAD_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
+class Pad(Composite):
+    def __init__(self, widths: tuple[tuple[int, int], ...], mode: str) -> None:
+        self.widths, self.mode = widths, mode
+
+    def formula(self, x: ndl.Tensor, value: ndl.Tensor | None = None) -> ndl.Tensor:
+        cuts = zip(np.maximum(np.negative(self.widths), 0).tolist(), x.shape, strict=True)
+        x = x[tuple(slice(before, n - after) for (before, after), n in cuts)]  # negative widths
+        widths = np.maximum(self.widths, 0)
+        if self.mode == "constant" or not widths.any():
+            padded = ndl.pad(x, widths)
+            if value is None:
+                return padded
+            inside = ndl.ones(
+                [n if w.any() else 1 for n, w in zip(x.shape, widths, strict=True)],
+                dtype=bool,
+                device=x.device,
+            )
+            return padded.masked_fill(~ndl.pad(inside, widths), value.to(x.dtype))
+        for axis in np.flatnonzero(widths.any(1)).tolist():
+            x = x[
+                along(axis, np.pad(np.arange(x.shape[axis]), widths[axis], _PAD_MODES[self.mode]))
+            ]
+        return x
+
+
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
     """`pad` holds the widths before and after the last axis, then the one before, and so on."""
     if len(pad) % 2 or len(pad) > 2 * input.ndim or mode not in ("constant", *_PAD_MODES):
         raise ValueError(f"pad: cannot pad the shape {input.shape} by {pad} in the mode {mode!r}")
-    widths = np.reshape([*pad, *[0] * (2 * input.ndim - len(pad))], (-1, 2))[::-1]
-    cuts = zip(np.maximum(-widths, 0).tolist(), input.shape, strict=True)  # negative widths
-    x: ndl.Tensor = input[tuple(slice(before, n - after) for (before, after), n in cuts)]
-    widths = np.maximum(widths, 0)
-    if mode == "constant":
-        padded = ndl.pad(x, widths)
-        if value:
-            padded = padded.masked_fill(~np.pad(np.ones(x.shape, bool), widths), value)
-        return in_format_of(input, padded)
-    for axis in range(x.ndim - len(pad) // 2, x.ndim):
-        sources = np.pad(np.arange(x.shape[axis]), widths[axis], _PAD_MODES[mode])
-        x = index(x, (*[slice(None)] * axis, sources))
-    return layouts.set_layout(x) if mode == "circular" else in_format_of(input, x)
+    sides = [operator.index(width) for width in pad] + [0] * (2 * input.ndim - len(pad))
+    widths = tuple(zip(sides[-2::-2], sides[::-2], strict=True))
+    padded = Pad(widths, mode)(input, value) if value else Pad(widths, mode)(input)
+    return layouts.set_layout(padded) if mode == "circular" else in_format_of(input, padded)
+
+
+class NearestNeighbor(Composite):
+    """Along each axis after the first two, `count` elements that are `step` apart."""
+
+    def __init__(self, counts: tuple[int, ...], steps: tuple[float, ...]) -> None:
+        self.counts, self.steps = counts, steps
+
+    def formula(self, x: ndl.Tensor) -> ndl.Tensor:
+        for axis in reversed(range(2, x.ndim)):
+            count, step = self.counts[axis - 2], self.steps[axis - 2]
+            sources = (np.arange(count, dtype=np.float32) * np.float32(step)).astype(int)
+            x = x[along(axis, np.minimum(sources, x.shape[axis] - 1))]
+        return x
 
 
 def interpolate(
@@ -285,17 +322,20 @@ def interpolate(
         raise NotImplementedError(lacks(f"interpolate(mode={mode!r})") + "; it has 'nearest'")
     if (size is None) == (scale_factor is None):
         raise ValueError("interpolate takes either a size or a scale_factor")
-    wanted = np.broadcast_to(size or scale_factor, input.ndim - 2).tolist()
+    given = size or scale_factor
+    is_number = isinstance(given, (int, float))
+    wanted = (
+        [given] * (input.ndim - 2) if is_number else np.broadcast_to(given, input.ndim - 2).tolist()
+    )
     lengths = input.shape[2:]
     counts = wanted if size else [int(n * scale) for n, scale in zip(lengths, wanted, strict=True)]
     # PyTorch's kernel for small images ignores the scale along an axis that stays or doubles.
     is_small_image = len(counts) == 2 and sum(counts) <= 128
-    x: ndl.Tensor = input
-    for axis, (n, count, scale) in enumerate(zip(lengths, counts, wanted, strict=True), 2):
-        step = n / count if size or (is_small_image and count in (n, 2 * n)) else 1 / scale
-        sources = (np.arange(count, dtype=np.float32) * np.float32(step)).astype(int)
-        x = index(x, (*[slice(None)] * axis, np.minimum(sources, n - 1)))
-    return in_format_of(input, x)
+    steps = (
+        n / count if size or (is_small_image and count in (n, 2 * n)) else 1 / scale
+        for n, count, scale in zip(lengths, counts, wanted, strict=True)
+    )
+    return in_format_of(input, NearestNeighbor(tuple(counts), tuple(steps))(input))
 
 
 def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:

@@ -1,0 +1,147 @@
+"""Inputs that are large or oddly laid out, and so take other paths than those of the op table."""
+
+import numpy as np
+import pytest
+
+import needle as ndl
+import needle.torch as ours
+from needle.nn import functional as F
+from needle.ops.indexing import ScatterAdd
+from tests.helpers import close, identical, leaf
+
+pytestmark = pytest.mark.usefixtures("native")
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
+
+
+def channels_last(array):
+    return np.ascontiguousarray(array.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+
+
+def agrees(torch, function, *arrays, tolerance=1e-4):
+    """The value and the gradients, often enough that the last come from plans."""
+
+    def run(lib):
+        inputs = [lib.from_numpy(a).requires_grad_(a.dtype.kind == "f") for a in arrays]
+        y = function(lib, *inputs)
+        grad = lib.from_numpy(normal(*y.shape)).to(y.dtype)
+        return y, *lib.autograd.grad(y, [x for x in inputs if x.requires_grad], grad)
+
+    first, *_, last = (run(ours) for _ in range(35))
+    for unplanned, planned, expected in zip(first, last, run(torch), strict=True):
+        identical(planned, unplanned)
+        close(planned, expected, tolerance)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, channels_last])
+@pytest.mark.parametrize("channels", [2, 16, 37])
+@pytest.mark.parametrize("geometry", [(3, 1, 1, 1), (5, 2, 2, 1), (3, 1, 0, 2), (1, 1, 0, 1)])
+def test_depthwise_convolution(torch, layout, channels, geometry):
+    size, *settings = geometry
+    agrees(
+        torch,
+        lambda lib, *inputs: lib.nn.functional.conv2d(*inputs, *settings, groups=channels),
+        layout(normal(3, channels, 13, 14)), normal(channels, 1, size, size), normal(channels),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("layout", [np.asarray, channels_last])
+@pytest.mark.parametrize("groups", [1, 3, 12])
+def test_group_norm(torch, layout, groups):
+    agrees(
+        torch,
+        lambda lib, x, *affine: lib.nn.functional.group_norm(x, groups, *affine),
+        layout(normal(8, 12, 20, 20) + 3), normal(12), normal(12) + 1,
+        tolerance=1e-3,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+@pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray])
+def test_gather_and_scatter(torch, dim, layout):
+    index = layout(np.random.default_rng(0).integers(7, size=(7, 9, 1100)))
+    a, values = layout(normal(8, 9, 1200)), normal(7, 9, 1100)
+    agrees(torch, lambda lib, a, index: a.gather(dim, index), a, index)
+    agrees(torch, lambda lib, a, index, b: a.scatter_add(dim, index, b), a, index, values)
+    expected = torch.tensor(a).scatter(dim, torch.tensor(index), torch.tensor(values))
+    identical(ndl.scatter(a, dim, ndl.from_numpy(index), values), expected)
+
+
+@pytest.mark.parametrize("key", [lambda i: i, lambda i: (..., i), lambda i: (slice(None), i, i)])
+def test_lists_of_indices(torch, key):
+    index = np.random.default_rng(0).integers(-20, 20, size=700)
+    agrees(torch, lambda lib, a, index: a[key(index)], normal(20, 30, 40), index)
+
+
+def test_a_scatter_with_a_late_bad_index_writes_nothing():
+    a, index = ndl.zeros(5), np.arange(3000) % 5
+    index[-1] = 5
+    with pytest.raises(IndexError, match="index 5"):
+        a[index] = 1
+    assert a.tolist() == [0] * 5
+
+
+def test_many_reads_of_a_column_make_one_scatter(monkeypatch):
+    calls, compute_on = [], ScatterAdd.compute_on
+    monkeypatch.setattr(ScatterAdd, "compute_on", lambda *a: calls.append(1) or compute_on(*a))
+    x = leaf(np.ones((3, 50)))
+    sum(x[:, [t]].sum() * t for t in range(50)).backward()
+    assert x.grad.tolist() == [[*range(50)]] * 3 and len(calls) == 1
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_long_attention(torch, is_causal):
+    agrees(
+        torch,
+        lambda lib, *x: lib.nn.functional.scaled_dot_product_attention(*x, is_causal=is_causal),
+        normal(1, 2, 600, 4), normal(1, 2, 530, 4), normal(1, 2, 530, 3),
+    )  # fmt: skip
+
+
+def test_long_attention_with_a_mask(torch):
+    agrees(
+        torch,
+        lambda lib, *x: lib.nn.functional.scaled_dot_product_attention(*x),
+        normal(520, 4), normal(70, 4), normal(70, 3), normal(1, 70) > 0,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("classes", [63, 64, 1001])
+@pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray])
+def test_cross_entropy_of_many_classes(torch, classes, layout):
+    logits, labels = layout(normal(5, classes) * 30), np.array([0, classes - 1, -100, 7, 7])
+    logits[:, 3] = -np.inf
+    agrees(torch, lambda lib, *x: lib.nn.functional.cross_entropy(*x), logits, labels)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("name", ["cumsum", "cumprod"])
+def test_scans(torch, dim, name):
+    values = 1 + normal(43, 45) / 4
+    values[5, 5] = values[5, 9] = values[9, 5] = values[0, 20] = 0
+    agrees(torch, lambda lib, x: getattr(x, name)(dim), values)
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_sort_keeps_equal_values_in_order(torch, descending):
+    values = np.float32([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1, -1, 1e-45, -1e-45])
+    a = np.random.default_rng(0).choice(values, (50, 60))
+    for dim in 0, 1:
+        expected = torch.tensor(a).argsort(dim=dim, descending=descending, stable=True)
+        identical(ndl.argsort(a, dim, descending), expected)
+
+
+def test_a_large_draw_has_the_numbers_of_np_random():
+    values = ndl.randn(501, 301)
+    np.random.seed(0)
+    identical(values, np.random.randn(501, 301).astype(np.float32))
+
+
+def test_dropout_gives_its_gradient_the_same_mask():
+    x = ndl.from_numpy(channels_last(np.ones((4, 8, 9, 9), np.float32))).requires_grad_()
+    y = F.dropout(x, 0.5)
+    y.backward(ndl.ones(y.shape))
+    identical(x.grad, y)
+    assert 0.9 < y.mean().item() < 1.1
