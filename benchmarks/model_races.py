@@ -74,8 +74,11 @@ def models(
 def untuned(rounds: int, pattern: str = "") -> None:
     rows, ratios = [], []
     for name in filter(re.compile(pattern).search, UNTUNED):
-        contestants = "needle eager", "needle jit", "PyTorch"
-        entries = {who: Entry("untuned", "model", (name, who)) for who in contestants}
+        entries = {
+            "needle eager": Entry("with_needle", "untuned_model", (name, False)),
+            "needle jit": Entry("with_needle", "untuned_model", (name, True)),
+            "PyTorch": Entry("with_torch", "untuned_model", (name,)),
+        }
         with Arena(rounds) as arena:
             tolerance = SAMPLED_LOSS_TOLERANCE if name == "vae" else LOSS_TOLERANCE
             eager, jit, theirs = arena.race(entries, tolerance).values()

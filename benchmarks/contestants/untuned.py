@@ -1,7 +1,6 @@
 """Runs the models of pytorch_models.py, on PyTorch or on needle."""
 
 import importlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,15 +19,7 @@ def _load_same_weights(torch: Any, model: Any) -> None:
             rows.copy_(torch.from_numpy(values if p.ndim > 1 else 0.5 + values / 8))
 
 
-def model(name: str, contestant: str) -> Job:
-    wrap: Callable[[Any], Any] = lambda function: function  # noqa: E731
-    if contestant == "PyTorch":
-        importlib.import_module("torch").set_flush_denormal(True)
-    else:
-        importlib.import_module("needle.torch.aliases").stand_in()
-    if contestant == "needle jit":
-        wrap = importlib.import_module("needle").jit
-        warnings.filterwarnings("ignore", "jit: .*next_token runs eagerly")
+def model(name: str, wrap: Callable[[Any], Any] = lambda function: function) -> Job:
     models = importlib.import_module("benchmarks.contestants.pytorch_models")
     modules, step, args = getattr(models, name)()
     _load_same_weights(models.torch, modules)

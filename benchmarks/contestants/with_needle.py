@@ -1,4 +1,5 @@
 import importlib
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +7,7 @@ from typing import Any
 import needle as ndl
 from benchmarks import models
 from benchmarks import workloads as w
-from benchmarks.contestants import modules
+from benchmarks.contestants import modules, untuned
 from benchmarks.harness import Job
 from needle.apps.mnist_cnn import ConvolutionalNetwork
 from needle.nn import functional as F
@@ -164,3 +165,9 @@ def infer(task: str) -> Job:
 def plain_loop(widths: tuple[int, ...], keeps_loss: bool, as_torch: bool = False) -> Job:
     lib = importlib.import_module("needle.torch") if as_torch else ndl
     return Job(modules.plain_loop(lib, widths, keeps_loss))
+
+
+def untuned_model(name: str, jit: bool) -> Job:
+    importlib.import_module("needle.torch.aliases").install()
+    warnings.filterwarnings("ignore", "jit: .*next_token runs eagerly")
+    return untuned.model(name, ndl.jit) if jit else untuned.model(name)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from benchmarks import models
 from benchmarks import workloads as w
-from benchmarks.contestants import modules
+from benchmarks.contestants import modules, untuned
 from benchmarks.harness import Job
 
 torch.set_flush_denormal(True)
@@ -175,3 +175,6 @@ def infer(task: str) -> Job:
 
 def plain_loop(widths: tuple[int, ...], keeps_loss: bool) -> Job:
     return Job(modules.plain_loop(torch, widths, keeps_loss))
+
+
+untuned_model = untuned.model
