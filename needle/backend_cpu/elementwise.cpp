@@ -203,11 +203,20 @@ Tiling plan_tiles(std::span<Map> maps) {
   // Few and short rows make small tiles: borrow a longer axis.
   for (int axis = row - 1; axis >= 0 && out.shape[row] * out.shape[col] < kSmallTile; --axis)
     if (out.shape[axis] > out.shape[row]) swap_axes(maps, axis, row);
+  // An operand with strided rows is transposed a tile at a time, from its own innermost axis.
+  any_view(maps, [&](const View& v) {
+    const Index size = size_of(v.dtype), *unit = std::find(v.strides, v.strides + col, size);
+    const bool is_strided = std::abs(v.strides[col]) > size && unit != v.strides + col;
+    if (is_strided) swap_axes(maps, unit - v.strides, row);
+    return is_strided;
+  });
   auto transposed = [&](const View& v) {
     return v.strides[row] != 0 && std::abs(v.strides[row]) < std::abs(v.strides[col]);
   };
   const bool square = out.shape[row] > 1 && any_view(maps, transposed);
-  const Index cols = std::clamp<Index>(out.shape[col], 1, square ? kSquareTileCols : kTileElements);
+  const Index widest =
+      square ? std::max(kSquareTileCols, kTileElements / out.shape[row] / 16 * 16) : kTileElements;
+  const Index cols = std::clamp<Index>(out.shape[col], 1, widest);
   return {kTileElements / cols, cols};
 }
 

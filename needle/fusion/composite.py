@@ -145,4 +145,7 @@ class Composite(KernelOp):
 
 
 class ElementwiseComposite(Composite):
-    """A formula whose result, unless it is one number, has an element for each of its inputs'."""
+    """A formula whose result, unless it is one number, has an element for each of its inputs'.
+
+    `needle.torch` reads that, to know how PyTorch would lay the result out.
+    """

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from itertools import takewhile
 from typing import Any
 
+from needle.backend import DType
+from needle.backend.dtypes import bool_, float32, float64
 from needle.backend.shapes import inverse
 from needle.backend.steps import (
     MAX_TILES,
@@ -70,6 +72,13 @@ def _has_gaps(ref: Ref) -> bool:
     return len(ref.shape) > 2 and high - low > size(ref) * ref.dtype.itemsize
 
 
+def _writes_transposed(group: Group) -> bool:
+    """Whether a product's epilogue would write across its rows, a cache line for each element."""
+    product = group[0].outputs[0]
+    is_matrix = group[0].kernel == "matmul" and 1 not in product.shape
+    return is_matrix and any(memory_order(x.outputs[0]) != memory_order(product) for x in group)
+
+
 def _try_fuse(earlier: Group, later: Group) -> Group | None:
     """One group for two, where `earlier` writes what `later` uses."""
     if len(earlier) + len(later) > MAX_GROUP or earlier[0].kernel not in ("map", "matmul"):
@@ -84,7 +93,7 @@ def _try_fuse(earlier: Group, later: Group) -> Group | None:
         group = later[:1] + _reshape_maps(earlier, outputs[used.buffer], used) + later[1:]
     else:
         return None
-    return group if _is_tileable(group) else None
+    return group if _is_tileable(group) and not _writes_transposed(group) else None
 
 
 def fuse(calls: list[Call]) -> list[Group]:
@@ -123,10 +132,24 @@ def fuse(calls: list[Call]) -> list[Group]:
     return [group for group in groups if group]
 
 
+def _mask_dtype(group: Group) -> DType:
+    """If the group's only other dtype is one of floats, its masks need never leave that."""
+    dtypes = {ref.dtype for call in group for ref in call.refs} - {bool_}
+    return dtypes.pop() if dtypes in ({float32}, {float64}) else bool_
+
+
+def _gives_zero_or_one(call: Call) -> bool:
+    is_logic = call.name in ("minimum", "maximum") and all(
+        isinstance(x, Ref) and x.dtype == bool_ for x in call.args[1:]
+    )
+    return is_logic or call.name in ("less", "less_equal", "equal", "not_equal")
+
+
 def _in_tiles(group: Group, own: set[int]) -> Group:
     """Put the buffers `own` in as few tiles as will do. Tile 0 is a product's."""
     last_use = {ref.buffer: i for i, call in enumerate(group) for ref in call.refs}
     views = Counter(ref.buffer for ref in {ref for call in group for ref in call.refs})
+    writes = Counter(call.outputs[0].buffer for call in group)
     own = {buffer for buffer in own if views[buffer] == 1}
     tiles: dict[int, Tile] = {}
     free: list[Tile] = []
@@ -137,13 +160,15 @@ def _in_tiles(group: Group, own: set[int]) -> Group:
         free += [tiles[b] for b in touched([call]) if b in tiles and last_use[b] == i]
         if out.buffer in own:
             own = own - {out.buffer}
+            is_mask = out.dtype == bool_ and writes[out.buffer] == 1 and _gives_zero_or_one(call)
+            dtype = _mask_dtype(group) if is_mask else out.dtype
             if call.kernel == "matmul":
                 tiles[out.buffer] = Tile(0, out.shape, out.dtype)
-            elif fits := [x for x in free if x.number and x.dtype == out.dtype]:
+            elif fits := [x for x in free if x.number and x.dtype == dtype]:
                 tiles[out.buffer] = fits[-1]
                 free.remove(fits[-1])
             elif unused:
-                tiles[out.buffer] = Tile(unused.pop(), out.shape, out.dtype)
+                tiles[out.buffer] = Tile(unused.pop(), out.shape, dtype)
         args = (tiles.get(x.buffer, x) if isinstance(x, Ref) else x for x in call.args)
         result.append(Call("map", tuple(args)) if call.kernel == "map" else call)
     return result

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from needle.backend import DType
+from needle.backend import DType, Shape
 from needle.backend.steps import Call, Ref
 from needle.fusion.ir import Group, broadcast, reshaped, size, span, touched, written
 from needle.fusion.simplify import SIDE_EFFECTING
@@ -60,6 +60,15 @@ def _parallel_axes(head: Call) -> int:
     return len(out.shape) - 2 or int(size(a) <= (MAX_SHARED_B if unpacked else MAX_PACKED_B))
 
 
+def _innermost(ref: Ref, shape: Shape) -> int:
+    """The axis to keep whole, if `ref` is transposed. Cutting it would waste its cache lines."""
+    strides = broadcast(ref, shape).strides
+    for axis, stride in enumerate(strides):
+        if stride == ref.dtype.itemsize and any(strides[axis + 1 :]):
+            return axis
+    return len(shape)
+
+
 def _by_rows(group: Group) -> Group | None:
     """The group with as many of its leading axes as can be merged into one, the rows."""
     shape = group[0].outputs[0].shape
@@ -75,7 +84,10 @@ def _by_rows(group: Group) -> Group | None:
 
     if any(0 in ref.shape for call in group for ref in call.refs):
         return None
-    for axes in range(_parallel_axes(group[0]), 0, -1):
+    most = _parallel_axes(group[0])
+    if group[0].kernel == "map":
+        most = min(most, *(_innermost(ref, shape) for call in group for ref in call.refs))
+    for axes in range(most, 0, -1):
         try:
             return [merged(call, axes) for call in group]
         except ValueError:

@@ -3,13 +3,15 @@
 import math
 
 from needle import ops
-from needle.autograd import Operand, Tensor, as_tensor
+from needle.autograd import Gradients, Operand, Tensor, as_tensor
+from needle.autograd.backward import needed
 from needle.backend import Shape
 from needle.backend.shapes import Axes
 from needle.fusion import Composite, ElementwiseComposite, planned_gradient
 from needle.nn.module import Layer
 from needle.ops.inplace import overwrite, relu_
 from needle.ops.reductions import with_axes
+from needle.ops.shapes import sum_to
 
 
 class Gelu(ElementwiseComposite):
@@ -44,6 +46,12 @@ class LeakyRelu(ElementwiseComposite):
     def formula(self, x: Tensor, negative_slope: Tensor) -> Tensor:
         return ops.where(x > 0, x, x * negative_slope)
 
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (x, slope), (_, needs_slope) = node.inputs, needed(node)
+        dslope = sum_to(ops.where(x > 0, 0, grad * x), slope.shape) if needs_slope else None
+        return sum_to(ops.where(x > 0, grad, grad * slope), x.shape), dslope
+
 
 def leaky_relu(input: Operand, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x above 0, and else x * negative_slope."""
@@ -64,6 +72,12 @@ def elu(input: Operand, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 class Silu(ElementwiseComposite):
     def formula(self, x: Tensor) -> Tensor:
         return x * ops.sigmoid(x)
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        (x,) = node.inputs
+        gate = ops.sigmoid(x)
+        return grad * gate * (1 + x * (1 - gate))
 
 
 def silu(input: Operand, inplace: bool = False) -> Tensor:

@@ -25,6 +25,7 @@ from needle.fusion import Composite, ElementwiseComposite
 from needle.nn.module import Layer
 from needle.ops.binary import clip, multiply_no_nan
 from needle.ops.reductions import Mean
+from needle.ops.shapes import sum_to
 from needle.ops.softmax import SoftmaxCrossEntropy, without_ignored
 from needle.ops.unary import log, log1p, sigmoid
 
@@ -84,10 +85,21 @@ def l1_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") ->
     return AbsoluteError(reduction)(*_same_shape("l1_loss", prediction, target))
 
 
+class HuberOfError(Composite):
+    def formula(self, error: Tensor, delta: Tensor) -> Tensor:
+        limited = ops.clip(error, -delta, delta)
+        return limited * (error - limited * 0.5)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        error, delta = node.inputs
+        limited = ops.clip(error, -delta, delta)
+        ddelta = sum_to(grad * abs(error - limited), delta.shape) if needed(node)[1] else None
+        return grad * limited, ddelta
+
+
 class Huber(PointwiseLoss):
     def losses(self, a: Tensor, b: Tensor, delta: Tensor) -> Tensor:
-        limited = ops.clip(error := a - b, -delta, delta)
-        return limited * (error - limited * 0.5)
+        return HuberOfError()(a - b, delta)
 
 
 def huber_loss(

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from needle import ops
 from needle.autograd import Operand, Tensor, as_tensor
+from needle.fusion import Composite
 from needle.nn.convolution import along_row, as_row
 from needle.nn.module import Layer
 from needle.ops.convolution import Pair
+from needle.ops.shapes import along
 from needle.utils.arguments import Fixed
 
 OutputSize = int | Sequence[int | None]
@@ -46,14 +48,24 @@ def adaptive_avg_pool2d(input: Operand, output_size: OutputSize) -> Tensor:
     rows, columns = sizes[0] or height, sizes[1] or width
     if height % rows == 0 and width % columns == 0:
         return ops.avg_pool2d(x, (height // rows, width // columns))
-    return _window_means(_window_means(x, columns).transpose(), rows).transpose()
+    return UnevenPool(rows, columns)(x)
 
 
-def _window_means(x: Tensor, count: int) -> Tensor:
-    """Cut the last axis into equal parts, each widened to whole positions."""
-    n = x.shape[-1]
-    windows = [x[..., i * n // count : math.ceil((i + 1) * n / count)] for i in range(count)]
-    return ops.stack([window.mean(-1) for window in windows], -1)
+class UnevenPool(Composite):
+    def __init__(self, rows: int, columns: int) -> None:
+        self.rows, self.columns = rows, columns
+
+    def formula(self, x: Tensor) -> Tensor:
+        images = x.permute(*range(x.ndim - 3), -2, -1, -3)  # whose channels are last in memory
+        pooled = _window_means(_window_means(images, -3, self.rows), -2, self.columns)
+        return pooled.permute(*range(x.ndim - 3), -1, -3, -2)
+
+
+def _window_means(x: Tensor, axis: int, count: int) -> Tensor:
+    """Cut an axis into equal parts, each widened to whole positions."""
+    n, axis = x.shape[axis], axis % x.ndim
+    parts = [slice(i * n // count, math.ceil((i + 1) * n / count)) for i in range(count)]
+    return ops.stack([x[along(axis, part)].mean(axis) for part in parts], axis)
 
 
 class MaxPool1d(Layer):

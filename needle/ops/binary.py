@@ -11,7 +11,7 @@ from needle.autograd.backward import needed
 from needle.autograd.primitives import OnHost, zero_gradient
 from needle.backend import Array, Arrays, Device, HostArray
 from needle.backend.dtypes import SCALAR_TYPES
-from needle.fusion import ElementwiseComposite, planned_gradient
+from needle.fusion import ElementwiseComposite, planned, planned_gradient
 from needle.ops.comparisons import isfinite, where
 from needle.ops.shapes import sum_to
 from needle.ops.unary import PiecewiseConstant, log
@@ -202,15 +202,28 @@ def divide_scalar(a: Operand, scalar: Operand) -> Tensor:
     return DivScalar(scalar)(a)
 
 
+_SIMPLE_POWERS = frozenset({-1, -0.5, 0.5, 1, 2, 3})  # the general power is much slower
+
+
 class PowerScalar(WithScalar):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (a,) = arrays
-        if self.scalar in (2, 3) and a.dtype.kind == "f":  # the general power is much slower
-            square = device.apply("multiply", a, a)
-            return square if self.scalar == 2 else device.apply("multiply", square, a)
+        if a.dtype.kind == "f" and self.scalar in _SIMPLE_POWERS:
+            return (
+                device.apply("multiply", a, a) if self.scalar == 2 else self._simple(device, arrays)
+            )
         # A negative power of an integer is a fraction.
         return device.apply("power", a, float(self.scalar) if self.scalar < 0 else self.scalar)
 
+    @planned
+    def _simple(self, device: Device, arrays: Arrays) -> Array:
+        (a,), n = arrays, abs(self.scalar)
+        result = device.apply("sqrt" if n == 0.5 else "copy", a)
+        for _ in range(1, int(n)):
+            result = device.apply("multiply", result, a)
+        return result if self.scalar > 0 else device.apply("divide", 1, result)
+
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (a,), n = node.inputs, self.scalar
         if n == 0:
@@ -266,6 +279,17 @@ class Clip(ElementwiseComposite):
 
     def __init__(self, *beyond: Callable[[Tensor, Tensor], Tensor]) -> None:
         self.beyond = beyond
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        """The same values as the formula, whose masks only the gradient needs."""
+        if len(self.beyond) == 2:
+            return self._both(device, arrays)
+        return device.apply("maximum" if self.beyond[0] is operator.lt else "minimum", *arrays)
+
+    @planned
+    def _both(self, device: Device, arrays: Arrays) -> Array:
+        a, low, high = arrays
+        return device.apply("minimum", device.apply("maximum", a, low), high)
 
     def formula(self, a: Tensor, *limits: Tensor) -> Tensor:
         for beyond, limit in zip(self.beyond, limits, strict=True):

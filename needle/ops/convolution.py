@@ -140,6 +140,9 @@ def _by_channel(device: Device, images: Array) -> Array:
 # A convolution takes as many images at a time as have this many values in all their windows.
 # That bounds its padded copy, and what the numpy backend unrolls.
 WINDOW_VALUES_AT_ONCE = 1 << 25
+# Windows are read fastest with their channels last. Fewer pixels than this do not repay copying the
+# weights into that order.
+MIN_PIXELS_TO_REORDER = 600
 
 
 class Convolution(KernelOp):
@@ -220,9 +223,17 @@ class Convolution(KernelOp):
         groups, *window, channels = taps.shape
         if self.is_depthwise(x.shape[3], groups * channels):
             return self.correlate_depthwise(device, x, taps, axes)
-        matrix = device.reshape(taps, (groups, math.prod(window), channels))
         out = device.empty((len(x), axes[0].steps, axes[1].steps, groups * channels), x.dtype)
+        by_channel = taps.transpose(0, 4, 3, 1, 2)
+        as_stored = (
+            by_channel.flags.c_contiguous and math.prod(out.shape[:3]) < MIN_PIXELS_TO_REORDER
+        )
+        if as_stored:
+            matrix = by_channel.reshape(groups, channels, math.prod(window)).swapaxes(1, 2)
+        else:
+            matrix = device.reshape(taps, (groups, math.prod(window), channels))
         for part, patches in self.patches(device, x, axes):
+            patches = patches.transpose(0, 1, 2, 3, 6, 4, 5) if as_stored else patches
             self.multiply(device, self.pixels(device, out[part]), patches, matrix)
         return out
 
@@ -265,6 +276,7 @@ class Convolution(KernelOp):
         if down.stride == across.stride == 1:
             axes = [axis.backward(0)[1] for axis in self.axes]
             return self.correlate(device, y, taps[:, ::-1, ::-1], axes)
+        taps = device.copy(taps)  # so that each phase copies whole rows
         out = device.empty((len(y), down.size, across.size, self.groups * w.shape[1]), y.dtype)
         for i, j in itertools.product(*(range(min(x.stride, x.size)) for x in self.axes)):
             (rows, rows_axis), (cols, cols_axis) = down.backward(i), across.backward(j)
@@ -292,9 +304,10 @@ class Convolution(KernelOp):
                 results = results.reshape(groups, len(each), pixels, fan_out).swapaxes(0, 1)
                 device.matmul(each, patches.transpose(1, 0, 4, 5, 6, 2, 3), results)
                 device.reduce("sum", partial[None], each)
-            else:
-                self.multiply(device, partial, patches.transpose(0, 4, 5, 6, 1, 2, 3), results)
-            partial = partial.reshape(groups, *kernel, fan_in, fan_out).transpose(0, 4, 3, 1, 2)
+                partial = partial.reshape(groups, *kernel, fan_in, fan_out).transpose(0, 4, 3, 1, 2)
+            else:  # the weights are many, and in this order they need only a plain transpose
+                self.multiply(device, partial, patches.transpose(0, 6, 4, 5, 1, 2, 3), results)
+                partial = partial.swapaxes(1, 2).reshape(total.shape)
             if part.start:
                 device.map("add", total, total, partial)
             else:

@@ -24,6 +24,16 @@ from needle.ops.reductions import Max, mean, reduced_sizes
 from needle.ops.shapes import Reshape, Slice, Unslice, sum_to
 
 WINDOW_AXES = (2, 4)
+MIN_CHANNELS_TO_REORDER = 4  # so that they lie side by side, and share a vector
+
+
+class Contiguous(KernelOp):
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (x,) = arrays
+        return x.view() if x.flags.c_contiguous else device.copy(x)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad
 
 
 class Unfold(KernelOp):
@@ -129,6 +139,9 @@ class Pooling(Composite):
 
     def formula(self, x: Tensor) -> Tensor:
         images = (x if x.ndim == 4 else x[None]).to(floating(x.dtype)).permute(CHANNELS_LAST)
+        is_padded = any(axis.before for axis in self.axes)
+        if not is_padded and images.shape[3] >= MIN_CHANNELS_TO_REORDER:
+            images = Contiguous()(images)
         pooled = self.reduce(Unfold(self.axes, self.padding)(images)).permute(CHANNELS_FIRST)
         return pooled if x.ndim == 4 else pooled[0]
 

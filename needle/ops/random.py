@@ -32,10 +32,12 @@ class Generator:
     """
 
     stream: np.random.RandomState
+    modern: np.random.Generator  # the same bits, through numpy's quicker algorithms
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         _generators.add(self := super().__new__(cls))  # here, so that copies count too
-        self.stream = np.random.RandomState()
+        bits = np.random.MT19937()
+        self.stream, self.modern = np.random.RandomState(bits), np.random.Generator(bits)
         return self
 
 
@@ -94,6 +96,22 @@ def _below_one(stream: Stream, dtype: DType, size: Shape) -> HostArray:
     return np.minimum(stream.random_sample(size), 1 - np.finfo(dtype).epsneg)
 
 
+def _box_muller(source: np.random.Generator, size: Shape) -> HostArray:
+    count = math.prod(size)
+    radii, angles = pairs = source.random((2, (count + 1) // 2), np.float32)
+    radii = np.sqrt(np.log(1 - radii) * -2)
+    angles *= 2 * math.pi
+    np.cos(angles, out=pairs[0]), np.sin(angles, out=pairs[1])
+    pairs *= radii
+    return pairs.ravel()[:count].reshape(size)
+
+
+def _fast_source(dtype: DTypeLike | None) -> np.random.Generator | None:
+    """np.random's own stream must give the numbers that it gives to numpy's users."""
+    is_single = dtype is None or as_dtype(dtype) == float32
+    return mode.generator.modern if is_single and mode.generator is not None else None
+
+
 def rand(
     *sizes: Sizes,
     dtype: DTypeLike | None = None,
@@ -101,13 +119,10 @@ def rand(
     requires_grad: bool = False,
 ) -> Tensor:
     """Uniform on [0, 1)."""
-    return sample(
-        partial(_below_one, current_stream(), as_dtype(dtype or float32)),
-        as_shape(*sizes),
-        dtype,
-        device,
-        requires_grad,
-    )
+    draw = partial(_below_one, current_stream(), as_dtype(dtype or float32))
+    if source := _fast_source(dtype):
+        draw = partial(source.random, dtype=np.float32)
+    return sample(draw, as_shape(*sizes), dtype, device, requires_grad)
 
 
 def randn(
@@ -117,7 +132,9 @@ def randn(
     requires_grad: bool = False,
 ) -> Tensor:
     """Normal, with mean 0 and variance 1."""
-    return sample(current_stream().standard_normal, as_shape(*sizes), dtype, device, requires_grad)
+    source = _fast_source(dtype)
+    draw = partial(_box_muller, source) if source else current_stream().standard_normal
+    return sample(draw, as_shape(*sizes), dtype, device, requires_grad)
 
 
 def rand_like(
@@ -176,9 +193,8 @@ def randint(
     if not isinstance(size, list | tuple):
         raise TypeError("randint needs a size, as a tuple: randint(low, high, (3,))")
     check_holds("randint", dtype := as_dtype(dtype or int64), low, high)
-    op = Sample(
-        partial(current_stream().randint, low, high), as_shape(size), dtype, devices.device(device)
-    )
+    integers = np.random.randint if mode.generator is None else mode.generator.modern.integers
+    op = Sample(partial(integers, low, high), as_shape(size), dtype, devices.device(device))
     return op().requires_grad_(requires_grad)
 
 
@@ -254,10 +270,14 @@ def _multinomial(stream: Stream, count: int, replacement: bool, weights: HostArr
     if (np.count_nonzero(rows, axis=1) < fewest).any():
         raise ValueError(f"multinomial: each row needs at least {fewest} of its weights above 0")
     if replacement and count > 1:
-        drawn = np.empty((len(rows), count), int64)
-        for i, row in enumerate(rows):
-            totals = np.cumsum(row / row.max())
-            drawn[i] = np.searchsorted(totals / totals[-1], stream.random_sample(count), "right")
+        totals = np.cumsum(rows / rows.max(1, keepdims=True), 1)
+        totals /= totals[:, -1:]
+        drawn, points = (
+            np.empty((len(rows), count), int64),
+            stream.random_sample((len(rows), count)),
+        )
+        for i, row in enumerate(totals):
+            drawn[i] = row.searchsorted(points[i], "right")
     else:
         # With Gumbel noise added, the log-weights rank as draws without replacement would.
         with np.errstate(divide="ignore"):

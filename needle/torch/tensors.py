@@ -387,10 +387,11 @@ class Tensor(ndl.Tensor):
     def uniform_(
         self, low: Any = 0, high: Any = 1, /, *, generator: Generator | None = None
     ) -> Tensor:
-        return self.copy_(drawing_from(generator).call(ndl.rand_like, self) * (high - low) + low)
+        noise = drawing_from(generator).call(ndl.rand_like, self)
+        return self.copy_(noise.mul_(high - low).add_(low))
 
     def normal_(self, mean: Any = 0, std: Any = 1, *, generator: Generator | None = None) -> Tensor:
-        return self.copy_(drawing_from(generator).call(ndl.randn_like, self) * std + mean)
+        return self.copy_(drawing_from(generator).call(ndl.randn_like, self).mul_(std).add_(mean))
 
     def bernoulli_(self, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
         with drawing_from(generator):

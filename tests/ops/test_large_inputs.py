@@ -1,5 +1,8 @@
 """Inputs that are large or oddly laid out, and so take other paths than those of the op table."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -145,3 +148,49 @@ def test_dropout_gives_its_gradient_the_same_mask():
     y.backward(ndl.ones(y.shape))
     identical(x.grad, y)
     assert 0.9 < y.mean().item() < 1.1
+
+
+@pytest.mark.parametrize("size", [4, 30])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_convolution_of_few_pixels_and_of_many(torch, name, stride, size):
+    def convolve(lib, x, w):
+        return getattr(lib.nn.functional, name)(x, w, None, stride, 1)
+
+    x, w = normal(3, 20, size, size), normal(20, 20, 3, 3)
+    agrees(torch, convolve, x.astype(float), w.astype(float), tolerance=1e-10)
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 7, 8, 16, 17])
+@pytest.mark.parametrize("name", ["sum", "amax", "amin", "logsumexp"])
+def test_reductions_of_short_rows(torch, name, length):
+    agrees(torch, lambda lib, x: getattr(lib, name)(x, 1), normal(203, length))
+
+
+@pytest.mark.parametrize("exponent", [-1, -0.5, 0.5, 1, 3])
+def test_simple_powers(torch, exponent):
+    agrees(torch, lambda lib, x: x**exponent, np.abs(normal(40, 9)) + 0.5)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 0.1, 1, 1e6])
+def test_floats_divide_with_remainder_as_in_numpy(scale):
+    a = np.concatenate([normal(5000) * 100, np.arange(-500, 500, dtype=np.float32) / 10])
+    b = np.concatenate([normal(5000, 1)[:, 0], np.full(1000, 0.1, np.float32)]) * np.float32(scale)
+    np.testing.assert_array_equal((ndl.tensor(a) % ndl.tensor(b)).numpy(), a % b)
+    np.testing.assert_array_equal((ndl.tensor(a) // ndl.tensor(b)).numpy(), a // b)
+
+
+@pytest.mark.parametrize("restore", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_every_draw_of_a_copied_generator_follows_its_seed(restore):
+    def draws(generator):
+        generator.manual_seed(3)
+        return [draw((5,), generator=generator).tolist() for draw in (ours.rand, ours.randn)]
+
+    assert draws(restore(ours.Generator())) == draws(ours.Generator())
+
+
+def test_normal_draws_are_normal():
+    values = ours.randn(400_001, generator=ours.Generator().manual_seed(0)).numpy()
+    moments = [np.mean(values.astype(float) ** k) for k in (1, 2, 3, 4)]
+    np.testing.assert_allclose(moments, [0, 1, 0, 3], atol=0.05)
+    assert abs(np.mean(values[:1000] * values[1:1001])) < 0.1

@@ -17,7 +17,7 @@ from tests.helpers import identical, python
 
 pytestmark = [
     pytest.mark.skipif(os.name != "posix", reason="most of these tests fork"),
-    pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
+    pytest.mark.filterwarnings("ignore:.*fork"),  # Python warns of it, and so does JAX
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
 ]
 

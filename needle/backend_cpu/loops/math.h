@@ -288,8 +288,25 @@ T floor_divide(T a, T b) {
   } else {
     if (b == 0) return a / b;
     const T rest = std::fmod(a, b);
-    return std::round((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+    const T quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
+    const T whole = std::floor(quotient);
+    return quotient - whole > T(0.5) ? whole + 1 : whole;  // a half rounds down, as in numpy
   }
+}
+
+// For floats, fmod is exact in doubles unless the quotient is huge, or b is zero or infinite.
+template <bool kQuotient, class V>
+NEEDLE_INLINE V divmod(V a, V b) {
+  using T = Lane<V>;
+  if constexpr (std::is_same_v<T, float>)
+    if (!any(~((abs(a) < abs(b) * 0x1p20f) & (abs(b) <= Limits<V>::max())))) {
+      auto fmod = [](auto x, auto y) { return x - floor(x / y) * y; };
+      const V rest = with_sign_of(a, in_doubles(fmod, abs(a), abs(b)));
+      const auto borrows = (rest != 0) & ((rest < 0) != (b < 0));
+      const V whole = round((a - rest) / b);
+      return kQuotient ? (borrows ? whole - 1 : whole) : (borrows ? rest + b : rest);
+    }
+  return each_lane(a, b, kQuotient ? floor_divide<T> : remainder<T>);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "map.h"
+#include "matmul.h"
 
 namespace needle {
 namespace {
@@ -183,11 +184,30 @@ NEEDLE_INLINE void reduce_down(typename Accumulator::Result* results, const char
   for (int v = 0; v < Vectors; ++v) accumulators[v].write(results + v * kLanes<T>);
 }
 
+// Runs of at most a vector are transposed, so that each has a lane to itself.
+template <class T, class Accumulator>
+void reduce_short_runs(typename Accumulator::Result* results, Block runs, Index count,
+                       Index length) {
+  constexpr Index lanes = kLanes<T>;
+  for (Index first = 0; first < count; first += lanes, runs.data += lanes * runs.col) {
+    Vec<T> values[lanes];
+    pack_square<T>(length, std::min(lanes, count - first), lanes,
+                   {reinterpret_cast<char*>(values), kVectorBytes, 0}, runs);
+    Accumulator accumulator;
+    for (Index i = 0; i < length; ++i) accumulator.add(values[i]);
+    accumulator.write(results + first);
+  }
+}
+
 template <class T, class Stored, class Accumulator>
 NEEDLE_INLINE void reduce_row(typename Accumulator::Result* results, const char* from, Index cols,
                               Index col, const Axes& reduced) {
   using V = Vec<T>;
   constexpr Index lanes = kLanes<T>;
+  if constexpr (std::is_floating_point_v<T>)
+    if (reduced.ndim == 1 && reduced.strides[0] == kSize<T> && reduced.shape[0] <= lanes)
+      return reduce_short_runs<T, Accumulator>(results, {const_cast<char*>(from), 0, col}, cols,
+                                               reduced.shape[0]);
   Index c = 0;
   if (col == kSize<Stored>) {
     if constexpr (std::is_floating_point_v<T>) {  // for every integer type, it is slow to compile

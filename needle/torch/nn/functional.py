@@ -282,9 +282,12 @@ class Pad(Composite):
             )
             return padded.masked_fill(~ndl.pad(inside, widths), value.to(x.dtype))
         for axis in np.flatnonzero(widths.any(1)).tolist():
-            x = x[
-                along(axis, np.pad(np.arange(x.shape[axis]), widths[axis], _PAD_MODES[self.mode]))
-            ]
+            (before, _), n = widths[axis], x.shape[axis]
+            sources = np.pad(np.arange(n), widths[axis], _PAD_MODES[self.mode])
+            left, right = (
+                x[along(axis, part)] for part in (sources[:before], sources[before + n :])
+            )
+            x = ndl.cat([left, x, right], axis)
         return x
 
 
