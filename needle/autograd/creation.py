@@ -38,6 +38,13 @@ def as_tensor(operand: Operand, beside: Tensor | None = None) -> Tensor:
 
 def as_tensors(*operands: Operand) -> list[Tensor]:
     """Copy arrays to the tensors' device. Numbers and lists also take the tensors' precision."""
+    for x in operands:
+        if not isinstance(x, Tensor):
+            return _converted_together(operands)
+    return list(operands)  # type: ignore[arg-type]
+
+
+def _converted_together(operands: tuple[Operand, ...]) -> list[Tensor]:
     device = dtype = None
     for x in operands:
         if isinstance(x, Tensor):

@@ -101,6 +101,8 @@ class TupleGetItem(KernelOp):
         self.index, self.count = index, count
 
     def gradient(self, grad: Tensor, node: Tensor) -> Any:
+        if self.count == 2:  # the usual case, where laziness costs more than it saves
+            return [GradientTuple((None, grad) if self.index else (grad, None))]
         return [OutputGradients(self.index, grad, self.count).deferred()]
 
 
