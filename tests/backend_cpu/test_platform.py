@@ -28,9 +28,8 @@ def test_the_other_instruction_sets(name):
         output("-c", "import needle; print(needle.backend_cpu.instruction_set)", NEEDLE_ISA=name)
         == name
     )
-    files = [
-        ROOT / "tests" / f"test_{x}.py" for x in ("kernels", "numerics", "random_training", "ops")
-    ]
+    names = "kernels", "numerics", "random_training", "ops", "large_inputs"
+    files = [next(ROOT.glob(f"tests/*/test_{x}.py")) for x in names]
     output(
         "-m",
         "pytest",
