@@ -4,12 +4,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from needle import ops
-from needle.autograd import Operand, Tensor, as_tensors
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensors
 from needle.autograd.creation import copy_of
 from needle.autograd.modes import no_grad
+from needle.backend import Array, Arrays, Device
 from needle.backend.devices import DeviceLike
 from needle.nn.module import Layer, Parameter
-from needle.ops.indexing import Gather
+from needle.ops.indexing import GatherGradients
 from needle.ops.random import randn
 from needle.utils.arguments import Fixed
 
@@ -20,6 +21,28 @@ def _padding_row(padding_idx: int, rows: int) -> int:
     return padding_idx % rows
 
 
+class Lookup(KernelOp):
+    """table[indices], for indices of any shape. The row `padding` gets no gradient."""
+
+    def __init__(self, padding: int | None) -> None:
+        self.padding = padding
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        table, indices = arrays
+        out = device.empty((*indices.shape, table.shape[1]), table.dtype)
+        rows = out.reshape(indices.size, table.shape[1])
+        device.gather(rows, table, indices.reshape(indices.size))
+        return out
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        table, indices = node.inputs
+        vector = indices.flatten()
+        rows = grad.reshape(len(vector), table.shape[1])
+        if self.padding is not None:
+            rows = ops.where(vector[:, None] == self.padding, 0, rows)
+        return GatherGradients(table.shape, 0, [vector], rows).deferred(), None
+
+
 def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -> Tensor:
     """weight[input], for indices from 0 up. The row `padding_idx` gets no gradient."""
     indices, table = as_tensors(input, weight)
@@ -27,15 +50,11 @@ def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -
         raise ValueError(f"Embedding: the weight must be a matrix, not of shape {table.shape}")
     if indices.dtype.kind not in "iu":
         raise TypeError(f"Embedding: indices must be integers, not {indices.dtype}")
+    padding = None if padding_idx is None else _padding_row(padding_idx, len(table))
     try:  # Unsigned indices do not count from the end. They are a copy, so the caller's may change.
-        rows = Gather()(table, copy_of(indices, dtype=np.uint64).flatten())
+        return Lookup(padding)(table, copy_of(indices, dtype=np.uint64))
     except IndexError as error:
         raise IndexError(f"Embedding: {error}") from None
-    rows = rows.reshape(*indices.shape, table.shape[1])
-    if padding_idx is None:
-        return rows
-    is_padding = indices.long()[..., None] == _padding_row(padding_idx, len(table))
-    return ops.where(is_padding, rows.detach(), rows)
 
 
 class Embedding(Layer):

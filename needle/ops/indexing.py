@@ -197,9 +197,28 @@ def index(a: Tensor, key: Any) -> Tensor:
         return Slice((key, ...))(a)
     if type(key) is slice:
         return Slice((_key_part(key),))(a)
-    if isinstance(key, Tensor) and key.ndim == 1 and key.dtype.kind in "iu" and a.ndim:
-        return Gather()(a, copy_of(key, a.device, int64))
+    if found := as_vectors(a, key):
+        axis, vectors = found
+        return Gather(axis)(a, *vectors)
     return take(a, select(a, key))
+
+
+def as_vectors(a: Tensor, key: Any) -> tuple[int, list[Tensor]] | None:
+    """For the usual keys, such as `[:, i]` and `[i, j]`: the first indexed axis, and the indices.
+
+    Those have whole axes, and then tensors that are integer vectors of one length.
+    """
+    parts, axis, vectors = key if type(key) is tuple else (key,), 0, []
+    for part in parts:
+        if isinstance(part, Tensor) and part.ndim == 1 and part.dtype == int64:
+            vectors.append(part)
+        elif type(part) is slice and not vectors and part.start is part.stop is part.step is None:
+            axis += 1
+        else:
+            return None
+    if len(parts) > a.ndim or len(set(map(len, vectors))) != 1:
+        return None
+    return axis, [Copy(x.device, a.device, int64)(x) for x in vectors]
 
 
 def take(a: Tensor, chosen: Selection) -> Tensor:
@@ -284,7 +303,7 @@ def diag(a: Operand, diagonal: int = 0) -> Tensor:
 def _checked_index(op: str, a: Tensor, dim: int, index: Operand) -> tuple[int, Tensor]:
     """The axis, and the indices along it."""
     axis, index = as_axis(op, dim, a.ndim), as_tensor(index, beside=a)
-    sizes, limits = index.shape, a.shape
+    sizes, limits = tuple(index.shape), tuple(a.shape)
     if index.dtype.kind not in "iu":
         raise TypeError(f"{op}: the index must hold integers, not {index.dtype}")
     if len(sizes) != len(limits) or any(sizes[i] > n for i, n in enumerate(limits) if i != axis):

@@ -14,7 +14,7 @@ from needle.backend.dtypes import int64
 from needle.backend.shapes import broadcast_shapes, inverse
 from needle.ops.comparisons import where
 from needle.ops.factories import arange, zeros
-from needle.ops.indexing import Gather, Selection, index, select, take
+from needle.ops.indexing import Gather, Selection, as_vectors, index, select, take
 from needle.ops.shapes import BroadcastTo, Permute, Reshape, Slice, sum_to
 from needle.ops.unary import Relu
 
@@ -161,6 +161,12 @@ def assign(a: Tensor, key: Any, value: Operand, last_only: bool = True) -> Tenso
     if not _is_in_graph(a, value) and (key is ... or type(key) is int or type(key) is slice):
         target = a if key is ... else index(a, key)
         Update("copy")(target, _source("assignment", a, value, target.shape))
+        return a
+    if not _is_in_graph(a, value) and (found := as_vectors(a, key)) and not found[0]:
+        vectors = found[1]
+        shape = len(vectors[0]), *a.shape[len(vectors) :]
+        values = _source("assignment", a, value, shape)
+        Update("copy")(a, values if values.shape == shape else BroadcastTo(shape)(values), *vectors)
         return a
     if value.ndim == 0 and _is_full_mask(key, a):  # which needs no list of its positions
         return assign(a, ..., where(key, value.to(a.dtype), a))

@@ -264,10 +264,11 @@ def randperm(
 
 def _multinomial(stream: Stream, count: int, replacement: bool, weights: HostArray) -> HostArray:
     rows = np.atleast_2d(weights).astype(float64)
-    if (bad := rows[~np.isfinite(rows) | (rows < 0)]).size:
-        raise ValueError(f"multinomial: a weight must be finite and not negative, but is {bad[0]}")
-    fewest = 1 if replacement else count
-    if (np.count_nonzero(rows, axis=1) < fewest).any():
+    lowest, fewest = rows.min(initial=np.inf), 1 if replacement else count
+    if not (lowest >= 0 and rows.max(initial=0) < np.inf):
+        bad = rows[~np.isfinite(rows) | (rows < 0)][0]
+        raise ValueError(f"multinomial: a weight must be finite and not negative, but is {bad}")
+    if (lowest == 0 or rows.shape[1] < fewest) and (np.count_nonzero(rows, axis=1) < fewest).any():
         raise ValueError(f"multinomial: each row needs at least {fewest} of its weights above 0")
     if replacement and count > 1:
         totals = np.cumsum(rows / rows.max(1, keepdims=True), 1)
@@ -281,7 +282,8 @@ def _multinomial(stream: Stream, count: int, replacement: bool, weights: HostArr
     else:
         # With Gumbel noise added, the log-weights rank as draws without replacement would.
         with np.errstate(divide="ignore"):
-            drawn = top_indices(count, 1, True, np.log(rows) + stream.gumbel(size=rows.shape))
+            keys = np.log(rows) + stream.gumbel(size=rows.shape)
+        drawn = top_indices(count, 1, True, keys)
     return drawn.reshape(*weights.shape[:-1], count)
 
 

@@ -410,11 +410,13 @@ class Norm(CompositeReduction):
             return total(sizes)
         if math.isinf(p):
             return extreme(axes, self.keepdims)(sizes)
+        if 0 < p < 1:  # values that are tiny beside the largest still count, and must not underflow
+            sizes = sizes.double()
         # In units of the value that dominates, no power overflows and the sum is at least 1.
         unit = (extreme if a.numel() else Summation)(axes, keepdims=True)(sizes.detach())
         unit = where((unit > 0) & (unit < math.inf), unit, 1)
         length = _power(total(_power(sizes / unit, p)), 1 / p)
-        return length * unit.reshape(length.shape)
+        return (length * unit.reshape(length.shape)).to(a.dtype)
 
 
 def norm(a: Operand, p: float | str | None = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:

@@ -25,7 +25,9 @@ from needle.backend.shapes import (
     inverse,
     one_axis,
 )
+from needle.fusion import plans
 
+MAX_INPUTS_TO_PLAN = 8  # of a concatenation; planning more would take too long to repay
 MIN_SUM_IN_BLOCKS, MAX_BLOCKS = 1 << 16, 1 << 10
 BLOCK_VALUES = 32  # that go into each sum of a block, at least
 
@@ -171,14 +173,16 @@ def squeeze(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = Non
 def unsqueeze(a: Operand, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Insert an axis of length 1."""
     a = as_tensor(a)
-    at = as_axis("unsqueeze", one_axis("unsqueeze", None, axis=axis, dim=dim), a.ndim + 1)
-    return Reshape((*a.shape[:at], 1, *a.shape[at:]))(a)
+    shape = list(a.shape)
+    at = as_axis("unsqueeze", one_axis("unsqueeze", None, axis=axis, dim=dim), len(shape) + 1)
+    shape.insert(at, 1)
+    return Reshape(tuple(shape))(a)
 
 
 def flatten(a: Operand, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     """Merge the axes from `start_dim` to `end_dim`, both included."""
     a = as_tensor(a)
-    shape = a.shape or (1,)
+    shape = tuple(a.shape) or (1,)
     first, last = as_axis("flatten", start_dim, len(shape)), as_axis("flatten", end_dim, len(shape))
     if first > last:
         raise ValueError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
@@ -202,6 +206,11 @@ class Cat(KernelOp):
         self.axis = axis
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        if len(arrays) > MAX_INPUTS_TO_PLAN:
+            return self.join(device, arrays)
+        return plans.run(self.join, device, arrays, type(self), self.axis)
+
+    def join(self, device: Device, arrays: Arrays) -> Array:
         shapes, axis = [a.shape for a in arrays], self.axis
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
             listed = " and ".join(map(str, dict.fromkeys(shapes)))
@@ -221,8 +230,9 @@ class Cat(KernelOp):
 
 
 class Stack(Cat):
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        return super().compute_on(device, [a[*along(self.axis, None), ...] for a in arrays])
+    def join(self, device: Device, arrays: Arrays) -> Array:
+        key = *along(self.axis, None), ...
+        return super().join(device, [a[key] for a in arrays])
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         return [
@@ -244,9 +254,11 @@ def _some_tensors(op: str, tensors: Sequence[Operand]) -> list[Tensor]:
 def cat(tensors: Sequence[Operand], axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Join tensors along an axis that they have, by default the first. `tensor([])` fits any."""
     parts = _some_tensors("cat", tensors)
-    if not (shapes := [x.shape for x in parts if x.shape != (0,)]):
+    if not (shapes := [shape for x in parts if (shape := x.shape) != (0,)]):
         return Cat(0)(*parts)
     at = as_axis("cat", one_axis("cat", 0, axis=axis, dim=dim), len(shapes[0]))
+    if len(shapes) == len(parts):
+        return Cat(at)(*parts)
     nothing = Reshape((*shapes[0][:at], 0, *shapes[0][at + 1 :]))
     return Cat(at)(*(nothing(x) if x.shape == (0,) else x for x in parts))
 
@@ -378,7 +390,7 @@ def unbind(a: Operand, dim: int = 0) -> tuple[Tensor, ...]:
     """The views at each index of an axis, without that axis. It undoes `stack`."""
     a = as_tensor(a)
     axis = as_axis("unbind", dim, a.ndim)
-    return tuple(a[along(axis, i)] for i in range(a.shape[axis]))
+    return tuple([Slice((*along(axis, i), ...))(a) for i in range(a.shape[axis])])
 
 
 def repeat(a: Tensor, *repeats: Sizes) -> Tensor:
@@ -411,5 +423,5 @@ def roll(a: Operand, shifts: int | Sequence[int], dims: Axes = None) -> Tensor:
     for shift, dim in zip(shifts, dims, strict=True):
         axis = as_axis("roll", dim, a.ndim)
         cut = -shift % max(a.shape[axis], 1)
-        a = cat([a[along(axis, slice(cut, None))], a[along(axis, slice(cut))]], axis)
+        a = Cat(axis)(*[Slice(along(axis, part))(a) for part in (slice(cut, None), slice(cut))])
     return a

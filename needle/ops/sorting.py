@@ -58,6 +58,8 @@ def sort(
 
 def top_indices(k: int, axis: int, largest: bool, a: HostArray) -> HostArray:
     """Select in linear time, and sort only what was selected."""
+    if k == 1 and largest:
+        return a.argmax(axis, keepdims=True)
     if k == 0 or a.size <= MAX_SIZE_TO_SORT:
         return _order(axis, largest, a)[along(axis, slice(k))]
     start = a.shape[axis] - k if largest else 0

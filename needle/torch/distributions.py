@@ -57,9 +57,9 @@ class Categorical(_Distribution):
         self.batch_shape = Size(self.probs.shape[:-1])
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        rows = self.probs.reshape(-1, self.probs.shape[-1])
+        rows = self.probs if self.probs.ndim <= 2 else self.probs.flatten(0, -2)
         drawn = multinomial(rows, math.prod(sample_shape), replacement=True)
-        return drawn.T.reshape((*sample_shape, *self.batch_shape))
+        return (drawn.T if sample_shape else drawn).reshape((*sample_shape, *self.batch_shape))
 
     def log_prob(self, value: Any) -> Tensor:
         last = self.probs.shape[-1] - 1
@@ -68,9 +68,11 @@ class Categorical(_Distribution):
             lambda x: (x >= 0) & (x <= last) & (np.floor(x) == x),
             value,
         )
-        shape = np.broadcast_shapes(value.shape, self.batch_shape)
-        logits = self.logits.expand(*shape, -1)
-        return logits.gather(-1, value.long().broadcast_to(shape)[..., None])[..., 0]
+        logits, indices = self.logits, value.long()
+        if indices.shape != self.batch_shape:
+            shape = np.broadcast_shapes(indices.shape, self.batch_shape)
+            logits, indices = logits.expand(*shape, -1), indices.broadcast_to(shape)
+        return logits.gather(-1, indices.unsqueeze(-1)).view(indices.shape)
 
     def entropy(self) -> Tensor:
         finite = self.logits.clamp(min=float(np.finfo(self.logits.dtype).min))

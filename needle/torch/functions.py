@@ -630,7 +630,8 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    return layouts.set_layout(_along("index_select", input, dim, index.flatten().long()))
+    vector = index if index.ndim == 1 else index.flatten()
+    return layouts.set_layout(_along("index_select", input, dim, vector.long()))
 
 
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
@@ -729,8 +730,9 @@ def multinomial(
 
 
 def expand(input: Tensor, *sizes: Sizes) -> Tensor:
-    wanted = as_shape(*sizes)
-    own = (1,) * (len(wanted) - input.ndim) + input.shape
-    shape = tuple(old if n == -1 else n for n, old in zip(wanted, own, strict=False))
+    shape = as_shape(*sizes)
+    own = (1,) * (len(shape) - input.ndim) + tuple(input.shape)
+    if -1 in shape:
+        shape = tuple(old if n == -1 else n for n, old in zip(shape, own, strict=False))
     # A broadcast view is read-only, so reshape instead if no axis is repeated.
     return input.reshape(shape) if shape == own else input.broadcast_to(shape)

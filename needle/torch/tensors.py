@@ -29,6 +29,7 @@ from needle import ops
 from needle.autograd import Operand, backward, creation, grad_state, inplace
 from needle.autograd.interop import array_for, has_gradient_to_lose, values_for
 from needle.autograd.mirrors import exported
+from needle.autograd.modes import mode
 from needle.autograd.tensor import wrap
 from needle.backend.devices import device as default_device
 from needle.backend.shapes import Axes, Sizes, as_shape
@@ -145,9 +146,10 @@ class Tensor(ndl.Tensor):
             type(key) is tuple and _BASIC_KEYS.issuperset(map(type, key))
         ):
             return indexing.index(self, key)
-        if type(key) is Tensor and key.dtype == np.int64 and key.ndim == 1 and not self._layout:
-            return indexing.index(self, key)
-        x, key = _numpy_index(self, key)
+        if not self._layout and (found := indexing.as_vectors(self, key)):
+            return indexing.Gather(found[0])(self, *found[1])
+        first, key = _numpy_keys(key)
+        x = self if first is None else self[first]
         result = indexing.take(x, selection := indexing.select(x, key))
         if not selection.indices:
             return result
@@ -156,8 +158,15 @@ class Tensor(ndl.Tensor):
         return layouts.indexed(x, selection, result) if x._layout else result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        x, key = (self, key) if type(key) in _BASIC_KEYS else _numpy_index(self, key)
-        assign(x, key[0] if type(key) is tuple and len(key) == 1 else key, value, last_only=False)
+        first, key = (None, key) if type(key) in _BASIC_KEYS else _numpy_keys(key)
+        key = key[0] if type(key) is tuple and len(key) == 1 else key
+        if first is None:
+            assign(self, key, value, last_only=False)
+        elif mode.grad and (self.requires_grad or getattr(value, "requires_grad", False)):
+            # The graph does not follow a write through a view back to its base.
+            assign(self, first, assign(self[first].clone(), key, value, last_only=False))
+        else:
+            assign(self[first], key, value)
 
     def __index__(self) -> builtins.int:
         return super().__index__() if self.numel() != 1 else ndl.Tensor.__index__(self.reshape(()))
@@ -773,8 +782,8 @@ def _axes_taken(part: Any) -> int:
     return part.ndim if getattr(part, "dtype", None) == np.bool_ else 1
 
 
-def _numpy_index(x: ndl.Tensor, key: Any) -> tuple[ndl.Tensor, Any]:
-    """A view of `x` and a key, which select by numpy's rules what `x[key]` does by PyTorch's."""
+def _numpy_keys(key: Any) -> tuple[Any, Any]:
+    """Two keys, such that numpy's `x[first][then]` is PyTorch's `x[key]`. The first may be None."""
     if isinstance(key, list) and len(key) < 32:  # PyTorch reads some short lists as tuples
         is_tuple = any(p is None or p is ... or isinstance(p, (*_LISTS, slice)) for p in key)
         key = tuple(key) if is_tuple else key
@@ -782,7 +791,7 @@ def _numpy_index(x: ndl.Tensor, key: Any) -> tuple[ndl.Tensor, Any]:
     listed = [i for i, part in enumerate(parts) if isinstance(part, _LISTS)]
     advanced = [i for i, part in enumerate(parts) if i in listed or _is_int(part)]
     if not listed or advanced[-1] - advanced[0] < len(advanced):
-        return x, tuple(parts)
+        return None, tuple(parts)
 
     # numpy treats an int as an advanced index, and so puts the last axis of x[0, :, index] first.
     # PyTorch applies the ints first.
@@ -794,4 +803,4 @@ def _numpy_index(x: ndl.Tensor, key: Any) -> tuple[ndl.Tensor, Any]:
         for i, part in enumerate(parts)
         if not _is_int(part)
     ]
-    return x[tuple(first)], tuple(then)
+    return tuple(first), tuple(then)

@@ -194,3 +194,62 @@ def test_normal_draws_are_normal():
     moments = [np.mean(values.astype(float) ** k) for k in (1, 2, 3, 4)]
     np.testing.assert_allclose(moments, [0, 1, 0, 3], atol=0.05)
     assert abs(np.mean(values[:1000] * values[1:1001])) < 0.1
+
+
+@pytest.mark.parametrize("layout", [np.asarray, channels_last])
+@pytest.mark.parametrize("whole", [0, 1, 2])
+@pytest.mark.parametrize("count", [1, 2])
+def test_vectors_of_indices_after_whole_axes(torch, whole, count, layout):
+    def pick(lib, x, *vectors):
+        return x[(*[slice(None)] * whole, *vectors)]
+
+    vectors = np.array([2, -1, 2, 0]), np.array([1, 1, 1, -3])
+    agrees(torch, pick, layout(normal(3, 4, 5, 6)), *vectors[:count])
+
+
+@pytest.mark.parametrize("values", [1.5, normal(5), normal(3, 1), normal(3, 5), normal(1, 3, 5)])
+def test_assignment_to_vectors_of_indices(values):
+    expected, (i, j) = normal(3, 4, 5), np.array([[2, 0, 2], [1, -1, 1]])
+    a = ndl.tensor(expected)
+    a[ndl.tensor(i), ndl.tensor(j)] = expected[i, j] = values
+    np.testing.assert_array_equal(a.numpy(), expected)
+
+
+@pytest.mark.parametrize("name", ["cat", "stack"])
+@pytest.mark.parametrize("count", [1, 3, 20])
+def test_joining_a_tensor_to_itself(torch, name, count):
+    agrees(torch, lambda lib, x: getattr(lib, name)([x, x.T] * count, 1), normal(6, 6))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        np.s_[[0, 1], :, 0],
+        np.s_[0, :, [0, 1]],
+        np.s_[[0, 1], ..., -1],
+        np.s_[[True, False, True], 1:, 2],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("base_has_graph", [False, True])
+def test_assignment_where_a_slice_parts_a_list_from_an_integer(torch, key, base_has_graph):
+    def assign(lib, x, value):
+        y = x * 1 if base_has_graph else lib.zeros(x.shape)
+        y[key] = value
+        y[key] += value * 2
+        return y * x
+
+    agrees(torch, assign, normal(3, 4, 5), normal(1))
+
+
+def test_a_fractional_norm_counts_tiny_values(torch):
+    agrees(torch, lambda lib, x: x.norm(0.5), np.array([1e-20, 1e30], np.float32))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (7,), (3, 5)])
+@pytest.mark.parametrize("padding", [None, 2, -1])
+def test_embedding(torch, shape, padding):
+    indices = np.asarray(np.random.default_rng(0).integers(0, 4, shape).T)
+    agrees(
+        torch, lambda lib, w, i: lib.nn.functional.embedding(i, w, padding), normal(4, 6), indices
+    )
