@@ -9,7 +9,7 @@ from needle.autograd.creation import copy_of
 from needle.autograd.modes import no_grad
 from needle.backend import Array, Arrays, Device
 from needle.backend.devices import DeviceLike
-from needle.nn.module import Layer, Parameter
+from needle.nn.module import Layer, as_parameter
 from needle.ops.indexing import GatherGradients
 from needle.ops.random import randn
 from needle.utils.arguments import Fixed
@@ -75,7 +75,7 @@ class Embedding(Layer):
         dtype: DTypeLike | None = None,
     ) -> None:
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.weight = Parameter(randn(num_embeddings, embedding_dim, device=device, dtype=dtype))
+        self.weight = as_parameter(randn(num_embeddings, embedding_dim, device=device, dtype=dtype))
         self.padding_idx = padding_idx
         if padding_idx is not None:
             self.padding_idx = _padding_row(padding_idx, len(self.weight))

@@ -9,7 +9,7 @@ from needle import init, ops
 from needle.autograd import Operand, Tensor, as_tensor
 from needle.backend import Shape
 from needle.backend.devices import DeviceLike
-from needle.nn.module import Layer, Parameter
+from needle.nn.module import Layer, Parameter, as_parameter
 from needle.ops.factories import zeros
 from needle.ops.linalg import linear
 from needle.ops.random import current_stream, sample
@@ -34,7 +34,7 @@ class Linear(Layer):
     ) -> None:
         self.in_features, self.out_features = in_features, out_features
         start = init.kaiming_uniform(in_features, out_features, device=device, dtype=dtype)
-        self.weight = Parameter(start)
+        self.weight = as_parameter(start)
         self.bias = Parameter(zeros(out_features, device=device, dtype=dtype)) if bias else None
 
     def forward(self, x: Operand) -> Tensor:
@@ -70,7 +70,7 @@ class Identity(Layer):
 def uniform(shape: Shape, bound: float, device: DeviceLike, dtype: DTypeLike | None) -> Parameter:
     """A parameter drawn evenly from -bound to bound."""
     draw = partial(current_stream().uniform, -bound, bound)
-    return Parameter(sample(draw, shape, dtype, device, False))
+    return as_parameter(sample(draw, shape, dtype, device, False))
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

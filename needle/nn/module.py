@@ -50,6 +50,13 @@ class Parameter(Tensor):
         self.requires_grad = requires_grad
 
 
+def as_parameter(fresh: Tensor) -> Parameter:
+    """`Parameter(fresh)` without the copy, for initial weights that nothing else refers to."""
+    parameter = object.__new__(Parameter)
+    parameter._adopt(fresh)
+    return parameter.requires_grad_()
+
+
 class UnmatchedKeys(NamedTuple):
     """The keys that only the model has, and those that only the loaded state has."""
 

@@ -395,16 +395,23 @@ def scatter_along(
     device.scatter(kernel, target, values.swapaxes(0, axis), index.swapaxes(0, axis))
 
 
-def scattered(
-    op: str, a: Tensor, dim: int, index: Operand, src: Operand, last_only: bool = True
-) -> Tensor:
-    """`scatter` or `scatter_add`, as `op` says."""
+def scatter_operands(
+    op: str, a: Tensor, dim: int, index: Operand, src: Operand
+) -> tuple[str, int, Tensor, Tensor]:
+    """For `scatter` or `scatter_add`: the kernel, the axis, the indices and the values."""
     (axis, index), src = _checked_index(op, a, dim, index), as_fill_value(op, src, a)
     if src.ndim and (given := src.shape) != (wanted := index.shape):
         if len(given) != len(wanted) or any(map(operator.lt, given, wanted)):
             raise ValueError(f"{op}: the values, {given}, do not cover the index, {wanted}")
         src = Slice(tuple(map(slice, wanted)))(src)
-    kernel = "copy" if op == "scatter" else "add"
+    return "copy" if op == "scatter" else "add", axis, index, src
+
+
+def scattered(
+    op: str, a: Tensor, dim: int, index: Operand, src: Operand, last_only: bool = True
+) -> Tensor:
+    """`scatter` or `scatter_add`, as `op` says."""
+    kernel, axis, index, src = scatter_operands(op, a, dim, index, src)
     try:
         return ScatterAlong(kernel, axis, a.shape, last_only)(a, index, src)
     except IndexError as error:
@@ -423,10 +430,14 @@ def scatter(
 
     If an index is repeated, the last value stays, and it alone gets a gradient.
     """
-    a, source = as_tensor(a), src if value is None else value
+    return scattered("scatter", as_tensor(a), dim, index, scatter_source(src, value))
+
+
+def scatter_source(src: Operand | None, value: Operand | None) -> Operand:
+    source = src if value is None else value
     if source is None or not (src is None or value is None):
         raise TypeError("scatter: give either src or value")
-    return scattered("scatter", a, dim, index, source)
+    return source
 
 
 def scatter_add(a: Operand, dim: int, index: Operand, src: Operand) -> Tensor:

@@ -12,6 +12,7 @@ from needle.autograd.primitives import CloneInOrder, Detach
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64
 from needle.backend.shapes import broadcast_shapes, inverse
+from needle.ops import indexing
 from needle.ops.comparisons import where
 from needle.ops.factories import arange, zeros
 from needle.ops.indexing import Gather, Selection, as_vectors, index, select, take
@@ -50,17 +51,31 @@ class Update(KernelOp):
             )
         if device.storage.may_overlap(values, target):  # writing could change them on the way
             values = device.copy(values)
+        self.write(device, target, values, indices)
+        if not self.in_graph:
+            note_write(target, device)
+        elif mirrored:
+            repeat_write(device.owner(target), device)
+        return target
+
+    def write(self, device: Device, target: Array, values: Array, indices: Arrays) -> None:
         if indices:
             device.scatter(self.kernel, target, device.cast(values, target.dtype), *indices)
         elif self.kernel == "copy":
             device.map("copy", target, values)
         else:
             device.map(self.kernel, target, target, values)
-        if not self.in_graph:
-            note_write(target, device)
-        elif mirrored:
-            repeat_write(device.owner(target), device)
-        return target
+
+
+class UpdateAlong(Update):
+    """ScatterAlong, in place."""
+
+    def __init__(self, kernel: str, axis: int) -> None:
+        super().__init__(kernel)
+        self.axis = axis
+
+    def write(self, device: Device, target: Array, values: Array, indices: Arrays) -> None:
+        indexing.scatter_along(device, self.kernel, target, self.axis, indices[0], values)
 
 
 class IndexPut(KernelOp):
@@ -174,6 +189,18 @@ def assign(a: Tensor, key: Any, value: Operand, last_only: bool = True) -> Tenso
     if _is_in_graph(a, value) and not chosen.indices:
         inplace.excuse_last_write(a, Slice(chosen.slices)(a.detach()), value)
     return _put(a, chosen, value, last_only)
+
+
+def scatter_(op: str, a: Tensor, dim: int, index: Operand, src: Operand) -> Tensor:
+    """`scatter` or `scatter_add`, as `op` says, in place."""
+    if mode.grad and (a.requires_grad or getattr(src, "requires_grad", False)):
+        return assign(a, ..., getattr(a, op)(dim, index, src))  # needle.torch has its own rule
+    kernel, axis, index, src = indexing.scatter_operands(op, a, dim, index, src)
+    try:
+        UpdateAlong(kernel, axis)(a, src, index)
+    except IndexError as error:
+        raise IndexError(f"{op}: {error}") from None
+    return a
 
 
 def update(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) -> Tensor:

@@ -309,11 +309,11 @@ class Methods:
         value: Operand | None = None,
     ) -> Tensor:
         """`scatter`, in place."""
-        return self.copy_(self.scatter(dim, index, src, value=value))
+        return inplace.scatter_("scatter", self, dim, index, indexing.scatter_source(src, value))
 
     def scatter_add_(self: Tensor, dim: int, index: Operand, src: Operand) -> Tensor:
         """`scatter_add`, in place."""
-        return self.copy_(self.scatter_add(dim, index, src))
+        return inplace.scatter_("scatter_add", self, dim, index, src)
 
     def zero_(self: Tensor) -> Tensor:
         """Fill with zeros, in place."""

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import (
@@ -42,6 +43,7 @@ from needle.torch.functions import retyped
 from needle.torch.random import Generator, drawing_from
 from needle.utils import trees
 
+VALUES_IN_A_BLOCK = 1 << 20
 _BASIC_KEYS = {int, slice, type(None), type(...)}
 
 P = ParamSpec("P")
@@ -396,11 +398,21 @@ class Tensor(ndl.Tensor):
     def uniform_(
         self, low: Any = 0, high: Any = 1, /, *, generator: Generator | None = None
     ) -> Tensor:
-        noise = drawing_from(generator).call(ndl.rand_like, self)
-        return self.copy_(noise.mul_(high - low).add_(low))
+        return self._fill_with_noise(ndl.rand_like, high - low, low, generator)
 
     def normal_(self, mean: Any = 0, std: Any = 1, *, generator: Generator | None = None) -> Tensor:
-        return self.copy_(drawing_from(generator).call(ndl.randn_like, self).mul_(std).add_(mean))
+        return self._fill_with_noise(ndl.randn_like, std, mean, generator)
+
+    def _fill_with_noise(
+        self, draw: Callable[..., Any], scale: Any, shift: Any, generator: Generator | None
+    ) -> Tensor:
+        """A large weight is filled a block of rows at a time, so that it is never held twice."""
+        blocks: Sequence[Any] = [self]
+        if self.numel() > VALUES_IN_A_BLOCK and not (mode.grad and self.requires_grad):
+            blocks = self.split(math.ceil(len(self) * VALUES_IN_A_BLOCK / self.numel()))
+        for block in blocks:
+            block.copy_(drawing_from(generator).call(draw, block).mul_(scale).add_(shift))
+        return self
 
     def bernoulli_(self, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
         with drawing_from(generator):

@@ -253,3 +253,16 @@ def test_embedding(torch, shape, padding):
     agrees(
         torch, lambda lib, w, i: lib.nn.functional.embedding(i, w, padding), normal(4, 6), indices
     )
+
+
+@pytest.mark.parametrize("name", ["scatter_", "scatter_add_"])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_scatter_in_place_may_read_its_own_target(name, dim):
+    a, index = ndl.tensor(normal(30, 30)).T, np.random.default_rng(0).integers(0, 30, (30, 20))
+    expected = getattr(a, name[:-1])(dim, index, a.T)
+    assert getattr(a, name)(dim, index, a.T) is a
+    identical(a, expected)
+    index[-1, -1] = 30
+    with pytest.raises(IndexError, match=f"{name[:-1]}: index 30"):
+        getattr(a, name)(dim, index, 1.0)
+    identical(a, expected)

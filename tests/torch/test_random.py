@@ -126,3 +126,12 @@ def test_gradcheck_fixes_the_draws_of_every_generator():
     assert ndl.gradcheck(
         lambda x: nn.functional.dropout(x) * torch.rand(6, generator=own), np.ones(6)
     )
+
+
+@pytest.mark.parametrize("shape", [(3_000_001,), (1501, 1000), (2, 1_500_000)])
+def test_a_large_tensor_is_filled_whole_and_never_twice_alike(shape):
+    x = torch.zeros(shape).uniform_(1, 3)
+    assert x.min() >= 1 and x.max() <= 3 and abs(x.mean() - 2) < 0.01
+    starts = x.flatten()[:: 1 << 10]
+    assert len(set(starts.tolist())) > 0.99 * len(starts)
+    assert abs(x.normal_(0, 2).std() - 2) < 0.01
