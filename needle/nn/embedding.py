@@ -21,7 +21,7 @@ def _padding_row(padding_idx: int, rows: int) -> int:
     return padding_idx % rows
 
 
-class Lookup(KernelOp):
+class EmbeddingLookup(KernelOp):
     """table[indices], for indices of any shape. The row `padding` gets no gradient."""
 
     def __init__(self, padding: int | None) -> None:
@@ -52,7 +52,7 @@ def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -
         raise TypeError(f"Embedding: indices must be integers, not {indices.dtype}")
     padding = None if padding_idx is None else _padding_row(padding_idx, len(table))
     try:  # Unsigned indices do not count from the end. They are a copy, so the caller's may change.
-        return Lookup(padding)(table, copy_of(indices, dtype=np.uint64))
+        return EmbeddingLookup(padding)(table, copy_of(indices, dtype=np.uint64))
     except IndexError as error:
         raise IndexError(f"Embedding: {error}") from None
 

@@ -197,13 +197,13 @@ def index(a: Tensor, key: Any) -> Tensor:
         return Slice((key, ...))(a)
     if type(key) is slice:
         return Slice((_key_part(key),))(a)
-    if found := as_vectors(a, key):
+    if found := as_index_vectors(a, key):
         axis, vectors = found
         return Gather(axis)(a, *vectors)
     return take(a, select(a, key))
 
 
-def as_vectors(a: Tensor, key: Any) -> tuple[int, list[Tensor]] | None:
+def as_index_vectors(a: Tensor, key: Any) -> tuple[int, list[Tensor]] | None:
     """For the usual keys, such as `[:, i]` and `[i, j]`: the first indexed axis, and the indices.
 
     Those have whole axes, and then tensors that are integer vectors of one length.

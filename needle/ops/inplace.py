@@ -15,7 +15,7 @@ from needle.backend.shapes import broadcast_shapes, inverse
 from needle.ops import indexing
 from needle.ops.comparisons import where
 from needle.ops.factories import arange, zeros
-from needle.ops.indexing import Gather, Selection, as_vectors, index, select, take
+from needle.ops.indexing import Gather, Selection, as_index_vectors, index, select, take
 from needle.ops.shapes import BroadcastTo, Permute, Reshape, Slice, sum_to
 from needle.ops.unary import Relu
 
@@ -126,8 +126,9 @@ def _is_last_write(a: Tensor, chosen: Selection) -> Tensor:
     return Permute(chosen.put_back)(Reshape(shape)(Gather()(last, *chosen.indices) == order))
 
 
-def _is_in_graph(a: Tensor, value: Tensor) -> bool:
-    return mode.grad and (a.requires_grad or value.requires_grad)
+def is_in_graph(*operands: object) -> bool:
+    """Whether an in-place op on these operands is recorded in the graph."""
+    return mode.grad and True in [getattr(x, "requires_grad", False) for x in operands]
 
 
 def _source(op: str, a: Tensor, given: Tensor, shape: Shape) -> Tensor:
@@ -136,7 +137,7 @@ def _source(op: str, a: Tensor, given: Tensor, shape: Shape) -> Tensor:
         raise ValueError(
             f"{op}: the tensors are on different devices, {a.device} and {given.device}"
         )
-    if _is_in_graph(a, given):
+    if is_in_graph(a, given):
         inplace.check_may_rebase(op, a)
         if a.dtype.kind != "f":
             raise TypeError(
@@ -151,7 +152,7 @@ def _source(op: str, a: Tensor, given: Tensor, shape: Shape) -> Tensor:
 
 
 def _put(a: Tensor, chosen: Selection, value: Tensor, last_only: bool = True) -> Tensor:
-    target, in_graph = Slice(chosen.slices)(a), _is_in_graph(a, value)
+    target, in_graph = Slice(chosen.slices)(a), is_in_graph(a, value)
     shape = tuple(chosen.gathered[i] for i in chosen.put_back) if chosen.indices else target.shape
     rows = values = _source("assignment", a, value, shape)
     if chosen.indices:  # run the steps of indexing backwards, to get a row of values for each index
@@ -173,11 +174,12 @@ def _is_full_mask(key: Any, a: Tensor) -> bool:
 def assign(a: Tensor, key: Any, value: Operand, last_only: bool = True) -> Tensor:
     """a[key] = value. Unless `last_only`, a value that another overwrites gets a gradient too."""
     value = as_tensor(value, beside=a)
-    if not _is_in_graph(a, value) and (key is ... or type(key) is int or type(key) is slice):
+    in_graph = is_in_graph(a, value)
+    if not in_graph and (key is ... or type(key) is int or type(key) is slice):
         target = a if key is ... else index(a, key)
         Update("copy")(target, _source("assignment", a, value, target.shape))
         return a
-    if not _is_in_graph(a, value) and (found := as_vectors(a, key)) and not found[0]:
+    if not in_graph and (found := as_index_vectors(a, key)) and not found[0]:
         vectors = found[1]
         shape = len(vectors[0]), *a.shape[len(vectors) :]
         values = _source("assignment", a, value, shape)
@@ -186,14 +188,14 @@ def assign(a: Tensor, key: Any, value: Operand, last_only: bool = True) -> Tenso
     if value.ndim == 0 and _is_full_mask(key, a):  # which needs no list of its positions
         return assign(a, ..., where(key, value.to(a.dtype), a))
     chosen = select(a.detach(), key)
-    if _is_in_graph(a, value) and not chosen.indices:
+    if in_graph and not chosen.indices:
         inplace.excuse_last_write(a, Slice(chosen.slices)(a.detach()), value)
     return _put(a, chosen, value, last_only)
 
 
 def scatter_(op: str, a: Tensor, dim: int, index: Operand, src: Operand) -> Tensor:
     """`scatter` or `scatter_add`, as `op` says, in place."""
-    if mode.grad and (a.requires_grad or getattr(src, "requires_grad", False)):
+    if is_in_graph(a, src):
         return assign(a, ..., getattr(a, op)(dim, index, src))  # needle.torch has its own rule
     kernel, axis, index, src = indexing.scatter_operands(op, a, dim, index, src)
     try:
@@ -209,7 +211,7 @@ def update(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) ->
     values = _source(kernel, a, value, a.shape)
     if a.dtype.kind != "f" and (values.dtype.kind == "f" or kernel == "divide"):
         raise TypeError(f"{kernel}: the result is floating point, and the tensor holds {a.dtype}")
-    if not _is_in_graph(a, value):
+    if not is_in_graph(a, value):
         Update(kernel)(a, values)
         return a
     return _overwrite_in_graph(op, a, values)
@@ -218,7 +220,7 @@ def update(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) ->
 def overwrite(op: KernelOp, a: Tensor, *others: Operand) -> Tensor:
     """a = op(a, *others), in place, for an elementwise op."""
     _, *inputs = as_tensors(a, *others)
-    if not any(_is_in_graph(a, x) for x in (a, *inputs)):
+    if not is_in_graph(a, *inputs):
         return assign(a, ..., op(a, *inputs))
     _, *inputs = (_source(type(op).__name__, a, x, a.shape) for x in (a, *inputs))
     return _overwrite_in_graph(op, a, *inputs)
@@ -239,7 +241,7 @@ def _overwrite_in_graph(op: Callable[..., Tensor], a: Tensor, *others: Tensor) -
 def relu_(a: Tensor) -> Tensor:
     """Unlike `update`, it copies nothing: the gradient needs only the new values."""
     zero = _source("relu_", a, as_tensor(0, beside=a), a.shape)
-    in_graph = _is_in_graph(a, zero)
+    in_graph = is_in_graph(a, zero)
     Update("maximum", in_graph)(a, zero)
     if in_graph:
         previous = inplace.as_previous(a, Detach()(a))

@@ -32,12 +32,12 @@ class Generator:
     """
 
     stream: np.random.RandomState
-    modern: np.random.Generator  # the same bits, through numpy's quicker algorithms
+    numpy_generator: np.random.Generator  # the same bits, through numpy's quicker algorithms
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         _generators.add(self := super().__new__(cls))  # here, so that copies count too
         bits = np.random.MT19937()
-        self.stream, self.modern = np.random.RandomState(bits), np.random.Generator(bits)
+        self.stream, self.numpy_generator = np.random.RandomState(bits), np.random.Generator(bits)
         return self
 
 
@@ -109,7 +109,7 @@ def _box_muller(source: np.random.Generator, size: Shape) -> HostArray:
 def _fast_source(dtype: DTypeLike | None) -> np.random.Generator | None:
     """np.random's own stream must give the numbers that it gives to numpy's users."""
     is_single = dtype is None or as_dtype(dtype) == float32
-    return mode.generator.modern if is_single and mode.generator is not None else None
+    return mode.generator.numpy_generator if is_single and mode.generator is not None else None
 
 
 def rand(
@@ -193,7 +193,9 @@ def randint(
     if not isinstance(size, list | tuple):
         raise TypeError("randint needs a size, as a tuple: randint(low, high, (3,))")
     check_holds("randint", dtype := as_dtype(dtype or int64), low, high)
-    integers = np.random.randint if mode.generator is None else mode.generator.modern.integers
+    integers = (
+        np.random.randint if mode.generator is None else mode.generator.numpy_generator.integers
+    )
     op = Sample(partial(integers, low, high), as_shape(size), dtype, devices.device(device))
     return op().requires_grad_(requires_grad)
 

@@ -28,6 +28,7 @@ from needle.backend.shapes import Axes, Sizes, as_axis, as_shape
 from needle.fusion import Composite, ElementwiseComposite, planned_gradient
 from needle.ops import indexing
 from needle.ops.comparisons import Compare
+from needle.ops.inplace import is_in_graph
 from needle.ops.reductions import Cumsum
 from needle.ops.shapes import Reshape, along
 from needle.torch import layouts
@@ -77,9 +78,8 @@ def in_place(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
     @functools.wraps(function)
     def wrapper(input: Any, *args: Any, **kwargs: Any) -> Any:
-        operands = input, *args, *kwargs.values()
-        is_in_graph = mode.grad and True in [getattr(x, "requires_grad", False) for x in operands]
-        old = input.clone() if is_in_graph else input  # the gradient may need the old values
+        in_graph = is_in_graph(input, *args, *kwargs.values())
+        old = input.clone() if in_graph else input  # the gradient may need the old values
         return input.copy_(function(old, *args, **kwargs))
 
     return wrapper

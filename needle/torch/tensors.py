@@ -30,12 +30,11 @@ from needle import ops
 from needle.autograd import Operand, backward, creation, grad_state, inplace
 from needle.autograd.interop import array_for, has_gradient_to_lose, values_for
 from needle.autograd.mirrors import exported
-from needle.autograd.modes import mode
 from needle.autograd.tensor import wrap
 from needle.backend.devices import device as default_device
 from needle.backend.shapes import Axes, Sizes, as_shape
 from needle.ops import indexing
-from needle.ops.inplace import assign
+from needle.ops.inplace import assign, is_in_graph
 from needle.ops.shapes import Permute, Reshape
 from needle.torch import devices, functions, layouts
 from needle.torch.absent import lacks, meaningful
@@ -148,7 +147,7 @@ class Tensor(ndl.Tensor):
             type(key) is tuple and _BASIC_KEYS.issuperset(map(type, key))
         ):
             return indexing.index(self, key)
-        if not self._layout and (found := indexing.as_vectors(self, key)):
+        if not self._layout and (found := indexing.as_index_vectors(self, key)):
             return indexing.Gather(found[0])(self, *found[1])
         first, key = _numpy_keys(key)
         x = self if first is None else self[first]
@@ -164,7 +163,7 @@ class Tensor(ndl.Tensor):
         key = key[0] if type(key) is tuple and len(key) == 1 else key
         if first is None:
             assign(self, key, value, last_only=False)
-        elif mode.grad and (self.requires_grad or getattr(value, "requires_grad", False)):
+        elif is_in_graph(self, value):
             # The graph does not follow a write through a view back to its base.
             assign(self, first, assign(self[first].clone(), key, value, last_only=False))
         else:
@@ -408,7 +407,7 @@ class Tensor(ndl.Tensor):
     ) -> Tensor:
         """A large weight is filled a block of rows at a time, so that it is never held twice."""
         blocks: Sequence[Any] = [self]
-        if self.numel() > VALUES_IN_A_BLOCK and not (mode.grad and self.requires_grad):
+        if self.numel() > VALUES_IN_A_BLOCK and not is_in_graph(self):
             blocks = self.split(math.ceil(len(self) * VALUES_IN_A_BLOCK / self.numel()))
         for block in blocks:
             block.copy_(drawing_from(generator).call(draw, block).mul_(scale).add_(shift))
