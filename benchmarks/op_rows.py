@@ -172,7 +172,6 @@ SHARED = {
     "factories": """
         torch.tensor(array)
         a = labels.tolist(); torch.tensor(a)
-        torch.FloatTensor(array)
         torch.from_numpy(array)
         torch.zeros(n, d)
         torch.ones(n, d)
@@ -311,7 +310,7 @@ SHARED = {
         o = optim.RMSprop(params); o.step()
         o = optim.Adadelta(params); o.step()
         o = optim.SGD(model.parameters(), 1); o.zero_grad()
-        o = optim.LBFGS([x], 1e-3, 3); f = lambda: (a := (x**2).sum(), a.backward())[0]; o.step(f)
+        o = optim.LBFGS([x], 1e-4, 3, history_size=4); o.step(closure(o, x))
         s = optim.lr_scheduler.StepLR(optim.SGD([x], 1), 10); s.step()
         s = optim.lr_scheduler.MultiStepLR(optim.SGD([x], 1), [5]); s.step()
         s = optim.lr_scheduler.ExponentialLR(optim.SGD([x], 1), 0.9); s.step()
@@ -387,6 +386,7 @@ TORCH_ONLY = """
     torch.meshgrid(v, v, indexing="ij")
     torch.cartesian_prod(v, v)
     torch.as_tensor(array)
+    torch.FloatTensor(array)
     data.numpy()
     model.state_dict()
     torch.empty(n, d)
@@ -437,6 +437,7 @@ NEEDLE_ONLY = """
     ndl.one_hot(d, labels) -> F.one_hot(labels, d).float()
     x.astype("float64") -> x.double()
     ndl.from_dlpack(array) -> torch.from_dlpack(array)
+    ndl.FloatTensor(array) -> torch.FloatTensor(array).clone()
     data.numpy() -> data.numpy().copy()
     model.state_dict() -> {key: a.clone() for key, a in model.state_dict().items()}
     ndl.Tensor(array) -> torch.tensor(array, requires_grad=True)

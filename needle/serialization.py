@@ -124,14 +124,18 @@ def load_with_metadata(
         raise ValueError(f"cannot load {path} as a safetensors checkpoint: {e}") from e
 
 
+def _shape(value: Any) -> tuple[int, ...]:
+    return value.shape if isinstance(value, Tensor) else np.shape(value)
+
+
 def check_shapes(what: str, expected: Mapping[str, Any], given: Mapping[str, Any]) -> None:
     """Raise unless `given` has exactly the keys of `expected`, with values of the same shapes."""
     problems = [f"{key} is missing" for key in expected if key not in given]
     problems += [f"{key} is not expected" for key in given if key not in expected]
     problems += [
-        f"{key} has shape {tuple(np.shape(given[key]))}, not {value.shape}"
+        f"{key} has shape {tuple(shape)}, not {value.shape}"
         for key, value in expected.items()
-        if key in given and tuple(np.shape(given[key])) != value.shape
+        if key in given and (shape := _shape(given[key])) != value.shape
     ]
     if problems:
         raise ValueError(f"the state does not fit this {what}: {'; '.join(problems)}")

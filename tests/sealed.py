@@ -72,17 +72,18 @@ def plan(buffers, steps):
     def program(arrays, seconds):
         given = list(zip(arrays, buffers, strict=False))
         if any(ref_to(a, buffer.layout.buffer) != buffer.layout for a, buffer in given):
-            return False
+            return None
         ours = [(a, buffer.written) for a, buffer in given if isinstance(a, cupy.ndarray)]
         for (a, a_written), (b, b_written) in itertools.combinations(ours, 2):
             if (a_written or b_written) and gpu.may_overlap(a, b):
-                return False
-        arena = gpu.empty(buffers[-1].layout.shape, buffers[-1].layout.dtype)
+                return None
+        made = [x.layout for x in buffers if x.is_allocated]
+        arrays = *arrays, *(gpu.empty(x.shape, x.dtype) for x in made)
         for step in steps:
-            run_step(step, (*arrays, arena))
+            run_step(step, arrays)
         if seconds is not None:
             seconds += [0.0] * len(steps)
-        return True
+        return arrays
 
     return program
 

@@ -54,6 +54,16 @@ class Times(NamedTuple):
     shape: tuple[int, ...] | None
 
 
+def _closure(optimizer: Any, x: Any) -> Callable[[], Any]:
+    def evaluate() -> Any:
+        optimizer.zero_grad()
+        loss = (x**2).sum()
+        loss.backward()
+        return loss
+
+    return evaluate
+
+
 class Scope(dict[str, Any]):
     """The names that a row can use. An input is made when it is first read."""
 
@@ -64,6 +74,7 @@ class Scope(dict[str, Any]):
         self.update(torch=lib, ndl=lib, nn=lib.nn, F=lib.nn.functional, optim=lib.optim, np=np)
         self.update(normal=normal, integers=np.random.default_rng(0).integers)
         self.update(leaf=self.leaf, convolved=self.convolved, with_gradients=self.with_gradients)
+        self.update(closure=_closure)
         self.leaves: list[Any] = []
 
     def __missing__(self, name: str) -> Any:

@@ -28,7 +28,7 @@ from needle.autograd import grad_state, inplace
 from needle.autograd.lazy import LazyGradient
 from needle.autograd.modes import Using, mode
 from needle.autograd.op import KernelOp
-from needle.autograd.primitives import CloneInOrder, Freed, Full, clone, gradient_dtype
+from needle.autograd.primitives import CloneInOrder, Freed, Full, clone, gradient_dtype, to
 from needle.autograd.tensor import Operand, Tensor
 from needle.autograd.tuples import TensorTuple
 
@@ -159,12 +159,12 @@ def initial_gradient(root: Tensor, out_grad: Operand | None) -> Tensor:
     if out_grad is None:
         return Full(root.shape, 1, gradient_dtype(root), root.device)()
     grad = autograd.creation.as_tensor(out_grad, beside=root)
-    if grad.shape != root.shape or grad.device is not root.device:
+    if grad._array.shape != root._array.shape or grad.device is not root.device:
         raise ValueError(
             f"backward: the tensor is {root.shape} on {root.device}, "
             f"but its gradient is {grad.shape} on {grad.device}"
         )
-    return grad.to(gradient_dtype(root))
+    return to(grad, None, gradient_dtype(root))
 
 
 def reusable(oldest_first: list[Tensor]) -> set[Tensor]:

@@ -33,7 +33,7 @@ def as_tensor(operand: Operand, beside: Tensor | None = None) -> Tensor:
         return operand
     if beside is None:
         return _converted(operand, devices.device(), None)
-    return _converted(operand, beside.device, beside.dtype)
+    return _converted(operand, beside.device, beside._array.dtype)
 
 
 def as_tensors(*operands: Operand) -> list[Tensor]:
@@ -61,7 +61,7 @@ def _converted_together(operands: tuple[Operand, ...]) -> list[Tensor]:
 
 
 def _converted(operand: Any, device: Device, partner: DType | None) -> Tensor:
-    if partner is not None and (type(operand) is float or type(operand) is int):
+    if partner is not None and issubclass(type(operand), SCALARS):  # and no proxy for one
         return _constant(operand, math.copysign(1, operand), partner, device)
     if operand is None:
         raise TypeError(
@@ -70,9 +70,6 @@ def _converted(operand: Any, device: Device, partner: DType | None) -> Tensor:
         )
     if isinstance(operand, Proxy):
         return _from_proxy(operand, device, partner)
-    if partner is not None and isinstance(operand, SCALARS):
-        number = operand.item() if isinstance(operand, np.generic) else operand
-        return _constant(number, math.copysign(1, number), partner, device)
     parts = [] if hasattr(operand, "__array__") else trees.leaves(operand)
     if any(isinstance(x, Tensor) and has_gradient_to_lose(x) for x in parts):
         raise TypeError("a list of tensors would lose their gradients; join them with stack")
@@ -93,8 +90,9 @@ def _from_proxy(proxy: Proxy, device: Device, partner: DType | None) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _constant(number: float, sign: float, partner: DType, device: Device) -> Tensor:
+def _constant(number: Any, sign: float, partner: DType, device: Device) -> Tensor:
     """Made once, as if before the program began. `sign` tells the cache 0.0 from -0.0."""
+    number = number.item() if isinstance(number, np.generic) else number
     array = device.full((), number, promote_scalar(partner, number))
     constant = wrap(device.storage.broadcast(array, ()), device)
     constant.sequence_number = 0
@@ -179,6 +177,8 @@ def assign_grad(x: Tensor, value: Operand | None) -> None:
 
 
 def zero_grad(x: Tensor, set_to_none: bool) -> None:
-    has_one = not set_to_none and grad_state.read(x) is not grad_state.EMPTY
-    grad_state.store(x, zero_gradient(x) if has_one else None)
+    if set_to_none or grad_state.read(x) is grad_state.EMPTY:
+        grad_state.write(x, grad_state.EMPTY)
+    else:
+        grad_state.store(x, zero_gradient(x))
     x._zeroed = True

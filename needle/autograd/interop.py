@@ -84,7 +84,7 @@ def value_for(call: str, x: Tensor) -> Any:
     """The one value of `x`, as a Python number."""
     if x._array.size != 1:
         raise ValueError(f"{call} needs a tensor of one element, not of shape {x.shape}")
-    return values_for(call, x).item()
+    return array_for(call, x).item() if x.device.on_host else values_for(call, x).item()
 
 
 class Proxy:

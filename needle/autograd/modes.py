@@ -95,3 +95,11 @@ def no_grad() -> Using:
 def enable_grad() -> Using:
     """Build a graph again, inside `no_grad`."""
     return Using(grad=True)
+
+
+def is_in_graph(*operands: object) -> bool:
+    """Whether an op on these operands would be recorded in the graph."""
+    for x in operands:
+        if getattr(x, "requires_grad", False):
+            return mode.grad
+    return False

@@ -83,8 +83,10 @@ class TensorOp:
                 node._op_state = op_state
 
         if kind is not Tensor:
-            for output in result if type(result) is tuple else (result,):
-                output._finalize(self, inputs)
+            for x in inputs:
+                if x._layout:
+                    x._layout.propagate(self, inputs, result)
+                    break
         for listener in listeners:
             listener.computed(self, inputs, result)
         return result

@@ -23,7 +23,8 @@ class Full(KernelOp):
 
 
 def gradient_dtype(x: Tensor) -> DType:
-    return x.dtype if x.dtype.kind == "f" else float64
+    dtype = x._array.dtype
+    return dtype if dtype.kind == "f" else float64
 
 
 def zero_gradient(x: Tensor) -> Tensor:
@@ -152,7 +153,7 @@ class OnHost(KernelOp):
 
 
 def clone(a: Tensor) -> Tensor:
-    return Convert(a.device, a.device, a.dtype)(a)
+    return Convert(a.device, a.device, a._array.dtype)(a)
 
 
 def destination(
@@ -174,10 +175,10 @@ def destination(
     )
 
 
-def to(a: Tensor, targets: Sequence[Any], device: DeviceLike, dtype: DTypeLike | None) -> Tensor:
-    device, dtype = destination(targets, device, dtype)
-    device, dtype = device or a.device, a.dtype if dtype is None else dtype
-    if device is a.device and dtype == a.dtype:
+def to(a: Tensor, device: Device | None, dtype: DType | None) -> Tensor:
+    own = a._array.dtype
+    device, dtype = device or a.device, own if dtype is None else dtype
+    if device is a.device and dtype == own:
         return a
-    is_differentiable = dtype.kind == "f" or dtype == a.dtype  # rounding to integers is not
+    is_differentiable = dtype.kind == "f" or dtype == own  # rounding to integers is not
     return (Convert if is_differentiable else Copy)(a.device, device, dtype)(a)

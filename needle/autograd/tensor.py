@@ -76,9 +76,6 @@ class Tensor(Methods):
         self.sequence_number = source.sequence_number
         self.op, self.inputs, self.needs_input_grad = None, (), ()
 
-    def _finalize(self, op: TensorOp, inputs: Sequence[Tensor]) -> None:
-        """A hook for a `result_class`, which is called on each result of an op."""
-
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""

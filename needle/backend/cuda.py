@@ -62,6 +62,7 @@ def _power(a: Array, b: Array) -> Array:
 
 MAPS = reference.MAPS | {
     "erf": erf,  # the reference's calls Python on each element
+    "normal_cdf": lambda x: (erf(x.astype(np.float64) * 0.5**0.5) + 1) / 2,
     "power": _power,
     "floor_divide": lambda a, b: _divmod(a, b)[0],
     "remainder": lambda a, b: _divmod(a, b)[1],

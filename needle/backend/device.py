@@ -116,13 +116,17 @@ class Device:
         return out
 
     def copy(self, a: Array, dtype: DType | None = None) -> Array:
-        return self.full(a.shape, a, a.dtype if dtype is None else dtype)
+        out = self.empty(a.shape, a.dtype if dtype is None else dtype)
+        self.map("copy", out, a)
+        return out
 
     def cast(self, a: Array, dtype: DType) -> Array:
         return a if a.dtype == dtype else self.copy(a, dtype)
 
     def reshape(self, a: Array, shape: Shape) -> Array:
         """A view if there is one. The array would otherwise copy itself, without a kernel."""
+        if a.flags.c_contiguous:
+            return a.reshape(shape)
         try:
             return a.reshape(shape, copy=False)
         except ValueError:

@@ -22,14 +22,15 @@ if native:
     _CPU.apply = native.with_fast_path(_CPU.apply, False)  # type: ignore[method-assign]
     _CPU.apply_as = native.with_fast_path(_CPU.apply_as, True)  # type: ignore[method-assign]
     _CPU.layouts = native.layouts  # type: ignore[method-assign]
+    host.address = native.address
 
 
 def device(name: DeviceLike = None) -> Device:
     """Return the device "cpu", "cpu_numpy", "cuda" or "cuda:1", or else the default one."""
     if name is None:
         return _DEFAULT
-    if str(name) in DEVICES:
-        return DEVICES[str(name)]
+    if found := DEVICES.get(name.name if isinstance(name, Device) else str(name)):
+        return found
     if gpu := re.fullmatch(r"cuda(?::(\d+))?", str(name)):
         return DEVICES.setdefault(str(name), cuda(int(gpu[1] or 0)).open())
     raise ValueError(f"unknown device {name!r}: choose from {_CHOICES}")

@@ -72,7 +72,7 @@ def floating(dtype: DType) -> DType:
 
 _FLOAT_ONLY = {
     "divide", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "softplus", "erf",
-    "log1p", "expm1", "floor", "round",
+    "normal_cdf", "log1p", "expm1", "floor", "round",
 }  # fmt: skip
 
 

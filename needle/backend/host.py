@@ -52,8 +52,7 @@ def address(a: Array) -> int:
     return a.ctypes.data
 
 
-def may_overlap(a: Array, b: Array) -> bool:
-    return np.may_share_memory(a, b)
+may_overlap = np.may_share_memory
 
 
 def is_writable(a: Array) -> bool:

@@ -55,8 +55,8 @@ class Kernels(Protocol):
     def gather(self, out: Array, a: Array, /, *indices: Array) -> None:
         """out = a[indices], for vectors of one length. Raise IndexError if out of range.
 
-        Indices are int64, and may count from the end, or else uint64. Indices in the shape of `out`
-        choose single values: out[i, j] = a[indices[0][i, j], j].
+        Indices in the shape of `out` choose single values: out[i, j] = a[indices[0][i, j], j].
+        They are int64 or uint64, and only a vector of int64 may count from the end.
         """
 
     def scatter(self, op: str, out: Array, values: Array, /, *indices: Array) -> None:

@@ -14,6 +14,7 @@ from needle.backend.protocol import Array, DType, Kernel
 
 empty = np.empty
 _without_warnings = np.errstate(all="ignore")  # infinities and NaN are results like any other
+_erf = np.vectorize(math.erf, otypes=[float])
 
 
 def _flushed(x: Array) -> Array:
@@ -46,7 +47,8 @@ MAPS: dict[str, Kernel] = {
     "softplus": lambda x: np.logaddexp(x, 0),
     "sin": np.sin,
     "cos": np.cos,
-    "erf": np.vectorize(math.erf, otypes=[float]),
+    "erf": _erf,
+    "normal_cdf": lambda x: (_erf(x * math.sqrt(0.5)) + 1) / 2,
     "log1p": np.log1p,
     "expm1": np.expm1,
     "floor": np.floor,
@@ -136,7 +138,8 @@ def matmul(out: Array, a: Array, b: Array) -> None:
 def as_key(a: Array, indices: tuple[Array, ...]) -> tuple[Array, ...]:
     """Check the indices. If they choose single values, add each value's own other coordinates."""
     for index, n in zip(indices, a.shape, strict=False):
-        if np.count_nonzero(outside := (index < -n) | (index >= n)):
+        lowest = -n if index.ndim == 1 else 0
+        if np.count_nonzero(outside := (index < lowest) | (index >= n)):
             first = index[outside].astype(np.int64)[0]
             raise IndexError(f"index {first} is out of range for an axis of size {n}")
     _, *others = indices[0].shape

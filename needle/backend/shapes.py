@@ -17,7 +17,10 @@ def as_shape(*sizes: Any) -> Shape:
     """Read sizes given one by one, or as one list."""
     if len(sizes) == 1 and type(sizes[0]) is not int and isinstance(sizes[0], _LISTS):
         sizes = tuple(sizes[0])
-    return tuple(map(operator.index, sizes))
+    for n in sizes:
+        if type(n) is not int:
+            return tuple(map(operator.index, sizes))
+    return sizes
 
 
 _LISTS = (tuple, list, np.ndarray, Sequence)  # the abstract class is slow to test, and so last
@@ -46,15 +49,13 @@ def _counted_from_zero(op: str, axes: Shape, ndim: int) -> Shape:
     return result
 
 
-def one_axis(op: str, default: Any, **aliases: Any) -> Any:
-    """The value given under one of several names, such as numpy's axis and PyTorch's dim."""
-    result = None
-    for value in aliases.values():
-        if value is not None and result is not None:
-            given = (name for name, x in aliases.items() if x is not None)
-            raise TypeError(f"{op}: {' and '.join(given)} mean the same; give one")
-        result = result if value is None else value
-    return default if result is None else result
+def one_axis(op: str, axes: Any, axis: Any, dim: Any, default: Any = None) -> Any:
+    """The value that is given under the course's name, numpy's or PyTorch's."""
+    if axes is None and axis is None:
+        return default if dim is None else dim
+    if dim is None and (axes is None or axis is None):
+        return axis if axes is None else axes
+    raise TypeError(f"{op}: axes, axis and dim mean the same; give one")
 
 
 def inverse(order: Sequence[int]) -> Shape:

@@ -49,7 +49,7 @@ class Buffer(NamedTuple):
 
     layout: Ref
     written: bool
-    is_scratch: bool = False  # if so, the program finds the memory itself
+    is_allocated: bool = False  # if so, each run makes a new array. Such buffers come last.
 
 
 # Where each kernel's outputs are among its arguments.
@@ -155,7 +155,7 @@ class Loop(NamedTuple):
 Step: TypeAlias = Call | FusedElementwise | Product | Callback | Loop
 
 # program(arrays, seconds) runs the steps, and appends the time of each to `seconds` if that is a
-# list. It returns False, having run nothing, if an array differs from its buffer's layout or if a
-# written one overlaps another. Only the last buffer may be scratch, and it is not in `arrays`.
-Program: TypeAlias = Callable[[tuple[Array, ...], list[float] | None], bool]
+# list. It returns `arrays` followed by those that it has allocated. It returns None, having run
+# nothing, if an array differs from its buffer's layout or if a written one overlaps another.
+Program: TypeAlias = Callable[[tuple[Array, ...], list[float] | None], tuple[Array, ...] | None]
 Planner: TypeAlias = Callable[[Sequence[Buffer], Sequence[Step]], Program]

@@ -19,8 +19,10 @@ constexpr Index kSmallTile = 256;      // elements: too few to repay the cost of
 constexpr Index kSquareTileCols = 64;  // keeps a transposed operand's lines in cache until used up
 
 // A float output sets the type to compute in. Otherwise the inputs do, arrays before scalars.
-Dtype lane_type(const View* operands, int count) {
+Dtype lane_type(const MapOp& op, const View* operands, int count) {
   if (is_float(operands[0].dtype)) return operands[0].dtype;
+  auto is_bool = [](const View& v) { return v.dtype == boolean; };
+  if (op.loops[boolean] && std::all_of(operands, operands + count, is_bool)) return boolean;
   Dtype lane = i64;
   for (int i = 1; i < count; ++i)
     if (operands[i].kind != View::scalar && is_float(operands[i].dtype) && lane != f64)
@@ -181,7 +183,8 @@ const MapOp& find_map_op(std::string_view name) {
 void Map::plan(std::string_view name) {
   const MapOp& op = find_map_op(name);
   require(count == op.inputs + 1, "map: wrong number of inputs");
-  lane = lane_type(views, count), loop = op.loops[lane], cost = op.cost, is_copy = name == "copy";
+  lane = lane_type(op, views, count), loop = op.loops[lane], cost = op.cost,
+  is_copy = name == "copy";
   require(loop, "map: this op needs floating-point values");
   checks_uint64 = false;
   for (View& input : operands().subspan(1)) {

@@ -15,13 +15,46 @@ constexpr Index kChunk = 512;  // indices that are turned into offsets at a time
 
 enum Direction { gather, put, add };
 
-using ValueLoop = void (*)(Index count, char* indexed, const Index* offsets, char* listed,
-                           Index stride);
+[[noreturn]] void out_of_range(Index i, Index n) {
+  throw std::out_of_range("index " + std::to_string(i) + " is out of range for an axis of size " +
+                          std::to_string(n));
+}
+
+// Consecutive indices along one axis, which has `n` elements that lie `stride` apart.
+struct IndexRun {
+  const char* data;
+  Index step, n, stride;
+  Index wrap;  // what a negative index is added to
+
+  Index offset(Index j) const {
+    const Index given = *reinterpret_cast<const Index*>(data + j * step);
+    if (std::uint64_t(given) < std::uint64_t(n)) [[likely]]
+      return given * stride;
+    if (given >= 0 || given + wrap < 0) out_of_range(given, n);
+    return (given + wrap) * stride;
+  }
+};
+
+// Pair j is at indexed + offsets[j] + last.offset(j), and at listed + j * stride.
+struct Chunk {
+  Index count;
+  char* indexed;
+  const Index* offsets;
+  IndexRun last;
+  char* listed;
+  Index stride;
+
+  char* chosen(Index j) const { return indexed + offsets[j] + last.offset(j); }
+  char* own(Index j) const { return listed + j * stride; }
+};
+
+using ValueLoop = void (*)(Chunk);
 
 template <class T, Direction D>
-void move_values(Index count, char* indexed, const Index* offsets, char* listed, Index stride) {
-  for (Index i = 0; i < count; ++i, listed += stride) {
-    T &chosen = *reinterpret_cast<T*>(indexed + offsets[i]), &own = *reinterpret_cast<T*>(listed);
+void move_values(const Chunk chunk) {
+#pragma GCC unroll 4
+  for (Index j = 0; j < chunk.count; ++j) {
+    T &chosen = *reinterpret_cast<T*>(chunk.chosen(j)), &own = *reinterpret_cast<T*>(chunk.own(j));
     if constexpr (D == gather) own = chosen;
     if constexpr (D == put) chosen = own;
     if constexpr (D == add) chosen += own;
@@ -58,11 +91,6 @@ bool rows_are_strided(const View& whole, int indexed_axes) {
   return false;
 }
 
-[[noreturn]] void out_of_range(Index i, Index n) {
-  throw std::out_of_range("index " + std::to_string(i) + " is out of range for an axis of size " +
-                          std::to_string(n));
-}
-
 class Pairing {
  public:
   Pairing(Direction direction, const View& whole, const View& list, std::vector<View> given)
@@ -71,7 +99,7 @@ class Pairing {
     require(count >= 1 && count <= whole.ndim && list.ndim == whole.ndim - count + 1 &&
                 std::equal(list.shape + 1, list.shape + list.ndim, whole.shape + count),
             "index: the shapes do not fit");
-    listed.ndim = indices[0].ndim == 1 ? 1 : list.ndim;
+    are_vectors = indices[0].ndim == 1, listed.ndim = are_vectors ? 1 : list.ndim;
     for (const View& index : indices)
       require((index.dtype == i64 || index.dtype == u64) && index.same_shape(listed),
               "index: indices must be 64-bit, with one for each row or for each value");
@@ -93,11 +121,13 @@ class Pairing {
   void operator()(Bases bases) const {
     // A scatter that fails must have written nothing.
     if (direction != gather && listed.size() > std::min(kChunk, listed.shape[listed.ndim - 1]))
-      each_chunk(bases, [](Index, char*, const Index*, char*) {});
-    each_chunk(bases, [&](Index count, char* chosen, const Index* offsets, char* own) {
-      const Index stride = listed.strides[listed.ndim - 1];
-      if (values) return values(count, chosen, offsets, own, stride);
-      for (Index i = 0; i < count; ++i) move_row(chosen + offsets[i], own + i * stride);
+      each_chunk(bases, [](const Chunk chunk) {
+#pragma GCC unroll 4
+        for (Index j = 0; j < chunk.count; ++j) chunk.last.offset(j);
+      });
+    each_chunk(bases, [&](const Chunk& chunk) {
+      if (values) return values(chunk);
+      for (Index j = 0; j < chunk.count; ++j) move_row(chunk.chosen(j), chunk.own(j));
     });
   }
 
@@ -137,17 +167,18 @@ class Pairing {
     is_one_task = direction != gather && inner == 0;
   }
 
-  // Calls f on each chunk of the last axis, with the offsets that its indices stand for.
+  // Calls f on each chunk of the last axis.
   template <class F>
   void each_chunk(Bases bases, F f) const {
     if (listed.size() == 0) return;
     const int last = listed.ndim - 1;
     const Index length = listed.shape[last], groups = listed.size() / length / ordered_rows;
-    const Index width =
-        is_one_task ? length : ceil_div(kChunk, std::max<Index>(row.out().size(), 1));
+    const Index in_a_chunk = ceil_div(kChunk, std::max<Index>(row.out().size(), 1));
+    const Index width = is_one_task ? length : std::min(length, in_a_chunk);
     const Index across = ceil_div(length, width);
     parallel_range(groups * across, threads_for(work(), kGrain), [&](Index first, Index end) {
-      Index offsets[kChunk];
+      Index own[kChunk], sums[kChunk];  // offsets: for the position, and with indices added
+      for (Index j = 0; j < std::min(kChunk, width); ++j) own[j] = j * indexed.strides[last];
       for (Index task = first; task < end; ++task) {
         const Index left = task % across * width, right = std::min(length, left + width);
         for (Index i = 0; i < ordered_rows; ++i)
@@ -156,25 +187,21 @@ class Pairing {
               const Index outer = view.offset_of(task / across * ordered_rows + i, last);
               return view.data(bases) + outer + column * view.strides[last];
             };
-            const Index count = std::min(kChunk, right - column);
-            for (Index j = 0; j < count; ++j) offsets[j] = j * indexed.strides[last];
-            for (std::size_t axis = 0; axis < indices.size(); ++axis)
-              add_offsets(count, offsets, axis, at(indices[axis]));
-            f(count, at(indexed), offsets, at(listed));
+            auto run = [&](std::size_t axis) {
+              const View& index = indices[axis];
+              const Index n = limits.shape[axis], wrap = are_vectors && index.dtype == i64 ? n : 0;
+              return IndexRun{at(index), index.strides[last], n, limits.strides[axis], wrap};
+            };
+            const Index count = std::min(kChunk, right - column), *offsets = own;
+            for (std::size_t axis = 0; axis + 1 < indices.size(); ++axis, offsets = sums) {
+              const IndexRun earlier = run(axis);
+              for (Index j = 0; j < count; ++j) sums[j] = offsets[j] + earlier.offset(j);
+            }
+            f({count, at(indexed), offsets, run(indices.size() - 1), at(listed),
+               listed.strides[last]});
           }
       }
     });
-  }
-
-  void add_offsets(Index count, Index* offsets, int axis, const char* from) const {
-    const View& index = indices[axis];
-    const Index n = limits.shape[axis], stride = limits.strides[axis];
-    const Index step = index.strides[index.ndim - 1], wrap = index.dtype == u64 ? 0 : n;
-    for (Index j = 0; j < count; ++j, from += step) {
-      const Index given = *reinterpret_cast<const Index*>(from), i = given + (given < 0) * wrap;
-      if (std::uint64_t(i) >= std::uint64_t(n)) out_of_range(given, n);
-      offsets[j] += i * stride;
-    }
   }
 
   void move_row(char* chosen, char* own) const {
@@ -193,6 +220,7 @@ class Pairing {
   Axes limits;           // the indexed array's
   View indexed, listed;  // over the indices' axes
   std::vector<View> indices;
+  bool are_vectors;
   Index ordered_rows;  // of the second last axis, that one task takes in order
   bool is_one_task;    // whether one task takes all of the last axis
 

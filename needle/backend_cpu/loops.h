@@ -22,7 +22,7 @@ using ConvertLoop = void (*)(Index rows, Index cols, Block to, Block from);
 struct MapOp {
   const char* name;
   int inputs, cost;           // roughly, in additions
-  MapLoop loops[kLaneTypes];  // null where the op has no meaning for integers
+  MapLoop loops[kLaneTypes];  // null where the op has no meaning for integers, or none for bools
 };
 
 // For each place in a block, reduces the elements that lie at `reduced` from it. The results, of
@@ -67,7 +67,7 @@ struct Loops {
   const MapOp* maps;  // ends with a null name
   ConvertLoop to_lanes[kLaneTypes][kDtypes], from_lanes[kLaneTypes][kDtypes];
   ReduceOp reductions[kDtypes][kReductions];
-  MatmulLoops matmul[kLaneTypes];
+  MatmulLoops matmul[i64 + 1];
   SoftmaxLossLoop softmax_loss[2];
   RandomLoop random[2];
 };

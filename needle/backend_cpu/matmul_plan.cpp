@@ -48,7 +48,7 @@ constexpr Index kCrowdingStride = 1024;  // its multiples reach only 4 of an L1 
 }  // namespace
 
 Matmul::Matmul(const View& out, const View& a, const View& b, Index parts) : out(out), a(a), b(b) {
-  require(out.dtype < kLaneTypes && a.dtype == out.dtype && b.dtype == out.dtype,
+  require(out.dtype <= i64 && a.dtype == out.dtype && b.dtype == out.dtype,
           "matmul: the operands must share a dtype: float32, float64 or int64");
   require(out.ndim >= 2 && b.ndim == out.ndim && a.ndim >= out.ndim,
           "matmul: wrong number of axes");

@@ -14,7 +14,7 @@ namespace needle {
 namespace {
 
 constexpr std::size_t kLine = 64, kHugePage = 2 << 20;
-constexpr std::size_t kSlack = 32 << 20;
+constexpr std::size_t kLarge = 128 << 10, kSlack = 32 << 20;
 constexpr int kClassesPerDoubling = 8, kClasses = 64 * kClassesPerDoubling;
 
 const std::size_t physical = std::size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
@@ -39,14 +39,15 @@ Header* idle[kClasses];
 bool asked_before[kClasses];
 std::size_t idle_bytes = 0, used_bytes = 0, spare_bytes = 0, most_used = 0, ever_trimmed = 0;
 
-char* aligned(std::size_t bytes) {
+// Only the first `wanted` bytes get huge pages, so that rounding a size up takes no memory.
+char* aligned(std::size_t bytes, std::size_t wanted) {
   const bool large = kReuse && bytes >= kHugePage / 2;
   if (large) bytes = std::max(bytes, kHugePage);
   void* data = nullptr;
   if (posix_memalign(&data, large ? kHugePage : kLine, bytes) != 0) return nullptr;
 #ifdef MADV_HUGEPAGE
   // Contiguous physical pages also spread a weight evenly over the sets of the L2 cache.
-  if (large) madvise(data, bytes, MADV_HUGEPAGE);
+  if (large) madvise(data, std::max(wanted, kHugePage), MADV_HUGEPAGE);
 #endif
   return static_cast<char*>(data);
 }
@@ -81,8 +82,8 @@ Header* reuse(int size_class, std::size_t bytes) {
 // Before the pool grows, idle blocks go, so that it stays near the most that was ever in use. The
 // margin widens with what has had to go, so that a loop soon stops paying for fresh pages.
 void make_room(int size_class, std::size_t bytes) {
-  // A large size that is new marks a new phase, such as training after loading.
-  if (!std::exchange(asked_before[size_class], true) && bytes >= kHugePage) return free_idle();
+  // A large size that is new marks a new phase, such as training after loading, or a longer cache.
+  if (!std::exchange(asked_before[size_class], true) && bytes >= kLarge) return free_idle();
   const std::size_t before = idle_bytes, margin = std::min(ever_trimmed / 16, most_used / 2);
   const std::size_t below_peak = most_used - std::min(most_used, used_bytes + bytes);
   if (idle_bytes > below_peak + margin + kSlack) free_idle(below_peak + margin + kSlack);
@@ -101,10 +102,10 @@ void* allocate(std::size_t bytes) {
   if (!block) {
     make_room(size_class, rounded);
     const std::size_t total = kLine + (kReuse ? rounded : bytes);
-    char* fresh = aligned(total);
+    char* fresh = aligned(total, kLine + bytes);
     if (!fresh) {
       free_idle();
-      fresh = aligned(total);
+      fresh = aligned(total, kLine + bytes);
     }
     if (!fresh) return nullptr;
     block = new (fresh) Header{nullptr, rounded, 0, size_class};
@@ -133,7 +134,7 @@ char* scratch(Scratch purpose, std::size_t bytes) {
   } areas[int(Scratch::count)];
   Area& area = areas[int(purpose)];
   if (area.bytes < bytes) {
-    char* larger = aligned(bytes);
+    char* larger = aligned(bytes, bytes);
     if (!larger) throw std::bad_alloc();
     std::free(std::exchange(area.data, larger));
     area.bytes = bytes;

@@ -12,9 +12,9 @@ namespace needle {
 using Index = std::int64_t;
 constexpr int kMaxAxes = 16;
 
-// Arithmetic runs in the first three, the lane types. The others are converted on the way.
+// Arithmetic runs in the first four, the lane types. The others are converted on the way.
 enum Dtype : std::uint8_t { f32, f64, i64, boolean, u8, i8, u16, i16, u32, i32, u64 };
-constexpr int kLaneTypes = 3, kDtypes = 11;
+constexpr int kLaneTypes = 4, kDtypes = 11;
 
 constexpr Index size_of(Dtype dtype) {
   constexpr Index sizes[kDtypes] = {4, 8, 8, 1, 1, 1, 2, 2, 4, 4, 8};

@@ -43,5 +43,6 @@ class RandomCrop:
                 "give a few pixels"
             )
         top, left = pad + np.random.randint(-pad, pad + 1, size=2)
-        padded = np.pad(image, [(pad, pad)] * 2 + [(0, 0)] * (image.ndim - 2))
+        padded = np.zeros((height + 2 * pad, width + 2 * pad, *image.shape[2:]), image.dtype)
+        padded[pad : pad + height, pad : pad + width] = image
         return padded[top : top + height, left : left + width]

@@ -48,8 +48,8 @@ def _as_loop(stage: loops.Stage, own: set[int], moved: Relocations) -> Loop:
     )
 
 
-def _optimize(trace: Trace, slots: dict[int, int]) -> tuple[list[Step], int]:
-    """The steps, and the bytes of their arena. Buffers without a slot are private to them."""
+def _optimize(trace: Trace, slots: dict[int, int]) -> tuple[list[Step], int | None]:
+    """The steps, and the bytes of any arena. Buffers without a slot are private to them."""
     private = set(range(len(trace.layouts))) - slots.keys()
     calls = simplify.propagate_copies(trace.calls, private, trace)
     calls = simplify.eliminate_dead_code(
@@ -72,7 +72,7 @@ def _optimize(trace: Trace, slots: dict[int, int]) -> tuple[list[Step], int]:
         _as_loop(x, own, moved) if x.iterations > 1 else _as_step(x.groups[0], moved)
         for x in stages
     ]
-    return steps, arena_bytes
+    return steps, arena_bytes if offsets else None
 
 
 class Compiled:
@@ -87,13 +87,14 @@ class Compiled:
         # Python may keep what it is passed, so no later step may reuse that memory.
         callbacks = [call for call in trace.calls if call.kernel == "call"]
         passed = [ref for call in callbacks for ref in call.refs[len(call.outputs) :]]
-        results = sorted({ref.buffer for ref in (*visible, *passed)} - set(given))
-        self.allocations = [(layouts[b].shape, layouts[b].dtype) for b in results]
-        self.slots = {buffer: slot for slot, buffer in enumerate(given + results)}
+        results = {ref.buffer for ref in (*visible, *passed)} - set(given)
+        self.slots = {buffer: slot for slot, buffer in enumerate(given + sorted(results))}
         steps, arena_bytes = _optimize(trace, self.slots)
         self.names, self.written = [step.name for step in steps], written(trace.calls)
-        buffers = [Buffer(layouts[b], b in self.written) for b in self.slots]
-        buffers.append(Buffer(Ref(len(buffers), 0, (arena_bytes // 8,), (8,), float64), True, True))
+        buffers = [Buffer(layouts[b], b in self.written, b in results) for b in self.slots]
+        if arena_bytes is not None:
+            arena = Ref(len(buffers), 0, (arena_bytes // 8,), (8,), float64)
+            buffers.append(Buffer(arena, written=True, is_allocated=True))
         assert device.plan is not None
         self.program = device.plan(buffers, steps)
 

@@ -73,10 +73,19 @@ def _has_gaps(ref: Ref) -> bool:
 
 
 def _writes_transposed(group: Group) -> bool:
-    """Whether a product's epilogue would write across its rows, a cache line for each element."""
-    product = group[0].outputs[0]
-    is_matrix = group[0].kernel == "matmul" and 1 not in product.shape
-    return is_matrix and any(memory_order(x.outputs[0]) != memory_order(product) for x in group)
+    """Whether the last call would make the others cross their rows, a cache line for each element.
+
+    That is so for a product, and for several maps, which all run in the order of the last.
+    """
+    first, last = group[0].outputs[0], group[-1].outputs[0]
+    if group[0].kernel == "matmul":
+        orders = {memory_order(call.outputs[0]) for call in group}
+        return 1 not in first.shape and len(orders) > 1
+    return len(group) > 2 and _innermost_axis(first) != _innermost_axis(last)
+
+
+def _innermost_axis(ref: Ref) -> list[int]:
+    return [axis for axis in memory_order(ref) if ref.shape[axis] > 1][-1:]
 
 
 def _try_fuse(earlier: Group, later: Group) -> Group | None:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from itertools import starmap
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -67,8 +66,8 @@ class Plan:
             if self.calls <= CALLS_BEFORE_PLANNING:
                 return routine(device, arrays)
             compiled = self.compile(routine, device, arrays)
-        buffers = (*compiled.fixed, *arrays, *starmap(device.empty, compiled.allocations))
-        if not compiled.program(buffers, None):  # an array that it writes overlaps another
+        buffers = compiled.program((*compiled.fixed, *arrays), None)
+        if buffers is None:  # an array that it writes overlaps another
             return routine(device, arrays)
         return self.result(buffers)
 

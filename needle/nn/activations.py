@@ -3,27 +3,36 @@
 import math
 
 from needle import ops
-from needle.autograd import Gradients, Operand, Tensor, as_tensor
+from needle.autograd import Elementwise, Gradients, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
 from needle.backend import Shape
 from needle.backend.shapes import Axes
 from needle.fusion import Composite, ElementwiseComposite, planned_gradient
 from needle.nn.module import Layer
-from needle.ops.inplace import overwrite, relu_
+from needle.ops.inplace import activate_, overwrite, relu_
 from needle.ops.reductions import with_axes
 from needle.ops.shapes import sum_to
 
 
+class NormalCdf(Elementwise):
+    kernel = "normal_cdf"
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad * _normal_pdf(*node.inputs)
+
+
+def _normal_pdf(x: Tensor) -> Tensor:
+    return ops.exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+
+
 class Gelu(ElementwiseComposite):
     def formula(self, x: Tensor) -> Tensor:
-        return x * ((ops.erf(x * math.sqrt(0.5)) + 1) * 0.5)
+        return x * NormalCdf()(x)
 
     @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (x,) = node.inputs
-        scaled = x * math.sqrt(0.5)
-        gaussian = ops.exp(math.log(2 / math.sqrt(math.pi)) - scaled * scaled)  # erf's derivative
-        return (scaled * gaussian + ops.erf(scaled) + 1) * 0.5 * grad
+        return (NormalCdf()(x) + x * _normal_pdf(x)) * grad
 
 
 class TanhGelu(ElementwiseComposite):
@@ -50,11 +59,19 @@ class LeakyRelu(ElementwiseComposite):
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (x, slope), (_, needs_slope) = node.inputs, needed(node)
         dslope = sum_to(ops.where(x > 0, 0, grad * x), slope.shape) if needs_slope else None
-        return sum_to(ops.where(x > 0, grad, grad * slope), x.shape), dslope
+        return sum_to(LeakyReluBackward()(grad, x, slope), x.shape), dslope
+
+
+class LeakyReluBackward(ElementwiseComposite):
+    def formula(self, grad: Tensor, x: Tensor, negative_slope: Tensor) -> Tensor:
+        return ops.where(x > 0, grad, grad * negative_slope)
 
 
 def leaky_relu(input: Operand, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """x above 0, and else x * negative_slope."""
+    keeps_sign = type(negative_slope) is float and negative_slope >= 0
+    if inplace and keeps_sign and isinstance(input, Tensor):
+        return activate_(LeakyRelu(), LeakyReluBackward(), input, negative_slope)
     return _activate(LeakyRelu(), input, inplace, negative_slope)
 
 

@@ -36,8 +36,9 @@ class ListContainer(Module):
 
     def _numbered_attributes(self, storage: str) -> Mapping[str, Any]:
         """The items as "0", "1", ..., in place of the attribute `storage` that holds them."""
-        others = {name: value for name, value in vars(self).items() if name != storage}
-        return {str(i): item for i, item in enumerate(self._items())} | others
+        attributes = {f"{i}": item for i, item in enumerate(self._items())} | vars(self)
+        del attributes[storage]
+        return attributes
 
     def __getitem__(self, index: int | slice) -> Any:
         return self._items()[index]

@@ -25,7 +25,7 @@ from needle.fusion import Composite, ElementwiseComposite
 from needle.nn.module import Layer
 from needle.ops.binary import clip, multiply_no_nan
 from needle.ops.reductions import Mean
-from needle.ops.shapes import sum_to
+from needle.ops.shapes import Permute, sum_to
 from needle.ops.softmax import SoftmaxCrossEntropy, without_ignored
 from needle.ops.unary import log, log1p, sigmoid
 
@@ -371,7 +371,7 @@ def _as_rows(z: Tensor) -> Tensor:
     """A matrix with a row of scores for each label."""
     if z.ndim < 3:
         return z if z.ndim == 2 else z[None]
-    return ops.flatten(ops.permute(z, (0, *range(2, z.ndim), 1)), 0, -2)
+    return ops.flatten(Permute((0, *range(2, z.ndim), 1))(z), 0, -2)
 
 
 def _class_weights(op: str, weight: Operand | None, rows: Tensor) -> Tensor | None:
@@ -432,38 +432,54 @@ def cross_entropy(
     if z.shape == y.shape and z.dtype.kind == y.dtype.kind == "f" and z.ndim > 1 and z.shape[1] > 1:
         if ignore_index is not None and ignore_index >= 0:
             raise ValueError("cross_entropy: ignore_index needs class indices, not probabilities")
-        return reduced(_soft_cross_entropy(z, y, weight, label_smoothing), reduction)
-
-    _check_labels("cross_entropy", z, y)
-    rows, y_rows = _as_rows(z), y if y.ndim == 1 else y.flatten()
-    ignored = None if ignore_index is None else operator.index(ignore_index)
-    if reduction == "mean" and weight is None and not label_smoothing:
-        return SoftmaxCrossEntropy(True, ignored)(rows, y_rows)[0]
-    indices, is_counted = without_ignored(y_rows, ignored)
-    weights = _class_weights("cross_entropy", weight, rows)
-    losses, sample_weights = SoftmaxCrossEntropy(False)(rows, indices)[0], None
-    if weights is not None:
-        sample_weights = weights[indices]
-        losses = multiply_no_nan(losses, sample_weights)
-    if label_smoothing:
-        spread = _negative_log_probabilities(rows, weights).mean(1)
-        losses = multiply_no_nan(losses, 1 - label_smoothing) + spread * label_smoothing
-    return _total(losses, sample_weights, is_counted, y.shape, reduction)
+        op: Composite = SoftCrossEntropy(reduction, None, float(label_smoothing))
+    else:
+        _check_labels("cross_entropy", z, y)
+        ignored = None if ignore_index is None else operator.index(ignore_index)
+        if reduction == "mean" and weight is None and not label_smoothing:
+            return SoftmaxCrossEntropy(True, ignored)(
+                _as_rows(z), y if y.ndim == 1 else y.flatten()
+            )[0]
+        op = CrossEntropy(reduction, ignored, float(label_smoothing))
+    return op(z, y) if weight is None else op(z, y, as_tensor(weight, beside=z))
 
 
-def _soft_cross_entropy(z: Tensor, y: Tensor, weight: Operand | None, smoothing: float) -> Tensor:
-    rows, probabilities = _as_rows(z), _as_rows(y)
-    if smoothing:
-        probabilities = probabilities * (1 - smoothing) + smoothing / rows.shape[1]
-    costs = _negative_log_probabilities(rows, _class_weights("cross_entropy", weight, rows))
-    return multiply_no_nan(costs, probabilities).sum(1).reshape(z.shape[:1] + z.shape[2:])
+class CrossEntropy(Composite):
+    def __init__(self, reduction: str, ignore_index: int | None, smoothing: float) -> None:
+        self.reduction, self.ignore_index, self.smoothing = reduction, ignore_index, smoothing
+
+    def formula(self, z: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
+        indices, is_counted = without_ignored(labels.flatten(), self.ignore_index)
+        weights = _class_weights("cross_entropy", weight, rows := _as_rows(z))
+        losses, sample_weights = SoftmaxCrossEntropy(False)(rows, indices)[0], None
+        if weights is not None:
+            sample_weights = weights[indices]
+            losses = multiply_no_nan(losses, sample_weights)
+        if self.smoothing:
+            spread = _negative_log_probabilities(rows, weights).mean(1)
+            losses = multiply_no_nan(losses, 1 - self.smoothing) + spread * self.smoothing
+        return _total(losses, sample_weights, is_counted, labels.shape, self.reduction)
+
+
+class SoftCrossEntropy(CrossEntropy):
+    """Its labels are probabilities."""
+
+    def formula(self, z: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
+        rows, probabilities = _as_rows(z), _as_rows(labels)
+        if self.smoothing:
+            probabilities = probabilities * (1 - self.smoothing) + self.smoothing / rows.shape[1]
+        costs = _negative_log_probabilities(rows, _class_weights("cross_entropy", weight, rows))
+        losses = multiply_no_nan(costs, probabilities).sum(1)
+        return reduced(losses.reshape(z.shape[:1] + z.shape[2:]), self.reduction)
 
 
 class NegativeLogLikelihood(Composite):
     def __init__(self, reduction: str, ignore_index: int | None) -> None:
         self.reduction, self.ignore_index = reduction, ignore_index
 
-    def formula(self, rows: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+    def formula(self, z: Tensor, labels: Tensor, weight: Tensor | None = None) -> Tensor:
+        _check_labels("nll_loss", z, labels)
+        weights = _class_weights("nll_loss", weight, rows := _as_rows(z))
         indices, is_counted = without_ignored(labels.flatten(), self.ignore_index)
         losses, sample_weights = -ops.gather(rows, 1, indices[:, None])[:, 0], None
         if weights is not None:
@@ -482,15 +498,13 @@ def nll_loss(
 ) -> Tensor:
     """-input[label], from log-probabilities, such as `log_softmax` gives, and class indices."""
     z, y = as_tensors(input, target)
-    _check_labels("nll_loss", z, y)
-    rows, ignored = _as_rows(z), None if ignore_index is None else operator.index(ignore_index)
-    weights = _class_weights("nll_loss", weight, rows)
+    ignored = None if ignore_index is None else operator.index(ignore_index)
     op = NegativeLogLikelihood(reduction, ignored)
     try:
-        return op(rows, y) if weights is None else op(rows, y, weights)
+        return op(z, y) if weight is None else op(z, y, as_tensor(weight, beside=z))
     except IndexError as error:
         problem = str(error).removeprefix("gather: ").partition(" for an axis")[0]
-        raise IndexError(f"nll_loss: {problem} for {rows.shape[1]} classes") from None
+        raise IndexError(f"nll_loss: {problem} for {z.shape[z.ndim > 1]} classes") from None
 
 
 class SoftmaxLoss(Loss):

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from needle.autograd import Operand, Tensor
-from needle.autograd.creation import replace_values, tensor, zero_grad
+from needle.autograd.creation import copy_of, replace_values, tensor, zero_grad
 from needle.autograd.grad_state import pending_grad
 from needle.autograd.modes import no_grad
 from needle.autograd.primitives import destination
@@ -112,6 +112,33 @@ def _own_state(module: Module, members: Members) -> Members:
     return [(name, x) for name, x in members if isinstance(x, Parameter) or name in module._buffers]
 
 
+def chosen_members(choose: Callable[[Module, Members], Members], found: list[Any]) -> Members:
+    """Those of each module that `Module._search` has found, under their dotted names."""
+    return [
+        (path + name, x)
+        for path, module, members in found
+        if members or module._buffers
+        for name, x in choose(module, members)
+    ]
+
+
+@no_grad()
+def load_into(
+    targets: Mapping[str, Tensor], state: Mapping[str, Any], strict: bool
+) -> UnmatchedKeys:
+    unmatched = UnmatchedKeys(
+        [key for key in targets if key not in state], [key for key in state if key not in targets]
+    )
+    if not strict:
+        targets = {key: x for key, x in targets.items() if key in state}
+        state = {key: state[key] for key in targets}
+    check_shapes("model", targets, state)
+    values = [copy_of(state[key], x.device, x.dtype) for key, x in targets.items()]
+    for x, value in zip(targets.values(), values, strict=True):
+        x.copy_(value)
+    return unmatched
+
+
 class Module:
     """A layer or a model: set attributes in `__init__`, and define `forward`.
 
@@ -194,25 +221,18 @@ class Module:
     ) -> Members:
         """The chosen members of this module and of its descendants, under their dotted names."""
         found = self._search(prefix, (), []) if recurse else [(prefix, self, self._own_members())]
-        return [
-            (path + name, x)
-            for path, module, members in found
-            for name, x in choose(module, members)
-        ]
+        return chosen_members(choose, found)
 
     def _state(self) -> dict[str, Tensor]:
         return dict(self._collect(_own_state))
 
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module and all its descendants."""
-        return list(unique([(prefix[:-1], module) for prefix, module in self._walk()]))
-
-    def _named_children(self) -> Named:
-        return unique([(name, x) for name, x in self._own_members() if isinstance(x, Module)])
+        return list(unique([(path[:-1], module) for path, module, _ in self._search("", (), [])]))
 
     def children(self) -> list[Module]:
         """The modules directly below this one."""
-        return [child for _, child in self._named_children()]
+        return list({id(x): x for _, x in self._own_members() if isinstance(x, Module)}.values())
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """A shared parameter is listed once, under its first name."""
@@ -309,7 +329,6 @@ class Module:
             state[key] = ForeignTensor(state[key].T, requires_grad=False)
         return state
 
-    @no_grad()
     def load_state_dict(
         self, state: Mapping[str, Any], layout: str | None = None, *, strict: bool = True
     ) -> UnmatchedKeys:
@@ -323,27 +342,17 @@ class Module:
         for prefix, module in self._walk() if layout == "torch" else ():
             for name in module._absent_from_needle:
                 state.pop(prefix + name, None)
-        for key in sorted(self._transposed_keys() & state.keys() & targets.keys()):
+        transposed = set() if layout == "needle" else self._transposed_keys()
+        for key in sorted(transposed & state.keys() & targets.keys()):
             if layout == "torch":
                 state[key] = np.asarray(state[key]).T
-            elif layout is None and _may_be_transposed(state[key], targets[key]):
+            elif _may_be_transposed(state[key], targets[key]):
                 raise ValueError(
                     f"{key} does not come from needle's state_dict, and its shape "
                     f"{tuple(np.shape(state[key]))} fits PyTorch's layout; pass layout='torch' "
                     "if it is (out, in), or layout='needle' if it is (in, out)"
                 )
-        unmatched = UnmatchedKeys(
-            [key for key in targets if key not in state],
-            [key for key in state if key not in targets],
-        )
-        if not strict:
-            targets = {key: x for key, x in targets.items() if key in state}
-            state = {key: state[key] for key in targets}
-        check_shapes("model", targets, state)
-        values = [tensor(state[key], x.dtype, x.device) for key, x in targets.items()]
-        for x, value in zip(targets.values(), values, strict=True):
-            x.copy_(value)
-        return unmatched
+        return load_into(targets, state, strict)
 
     def extra_repr(self) -> str:
         """The settings to print between the brackets."""

@@ -87,9 +87,9 @@ def group_norm(
 ) -> Tensor:
     """Normalize each group of channels in each example of (n, channels, ...)."""
     x = _input(input, weight)
-    if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
+    if x.ndim < 2 or num_groups < 1 or x.size(1) % num_groups:
         raise ValueError(f"GroupNorm: the channels of {x.shape} do not form {num_groups} groups")
-    affine = _affine(*_fitted("GroupNorm", x, x.shape[1:2], weight=weight, bias=bias))
+    affine = _affine(*_fitted("GroupNorm", x, (x.size(1),), weight=weight, bias=bias))
     settings = num_groups, float(eps)
     return norms.NormalizeGroups(*settings)(x, *norms.GroupMoments(*settings)(x), *affine)
 
@@ -122,7 +122,7 @@ def batch_norm(
             "batch_norm: running_mean and running_var must be tensors, or in training both None"
         )
     scale, shift, mean, var = _fitted(
-        "batch_norm", x, x.shape[1:2],
+        "batch_norm", x, (x.size(1),),
         weight=weight, bias=bias, running_mean=running_mean, running_var=running_var,
     )  # fmt: skip
     if not training:
@@ -255,7 +255,7 @@ class BatchNorm1d(Normalization):
 
     def forward(self, input: Operand) -> Tensor:
         x = _input(input, self.weight)
-        if x.ndim not in self._ndims or x.shape[1] != self.num_features:
+        if x.ndim not in self._ndims or x.size(1) != self.num_features:
             raise ValueError(
                 f"{type(self).__name__}: expected {' or '.join(map(str, self._ndims))} axes, the "
                 f"second of length {self.num_features}, not the shape {x.shape}"

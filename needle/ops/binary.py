@@ -297,15 +297,21 @@ class Clip(ElementwiseComposite):
         return a
 
 
+def clipping(min: Operand | None, max: Operand | None) -> tuple[Clip, tuple[Operand, ...]]:
+    """The op for these limits, and its inputs after the first."""
+    if min is not None and max is not None:
+        return Clip(operator.lt, operator.gt), (min, max)
+    if min is not None:
+        return Clip(operator.lt), (min,)
+    if max is not None:
+        return Clip(operator.gt), (max,)
+    raise ValueError("clip: give min, max or both")
+
+
 def clip(a: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Limit to [min, max]. The derivative is 1 on the limits too. A limit of NaN gives NaN."""
-    if min is not None and max is not None:
-        return Clip(operator.lt, operator.gt)(a, min, max)
-    if min is not None:
-        return Clip(operator.lt)(a, min)
-    if max is not None:
-        return Clip(operator.gt)(a, max)
-    raise ValueError("clip: give min, max or both")
+    op, limits = clipping(min, max)
+    return op(*as_tensors(a, *limits))
 
 
 def _check_nonzero(divisor: HostArray) -> HostArray:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from needle.autograd import Elementwise, Gradients, Operand, Tensor, as_tensors
+from needle.autograd import Elementwise, Gradients, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
 from needle.backend import Array, Arrays, Device
 from needle.backend.dtypes import bool_
@@ -55,7 +55,8 @@ def logical_or(a: Operand, b: Operand) -> Tensor:
 
 
 def logical_not(a: Operand) -> Tensor:
-    return eq(_flags("~", a)[0], False)
+    (flags,) = _flags("~", a)
+    return eq(flags, as_tensor(False, beside=flags))
 
 
 def isnan(a: Operand) -> Tensor:
@@ -75,10 +76,17 @@ def isfinite(a: Operand) -> Tensor:
     return IsFinite()(a)
 
 
+class AllEqual(Composite):
+    differentiable = False
+
+    def formula(self, a: Tensor, b: Tensor) -> Tensor:
+        return (a == b).all()
+
+
 def equal(a: Operand, b: Operand) -> bool:
     """Whether two tensors have the same shape and values. To compare each pair, use `==`."""
     a, b = as_tensors(a, b)
-    return a.shape == b.shape and bool((a == b).all())
+    return a.shape == b.shape and bool(AllEqual()(a, b))
 
 
 class AllClose(Composite):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from needle.autograd import Operand, Tensor, as_tensors
+from needle.fusion import Composite
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -27,7 +28,7 @@ def _labels(term: str, spare: int) -> list[str]:
     return [*before, *(f"...{-i}" for i in range(spare if ellipsis else 0, 0, -1)), *after]
 
 
-def _parse(equation: str, tensors: list[Tensor]) -> tuple[list[Labeled], list[str]]:
+def _parse(equation: str, tensors: Sequence[Tensor]) -> tuple[list[Labeled], list[str]]:
     """The operands with their labels, and the result's labels."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     if len(terms := inputs.split(",")) != len(tensors):
@@ -110,6 +111,19 @@ def _contract_a_pair(
     return [_product(operands[i], operands[j], wanted, sizes), *others]
 
 
+class Einsum(Composite):
+    def __init__(self, equation: str) -> None:
+        self.equation = equation
+
+    def formula(self, *tensors: Tensor) -> Tensor:
+        labeled, result = _parse(self.equation, tensors)
+        sizes = _sizes(labeled := [_diagonal(x) for x in labeled])
+        labeled = [_without_broadcasts(x, sizes) for x in labeled]
+        while len(labeled) > 1:
+            labeled = _contract_a_pair(labeled, result, sizes)
+        return _arranged(labeled[0], result)
+
+
 def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Tensor:
     """Multiply the operands, and sum over the axes whose letters are not in the result.
 
@@ -122,9 +136,5 @@ def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Tensor:
     given: Sequence[Any] = operands
     if len(given) == 1 and isinstance(given[0], list | tuple):
         given = given[0]
-    labeled, result = _parse(equation, as_tensors(*given))
-    sizes = _sizes(labeled := [_diagonal(x) for x in labeled])
-    labeled = [_without_broadcasts(x, sizes) for x in labeled]
-    while len(labeled) > 1:
-        labeled = _contract_a_pair(labeled, result, sizes)
-    return _arranged(labeled[0], result)
+    op, tensors = Einsum(equation), as_tensors(*given)
+    return op(*tensors) if len(tensors) > 1 else op.formula(*tensors)  # which may be a view

@@ -1,6 +1,5 @@
 """Ways to make a leaf, all by PyTorch's convention."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,6 +65,12 @@ def full(
     return result.requires_grad_(requires_grad)
 
 
+def _filled(shape: Shape, value: int, dtype: DTypeLike | None, device: DeviceLike) -> Tensor:
+    return Full(
+        shape, value, float32 if dtype is None else as_dtype(dtype), devices.device(device)
+    )()
+
+
 def zeros(
     *sizes: Sizes,
     dtype: DTypeLike | None = None,
@@ -73,7 +78,7 @@ def zeros(
     requires_grad: bool = False,
 ) -> Tensor:
     """`zeros(2, 3)` or `zeros((2, 3))`, float32 by default."""
-    return full(as_shape(*sizes), 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
+    return _filled(as_shape(*sizes), 0, dtype, device).requires_grad_(requires_grad)
 
 
 def ones(
@@ -83,7 +88,7 @@ def ones(
     requires_grad: bool = False,
 ) -> Tensor:
     """`ones(2, 3)` or `ones((2, 3))`, float32 by default."""
-    return full(as_shape(*sizes), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
+    return _filled(as_shape(*sizes), 1, dtype, device).requires_grad_(requires_grad)
 
 
 def zeros_like(
@@ -108,8 +113,8 @@ def ones_like(
     return _full_like(as_tensor(a), 1, dtype, device).requires_grad_(requires_grad)
 
 
-def _full_like(a: Tensor, value: float, dtype: DTypeLike | None, device: DeviceLike) -> Tensor:
-    return full(a.shape, value, dtype=dtype or a.dtype, device=device or a.device)
+def _full_like(a: Tensor, value: int, dtype: DTypeLike | None, device: DeviceLike) -> Tensor:
+    return _filled(tuple(a.shape), value, dtype or a.dtype, device or a.device)
 
 
 def arange(
@@ -165,8 +170,15 @@ def one_hot(
     requires_grad: bool = False,
 ) -> Tensor:
     """Rows of `n` zeros, each with a one at its label: shape (...) gives (..., n)."""
-    column = ClassIndices("one_hot", n)(labels)[..., None].to(device=device)
-    return (column == np.arange(n)).to(dtype=dtype or float32).requires_grad_(requires_grad)
+    indices = as_tensor(labels)
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"one_hot: indices must be integers, not {indices.dtype}")
+    try:
+        result = OneHot(n, as_dtype(dtype or float32))(indices.to(device) if device else indices)
+    except IndexError as error:
+        problem = str(error).partition(" for an axis")[0]
+        raise IndexError(f"one_hot: {problem} for {n} classes") from None
+    return result.requires_grad_(requires_grad)
 
 
 class AboveDiagonal(Full):
@@ -185,22 +197,17 @@ class AboveDiagonal(Full):
         return device.storage.view(diagonals, self.shape, (-step, step), rows * step)
 
 
-class ClassIndices(KernelOp):
-    """Labels as int64, checked to lie in [0, classes). Indexing would wrap -1 around."""
-
+class OneHot(KernelOp):
     differentiable = False
 
-    def __init__(self, user: str, classes: int) -> None:
-        self.user, self.classes = user, classes
+    def __init__(self, classes: int, dtype: DType) -> None:
+        self.classes, self.dtype = classes, dtype
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (labels,) = arrays
-        if labels.dtype.kind not in "iu":
-            raise TypeError(f"{self.user}: indices must be integers, not {labels.dtype}")
-        return device.call(partial(_in_range, self.user, self.classes), labels)
-
-
-def _in_range(user: str, classes: int, labels: HostArray) -> HostArray:
-    if (bad := labels[(labels < 0) | (labels >= classes)]).size:
-        raise IndexError(f"{user}: index {bad[0]} is out of range for {classes} classes")
-    return labels.astype(int64, copy=False)
+        indices = device.reshape(device.cast(labels, int64), (1, labels.size))
+        out = device.full((labels.size, self.classes), 0, self.dtype)
+        device.scatter(
+            "copy", out.swapaxes(0, 1), device.full(indices.shape, 1, self.dtype), indices
+        )
+        return out.reshape(*labels.shape, self.classes)

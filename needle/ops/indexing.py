@@ -1,5 +1,6 @@
 """Indexing by numpy's rules, gather and scatter, and masks."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -12,13 +13,14 @@ from needle.autograd.backward import needed
 from needle.autograd.creation import copy_of
 from needle.autograd.interop import Proxy, values_for
 from needle.autograd.lazy import LazyGradient
+from needle.autograd.modes import is_in_graph
 from needle.autograd.primitives import Copy
 from needle.backend import Array, Arrays, Device, HostArray, Shape
 from needle.backend.dtypes import SCALARS, as_host_array, bool_, int64, promote, uint64
 from needle.backend.shapes import as_axis, broadcast_shapes
-from needle.fusion import Composite
+from needle.fusion import Composite, planned_gradient
 from needle.ops.comparisons import Where, where
-from needle.ops.factories import AboveDiagonal, arange
+from needle.ops.factories import AboveDiagonal, arange, from_numpy
 from needle.ops.shapes import (
     BroadcastTo,
     Cat,
@@ -30,6 +32,8 @@ from needle.ops.shapes import (
     cat_rows,
     sum_to,
 )
+
+_BOUNDS = {int, type(None)}
 
 
 def _to_front(a: Array, axis: int, count: int) -> Array:
@@ -141,7 +145,7 @@ def _is_mask(part: Any) -> bool:
 
 def nonzero_indices(mask: HostArray) -> list[HostArray]:
     """`mask.nonzero()`, which numpy does several times as quickly on a vector of bools."""
-    positions, indices = np.flatnonzero(mask), []
+    positions, indices = mask.ravel().nonzero()[0], []
     for n in mask.shape[:0:-1]:
         indices.append(positions - (positions := positions // max(n, 1)) * n)
     return [positions, *reversed(indices)]
@@ -192,33 +196,54 @@ def select(a: Tensor, key: Any) -> Selection:
     )
 
 
-def index(a: Tensor, key: Any) -> Tensor:
-    if type(key) is int:
-        return Slice((key, ...))(a)
-    if type(key) is slice:
-        return Slice((_key_part(key),))(a)
-    if found := as_index_vectors(a, key):
-        axis, vectors = found
-        return Gather(axis)(a, *vectors)
-    return take(a, select(a, key))
+def basic_key(key: Any) -> Key | None:
+    """The key for `Slice`, if this one has only Python's ints, slices of those, None and `...`."""
+    parts, has_ellipsis = key if type(key) is tuple else (key,), False
+    for part in parts:
+        if type(part) is slice:
+            if not {type(part.start), type(part.stop), type(part.step)} <= _BOUNDS:
+                return None
+        elif part is ...:
+            has_ellipsis = True
+        elif type(part) not in _BOUNDS:
+            return None
+    return parts if has_ellipsis else (*parts, ...)
 
 
 def as_index_vectors(a: Tensor, key: Any) -> tuple[int, list[Tensor]] | None:
     """For the usual keys, such as `[:, i]` and `[i, j]`: the first indexed axis, and the indices.
 
-    Those have whole axes, and then tensors that are integer vectors of one length.
+    Those have whole axes, and then a mask, or tensors that are integer vectors of one length.
     """
-    parts, axis, vectors = key if type(key) is tuple else (key,), 0, []
+    axis, parts = 0, key if type(key) is tuple else (key,)
     for part in parts:
-        if isinstance(part, Tensor) and part.ndim == 1 and part.dtype == int64:
-            vectors.append(part)
-        elif type(part) is slice and not vectors and part.start is part.stop is part.step is None:
-            axis += 1
-        else:
+        if not (type(part) is slice and part.start is part.stop is part.step is None):
+            break
+        axis += 1
+    vectors = list(parts[axis:])
+    for x in vectors:
+        if not isinstance(x, Tensor) or x.device is not a.device:
             return None
-    if len(parts) > a.ndim or len(set(map(len, vectors))) != 1:
-        return None
-    return axis, [Copy(x.device, a.device, int64)(x) for x in vectors]
+        if x.dtype == bool_ and len(vectors) == 1 and () != x.shape == a.shape[axis:][: x.ndim]:
+            positions = nonzero_indices(values_for("indexing by a mask", x))
+            return axis, [from_numpy(values, a.device) for values in positions]
+        if x.ndim != 1 or x.dtype != int64 or len(x) != len(vectors[0]):
+            return None
+    return (axis, vectors) if vectors and len(parts) <= a.ndim else None
+
+
+def index(a: Tensor, key: Any) -> Tensor:
+    if slices := basic_key(key):
+        return Slice(slices)(a)
+    if found := as_index_vectors(a, key):
+        return gather_vectors(a, *found)
+    return take(a, select(a, key))
+
+
+def gather_vectors(a: Tensor, axis: int, vectors: list[Tensor]) -> Tensor:
+    if is_in_graph(a):  # the caller is free to change its indices before the backward pass
+        vectors = [Copy(x.device, x.device, int64)(x) for x in vectors]
+    return Gather(axis)(a, *vectors)
 
 
 def take(a: Tensor, chosen: Selection) -> Tensor:
@@ -242,7 +267,8 @@ def as_fill_value(op: str, values: Operand, a: Tensor) -> Tensor:
             values = a.dtype.type(values)
         except (OverflowError, ValueError):
             raise ValueError(f"{op}: a tensor of {a.dtype} cannot hold {values!s}") from None
-    filling = as_tensor(values, beside=a)
+    if (filling := as_tensor(values, beside=a)).dtype is a.dtype:
+        return filling
     if not np.can_cast(filling.dtype, a.dtype, "same_kind"):
         raise TypeError(f"{op}: a tensor of {a.dtype} cannot hold values of {filling.dtype}")
     return filling.to(a.dtype)
@@ -289,30 +315,47 @@ def _flat_diagonal(rows: int, columns: int, diagonal: int) -> slice:
     return slice(start, start + length * (columns + 1), columns + 1)
 
 
+class Diagonal(Composite):
+    needs_only_shapes = True
+
+    def __init__(self, diagonal: int) -> None:
+        self.diagonal = operator.index(diagonal)
+
+    def formula(self, a: Tensor) -> Tensor:
+        if a.ndim == 2:
+            return a.flatten()[_flat_diagonal(len(a), a.shape[1], self.diagonal)].clone()
+        if a.ndim != 1:
+            raise ValueError(f"diag: needs a vector or a matrix, not the shape {a.shape}")
+        n = len(a) + abs(self.diagonal)
+        return Unslice((n * n,), [(_flat_diagonal(n, n, self.diagonal),)])(a).reshape(n, n)
+
+
 def diag(a: Operand, diagonal: int = 0) -> Tensor:
     """A matrix's diagonal as a vector, or a vector as the diagonal of a square of zeros."""
-    a = as_tensor(a)
-    if a.ndim == 2:
-        return a.flatten()[_flat_diagonal(len(a), a.shape[1], diagonal)].clone()
-    if a.ndim != 1:
-        raise ValueError(f"diag: needs a vector or a matrix, not the shape {a.shape}")
-    n = len(a) + abs(diagonal)
-    return Unslice((n * n,), [(_flat_diagonal(n, n, diagonal),)])(a).reshape(n, n)
+    return Diagonal(diagonal)(a)
 
 
-def _checked_index(op: str, a: Tensor, dim: int, index: Operand) -> tuple[int, Tensor]:
-    """The axis, and the indices along it."""
-    axis, index = as_axis(op, dim, a.ndim), as_tensor(index, beside=a)
-    sizes, limits = tuple(index.shape), tuple(a.shape)
-    if index.dtype.kind not in "iu":
-        raise TypeError(f"{op}: the index must hold integers, not {index.dtype}")
+@functools.lru_cache(maxsize=1024)
+def _check_index_fits(op: str, axis: int, sizes: Shape, limits: Shape) -> None:
     if len(sizes) != len(limits) or any(sizes[i] > n for i, n in enumerate(limits) if i != axis):
         raise ValueError(
-            f"{op}: an index of shape {sizes} does not fit the shape {limits}: it needs as "
-            f"many axes, and only axis {axis} may be longer"
+            f"{op}: an index of shape {tuple(sizes)} does not fit the shape {tuple(limits)}: it "
+            f"needs as many axes, and only axis {axis} may be longer"
         )
-    # Unsigned indices do not count from the end. They are a copy, so the caller's may change.
-    return axis, Copy(index.device, index.device, uint64)(index)
+
+
+def _checked_index(
+    op: str, a: Tensor, dim: int, index: Operand, *src: Tensor
+) -> tuple[int, Tensor]:
+    """The axis, and the indices along it."""
+    axis, index = as_axis(op, dim, a.ndim), as_tensor(index, beside=a)
+    if (dtype := index.dtype).kind not in "iu":
+        raise TypeError(f"{op}: the index must hold integers, not {dtype}")
+    _check_index_fits(op, axis, index.shape, a.shape)
+    # A vector would count from the end if it were signed, and the graph needs indices of its own.
+    if dtype != int64 or index.ndim == 1 or is_in_graph(a, *src):
+        index = Copy(index.device, index.device, uint64)(index)
+    return axis, index
 
 
 def _within_reach(a: Array, axis: int, index: Array) -> Array:
@@ -334,6 +377,7 @@ class GatherAlong(KernelOp):
         device.gather(out.swapaxes(0, axis), _within_reach(a, axis, index), index.swapaxes(0, axis))
         return out
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         a, index = node.inputs
         return ScatterAlong("add", self.axis, a.shape)(as_tensor(0, grad), index, grad), None
@@ -369,6 +413,7 @@ class ScatterAlong(KernelOp):
         scatter_along(device, self.kernel, out, self.axis, index, values)
         return out
 
+    @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (base, index, values), (needs_base, _, needs_values) = node.inputs, needed(node)
         assigns, gather = self.kernel == "copy", GatherAlong(self.axis)
@@ -399,7 +444,8 @@ def scatter_operands(
     op: str, a: Tensor, dim: int, index: Operand, src: Operand
 ) -> tuple[str, int, Tensor, Tensor]:
     """For `scatter` or `scatter_add`: the kernel, the axis, the indices and the values."""
-    (axis, index), src = _checked_index(op, a, dim, index), as_fill_value(op, src, a)
+    src = as_fill_value(op, src, a)
+    axis, index = _checked_index(op, a, dim, index, src)
     if src.ndim and (given := src.shape) != (wanted := index.shape):
         if len(given) != len(wanted) or any(map(operator.lt, given, wanted)):
             raise ValueError(f"{op}: the values, {given}, do not cover the index, {wanted}")

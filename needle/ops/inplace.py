@@ -7,17 +7,18 @@ from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_
 from needle.autograd.backward import needed
 from needle.autograd.inplace import note_write
 from needle.autograd.mirrors import mirrored, repeat_write
-from needle.autograd.modes import mode
+from needle.autograd.modes import is_in_graph
 from needle.autograd.primitives import CloneInOrder, Detach
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64
 from needle.backend.shapes import broadcast_shapes, inverse
+from needle.fusion import plans
 from needle.ops import indexing
-from needle.ops.comparisons import where
+from needle.ops.comparisons import Where, where
 from needle.ops.factories import arange, zeros
-from needle.ops.indexing import Gather, Selection, as_index_vectors, index, select, take
+from needle.ops.indexing import Gather, Selection, as_index_vectors, basic_key, select, take
 from needle.ops.shapes import BroadcastTo, Permute, Reshape, Slice, sum_to
-from needle.ops.unary import Relu
+from needle.ops.unary import Relu, ReluBackward
 
 
 class Write(KernelOp):
@@ -34,32 +35,44 @@ class Write(KernelOp):
         return arrays[0]
 
 
-class Update(KernelOp):
-    """target = kernel(target, values), or for "copy" just values, if that is safe."""
+class Mutation(KernelOp):
+    """Changes its first input, as a subclass's `write` says."""
 
-    differentiable = False
-
-    def __init__(self, kernel: str, in_graph: bool = False) -> None:
-        self.kernel, self.in_graph = kernel, in_graph
+    differentiable = in_graph = False
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        target, values, *indices = arrays
+        target = arrays[0]
         if not device.storage.is_writable(target):
             raise ValueError(
                 "cannot write to a broadcast, or to a tensor that shares a read-only array; "
                 "change the base, or a clone()"
             )
-        if device.storage.may_overlap(values, target):  # writing could change them on the way
-            values = device.copy(values)
-        self.write(device, target, values, indices)
+        self.write(device, arrays)
         if not self.in_graph:
             note_write(target, device)
         elif mirrored:
             repeat_write(device.owner(target), device)
         return target
 
-    def write(self, device: Device, target: Array, values: Array, indices: Arrays) -> None:
-        if indices:
+    def write(self, device: Device, arrays: Arrays) -> None:
+        raise NotImplementedError
+
+
+def _apart(device: Device, a: Array, target: Array) -> Array:
+    """`a`, or a copy if writing to `target` could change it on the way."""
+    return device.copy(a) if device.storage.may_overlap(a, target) else a
+
+
+class Update(Mutation):
+    """target = kernel(target, values), or for "copy" just values. Any other inputs index it."""
+
+    def __init__(self, kernel: str, in_graph: bool = False) -> None:
+        self.kernel, self.in_graph = kernel, in_graph
+
+    def write(self, device: Device, arrays: Arrays) -> None:
+        target, values = arrays[0], _apart(device, arrays[1], arrays[0])
+        if len(arrays) > 2:
+            indices = [_apart(device, x, target) for x in arrays[2:]]
             device.scatter(self.kernel, target, device.cast(values, target.dtype), *indices)
         elif self.kernel == "copy":
             device.map("copy", target, values)
@@ -67,15 +80,48 @@ class Update(KernelOp):
             device.map(self.kernel, target, target, values)
 
 
-class UpdateAlong(Update):
+_COPY = Update("copy")
+
+
+class UpdateAlong(Mutation):
     """ScatterAlong, in place."""
 
     def __init__(self, kernel: str, axis: int) -> None:
-        super().__init__(kernel)
-        self.axis = axis
+        self.kernel, self.axis = kernel, axis
 
-    def write(self, device: Device, target: Array, values: Array, indices: Arrays) -> None:
-        indexing.scatter_along(device, self.kernel, target, self.axis, indices[0], values)
+    def write(self, device: Device, arrays: Arrays) -> None:
+        target, index, values = arrays
+        index, values = _apart(device, index, target), _apart(device, values, target)
+        indexing.scatter_along(device, self.kernel, target, self.axis, index, values)
+
+
+class Overwrite(Mutation):
+    """target = op(target, *others), as one plan, so that the result is stored only once."""
+
+    def __init__(self, op: KernelOp, in_graph: bool = False) -> None:
+        self.op, self.in_graph = op, in_graph
+
+    def write(self, device: Device, arrays: Arrays) -> None:
+        plans.run(
+            self._copy_back, device, arrays, Overwrite, type(self.op), *vars(self.op).values()
+        )
+
+    def _copy_back(self, device: Device, arrays: Arrays) -> Arrays:
+        target, result = arrays[0], self.op.compute_on(device, arrays)
+        _check_holds(type(self.op).__name__, target, result.dtype.kind == "f")
+        if result.shape != target.shape:
+            raise _misfit(type(self.op).__name__, result.shape, target.shape)
+        device.map("copy", target, result)
+        return ()
+
+
+def _check_holds(op: str, target: Array | Tensor, is_float: bool) -> None:
+    if is_float and target.dtype.kind != "f":
+        raise TypeError(f"{op}: the result is floating point, and the tensor holds {target.dtype}")
+
+
+def _misfit(op: str, given: Shape, shape: Shape) -> ValueError:
+    return ValueError(f"{op}: cannot write the shape {given} into the shape {shape}")
 
 
 class IndexPut(KernelOp):
@@ -108,11 +154,18 @@ class IndexPut(KernelOp):
         return "IndexPut()"
 
 
-class InPlaceRelu(Relu):
-    """The node of `relu_`."""
+class InPlaceActivation(KernelOp):
+    """The node of `activate_`."""
+
+    def __init__(self, backward: KernelOp) -> None:
+        self.backward = backward
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         return arrays[0]  # it has been written already
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        _, *numbers = node.inputs
+        return self.backward(grad, node, *numbers), *[None] * len(numbers)
 
 
 def _is_last_write(a: Tensor, chosen: Selection) -> Tensor:
@@ -120,15 +173,10 @@ def _is_last_write(a: Tensor, chosen: Selection) -> Tensor:
     sliced, count = Slice(chosen.slices)(a).shape, len(chosen.indices)
     order = arange(len(chosen.indices[0]), device=a.device)
     last = zeros([sliced[axis] for axis in chosen.to_front[:count]], dtype=int64, device=a.device)
-    Update("copy")(last, order, *chosen.indices)
+    _COPY(last, order, *chosen.indices)
     listed = len(chosen.gathered) - (len(sliced) - count)
     shape = chosen.gathered[:listed] + (1,) * (len(sliced) - count)
     return Permute(chosen.put_back)(Reshape(shape)(Gather()(last, *chosen.indices) == order))
-
-
-def is_in_graph(*operands: object) -> bool:
-    """Whether an in-place op on these operands is recorded in the graph."""
-    return mode.grad and True in [getattr(x, "requires_grad", False) for x in operands]
 
 
 def _source(op: str, a: Tensor, given: Tensor, shape: Shape) -> Tensor:
@@ -143,11 +191,13 @@ def _source(op: str, a: Tensor, given: Tensor, shape: Shape) -> Tensor:
             raise TypeError(
                 f"{op}: a tensor of {a.dtype} cannot hold a gradient's path; use floats"
             )
+    if not given.ndim or given.shape == shape:
+        return given
     values = given
     while values.ndim > len(shape) and values.shape[0] == 1:
         values = values[0]
     if values.shape != shape and broadcast_shapes(op, shape, values.shape) != shape:
-        raise ValueError(f"{op}: cannot write the shape {given.shape} into the shape {shape}")
+        raise _misfit(op, given.shape, shape)
     return values
 
 
@@ -175,18 +225,18 @@ def assign(a: Tensor, key: Any, value: Operand, last_only: bool = True) -> Tenso
     """a[key] = value. Unless `last_only`, a value that another overwrites gets a gradient too."""
     value = as_tensor(value, beside=a)
     in_graph = is_in_graph(a, value)
-    if not in_graph and (key is ... or type(key) is int or type(key) is slice):
-        target = a if key is ... else index(a, key)
-        Update("copy")(target, _source("assignment", a, value, target.shape))
+    if not in_graph and (slices := basic_key(key)):
+        target = a if key is ... else Slice(slices)(a)
+        _COPY(target, _source("assignment", a, value, target.shape))
         return a
+    if value.ndim == 0 and _is_full_mask(key, a):  # which needs no list of its positions
+        return assign(a, ..., Where()(key, value.to(a.dtype), a))
     if not in_graph and (found := as_index_vectors(a, key)) and not found[0]:
         vectors = found[1]
         shape = len(vectors[0]), *a.shape[len(vectors) :]
         values = _source("assignment", a, value, shape)
-        Update("copy")(a, values if values.shape == shape else BroadcastTo(shape)(values), *vectors)
+        _COPY(a, values if values.shape == shape else BroadcastTo(shape)(values), *vectors)
         return a
-    if value.ndim == 0 and _is_full_mask(key, a):  # which needs no list of its positions
-        return assign(a, ..., where(key, value.to(a.dtype), a))
     chosen = select(a.detach(), key)
     if in_graph and not chosen.indices:
         inplace.excuse_last_write(a, Slice(chosen.slices)(a.detach()), value)
@@ -199,7 +249,7 @@ def scatter_(op: str, a: Tensor, dim: int, index: Operand, src: Operand) -> Tens
         return assign(a, ..., getattr(a, op)(dim, index, src))  # needle.torch has its own rule
     kernel, axis, index, src = indexing.scatter_operands(op, a, dim, index, src)
     try:
-        UpdateAlong(kernel, axis)(a, src, index)
+        UpdateAlong(kernel, axis)(a, index, src)
     except IndexError as error:
         raise IndexError(f"{op}: {error}") from None
     return a
@@ -209,8 +259,8 @@ def update(op: Callable[[Tensor, Tensor], Tensor], a: Tensor, value: Operand) ->
     """`a += value`, `a.add_(value)` and the like. `op` has the name of its kernel."""
     kernel, value = op.__name__, as_tensor(value, beside=a)
     values = _source(kernel, a, value, a.shape)
-    if a.dtype.kind != "f" and (values.dtype.kind == "f" or kernel == "divide"):
-        raise TypeError(f"{kernel}: the result is floating point, and the tensor holds {a.dtype}")
+    if a.dtype.kind != "f":
+        _check_holds(kernel, a, values.dtype.kind == "f" or kernel == "divide")
     if not is_in_graph(a, value):
         Update(kernel)(a, values)
         return a
@@ -221,7 +271,8 @@ def overwrite(op: KernelOp, a: Tensor, *others: Operand) -> Tensor:
     """a = op(a, *others), in place, for an elementwise op."""
     _, *inputs = as_tensors(a, *others)
     if not is_in_graph(a, *inputs):
-        return assign(a, ..., op(a, *inputs))
+        Overwrite(op)(a, *inputs)
+        return a
     _, *inputs = (_source(type(op).__name__, a, x, a.shape) for x in (a, *inputs))
     return _overwrite_in_graph(op, a, *inputs)
 
@@ -238,12 +289,17 @@ def _overwrite_in_graph(op: Callable[..., Tensor], a: Tensor, *others: Tensor) -
     return a
 
 
-def relu_(a: Tensor) -> Tensor:
-    """Unlike `update`, it copies nothing: the gradient needs only the new values."""
-    zero = _source("relu_", a, as_tensor(0, beside=a), a.shape)
-    in_graph = is_in_graph(a, zero)
-    Update("maximum", in_graph)(a, zero)
+def activate_(op: KernelOp, backward: KernelOp, a: Tensor, *numbers: float) -> Tensor:
+    """`overwrite`, with no copy of the old values: the gradient is backward(grad, a, *numbers)."""
+    _, *inputs = as_tensors(a, *numbers)
+    if in_graph := is_in_graph(a):
+        inplace.check_may_rebase(type(op).__name__, a)
+    Overwrite(op, in_graph)(a, *inputs)
     if in_graph:
         previous = inplace.as_previous(a, Detach()(a))
-        inplace.rebase(a, previous, InPlaceRelu()(previous))
+        inplace.rebase(a, previous, InPlaceActivation(backward)(previous, *inputs))
     return a
+
+
+def relu_(a: Tensor) -> Tensor:
+    return activate_(Relu(), ReluBackward(), a)

@@ -10,6 +10,7 @@ from needle.autograd.modes import mode
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64, promote
 from needle.backend.shapes import broadcast_shapes
+from needle.fusion import planned_gradient
 from needle.ops.shapes import Reshape, Transpose, cat_rows, sum_to
 
 MAX_ROWS = 2048  # of a lazy product: more would hold memory, and run no faster
@@ -37,31 +38,39 @@ class MatMul(KernelOp):
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)
         if mode.grad and a.ndim == b.ndim == 2:
             return grad @ b.T if needs_a else None, a.T @ grad if needs_b else None
-        return _fast_gradient(a, b, grad, needs_a, needs_b)
-
-
-def _fast_gradient(a: Tensor, b: Tensor, grad: Tensor, needs_a: bool, needs_b: bool) -> Gradients:
-    """The same rule in fewer ops and in the best layout, and for vectors and batches too."""
-    if _is_transposed(b) and a.ndim >= 2:  # then so is its gradient, which saves a copy later
-        source = _TRANSPOSE(b)
-        return (
-            sum_to(grad @ source, a.shape) if needs_a else None,
-            _TRANSPOSE(_summed_products(grad, a, source.shape)) if needs_b else None,
-        )
-    if b.ndim == 2:
+        # The same rule follows in fewer ops and in the best layout.
+        if b.ndim != 2:
+            return self._for_vectors_and_batches(grad, node)
+        if _is_transposed(b) and a.ndim >= 2:
+            return _for_transposed(a, b, grad, needs_a, needs_b)
         return (
             _LINEAR[True](grad, b) if needs_a else None,
             _outer_products(a, grad, b) if needs_b else None,
         )
-    left, right = a, b  # with vectors viewed as matrices
-    if b.ndim == 1:
-        left, right = _rows(a), b[:, None]
-        grad = Reshape((len(left), 1))(grad)
-    elif a.ndim == 1:
-        left, grad = a[None], grad[..., None, :]
+
+    @planned_gradient
+    def _for_vectors_and_batches(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, b), (needs_a, needs_b) = node.inputs, needed(node)
+        if _is_transposed(b) and a.ndim >= 2:
+            return _for_transposed(a, b, grad, needs_a, needs_b)
+        if b.ndim == 1:
+            return (
+                grad[..., None] * b if needs_a else None,
+                grad.flatten() @ _rows(a) if needs_b else None,
+            )
+        left, grad = (a[None], grad[..., None, :]) if a.ndim == 1 else (a, grad)
+        return (
+            Reshape(a.shape)(sum_to(grad @ _TRANSPOSE(b), left.shape)) if needs_a else None,
+            _summed_products(left, grad, b.shape) if needs_b else None,
+        )
+
+
+def _for_transposed(a: Tensor, b: Tensor, grad: Tensor, needs_a: bool, needs_b: bool) -> Gradients:
+    """The gradient of a transposed `b` is transposed too, which saves a copy later."""
+    source = _TRANSPOSE(b)
     return (
-        Reshape(a.shape)(sum_to(grad @ _TRANSPOSE(right), left.shape)) if needs_a else None,
-        Reshape(b.shape)(_summed_products(left, grad, right.shape)) if needs_b else None,
+        sum_to(grad @ source, a.shape) if needs_a else None,
+        _TRANSPOSE(_summed_products(grad, a, source.shape)) if needs_b else None,
     )
 
 
@@ -116,7 +125,7 @@ class OuterProducts(LazyGradient):
 def _outer_products(left: Tensor, right: Tensor, weight: Tensor) -> Tensor | LazyGradient:
     """left.T @ right, which is the gradient of `weight`."""
     left, right = _rows(left), _rows(right)
-    (rows, m), n = left.shape, right.shape[1]
+    (rows, m), n = left.shape, right.size(1)
     # With few rows, writing the result would cost more than reading them.
     if rows * (m + n) < m * n and left.dtype is right.dtype is weight.dtype:
         return OuterProducts(left, right).deferred()
@@ -159,7 +168,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> 
         return product if bias is None else product + bias
     inputs = [x, weight]
     if bias is not None:
-        width = weight.shape[0 if transposed else 1]
+        width = weight.size(0 if transposed else 1)
         fits = bias.shape == (width,) or bias.shape == (*x.shape[:-1], width)
         if not (fits and bias.dtype is weight.dtype):
             return linear(x, weight, None, transposed) + bias
@@ -177,8 +186,9 @@ def _product(device: Device, a: Array, b: Array) -> Array:
     elif a.ndim == 1:
         return _product(device, a[None], b)[..., 0, :]
     else:
-        batch = broadcast_shapes(f"matmul of {a.shape} by {b.shape}", a.shape[:-2], b.shape[:-2])
-        a, b = (device.storage.broadcast(x, batch + x.shape[-2:]) for x in (a, b))
+        if (batches := (a.shape[:-2], b.shape[:-2]))[0] != batches[1]:
+            batch = broadcast_shapes(f"matmul of {a.shape} by {b.shape}", *batches)
+            a, b = (device.storage.broadcast(x, batch + x.shape[-2:]) for x in (a, b))
         out = device.empty(a.shape[:-1] + b.shape[-1:], a.dtype)
     device.matmul(out, a, b)
     return out

@@ -20,6 +20,7 @@ from needle.autograd.interop import array_for, value_for, values_for
 from needle.autograd.modes import mode
 from needle.backend import Array, HostArray, Shape, devices
 from needle.backend.devices import DeviceLike
+from needle.backend.dtypes import float32, float64, int64
 from needle.backend.shapes import Axes, Sizes, as_shape
 from needle.ops import (
     binary,
@@ -298,7 +299,7 @@ class Methods:
 
     def masked_fill_(self: Tensor, mask: Operand, value: Operand) -> Tensor:
         """`masked_fill`, in place."""
-        return self.copy_(self.masked_fill(mask, value))
+        return inplace.assign(self, ..., self.masked_fill(mask, value))
 
     def scatter_(
         self: Tensor,
@@ -317,7 +318,7 @@ class Methods:
 
     def zero_(self: Tensor) -> Tensor:
         """Fill with zeros, in place."""
-        return self.copy_(0)
+        return inplace.assign(self, ..., 0)
 
     def to(
         self: Tensor,
@@ -326,7 +327,7 @@ class Methods:
         dtype: DTypeLike | None = None,
     ) -> Tensor:
         """This tensor on a device, in a dtype, or both. It is returned as it is if it fits."""
-        return primitives.to(self, targets, device, dtype)
+        return primitives.to(self, *primitives.destination(targets, device, dtype))
 
     def astype(self: Tensor, dtype: DTypeLike) -> Tensor:
         """`to(dtype)`, by numpy's name."""
@@ -346,15 +347,15 @@ class Methods:
 
     def float(self: Tensor) -> Tensor:
         """This tensor as float32."""
-        return self.to(dtype=np.float32)
+        return primitives.to(self, None, float32)
 
     def double(self: Tensor) -> Tensor:
         """This tensor as float64."""
-        return self.to(dtype=np.float64)
+        return primitives.to(self, None, float64)
 
     def long(self: Tensor) -> Tensor:
         """This tensor as int64."""
-        return self.to(dtype=np.int64)
+        return primitives.to(self, None, int64)
 
     @overload
     def size(self: Tensor, dim: None = None) -> Shape: ...

@@ -29,11 +29,10 @@ def with_axes(op: str, a: Operand, axes: Axes, axis: Axes, dim: Axes) -> tuple[T
     if not isinstance(a, Tensor):
         a = as_tensor(a)
     if axis is not None or dim is not None:
-        is_only_dim = axes is None and axis is None
-        axes = dim if is_only_dim else one_axis(op, None, axes=axes, axis=axis, dim=dim)
+        axes = one_axis(op, axes, axis, dim)
         if isinstance(dim, (tuple, list)) and not dim:
             raise ValueError(f"{op}: dim={dim} is ambiguous; omit it for all axes, or use axes=()")
-    if isinstance(axes, bool):
+    if type(axes) is bool:
         raise TypeError(f"{op}: {axes} is not an axis; name the argument, as in keepdim={axes}")
     return a, as_axes(op, axes, a.ndim)
 

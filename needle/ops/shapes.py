@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -25,7 +26,7 @@ from needle.backend.shapes import (
     inverse,
     one_axis,
 )
-from needle.fusion import plans
+from needle.fusion import Composite, ElementwiseComposite, plans
 
 MAX_INPUTS_TO_PLAN = 8  # of a concatenation; planning more would take too long to repay
 MIN_SUM_IN_BLOCKS, MAX_BLOCKS = 1 << 16, 1 << 10
@@ -166,15 +167,15 @@ def transpose(a: Operand, *pair: Axes, axes: Sequence[int] | None = None) -> Ten
 def squeeze(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
     """Drop the axes of length 1, among those named or among all."""
     a = as_tensor(a)
-    chosen = as_axes("squeeze", one_axis("squeeze", None, axes=axes, axis=axis, dim=dim), a.ndim)
-    return Reshape(tuple(n for i, n in enumerate(a.shape) if n != 1 or i not in chosen))(a)
+    chosen = as_axes("squeeze", one_axis("squeeze", axes, axis, dim), a.ndim)
+    return Reshape(tuple([n for i, n in enumerate(a.shape) if n != 1 or i not in chosen]))(a)
 
 
 def unsqueeze(a: Operand, axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Insert an axis of length 1."""
     a = as_tensor(a)
     shape = list(a.shape)
-    at = as_axis("unsqueeze", one_axis("unsqueeze", None, axis=axis, dim=dim), len(shape) + 1)
+    at = as_axis("unsqueeze", one_axis("unsqueeze", None, axis, dim), len(shape) + 1)
     shape.insert(at, 1)
     return Reshape(tuple(shape))(a)
 
@@ -194,7 +195,8 @@ def along(axis: int, part: Any) -> Key:
     return (slice(None),) * axis + (part,)
 
 
-def consecutive(axis: int, sizes: Sequence[int]) -> list[Key]:
+@functools.lru_cache(maxsize=256)
+def consecutive(axis: int, *sizes: int) -> list[Key]:
     ends = accumulate(sizes)
     return [along(axis, slice(end - n, end)) for n, end in zip(sizes, ends, strict=True)]
 
@@ -212,18 +214,17 @@ class Cat(KernelOp):
 
     def join(self, device: Device, arrays: Arrays) -> Array:
         shapes, axis = [a.shape for a in arrays], self.axis
-        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
-            listed = " and ".join(map(str, dict.fromkeys(shapes)))
-            raise ValueError(f"cat: the shapes {listed} differ outside axis {axis}")
+        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in set(shapes)}) > 1:
+            raise ValueError(f"cat: the shapes {_listed(shapes)} differ outside axis {axis}")
         sizes = [shape[axis] for shape in shapes]
         shape = (*shapes[0][:axis], sum(sizes), *shapes[0][axis + 1 :])
         out = device.empty_like(arrays[0], promote(*{a.dtype for a in arrays}), shape)
-        for key, a in zip(consecutive(axis, sizes), arrays, strict=True):
+        for key, a in zip(consecutive(axis, *sizes), arrays, strict=True):
             device.map("copy", out[key], a)
         return out
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        keys = consecutive(self.axis, [x.shape[self.axis] for x in node.inputs])
+        keys = consecutive(self.axis, *[x.size(self.axis) for x in node.inputs])
         return [
             Slice(key)(grad) if want else None for key, want in zip(keys, needed(node), strict=True)
         ]
@@ -231,8 +232,16 @@ class Cat(KernelOp):
 
 class Stack(Cat):
     def join(self, device: Device, arrays: Arrays) -> Array:
-        key = *along(self.axis, None), ...
-        return super().join(device, [a[key] for a in arrays])
+        shapes, axis = [a.shape for a in arrays], self.axis
+        if len(set(shapes)) > 1:
+            raise ValueError(f"stack: the shapes {_listed(shapes)} differ")
+        shape = *shapes[0][:axis], len(arrays), *shapes[0][axis:]
+        first = arrays[0][(*along(axis, None), ...)]
+        out = device.empty_like(first, promote(*{a.dtype for a in arrays}), shape)
+        parts = out.transpose(axis, *range(axis), *range(axis + 1, out.ndim))
+        for i, a in enumerate(arrays):
+            device.map("copy", parts[i, ...], a)
+        return out
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         return [
@@ -241,34 +250,32 @@ class Stack(Cat):
         ]
 
 
+def _listed(shapes: Sequence[Shape]) -> str:
+    return " and ".join(map(str, dict.fromkeys(shapes)))
+
+
 def cat_rows(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else Cat(0)(*tensors)
 
 
-def _some_tensors(op: str, tensors: Sequence[Operand]) -> list[Tensor]:
-    if not (result := as_tensors(*tensors)):
-        raise ValueError(f"{op}: needs at least one tensor")
-    return result
-
-
 def cat(tensors: Sequence[Operand], axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Join tensors along an axis that they have, by default the first. `tensor([])` fits any."""
-    parts = _some_tensors("cat", tensors)
-    if not (shapes := [shape for x in parts if (shape := x.shape) != (0,)]):
+    if not (parts := as_tensors(*tensors)):
+        raise ValueError("cat: needs at least one tensor")
+    if not (sized := [x for x in parts if x.ndim != 1 or len(x)]):
         return Cat(0)(*parts)
-    at = as_axis("cat", one_axis("cat", 0, axis=axis, dim=dim), len(shapes[0]))
-    if len(shapes) == len(parts):
+    at = as_axis("cat", one_axis("cat", None, axis, dim, 0), sized[0].ndim)
+    if len(sized) == len(parts):
         return Cat(at)(*parts)
-    nothing = Reshape((*shapes[0][:at], 0, *shapes[0][at + 1 :]))
+    nothing = Reshape((*sized[0].shape[:at], 0, *sized[0].shape[at + 1 :]))
     return Cat(at)(*(nothing(x) if x.shape == (0,) else x for x in parts))
 
 
 def stack(tensors: Sequence[Operand], axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Join tensors of one shape along a new axis, by default the first."""
-    parts = _some_tensors("stack", tensors)
-    if len(shapes := dict.fromkeys(x.shape for x in parts)) > 1:
-        raise ValueError(f"stack: the shapes {' and '.join(map(str, shapes))} differ")
-    at = as_axis("stack", one_axis("stack", 0, axis=axis, dim=dim), parts[0].ndim + 1)
+    if not (parts := as_tensors(*tensors)):
+        raise ValueError("stack: needs at least one tensor")
+    at = as_axis("stack", one_axis("stack", None, axis, dim, 0), parts[0].ndim + 1)
     return Stack(at)(*parts)
 
 
@@ -348,21 +355,34 @@ def split(
 ) -> tuple[Tensor, ...]:
     """Cut into pieces of the given sizes, or of one size with a shorter last piece."""
     a = as_tensor(a)
-    at = as_axis("split", one_axis("split", 0, axis=axis, dim=dim), a.ndim)
-    n = a.shape[at]
-    if not isinstance(sizes, Sequence):
+    at = as_axis("split", one_axis("split", None, axis, dim, 0), a.ndim)
+    n = a.size(at)
+    if type(sizes) is int or not isinstance(sizes, Sequence):
         sizes = [min(sizes, n - i) for i in range(0, n or 1, sizes)] if sizes > 0 else [sizes]
+    sizes = as_shape(sizes)
     if sum(sizes) != n or min(sizes, default=0) < 0:
         raise ValueError(f"split: cannot cut an axis of length {n} into {list(sizes)}")
-    return tuple(Slice(key)(a) for key in consecutive(at, sizes))
+    return tuple([Slice(key)(a) for key in consecutive(at, *sizes)])
+
+
+class Flip(ElementwiseComposite):
+    needs_only_shapes = True
+
+    def __init__(self, axes: Shape) -> None:
+        self.axes = axes
+
+    def formula(self, a: Tensor) -> Tensor:
+        steps = (slice(None, None, -1 if i in self.axes else 1) for i in range(a.ndim))
+        return Slice((*steps, ...))(a).clone()
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return self(grad)
 
 
 def flip(a: Operand, axes: Axes = None, *, axis: Axes = None, dims: Axes = None) -> Tensor:
     """A copy that is reversed along these axes, by default all."""
     a = as_tensor(a)
-    chosen = as_axes("flip", one_axis("flip", None, axes=axes, axis=axis, dims=dims), a.ndim)
-    steps = (slice(None, None, -1 if i in chosen else 1) for i in range(a.ndim))
-    return Slice((*steps, ...))(a).clone()
+    return Flip(as_axes("flip", one_axis("flip", axes, axis, dims), a.ndim))(a)
 
 
 def pad(a: Operand, widths: ArrayLike) -> Tensor:
@@ -372,9 +392,9 @@ def pad(a: Operand, widths: ArrayLike) -> Tensor:
     fits = given.ndim <= 2 and math.prod(given.shape[:-1]) in (1, a.ndim)
     if not fits or given.shape[-1:] not in ((), (1,), (2,)) or (given < 0).any():
         raise ValueError(f"pad: {widths!r} is not a pair of widths for each axis of {a.shape}")
-    sides = list(zip(np.broadcast_to(given, (a.ndim, 2)).tolist(), a.shape, strict=True))
-    key = (*(slice(before, before + n) for (before, _), n in sides), ...)
-    return Unslice(tuple(before + n + after for (before, after), n in sides), [key])(a)
+    sides = list(zip(np.full((a.ndim, 2), given).tolist(), a.shape, strict=True))
+    key = (*[slice(before, before + n) for (before, _), n in sides], ...)
+    return Unslice(tuple([before + n + after for (before, after), n in sides]), [key])(a)
 
 
 def chunk(a: Operand, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
@@ -382,34 +402,60 @@ def chunk(a: Operand, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     a = as_tensor(a)
     if chunks < 1:
         raise ValueError(f"chunk: cannot cut into {chunks} chunks")
-    n = a.shape[as_axis("chunk", dim, a.ndim)]
+    n = a.size(as_axis("chunk", dim, a.ndim))
     return split(a, math.ceil(n / chunks) if n else [0] * chunks, dim)
 
 
 def unbind(a: Operand, dim: int = 0) -> tuple[Tensor, ...]:
     """The views at each index of an axis, without that axis. It undoes `stack`."""
     a = as_tensor(a)
-    axis = as_axis("unbind", dim, a.ndim)
-    return tuple([Slice((*along(axis, i), ...))(a) for i in range(a.shape[axis])])
+    whole = (slice(None),) * as_axis("unbind", dim, a.ndim)
+    return tuple([Slice((*whole, i, ...))(a) for i in range(a.size(dim))])
+
+
+class Repeat(Composite):
+    needs_only_shapes = True
+
+    def __init__(self, counts: Shape) -> None:
+        self.counts = counts
+
+    def formula(self, a: Tensor) -> Tensor:
+        counts = self.counts
+        if len(counts) < a.ndim or min(counts, default=0) < 0:
+            raise ValueError(f"repeat: {counts} is not a count for each axis of {a.shape}")
+        sizes = (1,) * (len(counts) - a.ndim) + a.shape
+        # Each axis gets a new one before it, to broadcast along. Those of length 1 need no place.
+        spaced, copied = [], []
+        for count, n in zip(counts, sizes, strict=True):
+            if count != 1:
+                spaced.append(1)
+                copied.append(count)
+            if n != 1:
+                spaced.append(n)
+                copied.append(n)
+        copies = a.reshape(spaced).broadcast_to(copied).clone()
+        return copies.reshape([count * n for count, n in zip(counts, sizes, strict=True)])
 
 
 def repeat(a: Tensor, *repeats: Sizes) -> Tensor:
     """Copies of the whole, so many along each axis, as `np.tile`. Extra counts add leading axes."""
-    counts = as_shape(*repeats)
-    if len(counts) < a.ndim or min(counts, default=0) < 0:
-        raise ValueError(f"repeat: {counts} is not a count for each axis of {a.shape}")
-    sizes = (1,) * (len(counts) - a.ndim) + a.shape
-    # Each axis gets a new one before it, to broadcast along. Those of length 1 need no place.
-    spaced, copied = [], []
-    for count, n in zip(counts, sizes, strict=True):
-        if count != 1:
-            spaced.append(1)
-            copied.append(count)
-        if n != 1:
-            spaced.append(n)
-            copied.append(n)
-    copies = a.reshape(spaced).broadcast_to(copied).clone()
-    return copies.reshape([count * n for count, n in zip(counts, sizes, strict=True)])
+    return Repeat(as_shape(*repeats))(a)
+
+
+class Roll(Cat):
+    """The end of an axis, followed by its start."""
+
+    def __init__(self, axis: int, shift: int) -> None:
+        self.axis, self.shift = axis, shift
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,), axis = arrays, self.axis
+        cut = -self.shift % max(a.shape[axis], 1)
+        parts = a[along(axis, slice(cut, None))], a[along(axis, slice(cut))]
+        return super().compute_on(device, parts)
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        return [Roll(self.axis, -self.shift)(grad)]
 
 
 def roll(a: Operand, shifts: int | Sequence[int], dims: Axes = None) -> Tensor:
@@ -421,7 +467,5 @@ def roll(a: Operand, shifts: int | Sequence[int], dims: Axes = None) -> Tensor:
     if not shifts or len(shifts) != len(dims):
         raise ValueError(f"roll: needs one shift for each axis, not {shifts} for {dims}")
     for shift, dim in zip(shifts, dims, strict=True):
-        axis = as_axis("roll", dim, a.ndim)
-        cut = -shift % max(a.shape[axis], 1)
-        a = Cat(axis)(*[Slice(along(axis, part))(a) for part in (slice(cut, None), slice(cut))])
+        a = Roll(as_axis("roll", dim, a.ndim), shift)(a)
     return a

@@ -9,7 +9,6 @@ from needle.backend import Device
 from needle.backend.dtypes import float64
 from needle.ops.factories import full
 from needle.ops.inplace import Write
-from needle.utils import trees
 
 _ONLY_IN_TORCH = ("amsgrad", "dampening", "decoupled_weight_decay", "maximize")
 _SCHEDULED = ("lr", "momentum", "betas")
@@ -31,8 +30,10 @@ def listed(params: Iterable[Any]) -> list[Any]:
 
 def _checked(name: str, value: Any) -> Any:
     """Settings are kept as Python numbers, which every backend reads alike."""
+    if type(value) is float and name != "betas" and 0 <= value < math.inf:
+        return value  # as at each step of a schedule
     if name in ("betas", "momentum", "weight_decay", "eps") and any(
-        isinstance(x, Tensor) for x in trees.leaves(value)
+        isinstance(x, Tensor) for x in (value if isinstance(value, list | tuple) else [value])
     ):
         raise TypeError(f"{name} would not follow a tensor's changes, as lr does; use float()")
     if name == "betas":

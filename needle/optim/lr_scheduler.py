@@ -341,8 +341,7 @@ class ReduceLROnPlateau(LRScheduler):
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
         """Move on one epoch, whose metric was this number or tensor."""
-        value, lrs = as_number(metrics), self._rates()
-        floors = _for_each_group(self.optimizer, "min_lr", self.min_lr)
+        value, floors = as_number(metrics), _for_each_group(self.optimizer, "min_lr", self.min_lr)
         self.last_epoch += 1
         self.num_bad_epochs += 1
         if self._improves(value):
@@ -351,5 +350,5 @@ class ReduceLROnPlateau(LRScheduler):
             self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
         if self.num_bad_epochs > self.patience:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
-            lrs = list(map(self._cut, lrs, floors))
-        self._apply(lrs)
+            self._apply(list(map(self._cut, self._rates(), floors)))
+        self.last_lrs = self._rates()

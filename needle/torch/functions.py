@@ -20,17 +20,16 @@ import needle as ndl
 from needle import ops
 from needle.autograd import Operand
 from needle.autograd.interop import values_for
-from needle.autograd.modes import mode
+from needle.autograd.modes import is_in_graph, mode
 from needle.autograd.primitives import Depends
 from needle.autograd.vjp import vjp
 from needle.backend.dtypes import floating, promote
-from needle.backend.shapes import Axes, Sizes, as_axis, as_shape
+from needle.backend.shapes import Axes, Sizes, as_axis, as_shape, broadcast_shapes
 from needle.fusion import Composite, ElementwiseComposite, planned_gradient
 from needle.ops import indexing
 from needle.ops.comparisons import Compare
-from needle.ops.inplace import is_in_graph
 from needle.ops.reductions import Cumsum
-from needle.ops.shapes import Reshape, along
+from needle.ops.shapes import BroadcastTo, Reshape, along
 from needle.torch import layouts
 from needle.torch.random import Generator, drawing_from
 
@@ -129,9 +128,9 @@ unsqueeze = retyped(ops.unsqueeze)
 
 
 def _wrapped(number: Any, beside: ndl.Tensor) -> Any:
-    is_narrow = beside.dtype.kind in "iu" and beside.dtype.itemsize < 8
-    if is_narrow and isinstance(number, int | np.integer):
-        return np.int64(number).astype(beside.dtype).item()
+    dtype = beside._array.dtype
+    if dtype.kind in "iu" and dtype.itemsize < 8 and isinstance(number, int | np.integer):
+        return np.int64(number).astype(dtype).item()
     return number
 
 
@@ -140,10 +139,11 @@ def narrowed(a: Any, b: Any) -> tuple[Any, Any]:
 
     An integer that is too large for that dtype wraps around.
     """
-    if isinstance(a, ndl.Tensor) != isinstance(b, ndl.Tensor):
-        return (a, _wrapped(b, a)) if isinstance(a, ndl.Tensor) else (_wrapped(a, b), b)
-    are_tensors = isinstance(a, ndl.Tensor) and isinstance(b, ndl.Tensor)
-    is_one_scalar = are_tensors and (a.ndim > 0) != (b.ndim > 0)
+    if not isinstance(a, ndl.Tensor):
+        return _wrapped(a, b) if isinstance(b, ndl.Tensor) else a, b
+    if not isinstance(b, ndl.Tensor):
+        return a, _wrapped(b, a)
+    is_one_scalar = (a._array.ndim > 0) != (b._array.ndim > 0)
     if is_one_scalar and _CATEGORIES[a.dtype.kind] == _CATEGORIES[b.dtype.kind]:
         return (a, b.to(a.dtype)) if a.ndim else (a.to(b.dtype), b)
     return a, b
@@ -354,12 +354,24 @@ def amin(input: Tensor, dim: Axes = (), keepdim: bool = False) -> Tensor:
     return ops.min(input, axes=None if dim in ((), []) else dim, keepdim=keepdim)
 
 
+class AddMultiple(ElementwiseComposite):
+    """combine(a, b * alpha)"""
+
+    def __init__(self, combine: Callable[..., ndl.Tensor]) -> None:
+        self.combine = combine
+
+    def formula(self, a: ndl.Tensor, b: ndl.Tensor, alpha: ndl.Tensor) -> ndl.Tensor:
+        return self.combine(a, b * alpha)
+
+
 def add(input: Any, other: Any, *, alpha: float = 1) -> Tensor:
-    return input + (other if alpha == 1 else other * alpha)
+    return input + other if alpha == 1 else AddMultiple(ops.add)(*narrowed(input, other), alpha)
 
 
 def sub(input: Any, other: Any, *, alpha: float = 1) -> Tensor:
-    return input - (other if alpha == 1 else other * alpha)
+    if alpha == 1:
+        return input - other
+    return AddMultiple(ops.subtract)(*narrowed(input, other), alpha)
 
 
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
@@ -405,8 +417,12 @@ def log10(input: Tensor) -> Tensor:
 class Lerp(ElementwiseComposite):
     def formula(self, start: ndl.Tensor, end: ndl.Tensor, weight: ndl.Tensor) -> ndl.Tensor:
         """It interpolates from the nearer end, so that the result is exact at both ends."""
-        span = end - start
-        return ops.where(ops.abs(weight) < 0.5, start + weight * span, end - (1 - weight) * span)
+        is_near_start = ops.abs(weight) < 0.5
+        nearer, step = (
+            ops.where(is_near_start, start, end),
+            ops.where(is_near_start, weight, weight - 1),
+        )
+        return nearer + step * (end - start)
 
 
 def lerp(input: Tensor, end: Tensor, weight: Any) -> Tensor:
@@ -435,7 +451,7 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1
 
 def _narrowed_to(*tensors: Any) -> Sequence[Any]:
     """`narrowed`, for any number of tensors."""
-    if len({x.dtype for x in tensors}) == 1:
+    if len({x._array.dtype for x in tensors}) == 1:
         return tensors
     with_axes = [x for x in tensors if x.ndim]
     widest = builtins.max(
@@ -453,8 +469,10 @@ def scatter(
 
 
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    input, min = narrowed(input, min)
-    input, max = narrowed(input, max)
+    if min is not None:
+        input, min = narrowed(input, min)
+    if max is not None:
+        input, max = narrowed(input, max)
     return ops.clip(input, min, max)
 
 
@@ -464,7 +482,7 @@ clip = clamp
 def einsum(equation: str, *operands: Any) -> Tensor:
     result = ops.einsum(equation, *operands)
     given, _, kept = equation.replace(" ", "").partition("->")
-    if set(given) == set(kept) and isinstance(operands[0], ndl.Tensor):
+    if len(operands) == 1 and set(given) == set(kept) and isinstance(operands[0], ndl.Tensor):
         return layouts.as_diagonal(result, operands[0], equation)
     return layouts.strided(result)
 
@@ -543,7 +561,7 @@ def logical_or(input: Tensor, other: Tensor) -> Tensor:
 
 
 def logical_not(input: Tensor) -> Tensor:
-    return input == 0
+    return ops.logical_not(input) if input.dtype.kind == "b" else input == 0
 
 
 def isinf(input: Tensor) -> Tensor:
@@ -555,11 +573,11 @@ def neg(input: Tensor) -> Tensor:
 
 
 def square(input: Tensor) -> Tensor:
-    return input**2
+    return ops.power(input, 2)
 
 
 def reciprocal(input: Tensor) -> Tensor:
-    return 1 / input
+    return ops.divide(1, input)
 
 
 class Ceil(ElementwiseComposite):
@@ -600,10 +618,15 @@ def minimum(input: Tensor, other: Operand) -> Tensor:
     return ops.minimum(*narrowed(input, other))
 
 
+class Outer(Composite):
+    def formula(self, a: ndl.Tensor, b: ndl.Tensor) -> ndl.Tensor:
+        return a[:, None] * b
+
+
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     if (input.ndim, vec2.ndim) != (1, 1):
         raise _wrong_ndims("outer", (1, 1), input, vec2)
-    return layouts.set_layout(input[:, None] * vec2)
+    return Outer()(input, vec2)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor) -> Tensor:
@@ -619,12 +642,12 @@ def t(input: Tensor) -> Tensor:
 
 
 def _along(name: str, input: Tensor, dim: int, key: Any) -> Tensor:
-    return input[(*[slice(None)] * as_axis(name, dim, input.ndim), key)]
+    return input[along(as_axis(name, dim, input.ndim), key)]
 
 
 def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
-    first = start + input.shape[dim] if start < 0 else start
-    if not 0 <= first <= first + length <= input.shape[dim]:
+    first = start + input.size(dim) if start < 0 else start
+    if not 0 <= first <= first + length <= input.size(dim):
         raise IndexError(f"narrow: {length} from {start} do not fit axis {dim} of {input.shape}")
     return _along("narrow", input, dim, slice(first, first + length))
 
@@ -635,8 +658,9 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
-    shape = np.broadcast_shapes(input.shape, mask.shape)
-    return input.broadcast_to(shape)[mask.broadcast_to(shape)]
+    shape = broadcast_shapes("masked_select", input.shape, mask.shape)
+    input, mask = (x if x.shape == shape else x.broadcast_to(shape) for x in (input, mask))
+    return input[mask]
 
 
 def nonzero(input: Any, *, as_tuple: bool = False) -> Any:
@@ -650,13 +674,14 @@ def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Te
     if dim is None:
         input, dim = input.flatten(), 0
     counts = repeats.tolist() if isinstance(repeats, ndl.Tensor) else repeats
-    sources = np.arange(input.shape[dim]).repeat(counts)
+    sources = ndl.from_numpy(np.arange(input.size(dim)).repeat(counts), input.device)
     return layouts.set_layout(_along("repeat_interleave", input, dim, sources))
 
 
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     axis = as_axis("unflatten", dim, input.ndim)
-    return input.reshape(*input.shape[:axis], *sizes, *input.shape[axis + 1 :])
+    shape = input._array.shape
+    return reshape(input, *shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 class CumulativeProduct(Cumsum):
@@ -731,8 +756,8 @@ def multinomial(
 
 def expand(input: Tensor, *sizes: Sizes) -> Tensor:
     shape = as_shape(*sizes)
-    own = (1,) * (len(shape) - input.ndim) + tuple(input.shape)
+    own = (1,) * (len(shape) - input.ndim) + input._array.shape
     if -1 in shape:
         shape = tuple(old if n == -1 else n for n, old in zip(shape, own, strict=False))
     # A broadcast view is read-only, so reshape instead if no axis is repeated.
-    return input.reshape(shape) if shape == own else input.broadcast_to(shape)
+    return input.reshape(shape) if shape == own else BroadcastTo(shape)(input)

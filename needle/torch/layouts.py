@@ -35,8 +35,12 @@ class Layout(NamedTuple):
     shape: Shape
     strides: Shape  # in elements
 
-    def propagate(self, op: TensorOp, inputs: Sequence[Tensor], result: Tensor) -> None:
+    def propagate(self, op: TensorOp, inputs: Sequence[Tensor], result: Any) -> None:
         """Give `result` its layout. `self` is the layout of one of the op's inputs."""
+        if type(result) is tuple:
+            for output in result:
+                self.propagate(op, inputs, output)
+            return
         kind, shape, layout = type(op), result._array.shape, None
         if kind in _VIEWS:
             view = op.compute(_without_values(self))
@@ -49,10 +53,10 @@ class Layout(NamedTuple):
             layout = _elementwise(shape, *map(layout_of, inputs))
         elif kind in _ALIASES:
             layout = inputs[0]._layout
-        elif isinstance(op, shapes.Cat) and all(_is_channels_last(layout_of(x)) for x in inputs):
+        elif isinstance(op, shapes.Cat) and all(map(_is_channels_last, map(layout_of, inputs))):
             joined = list(self.shape)  # a stack is a view of a concatenation, if there is one
             if op.axis < len(joined):
-                joined[op.axis] = sum(x.shape[op.axis] for x in inputs)
+                joined[op.axis] = sum([x.size(op.axis) for x in inputs])
                 layout = _reshaped(dense(tuple(joined), _CHANNELS_LAST), shape)
         set_layout(result, layout)
 

@@ -27,15 +27,17 @@ from numpy.typing import DTypeLike
 
 import needle as ndl
 from needle import ops
-from needle.autograd import Operand, backward, creation, grad_state, inplace
+from needle.autograd import Operand, backward, creation, grad_state, inplace, primitives
 from needle.autograd.interop import array_for, has_gradient_to_lose, values_for
 from needle.autograd.mirrors import exported
+from needle.autograd.modes import is_in_graph
 from needle.autograd.tensor import wrap
 from needle.backend.devices import device as default_device
+from needle.backend.dtypes import as_dtype
 from needle.backend.shapes import Axes, Sizes, as_shape
 from needle.ops import indexing
-from needle.ops.inplace import assign, is_in_graph
-from needle.ops.shapes import Permute, Reshape
+from needle.ops.inplace import assign, overwrite, update
+from needle.ops.shapes import Permute, Reshape, Slice
 from needle.torch import devices, functions, layouts
 from needle.torch.absent import lacks, meaningful
 from needle.torch.functions import retyped
@@ -43,7 +45,6 @@ from needle.torch.random import Generator, drawing_from
 from needle.utils import trees
 
 VALUES_IN_A_BLOCK = 1 << 20
-_BASIC_KEYS = {int, slice, type(None), type(...)}
 
 P = ParamSpec("P")
 Operator: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
@@ -84,7 +85,7 @@ class Size(tuple[int, ...]):
         return Size(tuple.__add__(other, self))
 
     def numel(self) -> int:
-        return int(np.prod(self))
+        return math.prod(self)
 
     def __repr__(self) -> str:
         return f"torch.Size({list(self)})"
@@ -137,18 +138,11 @@ class Tensor(ndl.Tensor):
         if fresh._layout:
             self._layout = fresh._layout
 
-    def _finalize(self, op: ndl.TensorOp, inputs: Sequence[ndl.Tensor]) -> None:
-        for x in inputs:
-            if x._layout:
-                return x._layout.propagate(op, inputs, self)
-
     def __getitem__(self, key: Any) -> Tensor:
-        if type(key) in _BASIC_KEYS or (
-            type(key) is tuple and _BASIC_KEYS.issuperset(map(type, key))
-        ):
-            return indexing.index(self, key)
+        if slices := indexing.basic_key(key):
+            return Slice(slices)(self)
         if not self._layout and (found := indexing.as_index_vectors(self, key)):
-            return indexing.Gather(found[0])(self, *found[1])
+            return indexing.gather_vectors(self, *found)
         first, key = _numpy_keys(key)
         x = self if first is None else self[first]
         result = indexing.take(x, selection := indexing.select(x, key))
@@ -159,7 +153,7 @@ class Tensor(ndl.Tensor):
         return layouts.indexed(x, selection, result) if x._layout else result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        first, key = (None, key) if type(key) in _BASIC_KEYS else _numpy_keys(key)
+        first, key = (None, key) if indexing.basic_key(key) else _numpy_keys(key)
         key = key[0] if type(key) is tuple and len(key) == 1 else key
         if first is None:
             assign(self, key, value, last_only=False)
@@ -279,8 +273,11 @@ class Tensor(ndl.Tensor):
     def to(
         self, *targets: Any, copy: builtins.bool = False, **options: Unpack[ToOptions]
     ) -> Tensor:
-        if len(targets) == 1 and targets[0] is self.device and not (copy or options):
-            return self
+        if len(targets) == 1 and not (copy or options):  # the usual calls, in fewer steps
+            if targets[0] is self.device:
+                return self
+            if isinstance(targets[0], (np.dtype, type)):
+                return primitives.to(self, None, as_dtype(targets[0]))
         moved = ndl.Tensor.to(self, **destination(targets, options))
         return moved.clone() if copy and moved is self else moved
 
@@ -299,7 +296,8 @@ class Tensor(ndl.Tensor):
         return self if self.is_contiguous() else layouts.set_layout(self.clone())
 
     def view(self, *sizes: Sizes, size: Sizes | None = None) -> Tensor:
-        return layouts.as_view(Reshape(as_shape(*sizes if size is None else [size]))(self), self)
+        result = Reshape(as_shape(*sizes) if size is None else as_shape(size))(self)
+        return result if self._array.flags.c_contiguous else layouts.as_view(result, self)
 
     def flip(self, *axes: Sizes, dims: Axes = None, axis: Axes = None) -> Tensor:
         return ndl.flip(self, as_shape(*axes) if axes else None, dims=dims, axis=axis)
@@ -330,8 +328,7 @@ class Tensor(ndl.Tensor):
     new_empty = new_zeros
 
     def repeat(self, *sizes: Sizes) -> Tensor:
-        repeated = ops.repeat(self, *sizes)
-        return self if repeated is self else layouts.set_layout(repeated)
+        return layouts.set_layout(ops.repeat(self, *sizes))
 
     def expand_as(self, other: Tensor) -> Tensor:
         return self.expand(other.shape)
@@ -380,13 +377,36 @@ class Tensor(ndl.Tensor):
     # In-place ops
 
     def add_(self, other: Any, *, alpha: Any = 1) -> Tensor:
-        return self.__iadd__(other if alpha == 1 else other * alpha)
+        if alpha == 1:
+            return update(ops.add, self, other)
+        return overwrite(functions.AddMultiple(ops.add), self, other, alpha)
 
     def sub_(self, other: Any, *, alpha: Any = 1) -> Tensor:
-        return self.__isub__(other if alpha == 1 else other * alpha)
+        if alpha == 1:
+            return update(ops.subtract, self, other)
+        return overwrite(functions.AddMultiple(ops.subtract), self, other, alpha)
 
     def copy_(self, src: Operand, non_blocking: builtins.bool = False) -> Tensor:
         return assign(self, ..., src)
+
+    def addcmul_(self, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+        return overwrite(functions.AddScaled(ops.multiply), self, tensor1, tensor2, value)
+
+    def addcdiv_(self, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Tensor:
+        return overwrite(functions.AddScaled(ops.divide), self, tensor1, tensor2, value)
+
+    def lerp_(self, end: Tensor, weight: Any) -> Tensor:
+        return overwrite(functions.Lerp(), self, end, weight)
+
+    def clamp_(self, min: Any = None, max: Any = None) -> Tensor:
+        op, limits = ops.binary.clipping(min, max)
+        return overwrite(op, self, *limits)
+
+    def clamp_min_(self, min: Operand) -> Tensor:
+        return self.clamp_(min=min)
+
+    def clamp_max_(self, max: Operand) -> Tensor:
+        return self.clamp_(max=max)
 
     def __iand__(self, other: Operand) -> Tensor:
         return self.copy_(self & other)
@@ -436,16 +456,10 @@ class Tensor(ndl.Tensor):
         return self
 
     abs_ = _in_place(functions.abs)
-    addcdiv_ = _in_place(functions.addcdiv)
-    addcmul_ = _in_place(functions.addcmul)
     ceil_ = _in_place(functions.ceil)
-    clamp_ = _in_place(functions.clamp)
-    clamp_max_ = _in_place(functions.clamp_max)
-    clamp_min_ = _in_place(functions.clamp_min)
     cos_ = _in_place(functions.cos)
     exp_ = _in_place(functions.exp)
     floor_ = _in_place(functions.floor)
-    lerp_ = _in_place(functions.lerp)
     log_ = _in_place(functions.log)
     neg_ = _in_place(functions.neg)
     pow_ = _in_place(functions.pow)
@@ -726,7 +740,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     if isinstance(data, np.ndarray):
         data = layouts.strided(ndl.from_numpy(data, default_device()))
     if isinstance(data, ndl.Tensor):
-        return adopt(data).to(device=device, dtype=dtype)
+        return adopt(data) if dtype is device is None else adopt(data).to(device, dtype)
     return tensor(data, dtype=dtype, device=device)
 
 

@@ -1,7 +1,6 @@
 """Compiles a recording, and runs it."""
 
 from collections.abc import Collection, Sequence
-from itertools import starmap
 from typing import Any
 
 from needle.autograd import Tensor, inplace
@@ -110,20 +109,18 @@ class Replay(Compiled):
         )
         if self.captured_inputs:
             arrays += _arrays(self.captured_inputs, arguments)
-        if self.allocations:
-            arrays += tuple(starmap(self.device.empty, self.allocations))
 
         seconds: list[float] | None = [] if mode.listeners else None
-        ran = None
+        after = None  # the arrays, with the results
         try:
-            # After a plain call, a waiting Ctrl-C would be raised before `ran` is assigned.
-            (ran,) = map(self.program, (arrays,), (seconds,))
-            if not ran:
+            # After a plain call, a waiting Ctrl-C would be raised before `after` is assigned.
+            (after,) = map(self.program, (arrays,), (seconds,))
+            if after is None:
                 return BAILOUT
-            self._apply_side_effects(arrays, arguments, argument_arrays is not None)
+            self._apply_side_effects(after, arguments, argument_arrays is not None)
         except BaseException as error:
-            if ran:  # the weights have moved, so the rest must follow
-                self._apply_side_effects(arrays, arguments, argument_arrays is not None)
+            if after is not None:  # the weights have moved, so the rest must follow
+                self._apply_side_effects(after, arguments, argument_arrays is not None)
             elif self.can_bail_out and isinstance(error, IndexError):
                 return BAILOUT
             else:
@@ -132,7 +129,7 @@ class Replay(Compiled):
         if seconds:
             for listener in mode.listeners:
                 listener.timed(zip(self.names, seconds, strict=True))
-        return None if self.result is None else self._make(self.result, arrays, arguments)
+        return None if self.result is None else self._make(self.result, after, arguments)
 
     def _bump_versions(self, arrays: Sequence[Array]) -> None:
         self.counter.bump()

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import needle as ndl
+from needle.ops.binary import Multiply
+from needle.ops.inplace import overwrite
 from tests.helpers import close, identical, leaf
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -265,3 +267,26 @@ def test_a_composite_refuses_values_that_were_changed_through_a_view(changed):
     view = (x if changed == "input" else y).reshape(-1).mul_(2)
     with pytest.raises(RuntimeError, match="through another view"):
         (y if changed == "input" else view).sum().backward()
+
+
+def test_a_planned_write_reads_an_overlapping_operand_as_it_was():
+    for _ in range(40):
+        x = ndl.arange(1.0, 9.0).reshape(4, 2)
+        expected = x.numpy() * x.numpy()[0]
+        overwrite(Multiply(), x, x[0])
+        assert x.tolist() == expected.tolist()
+
+
+def test_a_write_reads_indices_that_it_changes_as_they_were():
+    x = ndl.tensor([1, 2, 0])
+    x[x] = ndl.tensor([5, 6, 7])
+    assert x.tolist() == [7, 5, 6]
+
+
+def test_a_write_of_another_shape_or_of_fractions_changes_nothing():
+    x = ndl.tensor([1, 2])
+    with pytest.raises(TypeError, match="floating point"):
+        overwrite(Multiply(), x, 0.5)
+    with pytest.raises(ValueError, match=r"shape \(2, 2\) into the shape \(2,\)"):
+        overwrite(Multiply(), x, ndl.tensor([[1], [2]]))
+    assert x.tolist() == [1, 2]

@@ -289,3 +289,13 @@ def test_buffers_are_aligned_and_distinct():
     arrays = [native.empty((n,), FLOATS[0]) for n in (0, 1, 1, 100, 5000, 1 << 20)]
     addresses = {a.ctypes.data for a in arrays}
     assert len(addresses) == len(arrays) and all(address % 64 == 0 for address in addresses)
+
+
+@pytest.mark.parametrize("op", ["minimum", "maximum", "equal", "not_equal"])
+@pytest.mark.parametrize("length", [1, 63, 64, 200, 5000])
+def test_any_byte_but_zero_is_true(op, length):
+    a, b = np.random.default_rng(0).integers(4, size=(2, 3, length), dtype=np.uint8) * 80
+    for x, y in (a, b), (a[:, ::-1], b[0]), (a, b[:, :1]):
+        out = np.empty(a.shape, bool)
+        native.map(op, out, x.view(bool), y.view(bool))
+        assert (out.view(np.uint8) == reference.MAPS[op](x != 0, y != 0)).all()

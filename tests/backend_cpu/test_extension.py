@@ -190,9 +190,22 @@ def test_a_program_declines_other_layouts_and_overlaps():
     (source, target), buffers = described(x, y)
     program = native.plan(buffers, [FusedElementwise((map_("negate", target, source),))])
     for other in x, y[:3], y[::-1], y.astype("d"):
-        assert program((x, other), None) is False
+        assert program((x, other), None) is None
     assert (x == 1).all() and not y.any()
-    assert program((x, y), None) is True and (y == -1).all()
+    assert program((x, y), None) and (y == -1).all()
+
+
+def test_a_program_allocates_new_results_for_each_run():
+    x = np.ones(4, F)
+    (source, target), (given, result) = described(x, x)
+    steps = [FusedElementwise((map_("negate", target, source),))]
+    program = native.plan([given, result._replace(is_allocated=True)], steps)
+    (same, first), (_, second) = program((x,), None), program((x,), None)
+    assert same is x and (first == -1).all() and not np.shares_memory(first, second)
+    with pytest.raises(ValueError, match="come last"):
+        native.plan([given._replace(is_allocated=True), result], steps)
+    with pytest.raises(ValueError, match="contiguous"):
+        native.plan([Buffer(source._replace(strides=(8,)), True, is_allocated=True)], [])
 
 
 def test_an_overlap_is_found_however_the_arrays_lay_before():
@@ -203,16 +216,17 @@ def test_an_overlap_is_found_however_the_arrays_lay_before():
     program = native.plan(buffers, [FusedElementwise((map_("add", out, a, b),))])
     for i, j, k in itertools.product(range(9), repeat=3):
         are_disjoint = min(abs(i - k), abs(j - k)) >= 4
-        assert program((parts[i], parts[j], parts[k]), None) is are_disjoint
+        assert bool(program((parts[i], parts[j], parts[k]), None)) is are_disjoint
 
 
 @pytest.mark.parametrize("writes_first", [False, True])
 def test_an_interrupt_stops_a_program_only_before_it_writes_to_outside_memory(writes_first):
     count, eye = np.array(0), np.eye(300, dtype=F)
-    (w, out, counter, signal_number), buffers = described(eye, eye.copy(), count, count)
+    (w, counter, signal_number, out), buffers = described(eye, count, count, eye)
+    buffers[-1] = Buffer(out, written=True, is_allocated=True)
     # interrupt_main only marks the signal as pending. It is written in C, so no Python code runs
     # during the replay, and nothing but the replay's own check can notice the signal.
-    ctrl_c = Callback(_thread.interrupt_main, (signal_number,), ())
+    ctrl_c = Callback(_thread.interrupt_main, (), (signal_number,))
     bump = FusedElementwise((map_("add", counter, counter, 1),))
     steps = [*[bump] * writes_first, *[Product(out, w, w)] * 200, bump]
     program = native.plan(buffers, [ctrl_c, *steps])
@@ -220,7 +234,7 @@ def test_an_interrupt_stops_a_program_only_before_it_writes_to_outside_memory(wr
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            program((eye, eye.copy(), count, np.array(signal.SIGINT)), None)
+            program((eye, count, np.array(signal.SIGINT)), None)
         assert count == 2 * writes_first
     finally:
         signal.signal(signal.SIGINT, previous)

@@ -170,10 +170,10 @@ import signal
 from needle.backend.steps import Buffer, Product, ref_to
 
 def replay(a, b):
-    arrays = ndl.zeros(len(a), b.shape[1]).cached_data, a.cached_data, b.cached_data
+    arrays = a.cached_data, b.cached_data, ndl.zeros(len(a), b.shape[1]).cached_data
     refs = [ref_to(array, i) for i, array in enumerate(arrays)]
-    buffers = [Buffer(ref, written=ref is refs[0]) for ref in refs]
-    ndl.backend_cpu.native.plan(buffers, [Product(*refs)])(arrays, None)
+    buffers = [Buffer(ref, ref is refs[2], is_allocated=ref is refs[2]) for ref in refs]
+    ndl.backend_cpu.native.plan(buffers, [Product(refs[2], *refs[:2])])(arrays[:2], None)
 
 def interrupt(*_):
     print((a @ a.T).sum().item() == total)

@@ -64,6 +64,9 @@ x[mask.byte()], x[:, mask[0].byte().numpy()], z[[[0, 1], [1, 2]]], x[i[0]], x[i[
 t = z.detach().clone(); t[0, :, i] = a[:, :3]; t[1][mask] = 0; t[i[1]][0] = 5; t
 t = torch.zeros(3, 4); t[1] = v; t[:, 0] += x[:, 1]; t
 t = x * 1; t.clamp_(min=0); t.add_(y, alpha=2); t.pow_(2); t.sub_(v, alpha=0.5); t.sigmoid_(); t
+t = a.clone(); [t.addcmul_(t, a, value=0.01).clamp_(-2, 2).sub_(t, alpha=0.1).lerp_(a, 0.7).clone() for _ in range(40)]
+t = x * 1; t.addcdiv_(y, a, value=0.1).clamp_min_(-1).add_(y, alpha=2).lerp_(x, 0.25), x.sub(y, alpha=3), i.add(i, alpha=2)
+x[mask], z[:, mask], z[:, mask[:, 0]], x[:, i], x.roll((1, -5), (0, 1)), v.diag(1), z.flip(0, 2), mask & ~mask.flip(1)
 t = a.clone(); u = t[1]; t.addcmul_(a, a, value=2).abs_().sqrt_().lerp_(a, 0.5); u
 t = mask.clone(); u = t; t &= a > 0; t |= a < -1; u
 t = mask.clone(); t.bool()[0] = True; t, (a / 9).bool(), torch.tensor([np.ones(1, "f4"), np.ones(1)])
@@ -136,6 +139,8 @@ t = nn.Dropout2d()(torch.ones(2, 50, 9)); t.std(2), t.amax(1), nn.Dropout2d(1.0)
 F.softmax(z), F.log_softmax(images), F.softmax(x, dim=0), F.logsigmoid(x), nn.Identity(3, k=4)(x), nn.Flatten()(z)
 F.pad(z, (1, 2)), F.pad(z, (0, 1, 2, 0), value=3.0), F.pad(x, (-1, 2, 1, -2)), F.pad(i, (1, 0), value=4)
 [F.pad(images, (1, 2, 0, 1), mode) for mode in ("reflect", "replicate", "circular")]
+[F.pad(images, sides, mode) for sides in ((5, 5, 0, 5), (0, 1, -1, 2)) for mode in ("reflect", "replicate")], F.pad(z, (4, 0), "circular")
+F.interpolate(images, scale_factor=(2, 3)), F.interpolate(F.max_pool2d(images, 2), (6, 3)), [F.leaky_relu(x * 1, s, True).exp() for s in (0.0, 0.3, 2.0)]
 F.one_hot(i), F.one_hot(i, num_classes=5), F.interpolate(images, (4, 9)), nn.Upsample(scale_factor=1.5)(images)
 F.cross_entropy(x, torch.tensor([1, -100, 0])), nn.CrossEntropyLoss(v.detach().abs())(x, i), nn.NLLLoss()(x, i - 100 * (i == 0))
 F.cross_entropy(input=x, target=i, ignore_index=2), nn.CrossEntropyLoss(label_smoothing=0.1)(input=x, target=i)

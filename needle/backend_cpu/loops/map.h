@@ -44,25 +44,36 @@ void map_loop(Index rows, Index cols, const Block* operands) {
   }
 }
 
-enum Domain { floats, numbers };
-constexpr int kFunctionCost = 6;  // of exp and its like
+template <class V>
+NEEDLE_INLINE V one_if(Bits<V> condition) {
+  return condition ? splat<V>(1) : V{};
+}
+
+// Any byte but 0 is true.
+template <class F>
+struct OnBools {
+  template <class... V>
+  NEEDLE_INLINE auto operator()(V... x) const {
+    return F{}(one_if<V>(x != 0)...);
+  }
+};
+
+enum Domain { floats, numbers, bools };  // each includes those before it
+constexpr int kFunctionCost = 6;         // of exp and its like
 
 // An op of a few instructions takes two vectors at a time, since the loop would cost as much as it.
-template <int Inputs, Domain Over, int Vectors = Over == numbers ? 2 : 1, class F>
+template <int Inputs, Domain Over, int Vectors = Over == floats ? 1 : 2, class F>
 constexpr MapOp op(const char* name, F) {
   return [&]<std::size_t... I>(std::index_sequence<I...>) {
     MapOp result{name,
                  Inputs,
                  Inputs == 1 && Over == floats ? kFunctionCost : 1,
                  {map_loop<float, F, Vectors, I...>, map_loop<double, F, 1, I...>}};
-    if constexpr (Over == numbers) result.loops[i64] = map_loop<Index, F, 1, I...>;
+    if constexpr (Over >= numbers) result.loops[i64] = map_loop<Index, F, 1, I...>;
+    if constexpr (Over == bools)
+      result.loops[boolean] = map_loop<std::uint8_t, OnBools<F>, 1, I...>;
     return result;
   }(std::make_index_sequence<Inputs>{});
-}
-
-template <class V>
-NEEDLE_INLINE V one_if(Bits<V> condition) {
-  return condition ? splat<V>(1) : V{};
 }
 
 // A moment that decays forever would stick among the subnormals, which some CPUs find slow.
@@ -73,7 +84,7 @@ NEEDLE_INLINE V flushed(V x) {
 
 // backend/reference.py says what each of these means.
 constexpr MapOp kMapOps[] = {
-    op<1, numbers>("copy", [](auto x) { return x; }),
+    op<1, bools>("copy", [](auto x) { return x; }),
     op<1, numbers>("negate", [](auto x) { return -x; }),
     op<1, numbers>("abs", [](auto x) { return abs(x); }),
     op<1, numbers>("sign", []<class V>(V x) { return one_if<V>(x > 0) - one_if<V>(x < 0); }),
@@ -87,6 +98,7 @@ constexpr MapOp kMapOps[] = {
     op<1, floats>("sin", [](auto x) { return sinusoid<0>(x); }),
     op<1, floats>("cos", [](auto x) { return sinusoid<1>(x); }),
     op<1, floats>("erf", [](auto x) { return erf(x); }),
+    op<1, floats>("normal_cdf", [](auto x) { return normal_cdf(x); }),
     op<1, floats>("log1p", [](auto x) { return log1p(x); }),
     op<1, floats>("expm1", [](auto x) { return expm1(x); }),
     op<1, floats>("floor", [](auto x) { return floor(x); }),
@@ -99,12 +111,12 @@ constexpr MapOp kMapOps[] = {
     op<2, numbers, 1>("power", [](auto a, auto b) { return power(a, b); }),
     op<2, numbers, 1>("remainder", [](auto a, auto b) { return divmod<false>(a, b); }),
     op<2, numbers, 1>("floor_divide", [](auto a, auto b) { return divmod<true>(a, b); }),
-    op<2, numbers>("maximum", [](auto a, auto b) { return maximum(a, b); }),
-    op<2, numbers>("minimum", [](auto a, auto b) { return minimum(a, b); }),
+    op<2, bools>("maximum", [](auto a, auto b) { return maximum(a, b); }),
+    op<2, bools>("minimum", [](auto a, auto b) { return minimum(a, b); }),
     op<2, numbers>("less", []<class V>(V a, V b) { return one_if<V>(a < b); }),
     op<2, numbers>("less_equal", []<class V>(V a, V b) { return one_if<V>(a <= b); }),
-    op<2, numbers>("equal", []<class V>(V a, V b) { return one_if<V>(a == b); }),
-    op<2, numbers>("not_equal", []<class V>(V a, V b) { return one_if<V>(a != b); }),
+    op<2, bools>("equal", []<class V>(V a, V b) { return one_if<V>(a == b); }),
+    op<2, bools>("not_equal", []<class V>(V a, V b) { return one_if<V>(a != b); }),
     op<2, numbers>("relu_backward", []<class V>(V x, V by) { return by <= 0 ? V{} : x; }),
     op<2, floats, 2>("tanh_backward", [](auto x, auto y) { return x * (1 - y * y); }),
     op<2, floats, 2>("sigmoid_backward", [](auto x, auto y) { return x * (y * (1 - y)); }),
@@ -148,6 +160,8 @@ void convert(Index rows, Index cols, Block to, Block from) {
     auto* in = reinterpret_cast<const From*>(from.data);
     if (to.col == kSize<To> && from.col == kSize<From>) {
       for (Index c = 0; c < cols; ++c) out[c] = cast<To>(in[c]);
+    } else if (to.col == kSize<To> && from.col == -kSize<From>) {
+      for (Index c = 0; c < cols; ++c) out[c] = cast<To>(in[-c]);
     } else if (to.col == kSize<To> && from.col == 0 && cols > 0) {
       const To value = cast<To>(*in);
       for (Index c = 0; c < cols; ++c) out[c] = value;

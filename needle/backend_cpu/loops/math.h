@@ -29,23 +29,13 @@ NEEDLE_INLINE V rounder() {
 // Both give NaN if either argument is NaN.
 template <class V>
 NEEDLE_INLINE V maximum(V a, V b) {
-  const V larger = a > b ? a : b;
+  const V larger = at_least(a, b);
   return a == a ? larger : a;
 }
 template <class V>
 NEEDLE_INLINE V minimum(V a, V b) {
-  const V smaller = a < b ? a : b;
+  const V smaller = at_most(a, b);
   return a == a ? smaller : a;
-}
-
-// Both keep a NaN in x.
-template <class V>
-NEEDLE_INLINE V at_most(V limit, V x) {
-  return limit < x ? limit : x;
-}
-template <class V>
-NEEDLE_INLINE V at_least(V limit, V x) {
-  return limit > x ? limit : x;
 }
 
 template <class V>
@@ -80,9 +70,17 @@ NEEDLE_INLINE V sqrt(V x) {
   return load<V>(lanes);
 }
 
-template <class V>
-NEEDLE_INLINE V power_of_two(Bits<V> n) {
-  return V((n + kBias<V>) << kMantissa<V>);
+// x 2^n, for a whole n. Two steps reach the subnormals and infinity.
+template <int Steps, class V>
+NEEDLE_INLINE V ldexp(V x, V n) {
+#if defined(__AVX512F__)
+  if constexpr (kSingle<V>) return _mm512_maskz_scalef_ps(-1, x, n);
+  if constexpr (!kSingle<V>) return _mm512_maskz_scalef_pd(-1, x, n);
+#else
+  auto power = [](Bits<V> exponent) { return V((exponent + kBias<V>) << kMantissa<V>); };
+  const Bits<V> bits = Bits<V>(n + rounder<V>()) - Bits<V>(rounder<V>());
+  return Steps == 1 ? x * power(bits) : x * power(bits >> 1) * power(bits - (bits >> 1));
+#endif
 }
 
 constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
@@ -123,31 +121,27 @@ constexpr double erfc_term(int i) {
 }
 
 // Splits x as n ln 2 + r, and returns e^r - 1.
-template <class V>
-NEEDLE_INLINE V reduced_expm1(V x, Bits<V>& n) {
-  V shifted = fma(x, splat<V>(1.44269504088896340736), rounder<V>());
-  V whole = shifted - rounder<V>();
-  n = Bits<V>(shifted) - Bits<V>(rounder<V>());
-  V r = fma(whole, splat<V>(-kLn2Low), fma(whole, splat<V>(-kLn2High), x));
-  return fma(r * r, series<exp_term, 2, kSingle<V> ? 7 : 13>(r), r);
+template <class V, int Terms = kSingle<V> ? 7 : 13>
+NEEDLE_INLINE V reduced_expm1(V x, V& n) {
+  n = fma(x, splat<V>(std::numbers::log2e), rounder<V>()) - rounder<V>();
+  V r = fma(n, splat<V>(-kLn2Low), fma(n, splat<V>(-kLn2High), x));
+  return fma(r * r, series<exp_term, 2, Terms>(r), r);
 }
 
 // e^x - 1, for an x whose e^x is neither huge nor tiny.
 template <class V>
 NEEDLE_INLINE V moderate_expm1(V x) {
-  Bits<V> n;
-  const V reduced = reduced_expm1(x, n), scale = power_of_two<V>(n);
+  V n;
+  const V reduced = reduced_expm1(x, n), scale = ldexp<1>(splat<V>(1), n);
   return fma(scale, reduced, scale - 1);
 }
 
-template <class V>
+template <class V, int Terms = kSingle<V> ? 7 : 13>
 NEEDLE_INLINE V exp(V x) {
   const V limit = splat<V>(kSingle<V> ? 110 : 750);
-  x = at_least(-limit, at_most(limit, x));
-  Bits<V> n;
-  V mantissa = reduced_expm1(x, n) + 1;
-  // Scaling in two steps reaches the subnormals and infinity.
-  return mantissa * power_of_two<V>(n >> 1) * power_of_two<V>(n - (n >> 1));
+  V n;
+  const V mantissa = reduced_expm1<V, Terms>(at_least(-limit, at_most(limit, x)), n) + 1;
+  return ldexp<2>(mantissa, n);
 }
 
 template <class V>
@@ -168,8 +162,13 @@ NEEDLE_INLINE V erf(V x) {
   return with_sign_of(x, abs(moderate_expm1(log_erfc)));
 }
 
-// With x = 2^n (1 + f) and s = f / (2 + f), log x = n ln 2 + 2 atanh s.
 template <class V>
+NEEDLE_INLINE V normal_cdf(V x) {
+  return fma(erf(x * Lane<V>(1 / std::numbers::sqrt2)), splat<V>(0.5), splat<V>(0.5));
+}
+
+// With x = 2^n (1 + f) and s = f / (2 + f), log x = n ln 2 + 2 atanh s.
+template <class V, int Terms = kSingle<V> ? 4 : 10>
 NEEDLE_INLINE V log(V x) {
   auto subnormal = x < Limits<V>::min();
   auto bits = Bits<V>(subnormal ? x * Lane<V>(0x1p60) : x);
@@ -177,7 +176,7 @@ NEEDLE_INLINE V log(V x) {
   V f = V(bits - (n << kMantissa<V>)) - 1;
   V whole = V(n - (subnormal & 60) + Bits<V>(rounder<V>())) - rounder<V>();
   V s = f / (f + 2), square = s * s;
-  V rest = square * series<atanh_term, 1, kSingle<V> ? 4 : 10>(square);
+  V rest = square * series<atanh_term, 1, Terms>(square);
   V small = fma(whole, splat<V>(kLn2Low), s * (rest - f)) + f;
   V result = fma(whole, splat<V>(kLn2High), small);
   const V infinity = splat<V>(Limits<V>::infinity());
@@ -201,7 +200,7 @@ NEEDLE_INLINE V log1p(V x) {
 
 template <class V>
 NEEDLE_INLINE V softplus(V x) {
-  return maximum(x, V{}) + log1p(exp(-abs(x)));
+  return at_least(V{}, x) + log1p(exp(-abs(x)));
 }
 
 // f(x...), computed in doubles, for the functions that would lose too many of a float's bits.
@@ -261,7 +260,7 @@ NEEDLE_INLINE V power(V a, V b) {
   } else if constexpr (!kSingle<V>) {
     return each_lane(a, b, [](double base, double exponent) { return std::pow(base, exponent); });
   } else {
-    V size = in_doubles([](auto x, auto y) { return exp(y * log(x)); }, abs(a), b);
+    V size = in_doubles([]<class W>(W x, W y) { return exp<W, 8>(y * log<W, 6>(x)); }, abs(a), b);
     size = (b == 0) | (abs(a) == 1) ? splat<V>(1) : size;
     const V signed_size = round(b / 2) * 2 != b ? with_sign_of(a, size) : size;
     const auto has_no_root = (a < 0) & (a > -Limits<V>::infinity());

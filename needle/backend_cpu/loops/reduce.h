@@ -230,6 +230,12 @@ NEEDLE_INLINE void reduce_row(typename Accumulator::Result* results, const char*
       Index i = 0;
       if (singly)
         for (; i < n; ++i) accumulator.add(splat<V>(cast<T>(load<Stored>(run + i * stride))));
+      if constexpr (requires { Accumulator::pick; })  // whose latency would bound the loop below
+        for (; stride == kSize<Stored> && i + 4 * lanes <= n; i += 4 * lanes) {
+          auto at = [&](Index v) { return load_as<T, Stored>(run + (i + v * lanes) * stride); };
+          constexpr auto pick = Accumulator::pick;
+          accumulator.add(pick(pick(at(0), at(1)), pick(at(2), at(3))));
+        }
       if (stride == kSize<Stored>)
         for (; i + lanes <= n; i += lanes) accumulator.add(load_as<T, Stored>(run + i * stride));
       for (; i < n; i += lanes)

@@ -76,6 +76,7 @@ NEEDLE_INLINE Bits<V> lanes_below(Index n) {
 template <class V>
 NEEDLE_INLINE V load_first(const void* from, Index n) {
   if (kSlowMasks && n == kLanes<Lane<V>>) return load<V>(from);
+  if constexpr (V bytes{}; sizeof(Lane<V>) == 1) return std::memcpy(&bytes, from, n), bytes;
 #if defined(__AVX512F__)
   return V(_mm512_maskz_loadu_epi32((1u << n * sizeof(Lane<V>) / 4) - 1, from));
 #elif defined(__AVX2__)
@@ -91,6 +92,7 @@ NEEDLE_INLINE V load_first(const void* from, Index n) {
 template <class V>
 NEEDLE_INLINE void store_first(void* to, V v, Index n) {
   if (kSlowMasks && n == kLanes<Lane<V>>) return store(to, v);
+  if constexpr (sizeof(Lane<V>) == 1) return void(std::memcpy(to, &v, n));
 #if defined(__AVX512F__)
   _mm512_mask_storeu_epi32(to, (1u << n * sizeof(Lane<V>) / 4) - 1, __m512i(v));
 #elif defined(__AVX2__)
@@ -130,6 +132,31 @@ NEEDLE_INLINE V fma(V a, V b, V c) {
   if constexpr (std::is_same_v<Lane<V>, double>) return vfmaq_f64(c, a, b);
 #endif
   return a * b + c;
+}
+
+// Both give x if either argument is NaN. For the plain forms, GCC compares and then blends.
+template <class V>
+NEEDLE_INLINE V at_most(V limit, V x) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Lane<V>, float>) return _mm512_maskz_min_ps(-1, limit, x);
+  if constexpr (std::is_same_v<Lane<V>, double>) return _mm512_maskz_min_pd(-1, limit, x);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<Lane<V>, float>) return _mm256_min_ps(limit, x);
+  if constexpr (std::is_same_v<Lane<V>, double>) return _mm256_min_pd(limit, x);
+#endif
+  return limit < x ? limit : x;
+}
+
+template <class V>
+NEEDLE_INLINE V at_least(V limit, V x) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<Lane<V>, float>) return _mm512_maskz_max_ps(-1, limit, x);
+  if constexpr (std::is_same_v<Lane<V>, double>) return _mm512_maskz_max_pd(-1, limit, x);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<Lane<V>, float>) return _mm256_max_ps(limit, x);
+  if constexpr (std::is_same_v<Lane<V>, double>) return _mm256_max_pd(limit, x);
+#endif
+  return limit > x ? limit : x;
 }
 
 // sum += a * b, in sum's own register. Left to choose, GCC spills some of AVX2's sixteen.

@@ -52,6 +52,7 @@ constexpr Loops kLoops = [] {
   add_lane_type<float>(loops, f32);
   add_lane_type<double>(loops, f64);
   add_lane_type<Index>(loops, i64);
+  loops.to_lanes[boolean][boolean] = loops.from_lanes[boolean][boolean] = convert<Flag, Flag>;
   each_dtype([&]<class Stored>(Dtype dtype) { add_reductions<Stored>(loops, dtype); });
   return loops;
 }();

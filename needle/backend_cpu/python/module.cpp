@@ -94,7 +94,7 @@ py::object layouts(py::handle, Arguments arguments) { return layout_key(argument
 py::object run_program(py::handle capsule, Arguments arguments) {
   require(arguments.size() == 2, "program: takes a tuple of arrays, and a list or None");
   const auto* program = static_cast<Program*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
-  return py::bool_(program->run(arguments[0], arguments[1]));
+  return program->run(arguments[0], arguments[1]);
 }
 
 // A program reaches Python as a function that is bound to a capsule. Python code could make an

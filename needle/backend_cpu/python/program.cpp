@@ -217,12 +217,16 @@ class Program::Planner {
 Program::Program(const py::sequence& buffers, const py::sequence& steps) {
   Planner planner(buffers_);
   for (py::handle record : py::tuple(buffers)) {
-    require(!scratch_shape_, "program: only the last buffer may be scratch");
-    buffers_.push_back(planner.buffer(record));
-    if (buffers_.back().extent.high) by_address_.push_back(buffers_.size() - 1);
-    if (record.attr("is_scratch").cast<bool>()) {
-      scratch_shape_ = record.attr("layout").attr("shape");
-      scratch_dtype_ = record.attr("layout").attr("dtype");
+    const Buffer& buffer = buffers_.emplace_back(planner.buffer(record));
+    if (record.attr("is_allocated").cast<bool>()) {
+      const Index bytes = buffer.layout.size() * size_of(buffer.layout.dtype);
+      require(buffer.extent.low == 0 && buffer.extent.high <= bytes,
+              "program: an allocated buffer must be contiguous");
+      const py::object layout = record.attr("layout");
+      allocations_.emplace_back(tuple_field(layout, "shape"), layout.attr("dtype"));
+    } else {
+      require(allocations_.empty(), "program: the allocated buffers must come last");
+      if (buffer.extent.high) by_address_.push_back(buffers_.size() - 1);
     }
   }
   for (py::handle record : py::tuple(steps)) {
@@ -230,11 +234,14 @@ Program::Program(const py::sequence& buffers, const py::sequence& steps) {
     steps_.push_back(planner.step(record));
     if (const Step* step = std::get_if<Step>(&steps_.back())) work_ += step->work;
   }
+  for (std::size_t i = 0; i < buffers_.size() - allocations_.size(); ++i)
+    first_visible_write_ = std::min(first_visible_write_, buffers_[i].first_writer);
 }
 
 bool Program::bind(Arguments arrays, std::intptr_t* bases) const {
-  require(arrays.size() == buffers_.size(), "program: wrong number of arrays");
-  for (std::size_t i = 0; i < buffers_.size(); ++i) {
+  require(arrays.size() + allocations_.size() == buffers_.size(),
+          "program: wrong number of arrays");
+  for (std::size_t i = 0; i < arrays.size(); ++i) {
     const auto& [layout, extent, written, first_writer] = buffers_[i];
     const View given = view_of(arrays[i], written);
     if (given.dtype != layout.dtype || given.ndim != layout.ndim) return false;
@@ -258,14 +265,6 @@ bool Program::bind(Arguments arrays, std::intptr_t* bases) const {
   return true;
 }
 
-// An array that only the caller's tuple refers to is a new result, which an interrupt discards.
-std::size_t Program::first_visible_write(Arguments arrays) const {
-  std::size_t first = steps_.size();
-  for (std::size_t i = 0; i < arrays.size(); ++i)
-    if (Py_REFCNT(arrays[i]) > 1) first = std::min(first, buffers_[i].first_writer);
-  return first;
-}
-
 void Program::call_back(const Callback& callback, Arguments arrays, Bases bases) const {
   py::gil_scoped_acquire gil;
   py::tuple views(callback.operands.size());
@@ -276,21 +275,24 @@ void Program::call_back(const Callback& callback, Arguments arrays, Bases bases)
   callback.function(*views);
 }
 
-bool Program::run(py::handle given, py::handle seconds) const {
+py::object Program::run(py::handle given, py::handle seconds) const {
   using Clock = std::chrono::steady_clock;
   const Arguments listed = items(as<py::tuple>(given));
-  std::vector<PyObject*> arrays(listed.size() + bool(scratch_shape_));
-  std::copy(listed.begin(), listed.end(), arrays.begin());
-  // Each run gets its own, so that runs can overlap and an idle program holds no memory.
-  const py::object scratch =
-      scratch_shape_ ? new_array(scratch_shape_, scratch_dtype_) : py::object();
-  if (scratch) arrays.back() = scratch.ptr();
   std::vector<std::intptr_t> bases(buffers_.size());
-  if (!bind(arrays, bases.data())) return false;
+  if (!bind(listed, bases.data())) return py::none();
+  // Each run gets its own, so that runs can overlap and an idle program holds no memory.
+  const py::tuple all(buffers_.size());
+  for (std::size_t i = 0; i < listed.size(); ++i)
+    PyTuple_SET_ITEM(all.ptr(), i, Py_NewRef(listed[i]));
+  for (std::size_t i = listed.size(); const auto& [shape, dtype] : allocations_) {
+    py::object array = new_array(shape, dtype);
+    bases[i] = view_of(array, true).offset;
+    PyTuple_SET_ITEM(all.ptr(), i++, array.release().ptr());
+  }
+  const Arguments arrays = items(all);
   std::vector<double> times;
   const bool timed = !seconds.is_none();
-  const std::size_t interruptible =
-      work_ < kWorkBetweenSignalChecks ? 0 : first_visible_write(listed);
+  const std::size_t interruptible = work_ < kWorkBetweenSignalChecks ? 0 : first_visible_write_;
   {
     std::optional<py::gil_scoped_release> released;
     if (work_ >= kWorkWorthReleasingGil) released.emplace();
@@ -314,7 +316,7 @@ bool Program::run(py::handle given, py::handle seconds) const {
     }
   }
   for (double time : times) as<py::list>(seconds).append(time);
-  return true;
+  return all;
 }
 
 }  // namespace needle

@@ -18,11 +18,12 @@ class Program {
   // Takes the records of backend/steps.py: a Buffer for each array of a run, and the steps.
   Program(const py::sequence& buffers, const py::sequence& steps);
 
-  // Returns false, and runs nothing, if the arrays differ from the layouts or if a written one
-  // overlaps another. A list given as `seconds` gets the time of each step.
+  // Returns `arrays` with those that it allocates. Returns None, and runs nothing, if they differ
+  // from the layouts or if a written one overlaps another. A list given as `seconds` gets the time
+  // of each step.
   // Signals wait from the first write to memory that anyone else can see, so that Ctrl-C never
   // leaves half an update.
-  bool run(py::handle arrays, py::handle seconds) const;
+  py::object run(py::handle arrays, py::handle seconds) const;
 
  private:
   struct Buffer {
@@ -38,14 +39,15 @@ class Program {
   class Planner;
 
   bool bind(Arguments arrays, std::intptr_t* bases) const;
-  std::size_t first_visible_write(Arguments arrays) const;
   void call_back(const Callback& callback, Arguments arrays, Bases bases) const;
 
   std::vector<Buffer> buffers_;
   mutable std::vector<int> by_address_;  // those that are not empty, as they lay in the last run
   std::vector<std::variant<Step, Callback>> steps_;
   double work_ = 0;
-  py::object scratch_shape_, scratch_dtype_;  // null unless the last buffer is scratch
+  std::vector<std::pair<py::object, py::object>>
+      allocations_;                             // the last buffers' shapes and dtypes
+  std::size_t first_visible_write_ = SIZE_MAX;  // the first step that writes to a given array
 };
 
 }  // namespace needle

@@ -15,7 +15,8 @@ from needle.fusion import Composite
 from needle.nn import functional as F
 from needle.nn.linear import project
 from needle.nn.pooling import OutputSize
-from needle.ops.convolution import Pair
+from needle.ops.convolution import CHANNELS_FIRST, CHANNELS_LAST, Pair
+from needle.ops.pooling import MIN_CHANNELS_TO_REORDER
 from needle.ops.shapes import along
 from needle.torch import functions, layouts
 from needle.torch.absent import explain_missing_names, lacks, meaningful
@@ -260,7 +261,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return ndl.one_hot(count, tensor, dtype=ndl.int64)
 
 
-_PAD_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_PAD_MODES = "constant", "reflect", "replicate", "circular"
 
 
 class Pad(Composite):
@@ -282,20 +283,30 @@ class Pad(Composite):
             )
             return padded.masked_fill(~ndl.pad(inside, widths), value.to(x.dtype))
         for axis in np.flatnonzero(widths.any(1)).tolist():
-            (before, _), n = widths[axis], x.shape[axis]
-            sources = np.pad(np.arange(n), widths[axis], _PAD_MODES[self.mode])
-            left, right = (
-                x[along(axis, part)] for part in (sources[:before], sources[before + n :])
-            )
+            left, right = self._margins(x, axis, *widths[axis].tolist())
             x = ndl.cat([left, x, right], axis)
         return x
+
+    def _margins(self, x: ndl.Tensor, axis: int, before: int, after: int) -> list[ndl.Tensor]:
+        n = x.shape[axis]
+        if self.mode == "replicate":
+            return [x[along(axis, [edge] * count)] for edge, count in ((0, before), (-1, after))]
+        if max(before, after) > n - (self.mode == "reflect"):
+            raise ValueError(
+                f"pad: an axis of size {n} is too short for {self.mode!r} to pad so far"
+            )
+        if self.mode == "circular":
+            return [x[along(axis, slice(n - before, n))], x[along(axis, slice(after))]]
+        end = n - 2 - after
+        parts = slice(before, 0, -1), slice(n - 2, end if end >= 0 else None, -1)
+        return [x[along(axis, part)] for part in parts]
 
 
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
     """`pad` holds the widths before and after the last axis, then the one before, and so on."""
-    if len(pad) % 2 or len(pad) > 2 * input.ndim or mode not in ("constant", *_PAD_MODES):
+    if len(pad) % 2 or len(pad) > 2 * input.ndim or mode not in _PAD_MODES:
         raise ValueError(f"pad: cannot pad the shape {input.shape} by {pad} in the mode {mode!r}")
     sides = [operator.index(width) for width in pad] + [0] * (2 * input.ndim - len(pad))
     widths = tuple(zip(sides[-2::-2], sides[::-2], strict=True))
@@ -310,10 +321,20 @@ class NearestNeighbor(Composite):
         self.counts, self.steps = counts, steps
 
     def formula(self, x: ndl.Tensor) -> ndl.Tensor:
+        sources = [
+            np.minimum((np.arange(count, dtype=np.float32) * np.float32(step)).astype(int), n - 1)
+            for count, step, n in zip(self.counts, self.steps, x.shape[2:], strict=True)
+        ]
+        if x.ndim == 4 and x.shape[1] >= MIN_CHANNELS_TO_REORDER and x.numel():
+            batch, channels, height, width = x.shape
+            down, across = self.counts[0] // height, self.counts[1] // width
+            repeated = np.arange(height).repeat(down), np.arange(width).repeat(across)
+            if all(map(np.array_equal, sources, repeated)):  # then a broadcast will do
+                pixels = x.permute(CHANNELS_LAST)[:, :, None, :, None]
+                copies = pixels.broadcast_to(batch, height, down, width, across, channels)
+                return copies.clone().reshape(batch, *self.counts, channels).permute(CHANNELS_FIRST)
         for axis in reversed(range(2, x.ndim)):
-            count, step = self.counts[axis - 2], self.steps[axis - 2]
-            sources = (np.arange(count, dtype=np.float32) * np.float32(step)).astype(int)
-            x = x[along(axis, np.minimum(sources, x.shape[axis] - 1))]
+            x = x[along(axis, sources[axis - 2])]
         return x
 
 

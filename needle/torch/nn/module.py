@@ -10,7 +10,15 @@ from typing import Any, NoReturn, Self, Unpack
 
 import needle as ndl
 from needle.nn.containers import ListContainer
-from needle.nn.module import Members, Named, own_buffers, own_parameters, unique
+from needle.nn.module import (
+    Members,
+    Named,
+    chosen_members,
+    load_into,
+    own_buffers,
+    own_parameters,
+    unique,
+)
 from needle.torch.absent import lacks
 from needle.torch.tensors import Tensor, ToOptions, as_tensor, destination, zero_grads
 from needle.tracing.jitted import Jitted
@@ -42,6 +50,15 @@ def _kind_of(value: Any) -> str | None:
     while isinstance(value, Jitted):
         value = value.__wrapped__
     return "module" if isinstance(value, ndl.nn.Module) else None
+
+
+def _refuse_overrides(found: list[Any], *methods: str) -> None:
+    """Raise if a module that `_search` found overrides a method which only PyTorch would call."""
+    for kind in {type(module) for _, module, _ in found}:
+        for name in methods:
+            if hasattr(kind, name):
+                ignored = f"and would ignore {kind.__name__}'s"
+                raise NotImplementedError(f"{lacks(f'Module.{name}')}, {ignored}")
 
 
 def _values(named: Named) -> Iterator[Any]:
@@ -103,15 +120,6 @@ class Module(ndl.nn.Module):
     def _attributes(self) -> Mapping[str, Any]:
         return self._registry
 
-    def _refuse_overrides(self, *methods: str) -> None:
-        """Raise if a module overrides one of these methods, which only PyTorch would call."""
-        for _, module in self._walk():
-            for name in methods:
-                if hasattr(type(module), name):
-                    raise NotImplementedError(
-                        f"{lacks(f'Module.{name}')}, and would ignore {type(module).__name__}'s"
-                    )
-
     def add_module(self, name: str, module: Module | None) -> None:
         if module is not None and _kind_of(module) != "module":
             raise TypeError(f"{type(self).__name__} holds modules, such as ReLU(), not {module!r}")
@@ -156,7 +164,7 @@ class Module(ndl.nn.Module):
         return ((".".join(filter(None, (prefix, k))), m) for k, m in super().named_modules())
 
     def named_children(self) -> Named:
-        return self._named_children()
+        return unique([item for item in self._own_members() if isinstance(item[1], ndl.nn.Module)])
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         return _values(self.named_parameters(recurse=recurse))
@@ -175,27 +183,30 @@ class Module(ndl.nn.Module):
 
     def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
         """The parameters and buffers themselves, detached. `copy.deepcopy` makes a snapshot."""
-        self._refuse_overrides("_save_to_state_dict", "get_extra_state")
-        known = Module.state_dict, ndl.nn.Module.state_dict
-        for path, module in self.named_modules():
-            if path and type(module).state_dict not in known:
-                raise NotImplementedError(f"needle would ignore the state_dict method of {path}")
-        state = self._collect(_persistent_state, prefix)
-        return OrderedDict([(key, x if keep_vars else x.detach()) for key, x in state])
+        found, known = self._search("", (), []), (Module.state_dict, ndl.nn.Module.state_dict)
+        _refuse_overrides(found, "_save_to_state_dict", "get_extra_state")
+        for path, module, _ in found[1:]:
+            if type(module).state_dict not in known:
+                raise NotImplementedError(
+                    f"needle would ignore the state_dict method of {path[:-1]}"
+                )
+        state = chosen_members(_persistent_state, found)
+        return OrderedDict([(prefix + key, x if keep_vars else x.detach()) for key, x in state])
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Copy values in. If any does not fit, raise and change nothing."""
-        self._refuse_overrides("_load_from_state_dict", "set_extra_state")
-        held, saved = self._state(), dict(self._collect(_persistent_state))
+        _refuse_overrides(
+            found := self._search("", (), []), "_load_from_state_dict", "set_extra_state"
+        )
+        targets = dict(chosen_members(_persistent_state, found))
         # Published weights often lack the counter, and PyTorch loads them all the same.
-        optional = {key: x for key, x in held.items() if key.endswith("num_batches_tracked")}
-        kept = {key: x for key, x in held.items() if key not in saved}
-        return super().load_state_dict({**optional, **state_dict, **kept}, "needle", strict=strict)
+        optional = {key: x for key, x in targets.items() if key.endswith("num_batches_tracked")}
+        return load_into(targets, {**optional, **state_dict}, strict)
 
     def to(self, *targets: Any, **options: Unpack[ToOptions]) -> Self:
         target = destination(targets, options)
         if target.get("dtype") is not None:
-            self._refuse_overrides("_apply")
+            _refuse_overrides(self._search("", (), []), "_apply")
         return super().to(**target)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -216,6 +227,8 @@ class Module(ndl.nn.Module):
 
 def _persistent_state(module: ndl.nn.Module, members: Members) -> Members:
     """A module's own entries in a `state_dict`, in PyTorch's order: the parameters come first."""
+    if not module._buffers:
+        return own_parameters(module, members)
     skipped = getattr(module, "_non_persistent_buffers", ())
     buffers = [item for item in own_buffers(module, members) if item[0] not in skipped]
     return own_parameters(module, members) + buffers

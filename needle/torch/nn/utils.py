@@ -1,8 +1,11 @@
 """Gradient clipping."""
 
+from collections import defaultdict
 from typing import Any
 
 import needle as ndl
+from needle.autograd.grad_state import latest_grad
+from needle.fusion.updates import Symbol, fused
 from needle.torch.absent import explain_missing_names
 from needle.torch.tensors import Tensor, adopt, tensor
 
@@ -12,7 +15,7 @@ explain_missing_names(__name__)
 
 def _with_gradients(parameters: Any) -> list[Any]:
     given = [parameters] if isinstance(parameters, Tensor) else parameters
-    return [p for p in given if p.grad is not None]
+    return [p for p in given if latest_grad(p) is not None]
 
 
 def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -30,5 +33,13 @@ def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2.0) ->
 
 
 def clip_grad_value_(parameters: Any, clip_value: float) -> None:
+    by_device = defaultdict(list)
     for p in _with_gradients(parameters):
-        p.grad.clamp_(-clip_value, clip_value)
+        by_device[p.device].append(latest_grad(p))
+    for grads in by_device.values():
+        _clip([], grads, limit=float(clip_value))
+
+
+@fused
+def _clip(grad: Any, *, limit: float) -> None:
+    grad[...] = Symbol("minimum", Symbol("maximum", grad, -limit), limit)
