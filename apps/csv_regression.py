@@ -66,7 +66,8 @@ def train(data: "Dataset", rows: np.ndarray, options: Namespace) -> tuple[np.nda
     X = features.encode(data.columns, rows, data.target[rows])
     ndl.manual_seed(options.seed)
     model = Ensemble(X.shape[1], options.hidden, options.device)
-    history = model.fit(X[rows], data.target[rows], options.epochs, jit=not options.no_jit)
+    with ndl.autocast(options.bf16):
+        history = model.fit(X[rows], data.target[rows], options.epochs, jit=not options.no_jit)
     return model.predict(X), history
 
 

@@ -164,7 +164,8 @@ def main() -> None:
         "--lr": options.lr,
         "--decay-steps": options.decay_steps,
     }
-    history = train(model, training, options, settings)
+    with ndl.autocast(options.bf16):
+        history = train(model, training, options, settings)
     if options.mpi and ndl.distributed.rank > 0:
         return
 

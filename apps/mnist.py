@@ -19,7 +19,7 @@ COLUMNS = ("Epoch", "Train Loss", "Train Err", "Test Loss", "Test Err")
 EVAL_BATCH = 500
 
 # These change how a run is carried out or how far it goes, but not what it computes.
-_FREE_FLAGS = {"epochs", "device", "no_jit", "plot", "checkpoint", "mpi"}
+_FREE_FLAGS = {"epochs", "device", "no_jit", "bf16", "plot", "checkpoint", "mpi"}
 
 
 def parser(description: str | None, epochs: int, lr: float, batch: int = 100) -> cli.Parser:
@@ -107,9 +107,10 @@ def train(
     for epoch in range(len(history), options.epochs):
         model.train()
         starts = range(0, len(X), options.batch)
-        for i in tqdm(starts, f"epoch {epoch}", leave=False, disable=None if leader else True):
-            batch = X[i : i + options.batch], y[i : i + options.batch]
-            step(*(optimizer.share(*batch) if options.mpi else batch))
+        with ndl.autocast(options.bf16):
+            for i in tqdm(starts, f"epoch {epoch}", leave=False, disable=None if leader else True):
+                batch = X[i : i + options.batch], y[i : i + options.batch]
+                step(*(optimizer.share(*batch) if options.mpi else batch))
         scheduler.step()
         if not leader:
             continue

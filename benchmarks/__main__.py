@@ -10,10 +10,10 @@ SECTIONS = {
     section.__name__: section
     for section in (
         races.training, model_races.models, model_races.inference, model_races.long_lstm,
-        model_races.large_model, races.one_thread, races.avx2, races.limits, ablation.passes,
-        races.matmul, races.overheads, races.convolution, strain.ten_times, strain.peak_memory,
-        strain.busy_core, programs.whole_run, programs.language_model, programs.footprint,
-        programs.mpi, op_races.ops, model_races.untuned, gpu_races.gpu,
+        model_races.large_model, model_races.bfloat16, races.one_thread, races.avx2, races.limits,
+        ablation.passes, races.matmul, races.overheads, races.convolution, strain.ten_times,
+        strain.peak_memory, strain.busy_core, programs.whole_run, programs.language_model,
+        programs.footprint, programs.mpi, op_races.ops, model_races.untuned, gpu_races.gpu,
     )
 }  # fmt: skip
 
@@ -28,7 +28,7 @@ if __name__ == "__main__":
         "--models",
         nargs="+",
         default=list(models.MODELS),
-        help="for `models`: names, with any other sizes, as in pinn gpt:width=256,length=128",
+        help="for `models` and `bfloat16`: names, with any other sizes, as in gpt:width=256",
     )
     parser.add_argument(
         "--contestants",
@@ -54,6 +54,7 @@ if __name__ == "__main__":
         parser.error(str(error))
     arguments = {
         "models": (chosen, options.contestants),
+        "bfloat16": (chosen,),
         "language_model": (options.text, options.flags),
         "ops": (options.rows,),
         "untuned": (options.rows,),

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping
 from statistics import geometric_mean
 
 from benchmarks.harness import Arena, Entry, Score, memory, milliseconds, speedup, table
-from benchmarks.models import DISTILGPT2, LSTM, MODELS, Model
+from benchmarks.models import DISTILGPT2, LSTM, MODELS, Model, Wide
+from benchmarks.workloads import NETWORKS
 
 LOSS_TOLERANCE = 1e-3
+ROUNDED_LOSS_TOLERANCE = 0.03
 SAMPLED_LOSS_TOLERANCE = 0.03  # the VAE draws noise, which differs between the libraries
 
 UNTUNED = (
@@ -90,6 +92,29 @@ def untuned(rounds: int, pattern: str = "") -> None:
         ["model", "PyTorch, ms", "eager", "jit", "peak MB: eager", "PyTorch"],
         rows,
     )
+
+
+def bfloat16(rounds: int, chosen: Mapping[str, Model] = MODELS) -> None:
+    rows = []
+    for name, sizes in ({**chosen, "wide": Wide()} if chosen == MODELS else chosen).items():
+        entries = {
+            "float32": Entry("with_needle", "model_step", (sizes, True)),
+            "autocast": Entry("with_needle", "model_step", (sizes, True, True)),
+            "PyTorch": Entry("with_torch", "model_step", (sizes, False, True)),
+        }
+        with Arena(rounds) as arena:
+            full, ours, theirs = arena.race(entries, ROUNDED_LOSS_TOLERANCE).values()
+        times = map(milliseconds, (full, ours, theirs))
+        rows.append([name, *times, speedup(ours, [full]), speedup(ours, [theirs])])
+    entries = {
+        "float32": Entry("with_needle", "train", (NETWORKS["mlp"], True)),
+        "autocast": Entry("with_needle", "train_in_bfloat16", (NETWORKS["mlp"],)),
+    }
+    with Arena(rounds) as arena:
+        full, ours = arena.race(entries, ROUNDED_LOSS_TOLERANCE).values()
+    rows.append(["mlp, an epoch", *map(milliseconds, (full, ours)), "", speedup(ours, [full]), ""])
+    header = ["", "float32", "autocast", "PyTorch's autocast", "vs float32", "vs PyTorch"]
+    table("Milliseconds a step, with jit", header, rows)
 
 
 def long_lstm(rounds: int) -> None:

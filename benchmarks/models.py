@@ -126,7 +126,27 @@ class PINN(NamedTuple):
         return shapes
 
 
-Model = GPT | LSTM | ResNet | PINN
+class Wide(NamedTuple):
+    """A ReLU network whose step is nearly all large products."""
+
+    width: int = 1024
+    depth: int = 2
+    batch: int = 256
+
+    def widths(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise([784, *[self.width] * self.depth, 10]))
+
+    def data(self, seed: int) -> tuple[Array, ...]:
+        return normal(self.batch, 784, seed=seed), _integers(10, self.batch, seed=seed)
+
+    def shapes(self) -> Shapes:
+        layers = (
+            _affine(str(2 * i), after, before) for i, (before, after) in enumerate(self.widths())
+        )
+        return {name: shape for layer in layers for name, shape in layer.items()}
+
+
+Model = GPT | LSTM | ResNet | PINN | Wide
 MODELS: dict[str, Model] = {"gpt": GPT(), "lstm": LSTM(), "resnet": ResNet(), "pinn": PINN()}
 DISTILGPT2 = GPT(width=768, depth=6, length=128, batch=4, heads=12, vocabulary=50257)
 

@@ -8,6 +8,7 @@ from needle import data, init, nn, ops, optim
 from needle.autograd import Tensor, TensorOp
 from needle.autograd.creation import tensor
 from needle.autograd.modes import enable_grad, no_grad
+from needle.autograd.precision import autocast
 from needle.backend import Device
 from needle.backend.devices import cpu, cpu_numpy, cuda, device
 from needle.backend.dtypes import bool_ as bool
@@ -51,8 +52,8 @@ __version__ = "0.1.0"
 float, double, long = float32, float64, int64
 
 __all__ = [
-    "Device", "FloatTensor", "Tensor", "TensorOp", "arange", "bernoulli", "bool", "cpu",
-    "cpu_numpy", "cuda", "data", "detect_anomaly", "device", "double", "draw", "enable_grad",
+    "Device", "FloatTensor", "Tensor", "TensorOp", "arange", "autocast", "bernoulli", "bool",
+    "cpu", "cpu_numpy", "cuda", "data", "detect_anomaly", "device", "double", "draw", "enable_grad",
     "explain", "eye", "float", "float32", "float64", "from_dlpack", "from_numpy", "full",
     "get_num_threads", "get_rng_state", "grad", "gradcheck", "hessian", "init", "int64", "jacobian",
     "jit", "jvp", "linspace", "load", "long", "manual_seed", "multinomial", "nn", "no_grad",

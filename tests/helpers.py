@@ -19,6 +19,14 @@ if ndl.cpu() is ndl.cpu_numpy():  # scripts/gpu goes on without the extension, w
 host_only = pytest.mark.parametrize("backend", ["cpu_numpy", "cpu"], indirect=True)
 
 
+def has_fast_bfloat16():
+    """Whether the C++ backend should round under `autocast`, judging by what Linux says."""
+    if not (info := Path("/proc/cpuinfo")).exists():
+        pytest.skip("the CPU's features are unknown")
+    is_fast = {"AuthenticAMD", "avx512_bf16"} <= set(info.read_text().split())
+    return is_fast and ndl.backend_cpu.instruction_set == "avx512"
+
+
 def leaf(values, **options):
     return ndl.tensor(values, **{"dtype": "float32", "requires_grad": True} | options)
 

@@ -58,7 +58,7 @@ def run_step(step, arrays):
     if isinstance(step, Product):
         calls = step.epilogue
         product = tiles[Tile(0, step.out.shape, step.out.dtype)] = operand(step.out)
-        gpu.matmul(product, operand(step.a), operand(step.b))
+        gpu.matmul(product, operand(step.a), operand(step.b), step.bfloat16)
         if step.sgd_update:
             weights, lr = step.sgd_update
             calls = [Call("map", ("descend", weights, weights, step.out, lr))]

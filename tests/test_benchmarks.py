@@ -14,7 +14,7 @@ ROWS = [row for rows in GROUPS.values() for row in rows]
 # Types, settings and base classes, which compute nothing, and tools that run other code.
 NOT_OPS = """
     Dataset Device LRScheduler Module ModuleDict ModuleList Optimizer Parameter ParameterList
-    TensorOp backward bool cached_data cpu_numpy cuda data device enable_grad functional
+    TensorOp autocast backward bool cached_data cpu_numpy cuda data device enable_grad functional
     get_num_threads get_rng_state init int64 manual_seed no_grad ops outputs realize_cached_data
     result_class retain_grad retains_grad set_num_threads set_rng_state
     detect_anomaly draw explain gradcheck profile grad hessian jacobian jit jvp value_and_grad vjp

@@ -24,6 +24,9 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument("--no-jit", action="store_true", help="run every step eagerly")
         self.add_argument(
+            "--bf16", action="store_true", help="train with bfloat16 products, where that is faster"
+        )
+        self.add_argument(
             "--plot", type=output_file, metavar="FILE", help="draw the run to this image"
         )
 

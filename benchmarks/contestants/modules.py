@@ -116,8 +116,19 @@ def _pinn(lib: Any, sizes: models.PINN) -> Any:
     return PINN()
 
 
+def _wide(lib: Any, sizes: models.Wide) -> Any:
+    layers = [x for widths in sizes.widths() for x in (lib.nn.Linear(*widths), lib.nn.ReLU())]
+    return lib.nn.Sequential(*layers[:-1])
+
+
 def build(lib: Any, sizes: models.Model) -> Any:
-    builders = {models.GPT: _gpt, models.LSTM: _lstm, models.ResNet: _resnet, models.PINN: _pinn}
+    builders = {
+        models.GPT: _gpt,
+        models.LSTM: _lstm,
+        models.ResNet: _resnet,
+        models.PINN: _pinn,
+        models.Wide: _wide,
+    }
     return builders[type(sizes)](lib, sizes)
 
 

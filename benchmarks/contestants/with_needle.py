@@ -48,6 +48,10 @@ def train(net: w.Network, jit: bool, leaf: Any = None) -> Job:
     return Job(epoch, lambda: net.loss([x.detach() for x in weights]))
 
 
+def train_in_bfloat16(net: w.Network) -> Job:
+    return train(net, True)._replace(mode=ndl.autocast)
+
+
 def first_call(net: w.Network) -> Job:
     step, _ = training_step(net)
     x, y = (ndl.tensor(a[: net.batch]) for a in net.data())
@@ -141,12 +145,13 @@ def _load(model: ndl.nn.Module, weights: dict[str, w.Array]) -> ndl.nn.Module:
     return model
 
 
-def model_step(sizes: models.Model, jit: bool) -> Job:
+def model_step(sizes: models.Model, jit: bool, bfloat16: bool = False) -> Job:
     model = _load(modules.build(ndl, sizes), models.weights(sizes))
     optimizer = ndl.optim.AdamW(model.parameters(), models.LR, weight_decay=models.DECAY)
 
     def step(*batch: ndl.Tensor) -> ndl.Tensor:
-        loss = modules.loss(ndl, model, *batch)
+        with ndl.autocast(bfloat16):
+            loss = modules.loss(ndl, model, *batch)
         loss.backward()
         optimizer.step()
         return loss

@@ -148,7 +148,7 @@ def _forward_residual(network: Any, points: Any) -> Any:
     return jvp(network, (points,), (along_t,))[1] + u * u_x - models.VISCOSITY * u_xx
 
 
-def model_step(sizes: models.Model, compiled: bool) -> Job:
+def model_step(sizes: models.Model, compiled: bool, bfloat16: bool = False) -> Job:
     model = _load(modules.build(torch, sizes), models.weights(sizes))
     optimizer = torch.optim.AdamW(
         model.parameters(), models.LR, weight_decay=models.DECAY, fused=True
@@ -157,6 +157,7 @@ def model_step(sizes: models.Model, compiled: bool) -> Job:
         model = partial(_forward_residual, model.layers)
     loss_of = partial(modules.loss, torch, model)
     loss_of = torch.compile(loss_of, dynamic=False) if compiled else loss_of
+    loss_of = torch.autocast(DEVICE, torch.bfloat16)(loss_of) if bfloat16 else loss_of
 
     def step(*batch: Any) -> Any:
         optimizer.zero_grad()

@@ -18,6 +18,7 @@ since x has to wait for both of its partial adjoints. A node is always younger t
 taking the youngest first gives such an order.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from operator import attrgetter
@@ -28,6 +29,7 @@ from needle.autograd import grad_state, inplace
 from needle.autograd.lazy import LazyGradient
 from needle.autograd.modes import Using, mode
 from needle.autograd.op import KernelOp
+from needle.autograd.precision import autocast, precision
 from needle.autograd.primitives import CloneInOrder, Freed, Full, clone, gradient_dtype, to
 from needle.autograd.tensor import Operand, Tensor
 from needle.autograd.tuples import TensorTuple
@@ -130,7 +132,9 @@ def chain_rule(node: Tensor, grad: Any) -> list[tuple[Tensor, Any]]:
         return []
     if node.sequence_number < inplace.last_write.version:
         inplace.check_unchanged(node)
-    rule = node.op.gradient if isinstance(node.op, KernelOp) else autograd.custom.gradient
+    rule: Any = node.op.gradient if isinstance(node.op, KernelOp) else autograd.custom.gradient
+    if node._bfloat16 is not precision.bfloat16:
+        rule = functools.partial(autocast(node._bfloat16).call, rule)
     for listener in mode.listeners:
         rule = listener.wrap_rule(rule)
     partials: Any = rule(grad, node)

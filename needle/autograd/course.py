@@ -111,4 +111,5 @@ def _with_proxies(roots: list[Tensor]) -> list[Tensor]:
         copy.op, copy.inputs = node.op, tuple(map(copy_of, node.inputs))
         copy.needs_input_grad, copy._op_state = node.needs_input_grad, node._op_state
         copy.requires_grad, copy.sequence_number = True, node.sequence_number
+        copy._bfloat16 = node._bfloat16
     return [copies[root] for root in roots]

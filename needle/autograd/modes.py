@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 from collections.abc import Callable
@@ -36,20 +37,22 @@ mode = Mode()
 class Using:
     """Sets fields of the mode, for a `with` block or for each call of a decorated function."""
 
+    state: Any = mode
+
     def __init__(self, **fields: Any) -> None:
         self.fields = fields
 
     def __enter__(self) -> None:
-        state = vars(mode)
+        state = vars(self.state)
         state["saved"].append(state.copy())
         state.update(self.fields)
 
     def __exit__(self, *exception: object) -> None:
-        vars(mode).update(mode.saved.pop())
+        vars(self.state).update(self.state.saved.pop())
 
     def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Unlike a `with` block, this restores the mode wherever a Ctrl-C lands."""
-        state = vars(mode)
+        state = vars(self.state)
         before = state.copy()
         try:
             state.update(self.fields)
@@ -59,13 +62,14 @@ class Using:
 
     def _new_caller(self) -> Callable[..., Any]:
         """A generator keeps its own mode between steps, since it may yield in a `with` block."""
-        own = Using(**self.fields, saved=[])
+        own = copy.copy(self)
+        own.fields = self.fields | {"saved": []}
 
         def step(resume: Callable[..., Any], *args: Any) -> Any:
             try:
                 return resume(*args)
             finally:
-                own.fields = {name: getattr(mode, name) for name in own.fields}
+                own.fields = {name: getattr(self.state, name) for name in own.fields}
 
         return lambda *args: own.call(step, *args)
 

@@ -11,6 +11,7 @@ from needle.autograd import inplace
 from needle.autograd.lazy import LazyGradient
 from needle.autograd.listener import tapped
 from needle.autograd.modes import mode
+from needle.autograd.precision import precision
 from needle.autograd.tensor import Operand, Tensor, wrap
 from needle.backend import Array, Arrays, Device, devices
 from needle.utils.arguments import with_settings
@@ -81,6 +82,8 @@ class TensorOp:
             node.requires_grad, node.needs_input_grad = True, needs_input_grad
             if op_state:
                 node._op_state = op_state
+            if precision.bfloat16:
+                node._bfloat16 = True
 
         if kind is not Tensor:
             for x in inputs:

@@ -57,6 +57,7 @@ class Tensor(Methods):
     _zeroed = False  # grad_state.py
     _leftover_read = 0  # grad_state.py
     _op_state: Any = None  # custom.py
+    _bfloat16 = False  # precision.py
     _layout: Any = None  # needle/torch/layouts.py
 
     def __init__(

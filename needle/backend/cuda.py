@@ -76,8 +76,8 @@ def reduce(op: str, out: Array, a: Array) -> None:
     reference.reduce(op, out, a)
 
 
-def matmul(out: Array, a: Array, b: Array) -> None:
-    """In one call. The reference makes several, to let Ctrl-C in."""
+def matmul(out: Array, a: Array, b: Array, bfloat16: bool = False) -> None:
+    """In one call, and at full precision. The reference makes several, to let Ctrl-C in."""
     np.matmul(a.reshape(*out.shape[:-1], b.shape[-2]), b, out=out)
 
 

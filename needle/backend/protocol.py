@@ -45,11 +45,12 @@ class Kernels(Protocol):
         float64. Their `out` has the shape and the dtype of `a`.
         """
 
-    def matmul(self, out: Array, a: Array, b: Array, /) -> None:
+    def matmul(self, out: Array, a: Array, b: Array, bfloat16: bool = False, /) -> None:
         """(..., m, n) = (..., m, k) @ (..., k, n), in one dtype and with equal leading axes.
 
         A float `a` may spread m and k over several axes each, as a convolution's windows do.
-        The rows of `out` are contiguous.
+        The rows of `out` are contiguous. With `bfloat16`, float32 operands are first rounded to
+        that, unless the backend would gain nothing by it.
         """
 
     def gather(self, out: Array, a: Array, /, *indices: Array) -> None:

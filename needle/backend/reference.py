@@ -126,8 +126,17 @@ def reduce(op: str, out: Array, a: Array) -> None:
         out[...] = getattr(a, op)(axes, keepdims=True)
 
 
+def rounded_to_bfloat16(x: Array) -> Array:
+    """Keep the upper half of each float32, rounding to the nearest and a tie to the even one."""
+    bits = x.view(np.uint32)
+    nearest = ((bits + (0x7FFF + (bits >> 16 & 1))) & 0xFFFF0000).view(np.float32)
+    return np.where(x == x, nearest, x)
+
+
 @_without_warnings
-def matmul(out: Array, a: Array, b: Array) -> None:
+def matmul(out: Array, a: Array, b: Array, bfloat16: bool = False) -> None:
+    if bfloat16 and out.dtype == np.float32:
+        a, b = rounded_to_bfloat16(a), rounded_to_bfloat16(b)
     a = a.reshape(*out.shape[:-1], b.shape[-2])
     # numpy handles Ctrl-C only between calls, and multiplies integers far more slowly than floats.
     rows = max(1, (2**33 if out.dtype.kind == "f" else 2**27) // max(b.size, 1))

@@ -115,6 +115,7 @@ class Product(NamedTuple):
     epilogue: tuple[Call, ...] = ()
     stored: bool = True  # if not, the epilogue reads the product as Tile 0, and `out` is scratch
     sgd_update: SgdUpdate | None = None  # only with no epilogue, and if it is not stored
+    bfloat16: bool = False
 
     @property
     def name(self) -> str:

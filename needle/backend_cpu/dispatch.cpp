@@ -40,4 +40,14 @@ void use_instruction_set(const std::string& name) {
 
 const Loops& loops() { return *chosen; }
 
+// Intel's CPUs have the instruction too, but their FMAs are faster than it.
+bool has_fast_bfloat16() {
+#if defined(__x86_64__)
+  return chosen->bfloat16.multiply && __builtin_cpu_supports("avx512bf16") &&
+         __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 }  // namespace needle

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 
@@ -167,7 +168,45 @@ char* own_tiles() {
   if (staged & 1) loops().from_lanes[map.lane][map.out().dtype](rows, cols, out, blocks[0]);
 }
 
+std::optional<Arithmetic> arithmetic_of(const Map& map) {
+  constexpr const char* names[] = {"add", "subtract", "multiply"};
+  for (const Arithmetic op : {plus, minus, times})
+    if (map.loop == find_map_op(names[op]).loops[f32]) return op;
+  return {};
+}
+
+bool is_tile(const View& view, int slot) { return view.kind == View::tile && view.slot == slot; }
+
+// Whether any of `maps` reads what a tile holds before them.
+bool is_read(FusedMaps maps, int slot) {
+  for (const Map& map : maps) {
+    for (int i = 1; i < map.count; ++i)
+      if (is_tile(map.views[i], slot)) return true;
+    if (is_tile(map.out(), slot)) break;
+  }
+  return false;
+}
+
 }  // namespace
+
+void chain_arithmetic(std::vector<Map>& maps) {
+  for (std::size_t i = 0; i + 1 < maps.size(); ++i) {
+    Map &first = maps[i], &second = maps[i + 1];
+    const auto first_op = arithmetic_of(first), second_op = arithmetic_of(second);
+    if (!first_op || !second_op || first.out().kind != View::tile || first.out().dtype != f32)
+      continue;
+    const int slot = first.out().slot;
+    const bool is_left = is_tile(second.views[1], slot), is_right = is_tile(second.views[2], slot);
+    const bool is_needed =
+        !is_tile(second.out(), slot) && is_read(FusedMaps(maps).subspan(i + 2), slot);
+    if (is_left == is_right || is_needed) continue;
+    first.loop =
+        loops().chains[*first_op][is_right && second_op == minus ? subtracted_from : *second_op];
+    first.views[0] = second.out(), first.views[first.count++] = second.views[is_left ? 2 : 1];
+    first.cost += second.cost;
+    maps.erase(maps.begin() + i + 1);
+  }
+}
 
 const MapOp& find_map_op(std::string_view name) {
   static const auto by_name = [] {

@@ -4,6 +4,7 @@
 
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "loops.h"
 
@@ -39,6 +40,9 @@ inline double work_of(FusedMaps maps) {
   for (const Map& map : maps) cost += map.cost;
   return maps[0].out().size() * cost;
 }
+
+// Joins neighboring sums and products into one pass, where only the second reads the first's tile.
+void chain_arithmetic(std::vector<Map>& maps);
 
 struct Tiling {
   Index rows, cols;

@@ -12,6 +12,7 @@ namespace needle {
 std::vector<std::string> instruction_sets();
 void use_instruction_set(const std::string& name);
 const Loops& loops();
+bool has_fast_bfloat16();
 
 Step plan_elementwise(std::vector<Map> maps);
 Step plan_reduce(std::string_view op, const View& out, const View& a, bool in_loop);

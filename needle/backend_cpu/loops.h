@@ -2,6 +2,7 @@
 // Kernels check arguments, cut the work into blocks and share it out; these do the arithmetic.
 #pragma once
 
+#include <array>
 #include <span>
 
 #include "view.h"
@@ -24,6 +25,8 @@ struct MapOp {
   int inputs, cost;           // roughly, in additions
   MapLoop loops[kLaneTypes];  // null where the op has no meaning for integers, or none for bools
 };
+
+enum Arithmetic { plus, minus, times, subtracted_from, kArithmeticOps };
 
 // For each place in a block, reduces the elements that lie at `reduced` from it. The results, of
 // type `result`, are contiguous, and up to a vector of padding follows them.
@@ -59,15 +62,40 @@ struct MatmulLoops {
   void (*plain_dots)(Index rows, Index cols, Index depth, Block to, Block a, Block b);
 };
 
+// For products of floats that are rounded to bfloat16. A pair of terms then takes a float's place.
+struct Bfloat16Loops {
+  void (*multiply)(const PanelProduct&);  // whose depth counts pairs
+  // Each rounds `rows` contiguous rows, which start at from + offsets[i], into rows `to.row` apart.
+  // The first pairs neighbors in a row, and the second those in neighboring rows.
+  using Pack = void (*)(Index rows, Index cols, Block to, const char* from, const Index* offsets);
+  Pack pack_along, pack_across;
+};
+
+// A row of small squares, `step` apart. Each position in one holds a row of contiguous floats.
+struct Squares {
+  char* data;
+  Index down, across, step;
+  bool lacks_last_row = false, lacks_last_column = false;  // which then read as zeros
+};
+
+// The linear maps of winograd.cpp.
+struct WinogradLoops {
+  using Transform = void (*)(Index count, Index channels, const Squares& to, const Squares& from);
+  Transform inputs, taps, outputs, output_gradients, tap_gradients;
+};
+
 using SoftmaxLossLoop = void (*)(Index rows, Index classes, Block losses, Block grads, Block logits,
                                  const Index* labels);
 using RandomLoop = void (*)(char* to, Index first, Index last, std::uint64_t key);
 
 struct Loops {
-  const MapOp* maps;  // ends with a null name
+  const MapOp* maps;                                            // ends with a null name
+  std::array<MapLoop, kArithmeticOps> chains[subtracted_from];  // of floats: second(first(a, b), c)
   ConvertLoop to_lanes[kLaneTypes][kDtypes], from_lanes[kLaneTypes][kDtypes];
   ReduceOp reductions[kDtypes][kReductions];
   MatmulLoops matmul[i64 + 1];
+  Bfloat16Loops bfloat16;  // null, but for AVX-512
+  WinogradLoops winograd;
   SoftmaxLossLoop softmax_loss[2];
   RandomLoop random[2];
 };

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <utility>
 
+#include "kernels.h"
 #include "memory.h"
 #include "threads.h"
 
@@ -23,6 +24,7 @@ constexpr Index kMaxPanels = 64;          // in a block, which lists them on the
 constexpr Index kMaxPanelBytes = 4 * kLine;  // across: four vectors, of the widest kind
 constexpr Index kDotColumns = 60;  // whole tiles of 5, and a strip of them fits a scratch tile
 constexpr Index kSliceUnit = 16;   // terms: a whole number of vectors, of any kind
+constexpr Index kPairedUnit = 32;  // terms: a vector of pairs
 constexpr Index kInterleavedDepth = 64;   // terms, whose lines stay in L1 from tile to tile
 constexpr Index kCachedBytes = 16 << 10;  // a C this small can stay in L1, and is not prefetched
 
@@ -50,22 +52,29 @@ Range between(Index count, double from, double to, Index unit) {
   return {cut(from), cut(to)};
 }
 
-// Lists the byte offsets of the elements in `range`.
-void tabulate(Index* table, const Axes& axes, Range range) {
-  const int inner = axes.ndim - 1;
-  const Index length = axes.shape[inner], stride = axes.strides[inner];
+// Calls f(index, count, offset) on each run of the innermost axis. `index` counts within `range`.
+template <class F>
+void each_run(const Axes& axes, Range range, F f) {
+  const Index length = axes.shape[axes.ndim - 1];
   for (Index at = range.first; at < range.last;) {
-    const Index count = std::min(range.last - at, inner ? length - at % length : length);
-    Index offset = axes.offset_of(at, axes.ndim);
-#pragma GCC unroll 4
-    for (Index i = 0; i < count; ++i, offset += stride) *table++ = offset;
+    const Index count = std::min(range.last - at, axes.ndim > 1 ? length - at % length : length);
+    f(at - range.first, count, axes.offset_of(at, axes.ndim));
     at += count;
   }
 }
 
-// The bytes from one packed row to the next: an odd number of lines, which spreads the rows over
-// the sets of the cache.
-Index packed_stride(Index bytes) { return (ceil_div(bytes, kLine) | 1) * kLine; }
+// Lists the byte offsets of the elements in `range`.
+void tabulate(Index* table, const Axes& axes, Range range) {
+  each_run(axes, range,
+           [=, stride = axes.strides[axes.ndim - 1]](Index at, Index count, Index offset) {
+#pragma GCC unroll 4
+             for (Index i = 0; i < count; ++i, offset += stride) table[at + i] = offset;
+           });
+}
+
+void tabulate(Index* table, Index count, Index stride) {
+  tabulate(table, Axes({count}, {stride}), {0, count});
+}
 
 Block block_at(const View& matrix, Bases bases, Index row, Index col) {
   const Index* strides = matrix.strides;
@@ -106,6 +115,13 @@ void Matmul::operator()(Bases bases) const {
   };
   if (method == by_products) {
     run_by_products(bases, threads);
+  } else if (method == by_winograd) {
+    const Index each = batch >= threads ? 1 : threads;
+    parallel_range(batch, threads / each, [&](Index first, Index last) {
+      for (Index i = first; i < last; ++i)
+        (*winograd)(operands(i).c, operands(i).a, operands(i).b, each);
+    });
+    if (!epilogue.empty()) run_elementwise(epilogue, epilogue_tiling, bases);
   } else if (slices > 1) {
     run_in_slices(operands(0), threads);
   } else if (batch >= threads) {
@@ -195,14 +211,14 @@ void Matmul::run_by_products(Bases bases, Index threads) const {
 }
 
 void Matmul::run_rectangle(const Operands& at, Range rows, Range cols) const {
-  if (method == by_columns) return run_by_columns(at, rows, cols);
+  if (method <= by_pairs) return run_by_columns(at, rows, cols);
   if (method == by_rows) return run_by_rows(at, rows);
   run_dots(at, rows, cols);
 }
 
 void Matmul::run_by_columns(const Operands& at, Range rows, Range cols) const {
   const Index layers = ceil_div(at.terms.size(), layer_depth());
-  const Index panel_bytes = ceil_div(at.terms.size(), layers) * panel_width() * size;
+  const Index panel_bytes = lanes_for(ceil_div(at.terms.size(), layers)) * panel_width() * size;
   const Index panels_per_block =
       std::min(kMaxPanels, kBlockBytes * loop->lanes * size / panel_bytes);
   const Index blocks = ceil_div(ceil_div(cols.size(), panel_width()), panels_per_block);
@@ -211,7 +227,7 @@ void Matmul::run_by_columns(const Operands& at, Range rows, Range cols) const {
     for (Index block = 0; block < blocks; ++block)
       for (Index layer = 0; layer < layers; ++layer)
         run_block(at, share(rows, band, bands, kStrip), share(cols, block, blocks, panel_width()),
-                  share(at.terms, layer, layers, 1));
+                  share(at.terms, layer, layers, method == by_pairs ? kPairedUnit : 1));
 }
 
 // Adds A[rows, terms] B[terms, cols] to C: each strip of A, times each panel of B.
@@ -245,12 +261,14 @@ Index Matmul::strip_height(Index cols, bool wide_or_packed) const {
 
 // One panel would read the copy just once. Terms that are only fairly far apart take many to repay.
 bool Matmul::worth_packing_a(Index panels) const {
+  if (method == by_pairs) return true;
   if (scattered_a()) return panels > 1;
   return spread_a() && epilogue.empty() && panels > kPanelsToPackSpreadA;
 }
 
 bool Matmul::worth_packing_b(const Operands& at, Range rows) const {
-  if (b_col != size) return true;  // the tiles cannot load vectors from it at all
+  if (b_col != size || method == by_pairs)
+    return true;  // the tiles cannot load vectors from it at all
   const Index vector = loop->lanes * size;
   const bool misaligned = (reinterpret_cast<std::intptr_t>(at.b) | b_row) % vector != 0;
   const bool thin = panel_width() * size <= kLine && b_row > kMaxPanelBytes;
@@ -271,33 +289,88 @@ void Matmul::cut_panels(const Operands& at, Range cols, Range terms, bool pack,
     if (!pack && panel.cols.size() % lanes == 0) continue;
     if (!spare) spare = scratch(Scratch::packed_b, terms.size() * (cols.size() + lanes) * size);
     const Block packed{spare, ceil_div(panel.cols.size(), lanes) * lanes * size, size};
-    loop->pack(terms.size(), panel.cols.size(), packed, panel.b);
+    if (method == by_pairs) {
+      pack_pairs_of_b(panel, terms.size(), packed);
+    } else {
+      loop->pack(terms.size(), panel.cols.size(), packed, panel.b);
+    }
     panel.b = packed;
-    spare += terms.size() * packed.row;
+    spare += lanes_for(terms.size()) * packed.row;
   }
+}
+
+// A transposed B is rounded a few columns at a time, and those pairs are transposed as floats are.
+void Matmul::pack_pairs_of_b(const Panel& panel, Index terms, Block to) const {
+  const Bfloat16Loops& bfloat16 = loops().bfloat16;
+  Index offsets[kMaxDepth];
+  if (b_col == size) {
+    tabulate(offsets, terms, b_row);
+    return bfloat16.pack_across(terms, panel.cols.size(), to, panel.b.data, offsets);
+  }
+  const Index lanes = loop->lanes, stride = packed_stride(lanes_for(terms) * size);
+  char* pairs = scratch(Scratch::staging, lanes * stride);
+  tabulate(offsets, lanes, b_col);
+  for (Index col = 0; col < panel.cols.size(); col += lanes) {
+    const Index count = std::min(lanes, panel.cols.size() - col);
+    bfloat16.pack_along(count, terms, {pairs, stride, size}, panel.b.data + col * b_col, offsets);
+    loop->pack(lanes_for(terms), count, {to.data + col * size, to.row, size},
+               {pairs, size, stride});
+  }
+}
+
+// The copy keeps the order of A: its rows, or else its pairs of terms, lie `stride` apart.
+void Matmul::pack_pairs_of_a(const Operands& at, Range rows, Range terms, char* to,
+                             Index stride) const {
+  const Bfloat16Loops& bfloat16 = loops().bfloat16;
+  Index offsets[kMaxDepth];
+  if (has_contiguous_terms()) {
+    tabulate(offsets, a_rows, rows);
+    each_run(a_cols, terms, [&](Index term, Index count, Index offset) {
+      bfloat16.pack_along(rows.size(), count, {to + term / 2 * size, stride, size}, at.a + offset,
+                          offsets);
+    });
+  } else {
+    tabulate(offsets, a_cols, terms);
+    each_run(a_rows, rows, [&](Index row, Index count, Index offset) {
+      bfloat16.pack_across(terms.size(), count, {to + row * size, stride, size}, at.a + offset,
+                           offsets);
+    });
+  }
+}
+
+// Room for the tallest strip.
+Block Matmul::packed_a(Index terms) const {
+  const Index depth = lanes_for(terms);
+  const bool is_transposed = method == by_pairs && !has_contiguous_terms();
+  const Index stride = packed_stride((is_transposed ? kTallestStrip : depth) * size);
+  char* data = scratch(Scratch::packed_a, (is_transposed ? depth : kTallestStrip) * stride);
+  return is_transposed ? Block{data, size, stride} : Block{data, stride, size};
 }
 
 void Matmul::locate_terms(Strip& strip) const {
   if (!strip.packed) return tabulate(strip.term_offsets, a_cols, strip.terms);
   const Index count = strip.terms.size();
-  tabulate(strip.term_offsets, Axes({count}, {size}), {0, count});
+  tabulate(strip.term_offsets, lanes_for(count), packed_a(count).col);
 }
 
-// A is packed into contiguous rows, several strips at a time: when the first of them comes up.
+// A is packed several strips at a time: when the first of them comes up.
 void Matmul::locate_rows(const Operands& at, Range block_rows, Strip& strip) const {
   if (!strip.packed) {
     strip.data = at.a;
     return tabulate(strip.row_offsets, a_rows, strip.rows);
   }
   const Index row = strip.rows.first, within = (row - block_rows.first) % kTallestStrip;
-  const Index depth = strip.terms.size(), stride = packed_stride(depth * size);
-  const Index down = a_rows.strides[0], along = a_cols.strides[0];
-  char* packed = scratch(Scratch::packed_a, kTallestStrip * stride);
-  if (within == 0)
-    loop->pack(std::min(kTallestStrip, block_rows.last - row), depth, {packed, stride, size},
-               {at.a + row * down + strip.terms.first * along, down, along});
-  strip.data = packed;
-  for (Index i = 0; i < strip.rows.size(); ++i) strip.row_offsets[i] = (within + i) * stride;
+  const Range rows{row, std::min(row + kTallestStrip, block_rows.last)}, terms = strip.terms;
+  const Block packed = packed_a(terms.size());
+  if (within == 0 && method == by_pairs) {
+    pack_pairs_of_a(at, rows, terms, packed.data, std::max(packed.row, packed.col));
+  } else if (within == 0) {
+    const Index down = a_rows.strides[0], along = a_cols.strides[0];
+    loop->pack(rows.size(), terms.size(), packed,
+               {at.a + row * down + terms.first * along, down, along});
+  }
+  strip.data = packed.data + within * packed.row;
+  tabulate(strip.row_offsets, strip.rows.size(), packed.row);
 }
 
 // Hands a strip and some panels to the SIMD tiles, which compute to = addend + scale A B. C holds
@@ -308,7 +381,7 @@ void Matmul::multiply(const Operands& at, const Strip& strip, std::span<const Pa
   const bool first_layer = strip.terms.first == at.terms.first;
   const bool last_layer = strip.terms.last == at.terms.last;
   PanelProduct product;
-  product.rows = rows.size(), product.depth = strip.terms.size();
+  product.rows = rows.size(), product.depth = lanes_for(strip.terms.size());
   product.a = strip.data, product.a_rows = strip.row_offsets, product.a_cols = strip.term_offsets;
   product.addend = first_layer ? Block{} : c_block(at, rows.first, cols.first);
   product.to = last_layer ? destination(at, rows.first, cols) : c_block(at, rows.first, cols.first);
@@ -332,7 +405,7 @@ void Matmul::multiply(const Operands& at, const Strip& strip, std::span<const Pa
       for (Index r = 0; r < rows.size(); ++r) __builtin_prefetch(block.data + r * block.row);
   for (const Panel& panel : panels) {
     product.cols = panel.cols.size(), product.b = panel.b;
-    loop->multiply(product);
+    (method == by_pairs ? loops().bfloat16.multiply : loop->multiply)(product);
     const Index bytes = product.cols * size;
     product.to.data += bytes;
     if (product.addend.data) product.addend.data += bytes;
@@ -348,8 +421,7 @@ void Matmul::run_by_rows(const Operands& at, Range rows) const {
   alignas(kLine) char sums[kNarrow * kMaxPanelBytes];
   const Block transposed{sums, width * size, size};
   Index row_offsets[kNarrow], term_offsets[kMaxDepth];
-  for (Index i = 0; i < n; ++i) row_offsets[i] = i * b_col;
-  for (Index i = 0; i < std::min(k, kMaxDepth); ++i) term_offsets[i] = i * b_row;
+  tabulate(row_offsets, n, b_col), tabulate(term_offsets, std::min(k, kMaxDepth), b_row);
   for (Index p = 0; p < panels; ++p) {
     const Range span = share(rows, p, panels, loop->lanes);
     for (Index first = at.terms.first; first < at.terms.last; first += kMaxDepth) {

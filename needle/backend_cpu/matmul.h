@@ -16,10 +16,9 @@
 #include <vector>
 
 #include "elementwise.h"
+#include "winograd.h"
 
 namespace needle {
-
-constexpr Index kLine = 64;  // bytes in a cache line
 
 // weights -= lr * C, for a scalar learning rate.
 struct SgdUpdate {
@@ -29,7 +28,7 @@ struct SgdUpdate {
 class Matmul {
  public:
   // If the rows are one of several `parts` of a taller product, the bits are those of that one.
-  Matmul(const View& out, const View& a, const View& b, Index parts = 1);
+  Matmul(const View& out, const View& a, const View& b, bool bfloat16, Index parts = 1);
 
   // Runs `maps` on each part of C as it is finished. Unless `stored`, that part is in scratch tile
   // 0, and `out` holds no more than partial sums.
@@ -52,9 +51,11 @@ class Matmul {
   // What the lanes of a vector hold.
   enum Method {
     by_columns,   // neighboring columns of C: the general method
+    by_pairs,     // the same, with two neighboring terms in each lane, rounded to bfloat16
     by_rows,      // neighboring rows of C, where it has too few columns to fill a vector
     by_terms,     // neighboring terms of one sum, as in a dot product
     by_products,  // neighboring products of a batch, as in a depthwise convolution
+    by_winograd,  // neighboring channels of an image: see winograd.h
     by_scalars,   // nothing: for integers, and for empty sums
   };
 
@@ -66,10 +67,11 @@ class Matmul {
 
   // Planning
   bool is_narrow() const;
+  bool suits_pairs() const;
   bool suits_terms() const;
   bool suits_rows() const;
   bool suits_products() const;
-  Method choose_method() const;
+  Method choose_method(bool bfloat16) const;
   Index choose_slices() const;
   Index threads_worth() const;
   Index threads_across(Index threads) const;
@@ -77,6 +79,8 @@ class Matmul {
   static bool scatters(Index stride);
 
   bool plain_a() const { return a_rows.ndim == 1 && a_cols.ndim == 1; }
+  bool has_contiguous_terms() const { return a_cols.strides[a_cols.ndim - 1] == size; }
+  Index lanes_for(Index terms) const { return method == by_pairs ? ceil_div(terms, 2) : terms; }
   bool spread_a() const;
   bool scattered_a() const;
   Index layer_depth() const;
@@ -99,6 +103,9 @@ class Matmul {
   bool worth_packing_b(const Operands& at, Range rows) const;
   void cut_panels(const Operands& at, Range cols, Range terms, bool pack,
                   std::span<Panel> panels) const;
+  void pack_pairs_of_b(const Panel& panel, Index terms, Block to) const;
+  void pack_pairs_of_a(const Operands& at, Range rows, Range terms, char* to, Index stride) const;
+  Block packed_a(Index terms) const;
   void locate_terms(Strip& strip) const;
   void locate_rows(const Operands& at, Range block_rows, Strip& strip) const;
   void multiply(const Operands& at, const Strip& strip, std::span<const Panel> panels) const;
@@ -118,7 +125,10 @@ class Matmul {
   Method method = by_scalars;
   Index slices = 1;  // parts that each sum is cut into, for threads to share
 
+  std::optional<Winograd> winograd;
+
   std::vector<Map> epilogue;
+  Tiling epilogue_tiling;               // if it runs after the whole product
   std::vector<View> epilogue_operands;  // those that are worth prefetching
   bool stored = true;
   std::optional<SgdUpdate> sgd_update;  // if done in registers, and not as an epilogue

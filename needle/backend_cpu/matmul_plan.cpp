@@ -25,6 +25,10 @@ constexpr Index kMinTermsPerColumn = 16;
 // by_rows needs enough rows to fill a panel, and enough terms to repay transposing its result.
 constexpr Index kMinRowsInLanes = 64, kMinTermsToTransposeC = 16;
 
+// by_pairs halves the multiply-adds, but packs all of A and B, which the other's size must repay.
+constexpr Index kMinRowsToPair = 18, kMinColumnsToPair = 16, kMinTermsToPair = 8;
+constexpr Index kMinWorkToPair = 1 << 15, kMaxCachedElements = 1 << 20;
+
 // Each slice has its own copy of C, so C must be small. A wide one is shared out by its columns.
 constexpr Index kMaxSlicedElements = 4096, kMaxSlicedColumns = 128;
 // Slices must be long, and few, for adding up their copies to cost little beside computing them.
@@ -47,7 +51,8 @@ constexpr Index kCrowdingStride = 1024;  // its multiples reach only 4 of an L1 
 
 }  // namespace
 
-Matmul::Matmul(const View& out, const View& a, const View& b, Index parts) : out(out), a(a), b(b) {
+Matmul::Matmul(const View& out, const View& a, const View& b, bool bfloat16, Index parts)
+    : out(out), a(a), b(b) {
   require(out.dtype <= i64 && a.dtype == out.dtype && b.dtype == out.dtype,
           "matmul: the operands must share a dtype: float32, float64 or int64");
   require(out.ndim >= 2 && b.ndim == out.ndim && a.ndim >= out.ndim,
@@ -73,9 +78,10 @@ Matmul::Matmul(const View& out, const View& a, const View& b, Index parts) : out
           "matmul: the output's rows must be contiguous");
   require(loop->multiply || plain_a(), "matmul: integer operands must be plain matrices");
   if (empty) return;
-  batch = out.size() / (m * n), method = choose_method(), slices = choose_slices();
+  winograd = Winograd::plan(out, a, b, all_rows / m);
+  batch = out.size() / (m * n), method = choose_method(bfloat16), slices = choose_slices();
   const Index rows = std::max(m, kMemoryBoundSide);
-  const Index cols = std::max(n, method == by_columns ? loop->lanes : kMemoryBoundSide);
+  const Index cols = std::max(n, method <= by_pairs ? loop->lanes : kMemoryBoundSide);
   multiply_adds = double(rows) * cols * k / (method == by_scalars ? 1 : loop->lanes);
 }
 
@@ -84,6 +90,13 @@ void Matmul::set_epilogue(std::vector<Map> maps, bool store) {
   for (const Map& map : maps)
     require(batch_axes == 0 && map.out().same_shape(out), "matmul: the epilogue has another shape");
   epilogue = std::move(maps), stored = store;
+  if (method == by_winograd && !epilogue.empty()) {  // whose results come in no useful order
+    for (Map& map : epilogue)
+      for (View& view : map.operands())
+        if (!stored && view.kind == View::tile && view.slot == 0) view = out;
+    epilogue_tiling = plan_tiles(epilogue);
+    return;
+  }
   for (Map& map : epilogue)
     for (const View& view : map.operands()) {
       auto is_it = [&](const View& x) { return x.slot == view.slot && x.offset == view.offset; };
@@ -102,7 +115,7 @@ void Matmul::set_epilogue(const SgdUpdate& update) {
   const auto& [weights, lr] = update;
   require(batch_axes == 0 && weights.same_shape(out) && weights.dtype == out.dtype && lr.ndim == 0,
           "matmul: an SGD update needs weights like the product, and a scalar learning rate");
-  const bool complete_in_registers = method == by_columns && slices == 1 && k <= layer_depth();
+  const bool complete_in_registers = method <= by_pairs && slices == 1 && k <= layer_depth();
   if (complete_in_registers && weights.strides[1] == size && lr.dtype == f64) {
     sgd_update = update, stored = false;
     return;
@@ -131,6 +144,7 @@ bool Matmul::scattered_a() const {
 
 // Where each term takes a cache line of its own in A, a deep layer would not stay in L1.
 Index Matmul::layer_depth() const {
+  if (method == by_pairs) return has_contiguous_terms() ? kMaxDepth : 2 * kPackedDepth;
   return std::abs(a_cols.strides[a_cols.ndim - 1]) >= kLine ? kPackedDepth : kMaxDepth;
 }
 
@@ -138,6 +152,21 @@ Index Matmul::layer_depth() const {
 bool Matmul::is_narrow() const {
   const Index padded = ceil_div(n, loop->lanes) * loop->lanes;
   return n <= kNarrow && 4 * (padded - n) >= padded;
+}
+
+// Both operands are packed from contiguous runs, and no pair of terms may lie in two of those.
+bool Matmul::suits_pairs() const {
+  const Index run = a_cols.shape[a_cols.ndim - 1];
+  const bool can_pack_a = has_contiguous_terms()
+                              ? a_cols.ndim == 1 || (run % 2 == 0 && run >= kMinTermsToPair)
+                              : a_rows.strides[a_rows.ndim - 1] == size;
+  // An operand that has left the cache, or a transposed A, takes twice as much to repay.
+  const bool is_a_costly = !has_contiguous_terms() || all_rows * k > kMaxCachedElements;
+  const bool is_b_costly = k * n > kMaxCachedElements;
+  const bool repays = all_rows >= kMinRowsToPair << is_b_costly &&
+                      n >= kMinColumnsToPair << is_a_costly && k >= kMinTermsToPair &&
+                      double(all_rows) * n * k >= kMinWorkToPair;
+  return out.dtype == f32 && repays && can_pack_a && (b_col == size || b_row == size);
 }
 
 bool Matmul::suits_terms() const {
@@ -159,10 +188,12 @@ bool Matmul::suits_products() const {
   return batch_axes > 0 && n == 1 && interleaves(out) && interleaves(a) && interleaves(b);
 }
 
-Matmul::Method Matmul::choose_method() const {
+Matmul::Method Matmul::choose_method(bool bfloat16) const {
   if (!loop->multiply || k == 0) return by_scalars;
   if (suits_products()) return by_products;
-  if (a.ndim > out.ndim) return by_columns;  // the only other that reads A through tables
+  if (winograd) return by_winograd;  // which gains as much as by_pairs would
+  if (bfloat16 && has_fast_bfloat16() && suits_pairs()) return by_pairs;
+  if (a.ndim > out.ndim) return by_columns;  // the others do not read A through tables
   if (suits_terms()) return by_terms;
   return suits_rows() ? by_rows : by_columns;
 }
@@ -172,13 +203,13 @@ Index Matmul::choose_slices() const {
   const bool small_c = batch_axes == 0 && c_row == n * size && all_rows * n <= kMaxSlicedElements &&
                        n <= kMaxSlicedColumns;
   const bool long_sums = k >= kSliceTerms && k >= kMinTermsPerSide * std::max(all_rows, n);
-  if (!small_c || !long_sums) return 1;
+  if (!small_c || !long_sums || method == by_winograd) return 1;
   return std::bit_floor<std::uint64_t>(std::clamp<Index>(k / kSliceTerms, 2, kMaxSlices));
 }
 
 const char* Matmul::method_name() const {
-  constexpr const char* names[] = {"by_columns", "by_rows", "by_terms", "by_products",
-                                   "by_scalars"};
+  constexpr const char* names[] = {"by_columns",  "by_pairs",    "by_rows",   "by_terms",
+                                   "by_products", "by_winograd", "by_scalars"};
   return names[method];
 }
 
@@ -195,8 +226,8 @@ Index Matmul::threads_worth() const {
 // updates it then touch the same part of it from the same core. But a tall A outweighs B: its rows
 // stay with the cores that the maps before and after give them to, or else are packed only once.
 Index Matmul::threads_across(Index threads) const {
-  const bool is_tall =
-      m >= n && (a_cols.strides[a_cols.ndim - 1] == size || (scattered_a() && k > kPackedDepth));
+  const bool packs_a = method == by_pairs || (scattered_a() && k > kPackedDepth);
+  const bool is_tall = m >= n && (has_contiguous_terms() || packs_a);
   if (method == by_rows || is_tall) return 1;
   const Index most = std::min(n / (kMinPanelsPerThread * panel_width()), ceil_div(n * size, kLine));
   Index across = std::clamp<Index>(most, 1, threads);
@@ -209,7 +240,8 @@ Index Matmul::threads_across(Index threads) const {
 // packing.
 Index Matmul::columns_to_own(Index across) const {
   const Index panels = ceil_div(n, panel_width());
-  const bool repays = m >= kMinRowsToShare && m * k >= kMinColumnWorkToShare && b_col == size;
+  const bool repays =
+      m >= kMinRowsToShare && m * k >= kMinColumnWorkToShare && b_col == size && method != by_pairs;
   if (across == 1 || panels >= kManyPanels * across || !repays) return n;
   return (panels - 1) / across * across * panel_width();
 }

@@ -26,6 +26,12 @@ constexpr bool is_signed_integer(Dtype dtype) {
 }
 constexpr Index ceil_div(Index a, Index b) { return a <= b ? a > 0 : (a + b - 1) / b; }
 
+constexpr Index kLine = 64;  // bytes in a cache line
+
+// The bytes from one packed row to the next: an odd number of lines, which spreads the rows over
+// the sets of the cache.
+constexpr Index packed_stride(Index bytes) { return (ceil_div(bytes, kLine) | 1) * kLine; }
+
 // The address of each of a program's buffers. An eager call has one buffer, at address 0.
 using Bases = const std::intptr_t*;
 

@@ -212,9 +212,9 @@ def as_step(group: Group) -> Call | FusedElementwise | Product | Callback:
         return Callback(head.args[0], tuple(head.outputs), tuple(head.refs[len(head.outputs) :]))
     if head.kernel != "matmul":
         return head
-    out, a, b = head.args
+    out, a, b, bfloat16 = head.args
     product = Tile(0, out.shape, out.dtype)
     if sgd_update := match_sgd_update(product, maps):
-        return Product(out, a, b, stored=False, sgd_update=sgd_update)
+        return Product(out, a, b, stored=False, sgd_update=sgd_update, bfloat16=bfloat16)
     stored = not any(product in call.args for call in maps)
-    return Product(out, a, b, tuple(maps), stored)
+    return Product(out, a, b, tuple(maps), stored, bfloat16=bfloat16)

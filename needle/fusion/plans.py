@@ -6,6 +6,7 @@ from types import MethodType
 from typing import Any, TypeVar
 
 from needle.autograd import KernelOp
+from needle.autograd.precision import precision
 from needle.autograd.tuples import as_tuple
 from needle.backend import Array, Arrays, Device
 from needle.backend.protocol import Kernel
@@ -84,7 +85,8 @@ def run(routine: Routine, device: Device, arrays: Arrays, *settings: Any) -> Any
     """
     if device.plan is None:
         return routine(device, arrays)
-    return _plan(device, *settings, device.layouts(*arrays)).run(routine, device, arrays)
+    plan = _plan(device, precision.bfloat16, *settings, device.layouts(*arrays))
+    return plan.run(routine, device, arrays)
 
 
 def planned(compute_on: Callable[[Op, Device, Arrays], Any]) -> Callable[..., Any]:
@@ -94,7 +96,7 @@ def planned(compute_on: Callable[[Op, Device, Arrays], Any]) -> Callable[..., An
         if device.plan is None:
             return compute_on(op, device, arrays)
         kind: type = type(op)
-        plan = _plan(device, kind, *vars(op).values(), device.layouts(*arrays))
+        plan = _plan(device, precision.bfloat16, kind, *vars(op).values(), device.layouts(*arrays))
         return plan.run(MethodType(compute_on, op), device, arrays)
 
     return by_plan

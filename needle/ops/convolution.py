@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
+from needle.autograd.precision import precision
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import floating, promote
 from needle.backend.shapes import as_shape
@@ -23,6 +24,7 @@ from needle.fusion import planned, planned_gradient
 Pair = int | Sequence[int]
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+MIN_VALUES_TO_FILL_MARGINS = 4096  # of an image. A smaller one is filled whole, in one call.
 
 
 class Axis(NamedTuple):
@@ -119,15 +121,38 @@ def padded(device: Device, images: Array, axes: Sequence[Axis], fill: float = 0)
         last = max(first, axis.size + min(0, axis.after))
         source.append(slice(first, last))
         target.append(slice(axis.before + first, axis.before + last))
+    if all(axis.before <= 0 and axis.after <= 0 for axis in axes):
+        return images[tuple(source)]
     shape = len(images), axes[0].padded, axes[1].padded, images.shape[3]
-    out = device.full(shape, fill, images.dtype)
+    out, (_, rows, columns) = device.empty(shape, images.dtype), target
+    margins = [out]
+    if math.prod(shape[1:]) >= MIN_VALUES_TO_FILL_MARGINS:
+        inside = out[:, rows]
+        margins = [out[:, : rows.start], out[:, rows.stop :]]
+        margins += [inside[:, :, : columns.start], inside[:, :, columns.stop :]]
+    for margin in margins:
+        if margin.size:
+            device.map("copy", margin, fill)
     device.map("copy", out[tuple(target)], images[tuple(source)])
     return out
 
 
+def _widest(axes: Sequence[Axis]) -> Axis:
+    """With as much padding as any of these windows needs."""
+    used = [axis for axis in axes if axis.kernel]
+    before, after = max([0, *(x.before for x in used)]), max([0, *(x.after for x in used)])
+    return axes[0]._replace(before=before, after=after)
+
+
+def _within(axis: Axis, wider: Axis) -> Axis:
+    """The same windows, over an image that has been padded as `wider` says."""
+    before, after = axis.before - wider.before, axis.after - wider.after
+    return axis._replace(size=wider.padded, before=before, after=after)
+
+
 def _contiguous(device: Device, images: Array, axes: Sequence[Axis] = ()) -> Array:
     """The images with their channels side by side, unless padding will copy them anyway."""
-    is_padded = any(axis.before or axis.after for axis in axes)
+    is_padded = any(axis.before > 0 or axis.after > 0 for axis in axes)
     return images if is_padded or images.flags.c_contiguous else device.copy(images)
 
 
@@ -143,6 +168,7 @@ WINDOW_VALUES_AT_ONCE = 1 << 25
 # Windows are read fastest with their channels last. Fewer pixels than this do not repay copying the
 # weights into that order.
 MIN_PIXELS_TO_REORDER = 600
+MIN_PIXELS_FOR_WINOGRAD = 128  # as in backend_cpu/winograd.cpp
 
 
 class Convolution(KernelOp):
@@ -216,7 +242,7 @@ class Convolution(KernelOp):
     def multiply(self, device: Device, out: Array, a: Array, b: Array) -> None:
         if self.groups == 1:  # later ops can be folded into a plain product, but not into a batch
             out, a, b = out[0], a[0], b[0]
-        device.matmul(out, a, b)
+        device.matmul(out, a, b, precision.bfloat16)
 
     def correlate(self, device: Device, x: Array, taps: Array, axes: Sequence[Axis]) -> Array:
         """`taps` is (group, kh, kw, channel in, channel out)."""
@@ -250,7 +276,8 @@ class Convolution(KernelOp):
         for part, patches in self.patches(device, _contiguous(device, x, axes), axes):
             results = _by_channel(device, out[part])
             factors = device.storage.broadcast(columns, (len(results), *columns.shape))
-            device.matmul(results, patches[..., 0].swapaxes(0, 1), factors.transpose(0, 3, 1, 2))
+            windows = patches[..., 0].swapaxes(0, 1)
+            self.multiply(device, results, windows, factors.transpose(0, 3, 1, 2))
         return out
 
     def depthwise_weights(self, device: Device, x: Array, y: Array) -> Array:
@@ -259,7 +286,8 @@ class Convolution(KernelOp):
         y = _contiguous(device, y)
         for part, patches in self.patches(device, _contiguous(device, x, self.axes), self.axes):
             by_tap = patches[..., 0].transpose(1, 0, 4, 5, 2, 3)
-            device.matmul(_by_channel(device, each[part]), by_tap, _by_channel(device, y[part]))
+            sums, results = _by_channel(device, each[part]), _by_channel(device, y[part])
+            self.multiply(device, sums, by_tap, results)
         out = device.empty((channels, 1, down.kernel, across.kernel), x.dtype)
         device.reduce("sum", out.transpose(1, 2, 3, 0), each)
         return out
@@ -278,11 +306,16 @@ class Convolution(KernelOp):
             return self.correlate(device, y, taps[:, ::-1, ::-1], axes)
         taps = device.copy(taps)  # so that each phase copies whole rows
         out = device.empty((len(y), down.size, across.size, self.groups * w.shape[1]), y.dtype)
-        for i, j in itertools.product(*(range(min(x.stride, x.size)) for x in self.axes)):
-            (rows, rows_axis), (cols, cols_axis) = down.backward(i), across.backward(j)
+        phases = [
+            [axis.backward(i) for i in range(min(axis.stride, axis.size))] for axis in self.axes
+        ]
+        margins = [_widest([axis for _, axis in each]) for each in phases]
+        y = padded(device, y, margins)  # once, for all the phases
+        for (i, (rows, first)), (j, (cols, second)) in itertools.product(*map(enumerate, phases)):
             values: Array | float = 0
-            if rows_axis.kernel and cols_axis.kernel:
-                values = self.correlate(device, y, taps[:, rows, cols], [rows_axis, cols_axis])
+            if first.kernel and second.kernel:
+                axes = list(map(_within, (first, second), margins))
+                values = self.correlate(device, y, taps[:, rows, cols], axes)
             device.map("copy", out[:, i :: down.stride, j :: across.stride], values)
         return out
 
@@ -296,14 +329,22 @@ class Convolution(KernelOp):
         if not len(x):
             device.map("copy", out, 0)
         terms, pixels = math.prod(kernel) * fan_in, math.prod(y.shape[1:3])
+        suits_winograd = all(x.kernel == 3 and x.stride == x.dilation == 1 for x in self.axes)
+        least = max(terms / 2, MIN_PIXELS_FOR_WINOGRAD * suits_winograd)  # pixels in a product
         for part, patches in self.patches(device, x, self.axes):
             partial = device.empty((groups, terms, fan_out), x.dtype)
-            results = self.pixels(device, y[part])
-            if terms <= 2 * pixels:  # a small product for each image can join a loop over them
-                each = device.empty((patches.shape[1], *partial.shape), x.dtype)
-                results = results.reshape(groups, len(each), pixels, fan_out).swapaxes(0, 1)
-                device.matmul(each, patches.transpose(1, 0, 4, 5, 6, 2, 3), results)
-                device.reduce("sum", partial[None], each)
+            results, n = self.pixels(device, y[part]), patches.shape[1]
+            # Small products, each for a few images, can join a loop over those.
+            few = next((i for i in range(1, n) if n % i == 0 and least <= pixels * i), n)
+            if terms <= 2 * pixels * few or suits_winograd:
+                shape = n // few, *partial.shape
+                each = device.empty(shape, x.dtype) if few < n else partial[None]
+                results = results.reshape(groups, len(each), few * pixels, fan_out).swapaxes(0, 1)
+                patches = patches.reshape(groups, len(each), few, *patches.shape[2:])
+                by_tap = patches.transpose(1, 0, 5, 6, 7, 2, 3, 4)
+                device.matmul(each, by_tap, results, precision.bfloat16)
+                if few < n:
+                    device.reduce("sum", partial[None], each)
                 partial = partial.reshape(groups, *kernel, fan_in, fan_out).transpose(0, 4, 3, 1, 2)
             else:  # the weights are many, and in this order they need only a plain transpose
                 self.multiply(device, partial, patches.transpose(0, 6, 4, 5, 1, 2, 3), results)

@@ -7,6 +7,7 @@ from needle.autograd import Gradients, KernelOp, Operand, Tensor
 from needle.autograd.backward import needed
 from needle.autograd.lazy import LazyGradient
 from needle.autograd.modes import mode
+from needle.autograd.precision import autocast, precision
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64, promote
 from needle.backend.shapes import broadcast_shapes
@@ -25,7 +26,7 @@ class MatMul(KernelOp):
             if k == a.shape[-1] > 0:
                 rows = a if a.ndim == 2 else device.reshape(a, (a.size // k, k))
                 out = device.empty((len(rows), n), dtype)
-                device.matmul(out, rows, b)
+                device.matmul(out, rows, b, precision.bfloat16)
                 return out if a.ndim == 2 else out.reshape(*a.shape[:-1], n)
         if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-2 if b.ndim > 1 else 0]:
             raise ValueError(f"matmul: cannot multiply {a.shape} by {b.shape}: inner sizes differ")
@@ -115,10 +116,13 @@ class OuterProducts(LazyGradient):
     """
 
     def __init__(self, left: Tensor, right: Tensor) -> None:
-        super().__init__((left, right), None, len(left), MAX_ROWS)
+        super().__init__((left, right), precision.bfloat16, len(left), MAX_ROWS)
+        self.bfloat16 = precision.bfloat16
 
     def compute(self, *columns: Sequence[Tensor]) -> Tensor:
         left, right = map(cat_rows, columns)
+        if self.bfloat16 is not precision.bfloat16:
+            return autocast(self.bfloat16).call(_TRANSPOSED_MATMUL, left, right)
         return _TRANSPOSED_MATMUL(left, right)
 
 
@@ -190,7 +194,7 @@ def _product(device: Device, a: Array, b: Array) -> Array:
             batch = broadcast_shapes(f"matmul of {a.shape} by {b.shape}", *batches)
             a, b = (device.storage.broadcast(x, batch + x.shape[-2:]) for x in (a, b))
         out = device.empty(a.shape[:-1] + b.shape[-1:], a.dtype)
-    device.matmul(out, a, b)
+    device.matmul(out, a, b, precision.bfloat16)
     return out
 
 

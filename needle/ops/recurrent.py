@@ -5,16 +5,18 @@ the state to its cell's `update`. The sums come from the input, which one large 
 projected for all time steps at once.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from needle.autograd import Gradients, KernelOp, Tensor
 from needle.autograd.backward import needed
 from needle.autograd.modes import enable_grad, mode
+from needle.autograd.precision import precision
 from needle.autograd.primitives import zero_gradient
 from needle.autograd.tuples import GradientTuple, TensorTuple, as_tuple
 from needle.autograd.vjp import vjp
-from needle.backend import Arrays, Device
+from needle.backend import Array, Arrays, Device
 from needle.fusion import Composite, plans
 from needle.fusion.composite import on_arrays
 from needle.ops.linalg import linear
@@ -22,6 +24,7 @@ from needle.ops.shapes import stack
 
 State = tuple[Tensor, ...]  # (h,), or an LSTM's (h, c)
 
+CACHE_LINE = 64  # bytes
 MIN_BATCH_TO_PACK = 5  # a smaller batch is multiplied fastest by the weight as it lies
 STEPS_IN_A_PLAN = 8  # enough to hide Python, and few enough that all lengths share a few plans
 
@@ -86,6 +89,16 @@ def unroll(
     return histories[0][1:].clone(), tuple(history[-1] for history in histories)
 
 
+def _packed(device: Device, weight: Array, length: int, batch: int) -> Array:
+    """If that repays, a copy whose rows are an odd number of cache lines apart, to spread them."""
+    if length == 1 or batch < MIN_BATCH_TO_PACK:
+        return weight
+    (rows, columns), line = weight.shape, CACHE_LINE // weight.dtype.itemsize
+    packed = device.empty((rows, (math.ceil(columns / line) | 1) * line), weight.dtype)[:, :columns]
+    device.map("copy", packed, weight)
+    return packed
+
+
 class Unrolled(Composite):
     """Its outputs are the history of h, and of any c, from the first state: (length + 1, n, width).
 
@@ -107,9 +120,8 @@ class Unrolled(Composite):
         sums, state = inputs[: self.cell.sums], inputs[self.cell.sums :]
         length, batch, _ = sums[0].shape
         histories = [device.empty((length + 1, *x.shape), weight.dtype) for x in state]
-        totals, weight = device.empty(sums[0].shape, weight.dtype), weight.swapaxes(0, 1)
-        if length > 1 and batch >= MIN_BATCH_TO_PACK:
-            weight = device.copy(weight)
+        totals = device.empty(sums[0].shape, weight.dtype)
+        weight = _packed(device, weight.swapaxes(0, 1), length, batch)
         for history, initial in zip(histories, state, strict=True):
             device.map("copy", history[0], initial)
         for first in range(0, length, STEPS_IN_A_PLAN):
@@ -123,7 +135,7 @@ class Unrolled(Composite):
         weight, totals, addends, *others = arrays
         histories = others[self.cell.sums - 1 :]
         for t, total in enumerate(totals):
-            device.matmul(total, histories[0][t], weight)
+            device.matmul(total, histories[0][t], weight, precision.bfloat16)
             device.map("add", total, total, addends[t])
             inputs = self.cell.split([total, *(x[t] for x in others)])
             state = on_arrays(self.cell.advance, device, inputs)
@@ -159,6 +171,7 @@ class BackpropagationThroughTime(KernelOp):
     def compute_on(self, device: Device, arrays: Arrays) -> Arrays:
         weight, *sequences = arrays
         totals = sequences[0]
+        weight = _packed(device, weight, *totals.shape[:2])
         dsums = [device.empty(totals.shape, totals.dtype) for _ in range(self.cell.sums)]
         dstate: Sequence[Any] = [x[-1] for x in sequences[-self.cell.states :]]
         for first in reversed(range(0, len(totals), STEPS_IN_A_PLAN)):
@@ -181,7 +194,7 @@ class BackpropagationThroughTime(KernelOp):
             for target, dgate in zip(cell.split([x[t] for x in dsums]), dgates, strict=True):
                 device.map("copy", target, dgate)
             dh = device.empty(dstate[0].shape, weight.dtype)
-            device.matmul(dh, dsums[0][t], weight)
+            device.matmul(dh, dsums[0][t], weight, precision.bfloat16)
             device.map("add", dh, dh, dhistories[0][t])
             dstate = [dh, *(x[t] for x in dhistories[1:])]
             for i, partial in enumerate(through_update):

@@ -22,7 +22,8 @@ from needle.torch.nn.module import compile
 from needle.torch.factories import *
 from needle.torch.functions import *
 from needle.torch.devices import (
-    accelerator, amp, autocast, backends, cuda, device, distributed, mps, onnx, xpu,
+    accelerator, amp, autocast, backends, bfloat16, cuda, device, distributed, float16, mps, onnx,
+    set_float32_matmul_precision, xpu,
 )  # fmt: skip
 from needle.torch.random import (
     Generator, default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state,
@@ -85,8 +86,6 @@ dtype, finfo, iinfo = np.dtype, np.finfo, np.iinfo
 float32, float64, bool = map(dtype, ("float32", "float64", "bool"))
 uint8, int8, int16, int32, int64 = map(dtype, ("uint8", "int8", "int16", "int32", "int64"))
 float, double, short, int, long = float32, float64, int16, int32, int64
-# These are only names: no tensor holds them.
-float16, bfloat16 = dtype("float16"), dtype([("bfloat16", "V2")])
 half, complex64, complex128 = float16, dtype("complex64"), dtype("complex128")
 
 e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
@@ -106,10 +105,6 @@ def get_default_dtype() -> Any:
 def set_default_dtype(d: Any) -> None:
     if d != float32:
         raise NotImplementedError(lacks(f"{d} as the default") + "; pass dtype=, or use .double()")
-
-
-def set_float32_matmul_precision(precision: str) -> None:
-    """Does nothing: needle always computes in full precision."""
 
 
 def use_deterministic_algorithms(mode: Any, *, warn_only: Any = False) -> None:

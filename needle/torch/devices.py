@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC
-from contextlib import ContextDecorator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from needle.autograd.precision import Precision
+from needle.autograd.precision import autocast as NeedleAutocast
 from needle.backend import Device, devices
 from needle.backend.dtypes import float32
 from needle.torch.absent import lacks, namespace
+
+# These are only names: no tensor holds them.
+float16, bfloat16 = np.dtype("float16"), np.dtype([("bfloat16", "V2")])
 
 
 @dataclass(frozen=True, init=False)
@@ -53,20 +59,24 @@ def usable(name: Any) -> Device | None:
     raise RuntimeError(f"cannot use the device {found}: needle has only 'cpu' and 'cuda'")
 
 
-class autocast(ContextDecorator):
-    """Does nothing: float32 stays float32, as in PyTorch where `cuda.is_available()` is False."""
+class autocast(NeedleAutocast):
+    """On the CPU, needle's `autocast`, whose results stay float32. On a GPU it does nothing."""
 
     def __init__(
         self, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
     ) -> None:
-        if enabled and device_type == "cpu":
-            raise NotImplementedError(lacks("torch.autocast to bfloat16 or float16"))
+        if device_type == "cpu" and enabled and dtype == float16:
+            raise NotImplementedError(lacks("torch.autocast to float16") + "; use bfloat16")
+        super().__init__(enabled and (dtype is None or dtype == bfloat16))
+        if device_type != "cpu":
+            self.fields.clear()
 
-    def __enter__(self) -> None:
-        pass
 
-    def __exit__(self, *exception: object) -> None:
-        pass
+def set_float32_matmul_precision(precision: str) -> None:
+    """With "medium", products are as under `autocast`, in this thread and in new ones."""
+    if precision not in ("highest", "high", "medium"):
+        raise ValueError(f"the precision is 'highest', 'high' or 'medium', not {precision!r}")
+    autocast.state.bfloat16 = Precision.in_new_threads = precision == "medium"
 
 
 class GradScaler:

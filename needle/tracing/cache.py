@@ -15,6 +15,7 @@ import numpy as np
 from needle.autograd import Tensor, TensorOp, grad_state
 from needle.autograd.grad_state import GradState
 from needle.autograd.modes import mode
+from needle.autograd.precision import precision
 from needle.backend import Array, Device
 from needle.backend.steps import Call, Ref
 from needle.backend_cpu import native
@@ -182,6 +183,7 @@ class CacheEntry:
         whole = {x for x in self.captured if id(x._array) in written}
         covered = {(id(x), name) for x in whole for name in ("requires_grad", "_array")}
         places: list[tuple[Any, Any]] = [(mode, "grad"), (mode, "every_op")]
+        places += [(precision, "bfloat16")]
         places += [(x, ATTRIBUTES) for x in whole]
         places += [(x, "_grad_state") for x in self._with_grads - whole]
         dicts = {id(x[0]) for x in self.guards if type(x[0]) is dict and x[1] is ALL}

@@ -35,6 +35,7 @@ class Node(NamedTuple):
     inputs: tuple[int, ...]
     needs_input_grad: Sequence[bool]
     op_state: Any
+    bfloat16: bool
 
 
 class View(KernelOp):
@@ -154,7 +155,7 @@ def _rebuild(node: Node, earlier: list[Tensor], buffers: dict[int, Tensor]) -> T
         return inputs[0].outputs[node.op.index]
     views = [View(ref)(buffers[ref.buffer]) for ref in node.outputs]
     x = TensorTuple(views) if node.is_tuple else views[0]
-    x._op_state = node.op_state
+    x._op_state, x._bfloat16 = node.op_state, node.bfloat16
     return x if node.op is None else _link(x, node.op, inputs, node.needs_input_grad)
 
 
@@ -188,6 +189,7 @@ def _graph_of(recording: Recording, outputs: list[Tensor]) -> tuple[list[Tensor]
 def _describe(recording: Recording, x: Tensor, number: dict[Tensor, int]) -> Node:
     outputs = tuple(recording.ref(y._array) for y in x.outputs)
     if not x.requires_grad:  # a constant, whatever it was computed from
-        return Node(outputs, False, None, (), (), None)
+        return Node(outputs, False, None, (), (), None, False)
     inputs = tuple(number[y] for y in x.inputs)
-    return Node(outputs, isinstance(x, TensorTuple), x.op, inputs, x.needs_input_grad, x._op_state)
+    is_tuple = isinstance(x, TensorTuple)
+    return Node(outputs, is_tuple, x.op, inputs, x.needs_input_grad, x._op_state, x._bfloat16)

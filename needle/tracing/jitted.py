@@ -15,6 +15,7 @@ from needle.autograd import Tensor
 from needle.autograd.grad_state import GradState
 from needle.autograd.interop import unwrapped
 from needle.autograd.modes import mode
+from needle.autograd.precision import precision
 from needle.backend import Device, devices
 from needle.backend_cpu import native
 from needle.tracing import cache
@@ -115,7 +116,7 @@ class Jitted(Generic[P, R]):
         return self._dispatch(Arguments(args, kwargs))
 
     def _dispatch(self, call: Arguments) -> Any:
-        signature = mode.grad, call.signature
+        signature = mode.grad, precision.bfloat16, call.signature
         entry = next((x for x in self._cache.get(signature, ()) if x.matches(call.tensors)), None)
         if entry and entry.replay and (result := entry.run(call.tensors)) is not BAILOUT:
             self.counts["replayed"] += 1

@@ -11,6 +11,7 @@ from needle.autograd.grad_state import EMPTY, GradState, history
 from needle.autograd.listener import Field, Rule
 from needle.autograd.mirrors import linked
 from needle.autograd.modes import listening, mode
+from needle.autograd.precision import precision
 from needle.autograd.tuples import as_tuple
 from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
@@ -154,7 +155,7 @@ class Recording(Trace):
             self.fallback_reason = reason
 
     def run(self, function: Callable[[], Any]) -> Any:
-        grad_at_end = mode.grad
+        grad_at_end, bfloat16_at_start = mode.grad, precision.bfloat16
 
         def run() -> Any:
             nonlocal grad_at_end
@@ -169,6 +170,8 @@ class Recording(Trace):
             if grad_at_end != mode.grad:  # which `call` has restored
                 mode.grad = grad_at_end
                 self.fall_back("it leaves the gradient mode changed; use a `with` block")
+            if precision.bfloat16 != bfloat16_at_start:
+                self.fall_back("it leaves the precision changed; use a `with` block")
             self.taps.clear()  # they refer back to this recording
 
     def release(self) -> None:

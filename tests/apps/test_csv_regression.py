@@ -126,6 +126,11 @@ def test_jit_replays_and_changes_no_figure(run, native, monkeypatch):
     assert step.counts["eager"] == 0 and step.counts["replayed"] > 70
 
 
+def test_bf16_changes_the_figure_only_a_little(run):
+    arguments = EXAMPLE, "--epochs", 3, "--device", "cpu_numpy"
+    assert 0 < abs(run(*arguments, "--bf16")[0] / run(*arguments)[0] - 1) < 0.02
+
+
 @pytest.mark.parametrize("name", ["rent, net", 'a "b"', "a;=b", "two\nlines"])
 def test_the_header_of_the_predictions_is_one_cell(tmp_path, name):
     csv_regression.write_predictions(tmp_path / "out.csv", name, np.array([1.5]))

@@ -97,6 +97,12 @@ def test_every_function_replays_and_gives_the_eager_result(run, path, name, monk
     assert (forward["replayed"], forward["eager"]) == (18, 0)
 
 
+def test_bf16_changes_the_loss_only_a_little(run, path, monkeypatch):
+    monkeypatch.setattr(language_model, "WARMUP_STEPS", 1)
+    arguments = path, "--length", 1, "--lr", 0.01, "--device", "cpu_numpy"
+    assert 0 < abs(loss_in(run(*arguments, "--bf16")) - loss_in(run(*arguments))) < 0.02
+
+
 def test_the_backends_agree(run, path):
     reference = run(path, "--length", 1, "--device", "cpu_numpy")
     assert loss_in(run(path)) == pytest.approx(loss_in(reference), abs=2e-4)

@@ -94,6 +94,11 @@ def test_jit_and_threads_change_no_figure(small):
     )
 
 
+def test_bf16_changes_the_table_only_a_little(small):
+    arguments = "mnist_softmax", *small, "--epochs", 2, "--device", "cpu_numpy"
+    assert 0 < abs(table(*arguments, "--bf16") - table(*arguments)).max() < 0.001
+
+
 def test_a_killed_run_resumes_with_the_same_figures(small, tmp_path):
     arguments = *small, "--epochs", 6, "--checkpoint", tmp_path / "run"
     command = [sys.executable, ROOT / "apps/mnist_cnn.py", *map(str, arguments)]

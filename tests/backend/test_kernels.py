@@ -1,6 +1,7 @@
 """The C++ kernels against the numpy ones, at sizes that reach every tile, edge and thread."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import needle as ndl
 from needle.backend import reference, self_check
 from needle.backend.steps import Buffer, Call, Product, SgdUpdate, ref_to
 from needle.backend_cpu import native
-from tests.helpers import close, identical
+from tests.helpers import close, has_fast_bfloat16, identical
 
 FLOATS = [np.dtype("float32"), np.dtype("float64")]
 DTYPES = [np.dtype(code) for code in "?bBhHiIlLfd"]
@@ -253,6 +254,57 @@ def test_columns_that_no_thread_owns_are_computed_once(n, threads):
         step = Product(*factors, (Call("map", ("add", total, total, factors[0])),))
         assert native.plan([Buffer(ref, written=True) for ref in refs], [step])(arrays, None)
         identical(arrays[3], start + product)
+
+
+def test_a_product_in_bfloat16_is_that_of_rounded_operands_or_else_unchanged(threads):
+    rng, methods = np.random.default_rng(0), set()
+    sizes = [1, 7, 16, 19, 32, 33, 50, 64, 97, 128, 255, 400, 1025, 2100]
+    for _ in range(300):
+        m, k, n = rng.choice(sizes, 3).tolist()
+        batch = [(), (), (3,)][rng.integers(3)]
+        if m * k * n > 3e7:
+            continue
+        a, b = (rng.standard_normal((*batch, *s), "f") for s in ((m, k), (k, n)))
+        a, b = (x.mT.copy().mT if rng.integers(2) else x for x in (a, b))
+        results = np.full((4, *batch, m, n), 7, "f")
+        native.matmul(results[0], a, b)
+        for result, count in zip(results[1:], (1, 2, 5), strict=True):
+            threads(count)
+            native.matmul(result, a, b, True)
+            identical(result, results[1])
+        method, _ = native.matmul_method(results[1], a, b, True)
+        methods.add(method)
+        if method == "by_pairs":
+            exact = np.matmul(*map(reference.rounded_to_bfloat16, (a, b)), dtype=float)
+            close(results[1] / k**0.5, exact / k**0.5, 6e-6, f"{m} {k} {n} {a.strides} {b.strides}")
+        else:
+            identical(results[1], results[0])
+    assert ("by_pairs" in methods) == has_fast_bfloat16()
+
+
+def test_rounding_to_bfloat16_is_pytorchs(torch):
+    bits = np.random.default_rng(0).integers(2**32, size=10000, dtype=np.uint32)
+    ties = bits & 0xFFFF0000 | 0x8000
+    x = np.concatenate([bits.view("f"), ties.view("f"), np.array([np.inf, -np.inf, 3.4e38], "f")])
+    identical(reference.rounded_to_bfloat16(x), torch.from_numpy(x).bfloat16().float())
+
+
+@pytest.mark.parametrize("dtype", ["f", "d"])
+def test_two_arithmetic_maps_in_one_pass_have_the_bits_of_two_passes(dtype, native):
+    rng = np.random.default_rng(0)
+    operators = [operator.add, operator.sub, operator.mul]
+    shapes = [(9, 37), (37,), (9, 1), ()]
+    for f, g, is_left in itertools.product(operators, operators, [False, True]):
+
+        def chain(a, b, c, f=f, g=g, is_left=is_left):
+            return g(f(a, b), c) if is_left else g(c, f(a, b))
+
+        jitted = ndl.jit(chain)
+        for others in rng.permutation(len(shapes)).reshape(2, 2):
+            for _ in range(3):
+                arrays = [rng.standard_normal(shapes[i]).astype(dtype) for i in (0, *others)]
+                identical(jitted(*map(ndl.tensor, arrays)), chain(*arrays))
+        assert jitted.counts["replayed"] >= 2
 
 
 def test_a_long_product_stays_accurate():

@@ -20,7 +20,7 @@ def map_(op, *operands):
 
 
 def matmul(*buffers):
-    return Call("matmul", tuple(map(ref, buffers)))
+    return Call("matmul", (*map(ref, buffers), False))
 
 
 def names(groups):

@@ -68,7 +68,7 @@ def test_draws_have_pytorchs_distributions(make, torch):
         ("x.half()", "no half-precision"),
         ("x.to(torch.bfloat16)", "not .*bfloat16"),
         ("torch.ones(1, dtype=torch.complex64)", "not complex64"),
-        ("torch.autocast('cpu')", "no half-precision"),
+        ("torch.autocast('cpu', torch.float16)", "no half-precision"),
         ("torch.set_default_dtype(torch.float64)", "pass dtype="),
         ("torch.distributed.init_process_group('gloo')", "lacks torch.distributed.init_process"),
         ("torch.onnx.export(nn.ReLU(), x)", "needle lacks torch.onnx.export"),

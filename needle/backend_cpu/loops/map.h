@@ -76,6 +76,23 @@ constexpr MapOp op(const char* name, F) {
   }(std::make_index_sequence<Inputs>{});
 }
 
+// Two ops in one pass. Each rounds, so the result is that of running them in turn.
+template <class First, class Second>
+struct Chained {
+  NEEDLE_INLINE auto operator()(auto a, auto b, auto c) const { return Second{}(First{}(a, b), c); }
+};
+
+struct SubtractFrom {
+  NEEDLE_INLINE auto operator()(auto a, auto b) const { return b - a; }
+};
+
+template <class First>
+constexpr std::array<MapLoop, kArithmeticOps> kChainsFrom = {
+    map_loop<float, Chained<First, std::plus<>>, 2, 0, 1, 2>,
+    map_loop<float, Chained<First, std::minus<>>, 2, 0, 1, 2>,
+    map_loop<float, Chained<First, std::multiplies<>>, 2, 0, 1, 2>,
+    map_loop<float, Chained<First, SubtractFrom>, 2, 0, 1, 2>};
+
 // A moment that decays forever would stick among the subnormals, which some CPUs find slow.
 template <class V>
 NEEDLE_INLINE V flushed(V x) {

@@ -42,7 +42,7 @@ NEEDLE_INLINE void store_tile(const PanelProduct& p, Index first_row, V (&sums)[
     }
 }
 
-template <class T, int Rows, int Vectors>
+template <class T, class Accumulate, int Rows, int Vectors>
 void multiply_tile(const PanelProduct& p, Index first_row) {
   using V = Vec<T>;
   V sums[Rows][Vectors] = {};
@@ -59,7 +59,7 @@ void multiply_tile(const PanelProduct& p, Index first_row) {
     for (int i = 0; i < Rows; ++i) {
       const V value = splat<V>(load<T>(a[i] + column));
 #pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) accumulate(sums[i][j], value, row[j]);
+      for (int j = 0; j < Vectors; ++j) Accumulate{}(sums[i][j], value, row[j]);
     }
     b += b_row;
   };
@@ -81,14 +81,16 @@ void multiply_tile(const PanelProduct& p, Index first_row) {
 using TileLoop = void (*)(const PanelProduct&, Index);
 
 // Entry 8 * (vectors - 1) + (rows - 1) is the tile of that size.
-template <class T, std::size_t... I>
+template <class T, class Accumulate, std::size_t... I>
 constexpr std::array<TileLoop, sizeof...(I)> tile_table(std::index_sequence<I...>) {
-  return {multiply_tile<T, std::min<int>(I % 8 + 1, tile_rows(I / 8 + 1)), I / 8 + 1>...};
+  return {
+      multiply_tile<T, Accumulate, std::min<int>(I % 8 + 1, tile_rows(I / 8 + 1)), I / 8 + 1>...};
 }
 
-template <class T>
+template <class T, class Accumulate = AccumulateProducts>
 void multiply(const PanelProduct& p) {
-  static constexpr auto tiles = tile_table<T>(std::make_index_sequence<8 * kPanelVectors>{});
+  static constexpr auto tiles =
+      tile_table<T, Accumulate>(std::make_index_sequence<8 * kPanelVectors>{});
   const int vectors = ceil_div(p.cols, kLanes<T>);
   const Index most = tile_rows(vectors);
   for (Index row = 0; row < p.rows;) {

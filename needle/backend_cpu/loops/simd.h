@@ -160,18 +160,20 @@ NEEDLE_INLINE V at_least(V limit, V x) {
 }
 
 // sum += a * b, in sum's own register. Left to choose, GCC spills some of AVX2's sixteen.
-template <class V>
-NEEDLE_INLINE void accumulate(V& sum, V a, V b) {
+struct AccumulateProducts {
+  template <class V>
+  NEEDLE_INLINE void operator()(V& sum, V a, V b) const {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  if constexpr (std::is_same_v<Lane<V>, float>) {
-    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  } else {
-    asm volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-  }
+    if constexpr (std::is_same_v<Lane<V>, float>) {
+      asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    } else {
+      asm volatile("vfmadd231pd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    }
 #else
-  sum = fma(a, b, sum);
+    sum = fma(a, b, sum);
 #endif
-}
+  }
+};
 
 // The low (Half = 0) or high (Half = 1) half of x, as doubles, and the way back. GCC would take the
 // general form through memory, in pieces that stall the loads.

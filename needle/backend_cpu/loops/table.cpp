@@ -1,8 +1,10 @@
 // Compiled once for each instruction set, with NEEDLE_LOOPS naming the result.
+#include "bfloat16.h"
 #include "map.h"
 #include "matmul.h"
 #include "nn.h"
 #include "reduce.h"
+#include "winograd.h"
 
 namespace needle {
 namespace {
@@ -49,9 +51,16 @@ constexpr void add_lane_type(Loops& loops, Dtype lane) {
 constexpr Loops kLoops = [] {
   Loops loops{};
   loops.maps = kMapOps;
+  loops.chains[plus] = kChainsFrom<std::plus<>>;
+  loops.chains[minus] = kChainsFrom<std::minus<>>;
+  loops.chains[times] = kChainsFrom<std::multiplies<>>;
   add_lane_type<float>(loops, f32);
   add_lane_type<double>(loops, f64);
   add_lane_type<Index>(loops, i64);
+  loops.winograd = kWinogradLoops;
+#if defined(__AVX512F__)
+  loops.bfloat16 = {multiply<float, AccumulatePairs>, pack_along, pack_across};
+#endif
   loops.to_lanes[boolean][boolean] = loops.from_lanes[boolean][boolean] = convert<Flag, Flag>;
   each_dtype([&]<class Stored>(Dtype dtype) { add_reductions<Stored>(loops, dtype); });
   return loops;

@@ -55,8 +55,9 @@ py::object with_fast_path(const py::function& general, bool has_dtype) {
 }
 
 Matmul read_matmul(Arguments arguments) {
-  require(arguments.size() == 3, "matmul: takes out, a and b");
-  return {view_of(arguments[0], true), view_of(arguments[1], false), view_of(arguments[2], false)};
+  require(arguments.size() == 3 || arguments.size() == 4, "matmul: takes out, a, b and bfloat16");
+  return {view_of(arguments[0], true), view_of(arguments[1], false), view_of(arguments[2], false),
+          arguments.size() == 4 && arguments[3] == Py_True};
 }
 
 py::object matmul(py::handle, Arguments arguments) {

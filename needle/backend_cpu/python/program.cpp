@@ -145,11 +145,13 @@ class Program::Planner {
       require(kernel(call) == "map", "program: only maps can be fused");
       result.push_back(read_map(items(tuple_field(call, "args")), read_));
     }
+    chain_arithmetic(result);
     return result;
   }
 
   Step product(py::handle record) const {
-    Matmul plan(output(record, "out"), input(record, "a"), input(record, "b"), iterations_);
+    Matmul plan(output(record, "out"), input(record, "a"), input(record, "b"),
+                record.attr("bfloat16").cast<bool>(), iterations_);
     std::vector<Map> epilogue = maps(record, "epilogue");
     const bool stored = record.attr("stored").cast<bool>();
     if (const py::object sgd_update = record.attr("sgd_update"); sgd_update.is_none()) {

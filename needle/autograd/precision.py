@@ -1,0 +1,38 @@
+"""The precision of float32 matrix products."""
+
+import threading
+from typing import Any
+
+from needle.autograd.modes import Using
+
+
+class Precision(threading.local):
+    in_new_threads = False
+
+    def __init__(self) -> None:
+        self.bfloat16 = Precision.in_new_threads  # whether products may round their operands
+        self.saved: list[dict[str, Any]] = []
+
+
+precision = Precision()
+
+
+class autocast(Using):
+    """Let float32 products round their operands to bfloat16, which some CPUs multiply faster.
+
+    Use it in a `with` block, or as `@autocast()`. Sums, results and weights stay float32. A
+    gradient has the precision of its forward pass, wherever `backward()` is called.
+
+    >>> from needle import tensor
+    >>> x = tensor([[1.001]], device="cpu_numpy")
+    >>> with autocast():
+    ...     (x @ x).item()
+    1.0
+    """
+
+    state = precision
+
+    def __init__(self, enabled: bool = True) -> None:
+        if callable(enabled):
+            raise TypeError("autocast needs its brackets: write @autocast()")
+        super().__init__(bfloat16=bool(enabled))
