@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from needle.autograd import Tensor
 from needle.backend.devices import DeviceLike
 from needle.backend.shapes import Sizes, as_shape
-from needle.ops.random import Distribution, current_stream, sample
+from needle.ops.random import Distribution, generator, sample
 
 GAINS = {"relu": math.sqrt(2), "tanh": 5 / 3, "sigmoid": 1.0, "linear": 1.0}
 
@@ -21,11 +21,11 @@ def uniform_bound(std: float) -> float:
 
 def _uniform(std: float) -> Distribution:
     bound = uniform_bound(std)
-    return partial(current_stream().uniform, -bound, bound)
+    return partial(generator().uniform, -bound, bound)
 
 
 def _normal(std: float) -> Distribution:
-    return partial(current_stream().normal, 0, std)
+    return partial(generator().normal, 0, std)
 
 
 def _check_fans(*fans: object) -> None:

@@ -26,4 +26,11 @@ Step plan_random(const View& out, const View& key);
 // In iteration i of `count`, the steps' buffer j is row i of parts[j]. The last is thread-local.
 Step plan_loop(Index count, std::vector<View> parts, Index local_bytes, std::vector<Step> steps);
 
+// These are not kernels, but run at once, on the host's memory.
+void draw_uniform(const View& out, TwisterState&, double low, double high);
+void draw_normal(const View& out, TwisterState&, double mean, double std);
+void draw_integers(const View& out, TwisterState&, Index low, std::uint64_t range);
+void draw_bernoulli(const View& out, TwisterState&, double p);
+void draw_permutation(const View& out, TwisterState&);
+
 }  // namespace needle

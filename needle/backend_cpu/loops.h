@@ -88,6 +88,12 @@ using SoftmaxLossLoop = void (*)(Index rows, Index classes, Block losses, Block 
                                  const Index* labels);
 using RandomLoop = void (*)(char* to, Index first, Index last, std::uint64_t key);
 
+using Word = std::uint32_t;
+struct TwisterState {
+  static constexpr Index kWords = 624;
+  Word key[kWords], position;
+};
+
 struct Loops {
   const MapOp* maps;                                            // ends with a null name
   std::array<MapLoop, kArithmeticOps> chains[subtracted_from];  // of floats: second(first(a, b), c)
@@ -98,6 +104,8 @@ struct Loops {
   WinogradLoops winograd;
   SoftmaxLossLoop softmax_loss[2];
   RandomLoop random[2];
+  void (*next_words)(Word* to, Index count, TwisterState&);
+  void (*box_muller[2])(Index count, void* first, void* second);  // in place, from uniform values
 };
 
 const Loops& baseline_loops();

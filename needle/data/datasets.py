@@ -14,7 +14,7 @@ from needle.backend import HostArray, devices
 from needle.backend.dtypes import SCALARS
 from needle.ops.factories import from_numpy
 from needle.ops.indexing import Gather
-from needle.ops.random import current_stream
+from needle.ops.random import generator
 
 
 class Dataset:
@@ -146,5 +146,5 @@ def random_split(dataset: Any, lengths: Sequence[float]) -> list[Subset]:
             sizes[i % len(sizes)] += 1
     if sum(sizes) != n or min(lengths) < 0:
         raise ValueError(f"random_split: cannot split {n} items into {list(lengths)}")
-    parts = np.split(current_stream().permutation(n), list(accumulate(sizes[:-1])))
+    parts = np.split(generator().permutation((n,)), list(accumulate(sizes[:-1])))
     return [Subset(dataset, part) for part in parts]

@@ -15,7 +15,7 @@ from needle.autograd.primitives import ErrorNode
 from needle.autograd.tuples import producer
 from needle.backend import HostArray
 from needle.backend.dtypes import float64
-from needle.ops.random import all_streams
+from needle.ops.random import generators
 from needle.transforms import jacobian, vjp
 from needle.utils import trees
 
@@ -70,7 +70,7 @@ def _worst_error(
 
 def _save_random_state() -> Callable[[], None]:
     """A function that returns every random stream to the state that it has now."""
-    states = [(stream, stream.get_state()) for stream in all_streams()]
+    states = [(stream, stream.get_state()) for stream in generators]
 
     def restore_random_state() -> None:
         for stream, state in states:

@@ -3,7 +3,8 @@
 from needle.autograd import Operand, Tensor, as_tensor
 from needle.fusion import ElementwiseComposite
 from needle.nn.module import Layer
-from needle.ops.random import DropoutMask, dropout_key
+from needle.ops.factories import zeros
+from needle.ops.random import DropoutMask, generator
 from needle.utils.arguments import Fixed
 
 
@@ -14,24 +15,24 @@ def check_probability(p: float) -> float:
 
 
 class DropValues(ElementwiseComposite):
-    """It keeps no mask: the gradient draws the same one again, from the key."""
+    """It keeps no mask: the gradient makes the same one again, from the noise."""
 
     def __init__(self, p: float) -> None:
         self.p = p
 
-    def formula(self, x: Tensor, key: Tensor) -> Tensor:
-        return x * DropoutMask(self.p)(x, key)
+    def formula(self, x: Tensor, noise: Tensor) -> Tensor:
+        return x * DropoutMask(self.p)(x, noise)
 
 
 class DropChannels(DropValues):
-    def formula(self, x: Tensor, key: Tensor) -> Tensor:
-        return x * DropoutMask(self.p)(x[:, :, :1, :1], key)
+    def formula(self, x: Tensor, noise: Tensor) -> Tensor:
+        return x * DropoutMask(self.p)(x[:, :, :1, :1], noise)
 
 
 def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each value with probability p, and scale the rest by 1 / (1 - p)."""
     a, p = as_tensor(x), check_probability(p)
-    return DropValues(p)(a, dropout_key(a.device)) if training and p > 0 else a
+    return DropValues(p)(a, generator().dropout_noise(a, p)) if training and p > 0 else a
 
 
 def dropout2d(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:
@@ -39,7 +40,10 @@ def dropout2d(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:
     x, p = as_tensor(input), check_probability(p)
     if x.ndim != 4:
         raise ValueError(f"dropout2d: expected (n, channels, height, width), not {x.shape}")
-    return DropChannels(p)(x, dropout_key(x.device)) if training and p > 0 else x
+    if not training or p == 0:
+        return x
+    channels = zeros(*x.shape[:2], 1, 1, device=x.device)
+    return DropChannels(p)(x, generator().dropout_noise(channels, p))
 
 
 class Dropout(Layer):

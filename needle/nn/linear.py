@@ -12,7 +12,7 @@ from needle.backend.devices import DeviceLike
 from needle.nn.module import Layer, Parameter, as_parameter
 from needle.ops.factories import zeros
 from needle.ops.linalg import linear
-from needle.ops.random import current_stream, sample
+from needle.ops.random import generator, sample
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class Identity(Layer):
 
 def uniform(shape: Shape, bound: float, device: DeviceLike, dtype: DTypeLike | None) -> Parameter:
     """A parameter drawn evenly from -bound to bound."""
-    draw = partial(current_stream().uniform, -bound, bound)
+    draw = partial(generator().uniform, -bound, bound)
     return as_parameter(sample(draw, shape, dtype, device, False))
 
 

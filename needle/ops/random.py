@@ -2,8 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import pairwise, starmap
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -19,37 +20,57 @@ from needle.backend.dtypes import as_dtype, float32, float64, floating, int64
 from needle.backend.shapes import Sizes, as_shape
 from needle.ops.sorting import top_indices
 
-Stream = Any  # np.random itself, or a RandomState, which has the same methods
-Distribution = Callable[..., Any]  # one of a stream's, with all its arguments but `size`
+Distribution = Callable[..., Any]  # a generator's method, with all its arguments but `size`
 
 VALUES_IN_A_DRAW = 1 << 17
 
 
 class Generator:
-    """A stream apart from np.random's, for the draws under `Using(generator=...)`.
+    """Where draws come from. This one is np.random; `Using(generator=...)` sets another.
 
-    An op keeps the stream that it was made with, so `stream` is reseeded and never replaced.
+    A method returns a numpy array, which the caller converts to `dtype`.
     """
 
-    stream: np.random.RandomState
-    numpy_generator: np.random.Generator  # the same bits, through numpy's quicker algorithms
-
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        _generators.add(self := super().__new__(cls))  # here, so that copies count too
-        bits = np.random.MT19937()
-        self.stream, self.numpy_generator = np.random.RandomState(bits), np.random.Generator(bits)
+        generators.add(self := super().__new__(cls))  # here, so that copies count too
         return self
 
+    def get_state(self) -> Any:
+        return np.random.get_state()
 
-_generators: WeakSet[Generator] = WeakSet()
+    def set_state(self, new_state: Any) -> Any:
+        np.random.set_state(new_state)
+
+    def random(self, dtype: DType, size: Shape) -> HostArray:
+        """The last doubles below 1 would round up to it as float32."""
+        return np.minimum(np.random.random_sample(size), 1 - np.finfo(dtype).epsneg)
+
+    def uniform(self, low: float, high: float, dtype: DType, size: Shape) -> HostArray:
+        return np.random.uniform(low, high, size)
+
+    def normal(self, mean: float, std: float, dtype: DType, size: Shape) -> HostArray:
+        return np.random.normal(mean, std, size)
+
+    def integers(self, low: int, high: int, size: Shape) -> HostArray:
+        return np.random.randint(low, high, size)
+
+    def permutation(self, size: Shape) -> HostArray:
+        return np.random.permutation(size[0])
+
+    def gumbel(self, size: Shape) -> HostArray:
+        return np.random.gumbel(size=size)
+
+    def dropout_noise(self, a: Tensor, p: float) -> Tensor:
+        """For DropoutMask. Only a key is drawn, since numpy would be slow to draw a whole mask."""
+        return Sample(partial(self.integers, 0, 2**63), (), int64, a.device)()
 
 
-def current_stream() -> Stream:
-    return np.random if mode.generator is None else mode.generator.stream
+generators: WeakSet[Generator] = WeakSet()
+_NUMPY = Generator()
 
 
-def all_streams() -> list[Stream]:
-    return [np.random, *(generator.stream for generator in _generators)]
+def generator() -> Generator:
+    return mode.generator or _NUMPY
 
 
 class Sample(KernelOp):
@@ -67,49 +88,40 @@ class IndependentSample(Sample):
         if math.prod(self.shape) <= VALUES_IN_A_DRAW:
             return super().compute_on(device, arrays)
         out = device.empty(self.shape, self.dtype)
-        for start in range(0, out.size, VALUES_IN_A_DRAW):
-            part = out.reshape(out.size)[start : start + VALUES_IN_A_DRAW]
+        for block in blocks(out.size):
+            part = out.reshape(out.size)[block]
             device.map("copy", part, device.call(partial(_draw, self.draw, part.shape, self.dtype)))
         return out
+
+
+def blocks(count: int) -> Iterator[slice]:
+    """None is shorter than 16, since PyTorch's generator draws fewer values in another way."""
+    return starmap(
+        slice, pairwise([0, *range(VALUES_IN_A_DRAW, count - 16, VALUES_IN_A_DRAW), count])
+    )
 
 
 def _draw(distribution: Distribution, shape: Shape, dtype: DType) -> HostArray:
     return np.asarray(distribution(size=shape)).astype(dtype, copy=False)
 
 
+def float_dtype(dtype: DTypeLike | None) -> DType:
+    if (dtype := as_dtype(dtype or float32)).kind != "f":
+        raise TypeError(f"this draws floats, which {dtype} cannot hold; for integers, use randint")
+    return dtype
+
+
 def sample(
-    draw: Distribution,
+    draw: Callable[..., HostArray],
     shape: Shape,
     dtype: DTypeLike | None,
     device: DeviceLike,
     requires_grad: bool,
 ) -> Tensor:
-    """A tensor of floats from a continuous distribution."""
-    if (dtype := as_dtype(dtype or float32)).kind != "f":
-        raise TypeError(f"this draws floats, which {dtype} cannot hold; for integers, use randint")
-    op = IndependentSample(draw, shape, dtype, devices.device(device))
+    """A tensor of floats from a continuous distribution, `draw(dtype, size)`."""
+    dtype = float_dtype(dtype)
+    op = IndependentSample(partial(draw, dtype), shape, dtype, devices.device(device))
     return op().requires_grad_(requires_grad)
-
-
-def _below_one(stream: Stream, dtype: DType, size: Shape) -> HostArray:
-    """The last doubles below 1 would round up to it as float32."""
-    return np.minimum(stream.random_sample(size), 1 - np.finfo(dtype).epsneg)
-
-
-def _box_muller(source: np.random.Generator, size: Shape) -> HostArray:
-    count = math.prod(size)
-    radii, angles = pairs = source.random((2, (count + 1) // 2), np.float32)
-    radii = np.sqrt(np.log(1 - radii) * -2)
-    angles *= 2 * math.pi
-    np.cos(angles, out=pairs[0]), np.sin(angles, out=pairs[1])
-    pairs *= radii
-    return pairs.ravel()[:count].reshape(size)
-
-
-def _fast_source(dtype: DTypeLike | None) -> np.random.Generator | None:
-    """np.random's own stream must give the numbers that it gives to numpy's users."""
-    is_single = dtype is None or as_dtype(dtype) == float32
-    return mode.generator.numpy_generator if is_single and mode.generator is not None else None
 
 
 def rand(
@@ -119,10 +131,7 @@ def rand(
     requires_grad: bool = False,
 ) -> Tensor:
     """Uniform on [0, 1)."""
-    draw = partial(_below_one, current_stream(), as_dtype(dtype or float32))
-    if source := _fast_source(dtype):
-        draw = partial(source.random, dtype=np.float32)
-    return sample(draw, as_shape(*sizes), dtype, device, requires_grad)
+    return sample(generator().random, as_shape(*sizes), dtype, device, requires_grad)
 
 
 def randn(
@@ -132,9 +141,7 @@ def randn(
     requires_grad: bool = False,
 ) -> Tensor:
     """Normal, with mean 0 and variance 1."""
-    source = _fast_source(dtype)
-    draw = partial(_box_muller, source) if source else current_stream().standard_normal
-    return sample(draw, as_shape(*sizes), dtype, device, requires_grad)
+    return sample(partial(generator().normal, 0, 1), as_shape(*sizes), dtype, device, requires_grad)
 
 
 def rand_like(
@@ -164,7 +171,7 @@ def randn_like(
 
 
 @cache
-def _integers(dtype: DType) -> range:
+def held_integers(dtype: DType) -> range:
     """Those that a dtype holds without a gap."""
     if dtype.kind == "f":
         largest = 2 ** (np.finfo(dtype).nmant + 1)
@@ -173,7 +180,7 @@ def _integers(dtype: DType) -> range:
 
 
 def check_holds(op: str, dtype: DType, low: int, high: int) -> None:
-    held = _integers(dtype)
+    held = held_integers(dtype)
     if low < held.start or high > held.stop:
         raise ValueError(f"{op}: {dtype} cannot hold every integer from {low} to {high - 1}")
 
@@ -193,15 +200,16 @@ def randint(
     if not isinstance(size, list | tuple):
         raise TypeError("randint needs a size, as a tuple: randint(low, high, (3,))")
     check_holds("randint", dtype := as_dtype(dtype or int64), low, high)
-    integers = (
-        np.random.randint if mode.generator is None else mode.generator.numpy_generator.integers
-    )
-    op = Sample(partial(integers, low, high), as_shape(size), dtype, devices.device(device))
+    draw = partial(generator().integers, operator.index(low), operator.index(high))
+    op = Sample(draw, as_shape(size), dtype, devices.device(device))
     return op().requires_grad_(requires_grad)
 
 
 class DropoutMask(KernelOp):
-    """Shaped like `a`: 0 with probability p, and else 1 / (1 - p). `key` decides which."""
+    """Shaped like `a`: 0 with probability p, and else 1 / (1 - p).
+
+    `noise` decides which: it is a key for the `random` kernel, or else True for each value to keep.
+    """
 
     differentiable = False
 
@@ -209,21 +217,18 @@ class DropoutMask(KernelOp):
         self.p = p
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        a, key = arrays
+        a, noise = arrays
         mask = device.empty_like(a, floating(a.dtype))
-        device.random(device.owner(mask), key)
-        device.map("less_equal", mask, self.p, mask)
-        device.map("multiply", mask, mask, 1 / (1 - self.p) if self.p < 1 else 0)
+        if noise.dtype == int64:
+            device.random(device.owner(mask), noise)
+            device.map("less_equal", mask, self.p, mask)
+            noise = mask
+        device.map("multiply", mask, noise, 1 / (1 - self.p) if self.p < 1 else 0)
         return mask
 
 
-def dropout_key(device: Device) -> Tensor:
-    """Only this is drawn by numpy, which would be slow to draw a whole mask."""
-    return Sample(partial(current_stream().randint, 0, 2**63), (), int64, device)()
-
-
 def dropout_mask(a: Tensor, p: float) -> Tensor:
-    return DropoutMask(p)(a, dropout_key(a.device))
+    return DropoutMask(p)(a, generator().dropout_noise(a, p))
 
 
 def manual_seed(seed: int) -> None:
@@ -244,10 +249,6 @@ def set_rng_state(state: dict[str, Any]) -> None:
     np.random.set_state(state | {"state": inner | {"key": np.asarray(inner["key"])}})
 
 
-def _permutation(stream: Stream, size: Shape) -> HostArray:
-    return stream.permutation(size[0])
-
-
 def randperm(
     n: int,
     *,
@@ -259,13 +260,12 @@ def randperm(
     if n < 0:
         raise ValueError(f"randperm: n cannot be negative, and is {n}")
     check_holds("randperm", dtype := as_dtype(dtype or int64), 0, n)
-    draw = partial(_permutation, current_stream())
-    op = Sample(draw, (operator.index(n),), dtype, devices.device(device))
+    op = Sample(generator().permutation, (operator.index(n),), dtype, devices.device(device))
     return op().requires_grad_(requires_grad)
 
 
-def _multinomial(stream: Stream, count: int, replacement: bool, weights: HostArray) -> HostArray:
-    rows = np.atleast_2d(weights).astype(float64)
+def _multinomial(source: Generator, count: int, replacement: bool, weights: HostArray) -> HostArray:
+    rows = np.atleast_2d(weights).astype(floating(weights.dtype), copy=False)
     lowest, fewest = rows.min(initial=np.inf), 1 if replacement else count
     if not (lowest >= 0 and rows.max(initial=0) < np.inf):
         bad = rows[~np.isfinite(rows) | (rows < 0)][0]
@@ -273,18 +273,16 @@ def _multinomial(stream: Stream, count: int, replacement: bool, weights: HostArr
     if (lowest == 0 or rows.shape[1] < fewest) and (np.count_nonzero(rows, axis=1) < fewest).any():
         raise ValueError(f"multinomial: each row needs at least {fewest} of its weights above 0")
     if replacement and count > 1:
-        totals = np.cumsum(rows / rows.max(1, keepdims=True), 1)
-        totals /= totals[:, -1:]
-        drawn, points = (
-            np.empty((len(rows), count), int64),
-            stream.random_sample((len(rows), count)),
-        )
+        # Only float64 weights can overflow their sum.
+        totals = np.cumsum(rows / rows.max(1)[:, None] if rows.itemsize == 8 else rows, 1, float64)
+        drawn = np.empty((len(rows), count), int64)
+        points = source.random(float64, drawn.shape) * totals[:, -1:]
         for i, row in enumerate(totals):
             drawn[i] = row.searchsorted(points[i], "right")
     else:
         # With Gumbel noise added, the log-weights rank as draws without replacement would.
         with np.errstate(divide="ignore"):
-            keys = np.log(rows) + stream.gumbel(size=rows.shape)
+            keys = np.log(rows, dtype=float64) + source.gumbel(rows.shape)
         drawn = top_indices(count, 1, True, keys)
     return drawn.reshape(*weights.shape[:-1], count)
 
@@ -296,17 +294,16 @@ def multinomial(a: Operand, num_samples: int, replacement: bool = False) -> Tens
         raise ValueError(f"multinomial: needs a vector or a matrix, not the shape {a.shape}")
     if num_samples < 1:
         raise ValueError(f"multinomial: cannot draw {num_samples} samples")
-    return OnHost(_multinomial, current_stream(), operator.index(num_samples), replacement)(a)
+    return OnHost(_multinomial, generator(), operator.index(num_samples), replacement)(a)
 
 
-def _bernoulli(stream: Stream, probabilities: HostArray) -> HostArray:
+def _bernoulli(source: Generator, probabilities: HostArray) -> HostArray:
     if (bad := probabilities[~((probabilities >= 0) & (probabilities <= 1))]).size:
         raise ValueError(f"bernoulli: a probability must be from 0 to 1, but is {bad[0]}")
-    return np.asarray(
-        stream.random_sample(probabilities.shape) < probabilities, probabilities.dtype
-    )
+    points = source.random(floating(probabilities.dtype), probabilities.shape)
+    return np.asarray(points < probabilities, probabilities.dtype)
 
 
 def bernoulli(a: Operand) -> Tensor:
     """For each element, 1 with that probability and else 0, in the dtype of `a`."""
-    return OnHost(_bernoulli, current_stream())(a)
+    return OnHost(_bernoulli, generator())(a)

@@ -8,6 +8,7 @@ import builtins
 import math
 import operator
 import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,19 @@ def set_default_dtype(d: Any) -> None:
 
 def use_deterministic_algorithms(mode: Any, *, warn_only: Any = False) -> None:
     """Does nothing: all of needle's algorithms are deterministic."""
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    """`%load_ext needle.torch` makes `import torch` mean needle in a notebook."""
+    from needle.torch import aliases
+
+    if "torch" not in sys.modules:
+        aliases.install()
+        aliases.install_in_children()
+    elif sys.modules["torch"] is not sys.modules[__name__]:
+        raise ImportError(
+            "PyTorch is already imported; restart the kernel, and run this line first"
+        )
 
 
 __all__ = [

@@ -100,12 +100,22 @@ def randn(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[RandomOpti
     return _draw(ndl.randn, *sizes if size is None else [size, *sizes], **options)
 
 
+def _draw_like(
+    factory: Callable[..., Any], method: str, input: Tensor, generator: Any = None, **options: Any
+) -> Tensor:
+    if input.is_contiguous():
+        return _draw(factory, input, generator=generator, **options)
+    x = zeros_like(input, **options)
+    getattr(x.detach(), method)(generator=generator)
+    return x
+
+
 def rand_like(input: Tensor, **options: Unpack[RandomOptions]) -> Tensor:
-    return in_order_of(input, _draw(ndl.rand_like, input, **options))
+    return _draw_like(ndl.rand_like, "uniform_", input, **options)
 
 
 def randn_like(input: Tensor, **options: Unpack[RandomOptions]) -> Tensor:
-    return in_order_of(input, _draw(ndl.randn_like, input, **options))
+    return _draw_like(ndl.randn_like, "normal_", input, **options)
 
 
 def randint(
@@ -130,7 +140,11 @@ def normal(
 ) -> Tensor:
     """As in PyTorch, no gradient passes through the draw."""
     with ndl.no_grad():
-        noise = randn(size, **options) if size is not None else randn_like(mean + std, **options)
+        noise = (
+            randn(size, **options)
+            if size is not None
+            else randn_like((mean + std).contiguous(), **options)
+        )
         return (noise * std + mean).requires_grad_(noise.requires_grad)
 
 

@@ -1,16 +1,25 @@
-"""Generators. As in PyTorch, no draw reads or advances np.random."""
+"""Generators, which give PyTorch's numbers for a seed. No draw reads or advances np.random."""
 
 from __future__ import annotations
 
+import math
 import secrets
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from needle.autograd.modes import Using
+import needle as ndl
+from needle.autograd.modes import Using, is_in_graph
+from needle.backend import DType, HostArray, Shape
+from needle.backend.dtypes import float64, int64
+from needle.backend_cpu import native
 from needle.ops import random
-from needle.torch import devices
+from needle.ops.random import Distribution, IndependentSample
+from needle.torch import devices, layouts, mersenne_twister
 from needle.torch.absent import explain_missing_names
+from needle.torch.mersenne_twister import WORDS
 
 if TYPE_CHECKING:
     from needle.torch.tensors import Tensor
@@ -18,13 +27,21 @@ if TYPE_CHECKING:
 __all__ = ["get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_state"]
 explain_missing_names(__name__)
 
-_STATE = np.dtype(
-    [("seed", "<u8"), ("key", "<u4", 624), ("pos", "<u4"), ("has_gauss", "<u4"), ("gauss", "<f8")]
-)
+_twister: Any = native or mersenne_twister
+_BOOL = np.dtype(bool)
+# The bytes of PyTorch's `get_state()`, so that its checkpoints resume here.
+_STATE = np.dtype({
+    "names": ["seed", "left", "is_seeded", "next", "key", "spare", "has_spare"],
+    "formats": ["<u8", "<i4", "<i4", "<u8", ("<u8", WORDS), "<f8", "<i4"],
+    "offsets": [0, 8, 12, 16, 24, 5024, 5040],
+    "itemsize": 5056,
+})  # fmt: skip
 
 
 class Generator(random.Generator):
     """A Mersenne Twister. A new one has a fixed seed, as in PyTorch."""
+
+    _spare: float | None  # the second of a pair of normal values
 
     def __init__(self, device: Any = "cpu") -> None:
         devices.usable(device)
@@ -32,8 +49,7 @@ class Generator(random.Generator):
 
     def manual_seed(self, seed: int) -> Self:
         self._seed = int(seed) % 2**64
-        # Seeding with two words keeps this stream apart from np.random's for the same seed.
-        self.stream.seed([self._seed % 2**32, self._seed >> 32])
+        self._state, self._spare = mersenne_twister.seeded(self._seed), None
         return self
 
     def seed(self) -> int:
@@ -46,16 +62,71 @@ class Generator(random.Generator):
     def get_state(self) -> Tensor:
         from needle.torch.tensors import as_tensor  # late, since Tensor's methods draw from here
 
-        state: Any = self.stream.get_state()
-        return as_tensor(np.array([(self._seed, *state[1:])], _STATE).view(np.uint8))
+        state, key, position = np.zeros(1, _STATE), self._state[:-1], int(self._state[-1])
+        spare = self._spare or 0, self._spare is not None
+        state[0] = self._seed, WORDS + 1 - position, True, position % WORDS, key, *spare
+        return as_tensor(state.view(np.uint8))
 
     def set_state(self, new_state: Tensor) -> Self:
         data = new_state.numpy().tobytes()
-        if len(data) != _STATE.itemsize or (state := np.frombuffer(data, _STATE))["pos"] > 624:
-            raise ValueError("set_state takes a state from needle's get_state or get_rng_state")
-        self._seed, key, pos, has_gauss, gauss = state.item()
-        self.stream.set_state(("MT19937", np.asarray(key), pos, has_gauss, gauss))
+        if len(data) != _STATE.itemsize or not 0 < np.frombuffer(data, _STATE)["left"] <= WORDS:
+            raise ValueError("set_state takes a state from get_state or get_rng_state")
+        self._seed, left, _, _, key, spare, has_spare = np.frombuffer(data, _STATE).tolist()[0]
+        self._state = np.array([*key, WORDS + 1 - left]).astype(np.uint32)
+        self._spare = spare if has_spare else None
         return self
+
+    def _new(self, draw: Callable[..., None], dtype: DType, size: Shape, *settings: Any) -> Any:
+        draw(out := np.empty(math.prod(size), dtype), self._state, *settings)
+        return out.reshape(size)
+
+    def random(self, dtype: DType, size: Shape) -> HostArray:
+        return self._new(_twister.draw_uniform, dtype, size, 0, 1)
+
+    def uniform(self, low: float, high: float, dtype: DType, size: Shape) -> HostArray:
+        return self._new(_twister.draw_uniform, dtype, size, low, high)
+
+    def normal(self, mean: float, std: float, dtype: DType, size: Shape) -> HostArray:
+        if math.prod(size) < 16:
+            return self.normal_in_pairs(mean, std, dtype, size)
+        return self._new(_twister.draw_normal, dtype, size, mean, std)
+
+    def normal_in_pairs(self, mean: float, std: float, dtype: DType, size: Shape) -> HostArray:
+        """PyTorch's way for a few values, and for a tensor that is not contiguous."""
+        count, spare = math.prod(size), [] if self._spare is None else [self._spare]
+        v, u = self.random(float64, ((count - len(spare) + 1) // 2, 2)).T
+        pairs = np.sqrt(-2 * np.log1p(-u)) * np.exp(2j * np.pi * v)
+        values = np.concatenate([spare, pairs.view(float64)])
+        self._spare = values[count] if len(values) > count else None
+        return (values[:count] * std + mean).reshape(size)
+
+    def integers(self, low: int, high: int, size: Shape) -> HostArray:
+        if low >= high:
+            raise ValueError(f"randint: low must be below high, but they are {low} and {high}")
+        return self._new(_twister.draw_integers, int64, size, low, high - low)
+
+    def permutation(self, size: Shape) -> HostArray:
+        return self._new(_twister.draw_permutation, int64, size)
+
+    def gumbel(self, size: Shape) -> HostArray:
+        return -np.log(-np.log1p(-self.random(float64, size)))
+
+    def bernoulli(self, p: float, size: Shape) -> HostArray:
+        return self._new(_twister.draw_bernoulli, _BOOL, size, p)
+
+    def dropout_noise(self, a: ndl.Tensor, p: float) -> ndl.Tensor:
+        if p == 1:
+            return ndl.zeros((), dtype=_BOOL, device=a.device)
+        return draw_like(a, partial(self.bernoulli, 1 - p), _BOOL)
+
+
+class _Zeros(random.Generator):
+    """For needle's constructors, whose weights `reset_parameters` then draws in PyTorch's order."""
+
+    def uniform(self, low: float, high: float, dtype: DType, size: Shape) -> HostArray:
+        return np.zeros(size, dtype)
+
+    normal = uniform  # type: ignore[assignment]
 
 
 default_generator = Generator()
@@ -83,8 +154,58 @@ def set_rng_state(new_state: Tensor) -> None:
 
 
 with_default_generator = Using(generator=default_generator)
+without_drawing = Using(generator=_Zeros())
 
 
 def drawing_from(generator: Generator | None) -> Using:
     """The mode in which needle's random ops use this generator, or else the default one."""
     return with_default_generator if generator is None else Using(generator=generator)
+
+
+def draw_like(x: ndl.Tensor, draw: Distribution, dtype: DType) -> ndl.Tensor:
+    """Values in the shape of `x`, drawn in the order in which PyTorch would hold it in memory."""
+    if x._layout is None or layouts.is_contiguous(x._layout):
+        return IndependentSample(draw, x._array.shape, dtype, x.device)()
+    shape, strides = x._layout
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    values = IndependentSample(draw, tuple(shape[axis] for axis in order), dtype, x.device)()
+    return values.permute([order.index(axis) for axis in range(len(shape))])
+
+
+def _fill(x: Tensor, draw: Distribution) -> Tensor:
+    """A large weight is filled a block at a time, so that it is never held twice."""
+    if x.numel() <= random.VALUES_IN_A_DRAW or x._layout or not x.is_contiguous() or is_in_graph(x):
+        return x.copy_(draw_like(x, draw, x.dtype))
+    for block in random.blocks(x.numel()):
+        part = x.view(-1)[block]
+        part.copy_(draw_like(part, draw, x.dtype))
+    return x
+
+
+def uniform_(x: Tensor, low: Any = 0, high: Any = 1, /, *, generator: Any = None) -> Tensor:
+    if not (low := float(low)) <= (high := float(high)):
+        raise ValueError(f"uniform_: the range from {low} to {high} is empty")
+    uniform = (generator or default_generator).uniform
+    return _fill(x, partial(uniform, low, high, random.float_dtype(x.dtype)))
+
+
+def normal_(x: Tensor, mean: Any = 0, std: Any = 1, *, generator: Any = None) -> Tensor:
+    if not (std := float(std)) >= 0:
+        raise ValueError(f"normal_: std must be from 0 up, not {std}")
+    source = generator or default_generator
+    normal = source.normal if x.is_contiguous() else source.normal_in_pairs
+    return _fill(x, partial(normal, float(mean), std, random.float_dtype(x.dtype)))
+
+
+def bernoulli_(x: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
+    if isinstance(p, ndl.Tensor):
+        return x.copy_(drawing_from(generator).call(ndl.bernoulli, p.broadcast_to(x.shape)))
+    return _fill(x, partial((generator or default_generator).bernoulli, float(p)))
+
+
+def random_(x: Tensor, low: Any = None, to: Any = None, *, generator: Any = None) -> Tensor:
+    """`random_(to)` or `random_(low, to)`. By default, from 0 to the most that the dtype holds."""
+    low, to = (0, low) if to is None else (low or 0, to)
+    to = random.held_integers(x.dtype).stop if to is None else to
+    random.check_holds("random_", x.dtype, low, to)
+    return _fill(x, partial((generator or default_generator).integers, low, to))

@@ -7,7 +7,7 @@ from __future__ import annotations
 import builtins
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import (
     TYPE_CHECKING,
@@ -38,13 +38,10 @@ from needle.backend.shapes import Axes, Sizes, as_shape
 from needle.ops import indexing
 from needle.ops.inplace import assign, overwrite, update
 from needle.ops.shapes import Permute, Reshape, Slice
-from needle.torch import devices, functions, layouts
+from needle.torch import devices, functions, layouts, random
 from needle.torch.absent import lacks, meaningful
 from needle.torch.functions import retyped
-from needle.torch.random import Generator, drawing_from
 from needle.utils import trees
-
-VALUES_IN_A_BLOCK = 1 << 20
 
 P = ParamSpec("P")
 Operator: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
@@ -199,7 +196,8 @@ class Tensor(ndl.Tensor):
 
     def __repr__(self) -> str:
         values = values_for("print() or repr()", self)
-        parts = [np.array2string(values, precision=4, separator=", ", prefix="tensor(")]
+        style: Any = {"precision": 4, "floatmode": "maxprec_equal", "separator": ", "}
+        parts = [np.array2string(values, prefix="tensor(", **style)]
         if self.dtype not in (ndl.float32, ndl.int64, ndl.bool):
             parts.append(f"dtype=torch.{self.dtype}")
         if self.requires_grad:
@@ -414,28 +412,8 @@ class Tensor(ndl.Tensor):
     def __ior__(self, other: Operand) -> Tensor:
         return self.copy_(self | other)
 
-    def uniform_(
-        self, low: Any = 0, high: Any = 1, /, *, generator: Generator | None = None
-    ) -> Tensor:
-        return self._fill_with_noise(ndl.rand_like, high - low, low, generator)
-
-    def normal_(self, mean: Any = 0, std: Any = 1, *, generator: Generator | None = None) -> Tensor:
-        return self._fill_with_noise(ndl.randn_like, std, mean, generator)
-
-    def _fill_with_noise(
-        self, draw: Callable[..., Any], scale: Any, shift: Any, generator: Generator | None
-    ) -> Tensor:
-        """A large weight is filled a block of rows at a time, so that it is never held twice."""
-        blocks: Sequence[Any] = [self]
-        if self.numel() > VALUES_IN_A_BLOCK and not is_in_graph(self):
-            blocks = self.split(math.ceil(len(self) * VALUES_IN_A_BLOCK / self.numel()))
-        for block in blocks:
-            block.copy_(drawing_from(generator).call(draw, block).mul_(scale).add_(shift))
-        return self
-
-    def bernoulli_(self, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
-        with drawing_from(generator):
-            return self.copy_(adopt(ndl.rand(self.shape, device=self.device)) < p)
+    uniform_, normal_ = random.uniform_, random.normal_
+    bernoulli_, random_ = random.bernoulli_, random.random_
 
     def squeeze_(self, dim: Axes = None) -> Tensor:
         return self._become_view("squeeze", self.squeeze(dim))

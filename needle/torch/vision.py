@@ -132,8 +132,8 @@ class RandomCrop:
     padding: Any = None
 
     def __call__(self, img: Any) -> Any:
-        padded, stream = _padded(self, img, self.padding or 0), default_generator.stream
-        return _cropped(self, padded, self.size, lambda spare: stream.randint(spare + 1))
+        padded, draw = _padded(self, img, self.padding or 0), default_generator.integers
+        return _cropped(self, padded, self.size, lambda spare: int(draw(0, spare + 1, ())))
 
 
 @dataclass
@@ -141,7 +141,7 @@ class RandomHorizontalFlip:
     p: float = 0.5
 
     def __call__(self, img: Any) -> Any:
-        if default_generator.stream.random_sample() >= self.p:
+        if default_generator.random(np.dtype(np.float32), ()) >= self.p:
             return img
         if _is_pil(img):
             return img.transpose(require("PIL.Image", "images").Transpose.FLIP_LEFT_RIGHT)
@@ -356,3 +356,4 @@ transforms = namespace(
 )
 utils = namespace("vision.utils", make_grid=make_grid, save_image=save_image)
 __path__: list[str] = []  # makes this a package, so that those can be imported
+__version__ = "0.28.0"  # the release that goes with PyTorch 2.13

@@ -77,8 +77,8 @@ if __name__ == "__main__":
     [
         ("import torch.fft", "needle lacks torch.fft: it has no complex numbers"),
         ("from torch.nn import Conv3d", "needle lacks torch.nn.Conv3d; the nearest it has: Conv"),
-        ("from torch.nn.utils.rnn import pad_sequence", "needle lacks torch.nn.utils.rnn"),
-        ("import torchvision.models", "needle lacks torchvision.models"),
+        ("from torch.nn.utils.prune import remove", "needle lacks torch.nn.utils.prune"),
+        ("import torchvision.ops", "needle lacks torchvision.ops"),
         ("import torch; torch.ones(1).cummax(0)", "needle lacks Tensor.cummax; the nearest it has"),
     ],
 )
@@ -90,6 +90,48 @@ def test_what_is_absent_is_named_under_the_scripts_own_line(run, source, words):
 def test_a_missing_script_is_one_line():
     fails_in_one_line(python("-m", "needle.torch"), "usage")
     fails_in_one_line(python("-m", "needle.torch", "nowhere.py"), "nowhere.py")
+    fails_in_one_line(python("-m", "needle.torch", "-m", "nowhere"), "no module nowhere")
+    fails_in_one_line(python("-m", "needle.torch", "a.ipynb"), "%load_ext needle.torch")
+
+
+@pytest.mark.parametrize("name", ["course.train", "course"])
+def test_a_module_runs_as_python_would_run_it(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "course").mkdir()
+    (folder / "__init__.py").write_text("import torch")
+    source = """
+import sys
+from importlib.metadata import version
+from . import torch
+print(__name__, sys.argv == [__file__, "-x"], torch.__name__, version("torch") == torch.__version__)
+"""
+    for file in "train.py", "__main__.py":
+        (folder / file).write_text(source)
+    result = python("-m", "needle.torch", "-m", name, "-x")
+    assert result.stdout == "__main__ True needle.torch True\n", result.stderr
+
+
+def outputs_of_notebook(*cells):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    pytest.importorskip("ipykernel")
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.NotebookClient(notebook, timeout=120, allow_errors=True).execute()
+    return [output for cell in notebook.cells for output in cell.outputs]
+
+
+def test_a_notebook_needs_one_more_line():
+    outputs = outputs_of_notebook(
+        "%load_ext needle.torch\nimport torch, torchvision.transforms\ntorch.__name__",
+        "torch.manual_seed(42)\ntorch.rand(3)",
+        "%reload_ext needle.torch\nimport torch as again\nagain is torch",
+    )
+    texts = [output["data"]["text/plain"] for output in outputs]
+    assert texts == ["'needle.torch'", "tensor([0.8823, 0.9150, 0.3829])", "True"]
+
+
+def test_a_notebook_does_not_mix_in_pytorch(torch):
+    (error,) = outputs_of_notebook("import torch", "%load_ext needle.torch")
+    assert "restart the kernel" in error["evalue"]
 
 
 def test_importing_it_changes_nothing_in_needle():

@@ -2,17 +2,16 @@
 
 import copy
 import pickle
-import random
 
 import numpy as np
 import pytest
 
 import needle as ndl
 import needle.torch as torch
-from needle.torch import nn
+from needle.torch import mersenne_twister, nn
 from needle.torch.vision import transforms
 from needle.utils import trees
-from tests.helpers import identical, python
+from tests.helpers import as_numpy, close, identical, python
 
 SCOPE = dict(torch=torch, nn=nn, F=nn.functional, data=torch.utils.data, T=transforms, np=np)
 DRAWS = """
@@ -36,6 +35,85 @@ list(data.DataLoader(range(20), 20, shuffle=True)), list(data.SubsetRandomSample
 """.strip().splitlines()
 
 
+PYTORCHS_DRAWS = """
+torch.rand(1), torch.rand(3, 700), torch.rand(9, dtype=torch.float64), torch.rand(0), torch.rand(())
+[torch.randn(n, dtype=t) for n in (1, 3, 2, 15, 16, 17, 0, 1111) for t in (None, torch.float64)]
+torch.randn(2**17 + 5), torch.randn(2**18 + 17), torch.empty(2**18 + 3).normal_(1, 2)
+torch.empty(3, 2**17).uniform_(-0.3, 0.7), x.double().uniform_(2, 5), x.uniform_(1, 1)
+[torch.randint(-3, n, (9,)) for n in (-2, 5, 2**28 - 4, 2**28 - 3, 2**40, 2**63 - 1)]
+torch.randint(9, (9,), dtype=torch.uint8), [torch.randperm(n) for n in (0, 1, 2, 1500)]
+x.clone().random_(), x.long().random_(), x.int().random_(7), x.clone().random_(-2, 2)
+torch.normal(x, 2), torch.normal(1, x), torch.normal(x, x.mT.mT), torch.normal(1, 2, (5,))
+[f(y) for f in (torch.rand_like, torch.randn_like) for y in (x, x.permute(2, 0, 1), x[:, ::2])]
+x.mT.uniform_(), x.clone().mT.normal_(), x.clone()[..., :3].normal_(), x.clone()[1].normal_()
+torch.bernoulli(x / 3), (x.double() / 3).bernoulli(), x.clone().bernoulli_(0.2)
+x.clone().bernoulli_(torch.rand(8)), x.bool().bernoulli_(1), x.clone().bernoulli_(0)
+[torch.rand(3, 9).multinomial(n, again) for n in (1, 5) for again in (False, True)]
+[f(x.clone()) for f in (init.xavier_normal_, init.xavier_uniform_, init.kaiming_normal_)]
+init.trunc_normal_(x.clone(), 0, 2), init.trunc_normal_(x.clone(), 0, 1, 1, 2)
+init.orthogonal_(x.clone()), init.orthogonal_(torch.empty(9, 2)), init.kaiming_uniform_(x)
+weights(nn.Linear(8, 2), nn.Linear(2, 3, False), nn.Linear(9, 9, dtype=torch.float64))
+weights(nn.Conv1d(4, 2, 3), nn.Conv2d(4, 6, 3, groups=2), nn.ConvTranspose2d(3, 2, 2))
+weights(nn.Embedding(5, 3), nn.Embedding(9, 4, 2), nn.Embedding.from_pretrained(x[0]))
+weights(nn.BatchNorm1d(2), nn.RNNCell(3, 2), nn.GRUCell(3, 2), nn.LSTMCell(3, 2, False))
+weights(nn.RNN(3, 2, 2), nn.GRU(3, 2, bidirectional=True), nn.LSTM(3, 4, 2, proj_size=2))
+weights(nn.MultiheadAttention(4, 2), nn.MultiheadAttention(4, 2, 0, False, True, kdim=3))
+weights(nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, batch_first=True), 2))
+[F.dropout(y, p) for y in (x, x.permute(2, 0, 1), x[:, ::2]) for p in (0, 0.3, 1)]
+F.dropout(x.clone(), inplace=True), F.dropout2d(x.expand(2, 3, 4, 8).transpose(0, 1))
+nn.Dropout()(nn.Conv2d(3, 2, 1)(x[None])), nn.Dropout2d()(nn.Conv2d(3, 9, 1)(x[None]))
+F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), nn.MultiheadAttention(8, 2, 0.5)(x, x, x)
+[nn.TransformerEncoderLayer(8, 2, 4, batch_first=b)(torch.rand(3, 4, 8)) for b in (False, True)]
+nn.RNN(8, 4, 2, dropout=0.5)(x), nn.GRU(8, 4, 3, batch_first=True, dropout=0.5)(x)
+[nn.LSTM(8, 4, 2, batch_first=b, dropout=0.5, bidirectional=b)(x) for b in (False, True)]
+torch.distributions.Normal(x, 1).sample(), torch.distributions.Normal(0.0, 1).rsample((3,))
+[torch.distributions.Categorical(torch.rand(2, 3, 5)).sample(n) for n in ((), (4, 2))]
+[part.indices for part in data.random_split(range(20), [0.3, 0.7])]
+torch.rand(3, generator=torch.Generator()), torch.rand(3, generator=torch.manual_seed(-2**40 + 1))
+""".strip().splitlines()
+
+
+def weights(*layers):
+    return [list(layer.state_dict().values()) for layer in layers]
+
+
+def drawn_by(library, source):
+    """Ends with one more draw, which shows that the generator has moved as far."""
+    names = dict(torch=library, nn=library.nn, F=library.nn.functional, init=library.nn.init)
+    names |= dict(data=library.utils.data, weights=weights, x=library.ones(3, 4, 8))
+    library.manual_seed(123)
+    results = trees.leaves([eval(source, names), library.randn(1), library.rand(1)])
+    return [as_numpy(x) for x in results]
+
+
+@pytest.mark.parametrize("source", PYTORCHS_DRAWS, ids=lambda source: source[:40])
+@pytest.mark.parametrize("twister", [torch.random._twister, mersenne_twister], ids=["C++", "numpy"])
+def test_a_seed_gives_pytorchs_numbers(source, twister, monkeypatch):
+    pytorch = pytest.importorskip("torch")
+    monkeypatch.setattr(torch.random, "_twister", twister)
+    for ours, theirs in zip(drawn_by(torch, source), drawn_by(pytorch, source), strict=True):
+        assert ours.dtype == theirs.dtype
+        close(ours, theirs, 1e-5) if ours.dtype.kind == "f" else identical(ours, theirs)
+
+
+def test_a_seed_gives_the_numbers_that_books_print():
+    torch.manual_seed(42)
+    close(torch.rand(3), [0.8823, 0.9150, 0.3829], 5e-5)
+    torch.manual_seed(42)
+    close(torch.randn(3), [0.3367, 0.1288, 0.2345], 5e-5)
+
+
+@pytest.mark.parametrize("count", [0, 1, 3, 624, 700])
+def test_a_state_moves_to_and_from_pytorch(count):
+    pytorch = pytest.importorskip("torch")
+    for source, target in (torch, pytorch), (pytorch, torch):
+        source.manual_seed(count)
+        source.randn(count)
+        target.set_rng_state(target.tensor(source.get_rng_state().numpy()))
+        assert target.initial_seed() == count
+        close(target.randn(5), source.randn(5))
+
+
 @pytest.mark.parametrize("source", DRAWS, ids=lambda source: source[:40])
 def test_only_its_own_seed_decides_a_draw(source):
     def drawn(seed, numpys_seed):
@@ -56,12 +134,6 @@ def test_needles_own_names_draw_from_np_random_whatever_the_tensor():
     np.random.seed(0)
     identical(ndl.nn.Dropout()(ndl.ones(50)), mask)
     identical(torch.get_rng_state(), state)
-
-
-def test_one_seed_gives_other_numbers_than_it_does_in_numpy_and_python():
-    torch.manual_seed(0)
-    ours = torch.rand((), dtype=torch.float64).item()
-    assert ours not in (np.random.RandomState(0).rand(), random.Random(0).random())
 
 
 def test_unseeded_runs_differ():

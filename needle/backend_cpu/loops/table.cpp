@@ -2,6 +2,7 @@
 #include "bfloat16.h"
 #include "map.h"
 #include "matmul.h"
+#include "mersenne_twister.h"
 #include "nn.h"
 #include "reduce.h"
 #include "winograd.h"
@@ -44,6 +45,7 @@ constexpr void add_lane_type(Loops& loops, Dtype lane) {
     loops.matmul[lane].dots = dots<T>;
     loops.softmax_loss[lane] = softmax_loss<T>;
     loops.random[lane] = uniform<T>;
+    loops.box_muller[lane] = box_muller<T>;
   }
 }
 
@@ -57,6 +59,7 @@ constexpr Loops kLoops = [] {
   add_lane_type<float>(loops, f32);
   add_lane_type<double>(loops, f64);
   add_lane_type<Index>(loops, i64);
+  loops.next_words = next_words;
   loops.winograd = kWinogradLoops;
 #if defined(__AVX512F__)
   loops.bfloat16 = {multiply<float, AccumulatePairs>, pack_along, pack_across};

@@ -90,6 +90,18 @@ py::object address(py::handle, Arguments arguments) {
   return py::int_(view_of(arguments[0], false).offset);
 }
 
+// The GIL is held throughout, so threads may share a state.
+template <class... Settings>
+auto with_arrays(void (*draw)(const View&, TwisterState&, Settings...)) {
+  return [draw](py::handle out, py::handle state, Settings... settings) {
+    const View words = view_of(state, true);
+    require(words.dtype == u32 && words.ndim == 1 && words.strides[0] == sizeof(Word) &&
+                words.size() == TwisterState::kWords + 1,
+            "draw: a state is 625 contiguous words");
+    draw(view_of(out, true), *reinterpret_cast<TwisterState*>(words.offset), settings...);
+  };
+}
+
 py::object layouts(py::handle, Arguments arguments) { return layout_key(arguments); }
 
 py::object run_program(py::handle capsule, Arguments arguments) {
@@ -133,6 +145,12 @@ PYBIND11_MODULE(_native, module) {
   module.def("with_fast_path", with_fast_path);
   module.def("plan", plan);
   module.def("make_guard", make_guard);
+
+  module.def("draw_uniform", with_arrays(draw_uniform));
+  module.def("draw_normal", with_arrays(draw_normal));
+  module.def("draw_integers", with_arrays(draw_integers));
+  module.def("draw_bernoulli", with_arrays(draw_bernoulli));
+  module.def("draw_permutation", with_arrays(draw_permutation));
 
   module.def("instruction_sets", instruction_sets);
   module.def("use_instruction_set", use_instruction_set);

@@ -6,6 +6,8 @@ its two files call `install` when a child process imports either name.
 
 import os
 import sys
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from needle.torch import vision
@@ -14,8 +16,25 @@ from needle.torch.absent import lacks
 PACKAGES = {vision.__name__: "torchvision", "needle.torch": "torch"}
 
 
-class MissingModuleFinder:
+class Distribution(metadata.Distribution):
+    """What `importlib.metadata.version("torch")` reads."""
+
+    def __init__(self, package: str) -> None:
+        self.text = f"Name: {package}\nVersion: {sys.modules[package].__version__}\n"
+
+    def read_text(self, filename: str) -> str | None:
+        return self.text if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parent / path
+
+
+class Finder:
     """Fails the imports that needle lacks, so that none reaches an installed PyTorch."""
+
+    @staticmethod
+    def find_distributions(context: Any) -> list[Distribution]:
+        return [Distribution(name) for name in PACKAGES.values() if context.name == name]
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> None:
@@ -30,7 +49,7 @@ def install() -> None:
         if ours is not None:
             sys.modules[name.replace(ours, PACKAGES[ours])] = module
             vars(module).setdefault("__path__", [])  # or Python would not ask the finder
-    sys.meta_path.insert(0, MissingModuleFinder)
+    sys.meta_path.insert(0, Finder)
 
 
 def install_in_children() -> None:

@@ -8,7 +8,8 @@ import numpy as np
 import needle as ndl
 from needle.init import GAINS, kaiming_std, uniform_bound, xavier_std
 from needle.torch.absent import explain_missing_names
-from needle.torch.factories import eye, randn
+from needle.torch.factories import eye, randn, zeros_like
+from needle.torch.functions import where
 from needle.torch.random import Generator
 from needle.torch.tensors import Tensor
 
@@ -70,15 +71,32 @@ def normal_(
 
 
 def trunc_normal_(
-    tensor: Tensor, mean: float = 0.0, std: float = 1.0, a: float = -2.0, b: float = 2.0
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
 ) -> Tensor:
     """A normal distribution truncated to [a, b], by rejection sampling."""
-    if math.erf((b - mean) / std / math.sqrt(2)) - math.erf((a - mean) / std / math.sqrt(2)) < 0.01:
+    mass = (math.erf((b - mean) / std / 2**0.5) - math.erf((a - mean) / std / 2**0.5)) / 2
+    if mass < 0.005:
         raise ValueError(f"trunc_normal_: almost none of the distribution lies from {a} to {b}")
-    x = normal_(tensor, mean, std).detach()
-    while (outside := (x < a) | (x > b)).any():
-        x[outside] = x[outside].normal_(mean, std)
-    return tensor
+
+    def propose() -> tuple[Tensor, Tensor]:
+        """Values, and which of them to reject. Where few normal ones would do, they are uniform."""
+        x = zeros_like(tensor)
+        if mass > 0.3:
+            return normal_(x, mean, std, generator), (x < a) | (x > b)
+        peak = min(max(mean, a), b)
+        log_ratio = ((peak - mean) ** 2 - (uniform_(x, a, b, generator) - mean) ** 2) / 2 / std**2
+        return x, uniform_(zeros_like(x), generator=generator).log() > log_ratio
+
+    values, pending = propose()
+    while pending.any():
+        others, rejected = propose()
+        values, pending = where(pending, others, values), pending & rejected
+    return constant_(tensor, values)
 
 
 def xavier_uniform_(
@@ -101,20 +119,29 @@ def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> floa
 
 
 def kaiming_uniform_(
-    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
 ) -> Tensor:
     bound = uniform_bound(_kaiming_std(tensor, a, mode, nonlinearity))
-    return uniform_(tensor, -bound, bound)
+    return uniform_(tensor, -bound, bound, generator)
 
 
 def kaiming_normal_(
-    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+    tensor: Tensor,
+    a: float = 0,
+    mode: str = "fan_in",
+    nonlinearity: str = "leaky_relu",
+    generator: Generator | None = None,
 ) -> Tensor:
-    return normal_(tensor, 0, _kaiming_std(tensor, a, mode, nonlinearity))
+    return normal_(tensor, 0, _kaiming_std(tensor, a, mode, nonlinearity), generator)
 
 
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     sizes = len(tensor), math.prod(tensor.shape[1:])
-    q, r = np.linalg.qr(randn(max(sizes), min(sizes), generator=generator).double().numpy())
+    values = randn(sizes, dtype=tensor.dtype, generator=generator).double().numpy()
+    q, r = np.linalg.qr(values if sizes[0] >= sizes[1] else values.T)
     q *= np.sign(np.diag(r)) * gain  # the signs make the distribution uniform
     return constant_(tensor, (q if q.shape == sizes else q.T).reshape(tensor.shape))

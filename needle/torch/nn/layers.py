@@ -19,7 +19,12 @@ from needle.torch.factories import empty, zeros
 from needle.torch.nn import functional as F
 from needle.torch.nn import init
 from needle.torch.nn.module import Module, ModuleList, Parameter
-from needle.torch.random import with_default_generator
+from needle.torch.random import (
+    get_rng_state,
+    set_rng_state,
+    with_default_generator,
+    without_drawing,
+)
 from needle.torch.tensors import Tensor, adopt
 from needle.utils.arguments import Fixed
 
@@ -46,7 +51,7 @@ class _Stateful(_Layer):
     """A layer with parameters or buffers, which needle's constructor makes and this converts."""
 
     def __init__(self, *args: Any, device: Any = None, **options: Any) -> None:
-        with with_default_generator:
+        with without_drawing:
             super().__init__(*args, **meaningful(options))
         _convert_members(self)
         if device is not None:
@@ -67,13 +72,14 @@ def _converted(member: Any) -> Any:
     if kind is nn.Parameter:
         return Parameter(member)
     if kind is nn.Linear:
-        linear = Linear(member.in_features, member.out_features)
-        linear.weight, linear.bias = Parameter(member.weight.T.clone()), _converted(member.bias)
-        return linear
+        sizes, weight = (member.in_features, member.out_features), member.weight
+        return Linear(*sizes, member.bias is not None, weight.device, weight.dtype)
     if kind in _SUBLAYERS:
         layer = object.__new__(_SUBLAYERS[kind])
         vars(layer).update(vars(member))
         _convert_members(layer)
+        if isinstance(layer, MultiheadAttention):
+            layer._reset_parameters()
         return layer
     return adopt(member)
 
@@ -360,8 +366,9 @@ class Embedding(_Stateful, nn.Embedding):
     def from_pretrained(
         cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None
     ) -> Self:
-        rows, columns = embeddings.shape
+        (rows, columns), state = embeddings.shape, get_rng_state()
         layer = cls(rows, columns, padding_idx)
+        set_rng_state(state)  # as PyTorch draws nothing here
         layer.weight = Parameter(embeddings, requires_grad=not freeze)
         return layer
 
@@ -517,6 +524,16 @@ class MultiheadAttention(_Stateful, nn.MultiheadAttention):
     ) -> None:
         settings = dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first
         super().__init__(embed_dim, num_heads, *settings, device=device, dtype=dtype)
+        self._reset_parameters()
+
+    def _reset_parameters(self) -> None:
+        for name, x in self.named_parameters():
+            if name.endswith("proj_weight"):
+                init.xavier_uniform_(x)
+            elif name in ("bias_k", "bias_v"):
+                init.xavier_normal_(x)
+            elif name.endswith("bias"):
+                init.zeros_(x)
 
     def forward(
         self,

@@ -268,7 +268,7 @@ class DataLoader(ndl.data.DataLoader):
         else:
             tasks = iter(self.batch_sampler)
         # The seed is drawn even with no workers, so that later draws do not depend on num_workers.
-        seed = int((self.generator or default_generator).stream.randint(2**62, dtype=np.int64))
+        seed = int((self.generator or default_generator).integers(0, 2**63, ()))
         if not self._needs_workers():
             fetch.restart()
             return map(fetch, tasks)
