@@ -10,6 +10,18 @@ from needle.data.datasets import batch, collate
 from needle.utils.arguments import explains_arguments, with_settings
 
 
+def count_batches(items: int, batch_size: int, drop_last: bool) -> int:
+    full_batches, remainder = divmod(items, batch_size)
+    return full_batches + (remainder > 0 and not drop_last)
+
+
+def in_batches(keys: Iterable[Any], batch_size: int, drop_last: bool) -> Iterator[list[Any]]:
+    keys = iter(keys)
+    while chunk := list(islice(keys, batch_size)):
+        if len(chunk) == batch_size or not drop_last:
+            yield chunk
+
+
 @explains_arguments
 class DataLoader:
     """Yields batches of tensors. With `shuffle`, each epoch draws one `np.random.permutation`.
@@ -58,22 +70,17 @@ class DataLoader:
         if self.batch_sampler is not None:
             return len(self.batch_sampler)
         count = len(self.dataset if self.sampler is None else self.sampler)
-        full_batches, remainder = divmod(count, self.batch_size)
-        return full_batches + (remainder > 0 and not self.drop_last)
+        return count_batches(count, self.batch_size, self.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
         if self.batch_sampler is not None:
             return (self._load(keys) for keys in self.batch_sampler)
         if self.sampler is not None:
-            return (self._load(keys) for keys in self._in_batches(iter(self.sampler)))
+            batches = in_batches(iter(self.sampler), self.batch_size, self.drop_last)
+            return (self._load(keys) for keys in batches)
         n, size = len(self.dataset), self.batch_size
         order = np.random.permutation(n) if self.shuffle else np.arange(n)
         return (self._load(order[i * size : (i + 1) * size]) for i in range(len(self)))
-
-    def _in_batches(self, keys: Iterator[Any]) -> Iterator[list[Any]]:
-        while chunk := list(islice(keys, self.batch_size)):
-            if len(chunk) == self.batch_size or not self.drop_last:
-                yield chunk
 
     def _load(self, keys: Iterable[Any]) -> Any:
         if isinstance(keys, np.ndarray):

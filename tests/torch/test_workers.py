@@ -125,7 +125,7 @@ def fail(error):
     ],
 )
 def test_a_workers_failure_is_raised_in_the_loop(function, options, kind, words, monkeypatch):
-    monkeypatch.setattr(data, "SECONDS_TO_STOP", 5 * ("timeout" not in options))
+    monkeypatch.setattr(data.workers, "SECONDS_TO_STOP", 5 * ("timeout" not in options))
     with pytest.raises(kind, match=words):
         list(loader(function, **options))
 
