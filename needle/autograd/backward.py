@@ -25,7 +25,7 @@ from operator import attrgetter
 from typing import Any
 
 from needle import autograd
-from needle.autograd import grad_state, inplace
+from needle.autograd import grad_state, hooks, inplace
 from needle.autograd.lazy import LazyGradient
 from needle.autograd.modes import Using, mode
 from needle.autograd.op import KernelOp
@@ -111,6 +111,8 @@ def backpropagate(
             continue
         if isinstance(grad, LazyGradient):
             grad = grad.materialize()
+        if node._hooks:
+            grad = hooks.hooked_gradient(node, grad)
         yield node, grad
         if node.op is None:
             continue

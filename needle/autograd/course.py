@@ -12,6 +12,7 @@ which a proxy takes its place.
 """
 
 import weakref
+from typing import Any
 
 from needle.autograd import grad_state
 from needle.autograd.backward import leaf_gradients, youngest_first
@@ -30,6 +31,7 @@ class LeafProxy(Tensor):
     """Shares a leaf's values, and knows the leaf by a weak reference only."""
 
     _accumulates = False
+    _hooks: Any = property(lambda self: getattr(self.leaf(), "_hooks", ()))
 
     def __init__(self, leaf: Tensor) -> None:
         self._adopt(leaf)
@@ -111,5 +113,5 @@ def _with_proxies(roots: list[Tensor]) -> list[Tensor]:
         copy.op, copy.inputs = node.op, tuple(map(copy_of, node.inputs))
         copy.needs_input_grad, copy._op_state = node.needs_input_grad, node._op_state
         copy.requires_grad, copy.sequence_number = True, node.sequence_number
-        copy._bfloat16 = node._bfloat16
+        copy._bfloat16, copy._hooks = node._bfloat16, node._hooks
     return [copies[root] for root in roots]

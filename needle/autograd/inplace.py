@@ -146,8 +146,8 @@ def check_may_rebase(op: str, x: Tensor) -> None:
 def _take_history(x: Tensor, source: Tensor) -> None:
     x.op, x.inputs, x._op_state = source.op, source.inputs, source._op_state
     x.requires_grad, x.needs_input_grad = source.requires_grad, source.needs_input_grad
-    if x._bfloat16 is not source._bfloat16:
-        x._bfloat16 = source._bfloat16
+    if x._bfloat16 is not source._bfloat16 or x._hooks is not source._hooks:
+        x._bfloat16, x._hooks = source._bfloat16, source._hooks
 
 
 def as_previous(x: Tensor, stand_in: Tensor) -> Tensor:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from needle import autograd
-from needle.autograd import grad_state
+from needle.autograd import grad_state, hooks
 from needle.autograd.inplace import next_sequence_number
 from needle.backend import Array, Device, DType
 from needle.backend.devices import DeviceLike
@@ -57,6 +57,7 @@ class Tensor(Methods):
     _zeroed = False  # grad_state.py
     _leftover_read = 0  # grad_state.py
     _op_state: Any = None  # custom.py
+    _hooks: tuple[hooks.Hook, ...] = ()  # hooks.py
     _bfloat16 = False  # precision.py
     _layout: Any = None  # needle/torch/layouts.py
 
@@ -127,6 +128,10 @@ class Tensor(Methods):
         if not self.requires_grad:
             raise RuntimeError("retain_grad: this tensor does not require a gradient")
         self.retains_grad = self.op is not None
+
+    def register_hook(self, hook: Callable[[Any], Any]) -> hooks.RemovableHandle:
+        """Call `hook(grad)` in each backward pass. Unless it returns None, that is the gradient."""
+        return hooks.register(self, hook)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set whether the ops that use this tensor from now on record it in the graph."""

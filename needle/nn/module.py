@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from needle.autograd import Operand, Tensor
 from needle.autograd.creation import copy_of, replace_values, tensor, zero_grad
 from needle.autograd.grad_state import pending_grad
+from needle.autograd.hooks import Hook, RemovableHandle
 from needle.autograd.modes import no_grad
 from needle.autograd.primitives import destination
 from needle.backend.devices import DeviceLike
@@ -66,6 +67,8 @@ class UnmatchedKeys(NamedTuple):
 
 class HasForward(Protocol[P, R]):
     """Lets a type checker give `model(...)` the signature of that model's own `forward`."""
+
+    _hooks: tuple[Hook, ...]
 
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
@@ -150,15 +153,30 @@ class Module:
     _optional_parameters: tuple[str, ...] = ()
     _transposed_in_torch: tuple[str, ...] = ()
     _absent_from_needle: tuple[str, ...] = ()
+    _hooks: tuple[Hook, ...] = ()
     forward: Callable[..., Any]
 
     def __call__(self: HasForward[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Run `forward`."""
+        """Run `forward`, and any hooks."""
         try:
+            if self._hooks:
+                return cast(R, _call_with_hooks(self, args, kwargs))
             return self.forward(*args, **kwargs)
         except Exception as error:
             add_error_context(error, cast(Module, self))
             raise
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before `forward`. It may return other arguments."""
+        return RemovableHandle(owner=self, hook=Hook(hook, True, with_kwargs), prepend=prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after `forward`. It may return another output."""
+        return RemovableHandle(owner=self, hook=Hook(hook, False, with_kwargs), prepend=prepend)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A parameter stays a Parameter and a buffer a tensor, so that neither is lost."""
@@ -373,6 +391,22 @@ class Module:
 
     def __repr__(self) -> str:
         return self._describe(())
+
+
+def _call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for hook in module._hooks:
+        if hook.function is not None and hook.runs_before:
+            if hook.with_kwargs:
+                args, kwargs = hook.function(module, args, kwargs) or (args, kwargs)
+            elif (result := hook.function(module, args)) is not None:
+                args = result if isinstance(result, tuple) else (result,)
+    output = module.forward(*args, **kwargs)
+    for hook in module._hooks:
+        if hook.function is not None and not hook.runs_before:
+            inputs = (args, kwargs) if hook.with_kwargs else (args,)
+            if (result := hook.function(module, *inputs, output)) is not None:
+                output = result
+    return output
 
 
 def _check_layout(layout: str | None) -> None:

@@ -41,7 +41,7 @@ from needle.ops.softmax import logsoftmax, logsumexp, softmax
 _OPERANDS = (Tensor, float, int, np.ndarray, np.generic, list, tuple)
 _GRAPH_FIELDS = {
     "op", "inputs", "needs_input_grad", "retains_grad", "_grad_state", "_op_state", "_previous",
-    "_detached_at", "_leftover_read", "_proxy", "_bfloat16", "leaf",
+    "_detached_at", "_leftover_read", "_proxy", "_bfloat16", "_hooks", "leaf",
 }  # fmt: skip
 
 

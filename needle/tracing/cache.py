@@ -81,6 +81,8 @@ class CacheEntry:
             # Moving a module to another device replaces its arrays too.
             by_array = recording.fallback_reason is None and not recording.replaces_array_of(tensor)
             guards.append(native.make_guard(tensor, "_array" if by_array else "device"))
+            if tensor.requires_grad and recording.ran_rules:
+                guards.append(native.make_guard(tensor, "_hooks"))
         self.guards = tuple(guards)
         self._preconditions: Preconditions | None = None
         changes = {x.owner: x.value for x in recording.side_effects if x.field == "_grad_state"}
@@ -181,7 +183,7 @@ class CacheEntry:
         fixed = self.recording.fixed
         written = {id(fixed[buffer]) for buffer in replay.written & fixed.keys()}
         whole = {x for x in self.captured if id(x._array) in written}
-        covered = {(id(x), name) for x in whole for name in ("requires_grad", "_array")}
+        covered = {(id(x), name) for x in whole for name in ("requires_grad", "_array", "_hooks")}
         places: list[tuple[Any, Any]] = [(mode, "grad"), (mode, "every_op")]
         places += [(precision, "bfloat16")]
         places += [(x, ATTRIBUTES) for x in whole]

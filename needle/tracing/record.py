@@ -126,7 +126,7 @@ class Recording(Trace):
         super().__init__(device)
         self.start, self._last_step = inplace.next_sequence_number(), history.last_step
         self.fallback_reason: str | None = None  # why it cannot be replayed
-        self.ran_backward = self.stepped = self.rebased = self.in_callback = False
+        self.ran_backward = self.ran_rules = self.stepped = self.rebased = self.in_callback = False
         self.inputs: list[Input] = []
         self.constants = CapturedConstants(guards or GuardBuilder())
         self.side_effects: list[SideEffect] = []
@@ -247,6 +247,7 @@ class Recording(Trace):
 
     def wrap_rule(self, rule: Rule) -> Rule:
         def wrapper(grad: Any, node: Tensor) -> Any:
+            self.ran_rules = True
             if self.is_external(node):
                 self.fall_back(_EXTERNAL_GRAPH)
             return rule(grad, node)

@@ -75,7 +75,7 @@ class Arguments:
             repeats = first(id(value), position), first(id(array), position)
             added = added_attributes(value)
             layout = array.shape, array.strides, value._layout
-            return layout, array.dtype, value.device, flags, repeats, added
+            return layout, array.dtype, value.device, flags, repeats, added, bool(value._hooks)
         if isinstance(value, Proxy):  # from a jitted caller, or a transform
             return type(value), self._describe(value.tensor)
         if isinstance(value, np.ndarray):

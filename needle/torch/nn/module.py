@@ -181,27 +181,44 @@ class Module(ndl.nn.Module):
     def get_submodule(self, target: str) -> Any:
         return {path[:-1]: module for path, module in self._walk()}[target]
 
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Any]:
+    def state_dict(
+        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
         """The parameters and buffers themselves, detached. `copy.deepcopy` makes a snapshot."""
-        found, known = self._search("", (), []), (Module.state_dict, ndl.nn.Module.state_dict)
+        state: dict[str, Any] = OrderedDict() if destination is None else destination
+        found, known = self._search(prefix, (), []), (Module.state_dict, ndl.nn.Module.state_dict)
         _refuse_overrides(found, "_save_to_state_dict", "get_extra_state")
-        for path, module, _ in found[1:]:
-            if type(module).state_dict not in known:
-                raise NotImplementedError(
-                    f"needle would ignore the state_dict method of {path[:-1]}"
-                )
-        state = chosen_members(_persistent_state, found)
-        return OrderedDict([(prefix + key, x if keep_vars else x.detach()) for key, x in state])
+        delegated: tuple[str, ...] = ()
+        for path, module, members in found:
+            if path.startswith(delegated):
+                continue
+            if module is self or type(module).state_dict in known:
+                for name, x in _persistent_state(module, members):
+                    state[path + name] = x if keep_vars else x.detach()
+            else:
+                module.state_dict(destination=state, prefix=path, keep_vars=keep_vars)
+                delegated += (path,)
+        return state
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """An override may edit the state, if its module has no parameter or buffer of its own."""
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Copy values in. If any does not fit, raise and change nothing."""
-        _refuse_overrides(
-            found := self._search("", (), []), "_load_from_state_dict", "set_extra_state"
-        )
+        _refuse_overrides(found := self._search("", (), []), "set_extra_state")
         targets = dict(chosen_members(_persistent_state, found))
         # Published weights often lack the counter, and PyTorch loads them all the same.
-        optional = {key: x for key, x in targets.items() if key.endswith("num_batches_tracked")}
-        return load_into(targets, {**optional, **state_dict}, strict)
+        state = {key: x for key, x in targets.items() if key.endswith("num_batches_tracked")}
+        state |= state_dict
+        problems: tuple[list[str], ...] = [], [], []  # missing keys, unexpected keys and errors
+        for path, module, members in found:
+            if getattr(type(module), "_load_from_state_dict", _NO_OVERRIDE) is not _NO_OVERRIDE:
+                if _persistent_state(module, members):
+                    _refuse_overrides([(path, module, members)], "_load_from_state_dict")
+                module._load_from_state_dict(state, path, {}, True, *problems)
+        if problems[2] or (strict and any(problems)):
+            raise RuntimeError(f"load_state_dict: missing, unexpected and wrong are {problems}")
+        return load_into(targets, state, strict)
 
     def to(self, *targets: Any, **options: Unpack[ToOptions]) -> Self:
         target = destination(targets, options)
@@ -225,6 +242,9 @@ class Module(ndl.nn.Module):
         raise NotImplementedError(lacks("Module.bfloat16"))
 
 
+_NO_OVERRIDE = Module._load_from_state_dict
+
+
 def _persistent_state(module: ndl.nn.Module, members: Members) -> Members:
     """A module's own entries in a `state_dict`, in PyTorch's order: the parameters come first."""
     if not module._buffers:
@@ -244,6 +264,24 @@ class _ModuleSequence(Module, ListContainer):
     def append(self, module: Module) -> Self:
         self.add_module(str(len(self)), module)
         return self
+
+    def insert(self, index: int, module: Module) -> Self:
+        (items := self._items()).insert(index, module)
+        return self._renumber(items)
+
+    def pop(self, key: int | slice) -> Any:
+        item = self[key]
+        del self[key]
+        return item
+
+    def __delitem__(self, index: int | slice) -> None:
+        del (items := self._items())[index]
+        self._renumber(items)
+
+    def _renumber(self, items: list[Any]) -> Self:
+        for name in self._submodules():
+            delattr(self, name)
+        return self.extend(items)
 
     def __iadd__(self, modules: Iterable[Module]) -> Self:
         return self.extend(modules)

@@ -1,18 +1,10 @@
 """PyTorch's `utils`."""
 
-from typing import Any
-
+from needle.autograd.hooks import RemovableHandle
 from needle.torch.absent import explain_missing_names, namespace
-from needle.torch.utils import data
-from needle.utils.installation import require
+from needle.torch.utils import data, tensorboard
 
+hooks = namespace("utils.hooks", RemovableHandle=RemovableHandle)
 
-def SummaryWriter(log_dir: Any = None, *args: Any, **options: Any) -> Any:
-    """tensorboardX's writer, from which PyTorch's descends."""
-    return require("tensorboardX", "tensorboard").SummaryWriter(log_dir, *args, **options)
-
-
-tensorboard = namespace("utils.tensorboard", SummaryWriter=SummaryWriter)
-
-__all__ = ["data", "tensorboard"]
+__all__ = ["data", "hooks", "tensorboard"]
 explain_missing_names(__name__)
