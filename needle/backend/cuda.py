@@ -9,7 +9,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-from cupyx.scipy.special import erf
+from cupyx.scipy.special import erf, gammaln
 
 from needle.backend import host, reference
 from needle.backend.protocol import Array, HostArray, Kernel, Shape
@@ -62,6 +62,7 @@ def _power(a: Array, b: Array) -> Array:
 
 MAPS = reference.MAPS | {
     "erf": erf,  # the reference's calls Python on each element
+    "lgamma": lambda x: gammaln(np.where(np.isinf(x), abs(x), x)),  # or -inf would give -inf
     "normal_cdf": lambda x: (erf(x.astype(np.float64) * 0.5**0.5) + 1) / 2,
     "power": _power,
     "floor_divide": lambda a, b: _divmod(a, b)[0],

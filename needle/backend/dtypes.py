@@ -72,7 +72,8 @@ def floating(dtype: DType) -> DType:
 
 _FLOAT_ONLY = {
     "divide", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "softplus", "erf",
-    "normal_cdf", "log1p", "expm1", "floor", "round",
+    "normal_cdf", "log1p", "expm1", "floor", "round", "log2", "log10", "tan", "asin", "acos",
+    "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "lgamma", "atan2", "logaddexp",
 }  # fmt: skip
 
 

@@ -26,6 +26,13 @@ def _sigmoid(x: Array) -> Array:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
+def _lgamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):  # at a pole, or too large
+        return math.inf
+
+
 def _power(a: Array, b: Array) -> Array:
     if a.dtype.kind != "f":
         return np.where((b < 0) & (abs(a) != 1), 0, a ** abs(b))
@@ -41,12 +48,24 @@ MAPS: dict[str, Kernel] = {
     "relu": lambda x: np.where(x <= 0, 0, x),
     "exp": np.exp,
     "log": np.log,
+    "log2": np.log2,
+    "log10": lambda x: np.log10(x.astype(np.float64)),  # in float32 it misses the powers of 10
     "sqrt": np.sqrt,
     "tanh": np.tanh,
     "sigmoid": _sigmoid,
     "softplus": lambda x: np.logaddexp(x, 0),
     "sin": np.sin,
     "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "lgamma": np.vectorize(_lgamma, otypes=[float]),
     "erf": _erf,
     "normal_cdf": lambda x: (_erf(x * math.sqrt(0.5)) + 1) / 2,
     "log1p": np.log1p,
@@ -59,6 +78,8 @@ MAPS: dict[str, Kernel] = {
     "multiply_no_nan": lambda x, by: np.where(by == 0, 0, x * by),
     "divide": np.divide,
     "power": _power,
+    "atan2": np.arctan2,
+    "logaddexp": np.logaddexp,
     "remainder": np.remainder,
     "floor_divide": np.floor_divide,
     "maximum": np.maximum,

@@ -45,7 +45,7 @@ def _compare(device: Device, trusted: Device) -> str | None:
 def arity(op: str) -> int:
     """The number of inputs of a map."""
     function = reference.MAPS[op]
-    known = {"erf": 1, "where": 3}.get(op) or getattr(function, "nin", 0)
+    known = {"erf": 1, "lgamma": 1, "where": 3}.get(op) or getattr(function, "nin", 0)
     return known or function.__code__.co_argcount
 
 

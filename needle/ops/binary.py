@@ -1,5 +1,6 @@
 """Elementwise ops of two inputs. Operands broadcast, and may be arrays or numbers."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from needle.backend.dtypes import SCALAR_TYPES
 from needle.fusion import ElementwiseComposite, planned, planned_gradient
 from needle.ops.comparisons import isfinite, where
 from needle.ops.shapes import sum_to
-from needle.ops.unary import PiecewiseConstant, log
+from needle.ops.unary import PiecewiseConstant, log, sigmoid
 
 
 class Add(Elementwise):
@@ -131,6 +132,46 @@ class Power(Elementwise):
 def power(a: Operand, b: Operand) -> Tensor:
     """a ** b. The derivative of x ** 0 is 0, also at 0, and so is that of 0 ** p for p >= 0."""
     return PowerScalar(b)(a) if type(b) in SCALAR_TYPES else Power()(a, b)
+
+
+class Atan2(Elementwise):
+    kernel = "atan2"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, b), (needs_a, needs_b) = (x.to(grad.dtype) for x in node.inputs), needed(node)
+        # (b, -a) / (a^2 + b^2), in units of the larger, in which no square overflows or underflows.
+        unit = maximum(abs(a), abs(b)).detach()
+        unit = where(unit == 0, math.inf, unit)
+        y, x = (where(unit == math.inf, 1, z / unit) for z in (a, b))
+        scaled = grad / (x * x + y * y)
+        return (
+            sum_to(scaled * x / unit, a.shape) if needs_a else None,
+            sum_to(-scaled * y / unit, b.shape) if needs_b else None,
+        )
+
+
+def atan2(a: Operand, b: Operand) -> Tensor:
+    """The angle of the point (x, y) = (b, a), in [-pi, pi]. Its gradient at the origin is 0."""
+    return Atan2()(a, b)
+
+
+class LogAddExp(Elementwise):
+    kernel = "logaddexp"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, b), (needs_a, needs_b) = (x.to(grad.dtype) for x in node.inputs), needed(node)
+        gap = where((a == b) & ~isfinite(a), 0, a - b)
+        return (
+            sum_to(grad * sigmoid(gap), a.shape) if needs_a else None,
+            sum_to(grad * sigmoid(-gap), b.shape) if needs_b else None,
+        )
+
+
+def logaddexp(a: Operand, b: Operand) -> Tensor:
+    """log(exp(a) + exp(b)), without overflow. Equal infinities split the gradient evenly."""
+    return LogAddExp()(a, b)
 
 
 class WithScalar(Elementwise):

@@ -178,6 +178,8 @@ class Methods:
     # The ops' own functions: x.exp() is exp(x)
 
     abs = unary.abs
+    acos = unary.acos
+    acosh = unary.acosh
     add = binary.add
     all = reductions.all
     allclose = comparisons.allclose
@@ -185,11 +187,17 @@ class Methods:
     argmax = reductions.argmax
     argmin = reductions.argmin
     argsort = sorting.argsort
+    asin = unary.asin
+    asinh = unary.asinh
+    atan = unary.atan
+    atan2 = binary.atan2
+    atanh = unary.atanh
     bernoulli = random.bernoulli
     chunk = shapes.chunk
     clamp = binary.clip
     clip = binary.clip
     cos = unary.cos
+    cosh = unary.cosh
     cumsum = reductions.cumsum
     diag = indexing.diag
     divide = binary.divide
@@ -205,9 +213,13 @@ class Methods:
     gather = indexing.gather
     isfinite = comparisons.isfinite
     isnan = comparisons.isnan
+    lgamma = unary.lgamma
     log = unary.log
     log1p = unary.log1p
+    log2 = unary.log2
+    log10 = unary.log10
     log_softmax = logsoftmax
+    logaddexp = binary.logaddexp
     logsoftmax = logsoftmax
     logsumexp = logsumexp
     masked_fill = indexing.masked_fill
@@ -236,6 +248,7 @@ class Methods:
     sigmoid = unary.sigmoid
     sign = unary.sign
     sin = unary.sin
+    sinh = unary.sinh
     softmax = softmax
     sort = sorting.sort
     split = shapes.split
@@ -245,6 +258,7 @@ class Methods:
     subtract = binary.subtract
     sum = reductions.summation
     summation = reductions.summation
+    tan = unary.tan
     tanh = unary.tanh
     topk = sorting.topk
     transpose = shapes.transpose

@@ -5,6 +5,7 @@ import math
 from needle.autograd import Elementwise, Gradients, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
 from needle.autograd.primitives import zero_gradient
+from needle.backend.dtypes import floating
 from needle.fusion import ElementwiseComposite, planned_gradient
 from needle.ops.comparisons import isfinite, where
 
@@ -31,6 +32,32 @@ class Log(Elementwise):
 def log(a: Operand) -> Tensor:
     """The natural logarithm."""
     return Log()(a)
+
+
+class Log2(Elementwise):
+    kernel = "log2"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad / node.inputs[0] * math.log2(math.e)
+
+
+def log2(a: Operand) -> Tensor:
+    """The logarithm to base 2. It is exact for a power of 2."""
+    return Log2()(a)
+
+
+class Log10(Elementwise):
+    kernel = "log10"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad / node.inputs[0] * math.log10(math.e)
+
+
+def log10(a: Operand) -> Tensor:
+    """The logarithm to base 10. It is exact for a power of 10."""
+    return Log10()(a)
 
 
 class Sqrt(Elementwise):
@@ -108,6 +135,130 @@ def cos(a: Operand) -> Tensor:
     return Cos()(a)
 
 
+class Tan(Elementwise):
+    kernel = "tan"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad * (node * node + 1)
+
+
+def tan(a: Operand) -> Tensor:
+    """The tangent, of radians."""
+    return Tan()(a)
+
+
+def _one_minus_square(a: Tensor) -> Tensor:
+    return (1.0 - a) * (1.0 + a)  # 1 - a * a would cancel near 1
+
+
+class Asin(Elementwise):
+    kernel = "asin"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad / sqrt(_one_minus_square(node.inputs[0]))
+
+
+def asin(a: Operand) -> Tensor:
+    """The inverse sine, in [-pi / 2, pi / 2]."""
+    return Asin()(a)
+
+
+class Acos(Elementwise):
+    kernel = "acos"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return -grad / sqrt(_one_minus_square(node.inputs[0]))
+
+
+def acos(a: Operand) -> Tensor:
+    """The inverse cosine, in [0, pi]."""
+    return Acos()(a)
+
+
+class Atan(Elementwise):
+    kernel = "atan"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        a = node.inputs[0].to(grad.dtype)
+        return grad / (a * a + 1)
+
+
+def atan(a: Operand) -> Tensor:
+    """The inverse tangent, in [-pi / 2, pi / 2]."""
+    return Atan()(a)
+
+
+class Sinh(Elementwise):
+    kernel = "sinh"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad * cosh(node.inputs[0])
+
+
+def sinh(a: Operand) -> Tensor:
+    """The hyperbolic sine."""
+    return Sinh()(a)
+
+
+class Cosh(Elementwise):
+    kernel = "cosh"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad * sinh(node.inputs[0])
+
+
+def cosh(a: Operand) -> Tensor:
+    """The hyperbolic cosine."""
+    return Cosh()(a)
+
+
+class Asinh(Elementwise):
+    kernel = "asinh"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        a = node.inputs[0].to(grad.dtype)
+        return grad / where(abs(a) > 1e17, abs(a), sqrt(a * a + 1))  # the square may overflow
+
+
+def asinh(a: Operand) -> Tensor:
+    """The inverse hyperbolic sine."""
+    return Asinh()(a)
+
+
+class Acosh(Elementwise):
+    kernel = "acosh"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        (a,) = node.inputs
+        return grad / (sqrt(a - 1.0) * sqrt(a + 1.0))
+
+
+def acosh(a: Operand) -> Tensor:
+    """The inverse hyperbolic cosine."""
+    return Acosh()(a)
+
+
+class Atanh(Elementwise):
+    kernel = "atanh"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad / _one_minus_square(node.inputs[0])
+
+
+def atanh(a: Operand) -> Tensor:
+    """The inverse hyperbolic tangent."""
+    return Atanh()(a)
+
+
 class TanhBackward(Elementwise):
     """a * (1 - y^2), where y is the result of tanh, in one pass over memory."""
 
@@ -177,6 +328,38 @@ class Erf(Elementwise):
 def erf(a: Operand) -> Tensor:
     """The error function."""
     return Erf()(a)
+
+
+_BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6  # B2, B4, ...
+
+
+class Digamma(ElementwiseComposite):
+    """The derivative of lgamma: its asymptotic series at y + 10, brought back a step at a time."""
+
+    def formula(self, a: Tensor) -> Tensor:
+        x = a.double()
+        y = where(x < 0, 1 - x, x)
+        inverse = 1 / (y + 10)
+        total, power = log(y + 10) - inverse / 2, inverse * inverse
+        for k, number in enumerate(_BERNOULLI, 1):
+            total, power = total - power * (number / (2 * k)), power * (inverse * inverse)
+        for k in reversed(range(10)):
+            total = total - 1 / (y + k)
+        angle = where(x < 0, x - round(x), 0.5) * math.pi
+        return where(x < 0, total - math.pi * cos(angle) / sin(angle), total).to(floating(a.dtype))
+
+
+class Lgamma(Elementwise):
+    kernel = "lgamma"
+
+    @planned_gradient
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return grad * Digamma()(node.inputs[0])
+
+
+def lgamma(a: Operand) -> Tensor:
+    """log |gamma(a)|, so that lgamma(n + 1) is log n!. It is inf at 0 and the negative integers."""
+    return Lgamma()(a)
 
 
 class Negate(Elementwise):

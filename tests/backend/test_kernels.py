@@ -5,6 +5,7 @@ import operator
 
 import numpy as np
 import pytest
+import scipy.special
 
 import needle as ndl
 from needle.backend import reference, self_check
@@ -32,6 +33,9 @@ SPECIAL = [
     -np.inf,
     np.nan,
 ]
+FUNCTIONS = """
+    exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf
+"""
 
 
 def scrambled(rng, shape, dtype, kind=None):
@@ -46,7 +50,7 @@ def scrambled(rng, shape, dtype, kind=None):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("op", ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "erf"])
+@pytest.mark.parametrize("op", FUNCTIONS.split())
 def test_within_4_ulp(op, dtype):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     any_bits = np.frombuffer(rng.bytes(200_000 * dtype.itemsize), dtype)
@@ -75,6 +79,27 @@ def test_sine_and_cosine_keep_their_digits_near_their_zeros(dtype):
     for op in "sin", "cos":
         exact = getattr(np, op)(x.astype(np.longdouble)).astype(dtype)
         np.testing.assert_array_max_ulp(ndl.cpu().apply(op, x), exact, 4)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_atan2_is_within_4_ulp(dtype):
+    rng = np.random.default_rng(0)
+    any_bits = np.frombuffer(rng.bytes(100_000 * dtype.itemsize), dtype)
+    values = np.concatenate(
+        [any_bits[np.isfinite(any_bits)], rng.normal(size=100_000).astype(dtype)]
+    )
+    y, x = values[:-1], values[1:]
+    exact = np.arctan2(y.astype(np.longdouble), x).astype(dtype)
+    np.testing.assert_array_max_ulp(ndl.cpu().apply("atan2", y, x), exact, 4)
+
+
+def test_lgamma_of_floats_keeps_its_digits_near_its_zeros():
+    rng = np.random.default_rng(0)
+    near_zeros = [zero + rng.normal(size=10_000) * 1e-3 for zero in (1, 2, -2.457)]
+    spread = np.exp(rng.uniform(-100, 80, 50_000))
+    x = np.concatenate([*near_zeros, spread, -spread, rng.uniform(-30, 30, 50_000)]).astype("f")
+    exact = scipy.special.gammaln(x.astype("d")).astype("f")
+    np.testing.assert_array_max_ulp(ndl.cpu().apply("lgamma", x), exact, 1)
 
 
 def test_powers_of_floats_are_right_to_the_last_bit_or_so():

@@ -11,6 +11,7 @@ import threading
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+import scipy.special
 
 __version__ = "14.2.0"
 MEMORY = 2**32  # bytes, for any one array
@@ -274,6 +275,7 @@ _AS_NUMPY = """
     add subtract multiply divide negative absolute maximum minimum fmod copysign floor rint sqrt
     exp expm1 log log1p logaddexp sin cos tanh frexp ldexp isnan isinf matmul less less_equal
     greater greater_equal equal not_equal bitwise_and bitwise_or bitwise_xor right_shift
+    log2 log10 tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh
 """
 UFUNCS = {getattr(np, name): getattr(np, name) for name in _AS_NUMPY.split()} | {
     np.floor_divide: _for_floats(np.floor_divide, lambda a, b: np.floor(a / b)),
@@ -303,4 +305,5 @@ FUNCTIONS = {
 
 for _name in "cupyx", "cupyx.scipy", "cupyx.scipy.special":
     _special = sys.modules[_name] = ModuleType(_name)
+_special.gammaln = lambda x: _new(scipy.special.gammaln(_read(x)))
 _special.erf = lambda x: _new(np.vectorize(math.erf, [x.dtype])(_read(x)))

@@ -3,6 +3,10 @@
 
 #include <numbers>
 
+#if defined(__APPLE__)  // whose header declares it only under _REENTRANT
+extern "C" double lgamma_r(double, int*);
+#endif
+
 #include "simd.h"
 
 namespace needle {
@@ -100,6 +104,21 @@ constexpr double atanh_term(int i) { return 2.0 / (2 * i + 1); }
 constexpr double alternating(int i) { return i % 2 ? -1 : 1; }
 constexpr double sin_term(int i) { return alternating(i) / factorial(2 * i + 1); }
 constexpr double cos_term(int i) { return alternating(i) / factorial(2 * i); }
+constexpr double sinh_term(int i) { return 1 / factorial(2 * i + 1); }
+constexpr double atan_term(int i) { return alternating(i) / (2 * i + 1); }
+constexpr double asin_term(int i) {
+  return i == 0 ? 1 : asin_term(i - 1) * (2 * i - 1) * (2 * i - 1) / (2 * i * (2 * i + 1));
+}
+constexpr double stirling_term(int i) {
+  constexpr double bernoulli[] = {1. / 6, -1. / 30, 1. / 42, -1. / 30, 5. / 66, -691. / 2730};
+  return bernoulli[i] / ((2 * i + 2) * (2 * i + 1));
+}
+
+// x (1 + Coefficient(1) x^2 + Coefficient(2) x^4 + ...)
+template <double (*Coefficient)(int), int Last, class V>
+NEEDLE_INLINE V odd_series(V x) {
+  return fma(x * (x * x), series<Coefficient, 1, Last>(x * x), x);
+}
 
 // Least-squares fits of log(erfc x) / x, from 0 to where erf x rounds to 1: 4, or 6 for doubles.
 template <bool Single>
@@ -155,6 +174,26 @@ NEEDLE_INLINE V tanh(V x) {
   return with_sign_of(x, rise / (rise + 2));
 }
 
+// e^|x| / 2, which is still finite where e^|x| has just overflowed.
+template <class V>
+NEEDLE_INLINE V half_exp(V x) {
+  V n;
+  const V mantissa = reduced_expm1(at_most(splat<V>(kSingle<V> ? 110 : 750), abs(x)), n) + 1;
+  return ldexp<2>(mantissa, n - 1);
+}
+
+template <class V>
+NEEDLE_INLINE V cosh(V x) {
+  const V half = half_exp(x);
+  return half + Lane<V>(0.25) / half;
+}
+
+template <class V>
+NEEDLE_INLINE V sinh(V x) {
+  const V half = half_exp(x), near_zero = odd_series<sinh_term, (kSingle<V> ? 4 : 8)>(x);
+  return abs(x) < 1 ? near_zero : with_sign_of(x, half - Lane<V>(0.25) / half);
+}
+
 template <class V>
 NEEDLE_INLINE V erf(V x) {
   const V size = at_most(splat<V>(kSingle<V> ? 4 : 6), abs(x));
@@ -167,8 +206,10 @@ NEEDLE_INLINE V normal_cdf(V x) {
   return fma(erf(x * Lane<V>(1 / std::numbers::sqrt2)), splat<V>(0.5), splat<V>(0.5));
 }
 
+enum class Base { e, two, ten };
+
 // With x = 2^n (1 + f) and s = f / (2 + f), log x = n ln 2 + 2 atanh s.
-template <class V, int Terms = kSingle<V> ? 4 : 10>
+template <class V, Base B = Base::e, int Terms = kSingle<V> ? 4 : 10>
 NEEDLE_INLINE V log(V x) {
   auto subnormal = x < Limits<V>::min();
   auto bits = Bits<V>(subnormal ? x * Lane<V>(0x1p60) : x);
@@ -177,8 +218,16 @@ NEEDLE_INLINE V log(V x) {
   V whole = V(n - (subnormal & 60) + Bits<V>(rounder<V>())) - rounder<V>();
   V s = f / (f + 2), square = s * s;
   V rest = square * series<atanh_term, 1, Terms>(square);
-  V small = fma(whole, splat<V>(kLn2Low), s * (rest - f)) + f;
-  V result = fma(whole, splat<V>(kLn2High), small);
+  V tail = s * (rest - f), result;
+  if constexpr (B == Base::e) {
+    result = fma(whole, splat<V>(kLn2High), fma(whole, splat<V>(kLn2Low), tail) + f);
+  } else if constexpr (B == Base::two) {
+    result = fma(tail + f, splat<V>(std::numbers::log2e), whole);
+  } else {
+    constexpr double kHigh = 0.30078125, kLow = 2.48745663981195213739e-4;  // of log10(2)
+    const V small = fma(tail + f, splat<V>(std::numbers::log10e), whole * Lane<V>(kLow));
+    result = fma(whole, splat<V>(kHigh), small);
+  }
   const V infinity = splat<V>(Limits<V>::infinity());
   result = x < infinity ? result : x;
   result = x == 0 ? -infinity : result;
@@ -203,16 +252,74 @@ NEEDLE_INLINE V softplus(V x) {
   return at_least(V{}, x) + log1p(exp(-abs(x)));
 }
 
+template <class V>
+NEEDLE_INLINE V logaddexp(V a, V b) {
+  return maximum(a, b) + log1p(exp(a == b ? V{} : -abs(a - b)));  // inf - inf would be NaN
+}
+
+// log(1 + excess), or log 2x where x is so large that the squares in `excess` may have overflowed.
+template <class V>
+NEEDLE_INLINE V inverse_hyperbolic(V x, V excess) {
+  const auto is_huge = x > Lane<V>(1e17);
+  return log1p(is_huge ? x : excess) + (is_huge ? splat<V>(std::numbers::ln2) : V{});
+}
+
+template <class V>
+NEEDLE_INLINE V asinh(V x) {
+  const V excess = abs(x) + x * x / (sqrt(x * x + 1) + 1);
+  return with_sign_of(x, inverse_hyperbolic(abs(x), excess));
+}
+
+template <class V>
+NEEDLE_INLINE V acosh(V x) {
+  const V result = inverse_hyperbolic(x, x - 1 + sqrt((x - 1) * (x + 1)));
+  return x < 1 ? splat<V>(Limits<V>::quiet_NaN()) : result;
+}
+
+template <class V>
+NEEDLE_INLINE V atanh(V x) {
+  return with_sign_of(x, log1p(2 * abs(x) / (1 - abs(x))) / 2);
+}
+
+// Beyond 1/2, the series would converge slowly, so acos |x| = 2 asin sqrt((1 - |x|) / 2).
+template <bool Cosine, class V>
+NEEDLE_INLINE V inverse_sinusoid(V x) {
+  constexpr Lane<V> pi = std::numbers::pi;
+  const auto is_far = abs(x) > Lane<V>(0.5);
+  const V reduced = is_far ? sqrt((1 - abs(x)) / 2) : abs(x);
+  const V angle = odd_series<asin_term, (kSingle<V> ? 9 : 23)>(reduced);
+  if constexpr (!Cosine) return with_sign_of(x, is_far ? pi / 2 - 2 * angle : angle);
+  return is_far ? (x < 0 ? pi - 2 * angle : 2 * angle) : pi / 2 - with_sign_of(x, angle);
+}
+
+// The angle of (x, y), reflected from the first octant. There, beyond a slope of 1/2, it is
+// measured from the diagonal.
+template <class V>
+NEEDLE_INLINE V atan2(V y, V x) {
+  constexpr Lane<V> pi = std::numbers::pi;
+  const auto is_steep = abs(y) > abs(x);
+  const V rise = is_steep ? abs(x) : abs(y), run = is_steep ? abs(y) : abs(x);
+  const V slope = rise == run ? (run == 0 ? V{} : splat<V>(1)) : rise / run;
+  const auto is_far = slope > Lane<V>(0.5);
+  V angle =
+      odd_series<atan_term, (kSingle<V> ? 10 : 24)>(is_far ? (slope - 1) / (slope + 1) : slope);
+  angle = is_far ? pi / 4 + angle : angle;
+  angle = is_steep ? pi / 2 - angle : angle;
+  return with_sign_of(y, Bits<V>(x) < 0 ? pi - angle : angle);
+}
+
 // f(x...), computed in doubles, for the functions that would lose too many of a float's bits.
 template <class F, class V, class... Vs>
 NEEDLE_INLINE V in_doubles(F f, V x, Vs... more) {
   return narrowed(f(widened<0>(x), widened<0>(more)...), f(widened<1>(x), widened<1>(more)...));
 }
 
-// sin(x + Quarters pi / 2), with series of this many terms. pi / 2 comes in parts whose products
-// with n are exact up to the limit, and beyond it the C library takes over.
-template <int Quarters, int Terms, class V>
-NEEDLE_INLINE V shifted_sin(V x) {
+enum class Trig { sin, cos, tan };
+
+// With series of this many terms. pi / 2 comes in parts whose products with n are exact up to the
+// limit, and beyond it the C library takes over.
+template <Trig F, int Terms, class V>
+NEEDLE_INLINE V trig_of_doubles(V x) {
   constexpr double kLimit = 1e6, kHalfPi[] = {0x1.921fb544p0, 0x1.0b4611a6p-34, 0x1.3198a2ep-69,
                                               0x1.b839a252049c1p-104};
   const V shifted = fma(x, splat<V>(2 * std::numbers::inv_pi), rounder<V>());
@@ -220,22 +327,56 @@ NEEDLE_INLINE V shifted_sin(V x) {
   V r = x;
   for (double part : kHalfPi) r = fma(n, splat<V>(-part), r);
   const V square = r * r, sine = r * series<sin_term, 0, Terms>(square);
-  const auto quadrant = Bits<V>(shifted) + Quarters;
-  V result = (quadrant & 1) != 0 ? series<cos_term, 0, Terms>(square) : sine;
-  result = (quadrant & 2) != 0 ? -result : result;
+  const V cosine = series<cos_term, 0, Terms>(square);
+  const auto quadrant = Bits<V>(shifted) + Index{F == Trig::cos};
+  V result = (quadrant & 1) != 0 ? cosine : sine;
+  if constexpr (F == Trig::tan) {
+    result /= (quadrant & 1) != 0 ? -sine : cosine;
+  } else {
+    result = (quadrant & 2) != 0 ? -result : result;
+  }
   if (any(abs(x) > kLimit))
     for (Index i = 0; i < kLanes<double>; ++i)
-      if (std::abs(x[i]) > kLimit) result[i] = Quarters ? std::cos(x[i]) : std::sin(x[i]);
+      if (std::abs(x[i]) > kLimit)
+        result[i] = F == Trig::sin   ? std::sin(x[i])
+                    : F == Trig::cos ? std::cos(x[i])
+                                     : std::tan(x[i]);
   return result;
 }
 
-template <int Quarters, class V>
-NEEDLE_INLINE V sinusoid(V x) {
+template <Trig F, class V>
+NEEDLE_INLINE V trig(V x) {
   if constexpr (kSingle<V>) {
-    return in_doubles([](auto wide) { return shifted_sin<Quarters, 4>(wide); }, x);
+    return in_doubles([](auto wide) { return trig_of_doubles<F, 4>(wide); }, x);
   } else {
-    return shifted_sin<Quarters, 8>(x);
+    return trig_of_doubles<F, 8>(x);
   }
+}
+
+// Stirling's series at y + 6, brought back by gamma(y + 1) = y gamma(y). For a negative x, y is
+// 1 - x, and gamma(x) gamma(y) = pi / sin(pi x). The absolute error is about 1e-12.
+template <class V>
+NEEDLE_INLINE V rough_lgamma(V x) {
+  constexpr double pi = std::numbers::pi, kLogRootTwoPi = 0.918938533204672741780;
+  const V y = x < 0 ? 1 - x : x, z = y + 6, inverse = 1 / z;
+  const V rest = fma(inverse, series<stirling_term, 0, 5>(inverse * inverse), kLogRootTwoPi - z);
+  const V stirling = fma(z - 0.5, log<V, Base::e, 7>(z), rest);
+  const V steps = y * (y + 1) * (y + 2) * ((y + 3) * (y + 4) * (y + 5));
+  const V sine = abs(odd_series<sin_term, 8>(pi * (x - round(x))));
+  const V result = stirling - log<V, Base::e, 7>(x < 0 ? pi * steps / sine : abs(steps));
+  return x < 0 ? -result : result;
+}
+
+// The C library takes doubles, infinities, and results so near 0 that that error would show.
+template <class V>
+NEEDLE_INLINE V lgamma(V x) {
+  V result{};
+  if constexpr (kSingle<V>) result = in_doubles([](auto wide) { return rough_lgamma(wide); }, x);
+  const auto is_accurate = abs(result) > Lane<V>(1e-3);
+  if (int sign; any(~is_accurate))
+    for (Index i = 0; i < kLanes<Lane<V>>; ++i)
+      if (!is_accurate[i]) result[i] = lgamma_r(x[i], &sign);  // std::lgamma writes to a global
+  return result;
 }
 
 template <class V, class F>
@@ -260,7 +401,8 @@ NEEDLE_INLINE V power(V a, V b) {
   } else if constexpr (!kSingle<V>) {
     return each_lane(a, b, [](double base, double exponent) { return std::pow(base, exponent); });
   } else {
-    V size = in_doubles([]<class W>(W x, W y) { return exp<W, 8>(y * log<W, 6>(x)); }, abs(a), b);
+    auto magnitude = []<class W>(W x, W y) { return exp<W, 8>(y * log<W, Base::e, 6>(x)); };
+    V size = in_doubles(magnitude, abs(a), b);
     size = (b == 0) | (abs(a) == 1) ? splat<V>(1) : size;
     const V signed_size = round(b / 2) * 2 != b ? with_sign_of(a, size) : size;
     const auto has_no_root = (a < 0) & (a > -Limits<V>::infinity());

@@ -45,8 +45,8 @@ void box_muller(Index count, void* first, void* second) {
     const Index n = std::min(kLanes<T>, count - i);
     const V radius = sqrt(-2 * log(1 - load_first<V>(u + i, n)));
     const V angle = T(2 * std::numbers::pi) * load_first<V>(v + i, n);
-    store_first(u + i, radius * sinusoid<1>(angle), n);
-    store_first(v + i, radius * sinusoid<0>(angle), n);
+    store_first(u + i, radius * trig<Trig::cos>(angle), n);
+    store_first(v + i, radius * trig<Trig::sin>(angle), n);
   }
 }
 
