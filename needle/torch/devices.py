@@ -13,9 +13,10 @@ from needle.autograd.precision import autocast as NeedleAutocast
 from needle.backend import Device, devices
 from needle.backend.dtypes import float32
 from needle.torch.absent import lacks, namespace
+from needle.utils.safetensors_io import BFLOAT16
 
 # These are only names: no tensor holds them.
-float16, bfloat16 = np.dtype("float16"), np.dtype([("bfloat16", "V2")])
+float16, bfloat16 = np.dtype("float16"), BFLOAT16
 
 
 @dataclass(frozen=True, init=False)

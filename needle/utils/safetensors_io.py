@@ -6,23 +6,24 @@ checks a file here, but moves no data: it would copy them, and abort if memory r
 
 import json
 import os
+import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
-# How each dtype is stored. numpy lacks BF16, which is the upper half of a float32.
-_DTYPES = {
-    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "BOOL": "|b1",
+BFLOAT16 = np.dtype([("bfloat16", "V2")])  # which numpy lacks: the upper half of a float32
+_DTYPES: dict[str, Any] = {
+    "F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": BFLOAT16, "BOOL": "|b1",
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "|i1",
     "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "|u1",
 }  # fmt: skip
-_NAMES = {code: name for name, code in _DTYPES.items() if name != "BF16"}
+_NAMES = {code: name for name, code in _DTYPES.items()}
 MAX_HEADER_BYTES = 100_000_000  # the format's limit
 CHUNK_ELEMENTS = 1 << 18
 
@@ -32,7 +33,7 @@ def chunks(
 ) -> Iterator[bytes | memoryview]:
     """The file's bytes. Each chunk is valid until the next is taken."""
     widest_first = sorted(arrays.items(), key=lambda item: -item[1].itemsize)  # so all are aligned
-    entries: dict[str, Any] = {"__metadata__": metadata}
+    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     offset = 0
     for name, a in widest_first:
         span = offset, offset + a.nbytes
@@ -44,79 +45,76 @@ def chunks(
         raise ValueError("save: the state has over 100 MB of lists and strings; store arrays")
     yield len(header).to_bytes(8, "little") + header
     for _, a in widest_first:
-        pieces: Any = np.nditer(
-            a, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=CHUNK_ELEMENTS
-        )
-        for piece in pieces:
-            yield np.ascontiguousarray(piece).data
+        yield from pieces(a)
 
 
-def read(
-    path: str | os.PathLike[str], allocate: Allocator
-) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
-    """The arrays and the metadata. Half precision widens to float32, which is exact."""
-    import safetensors
+def pieces(a: NDArray[Any]) -> Iterator[memoryview]:
+    """The bytes of `a` in C order, a few at a time. Each piece is valid until the next is taken."""
+    parts: Any = np.nditer(
+        a, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=CHUNK_ELEMENTS
+    )
+    for part in parts:
+        yield np.ascontiguousarray(part).data.cast("B")
 
-    with open(path, "rb") as file:
+
+class Reader:
+    """A checked file, with its `metadata` and the `entries` that describe its arrays."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        import safetensors
+
+        self.file = file = open(path, "rb")  # noqa: SIM115
+        self.close = weakref.finalize(self, file.close)
         try:
             with safetensors.safe_open(path, "numpy"):
                 pass
         except safetensors.SafetensorError as error:
-            raise ValueError(_other_format(file) or error) from error
-        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        metadata, start = entries.pop("__metadata__", None) or {}, file.tell()
-        arrays = {}
-        for name, entry in sorted(entries.items()):
-            if (dtype := entry["dtype"]) not in _DTYPES:
-                raise ValueError(
-                    f"the tensor {name!r} has the dtype {dtype}; convert it to float32"
-                )
-            stored = np.dtype(_DTYPES[dtype])
-            a = (np.empty if dtype == "F16" else allocate)(tuple(entry["shape"]), stored)
-            file.seek(start + entry["data_offsets"][0])
-            if file.readinto(a.reshape(-1).data) != a.nbytes:
-                raise ValueError("it changed while it was being read")
-            arrays[name] = _widened(a, dtype)
-        return arrays, metadata
+            raise ValueError(other_format(file) or error) from error
+        self.entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        self.metadata: dict[str, str] = self.entries.pop("__metadata__", None) or {}
+        self.start = file.tell()
+
+    def array(self, name: str, allocate: Allocator) -> NDArray[Any]:
+        entry = self.entries[name]
+        if (dtype := entry["dtype"]) not in _DTYPES:
+            raise ValueError(f"the tensor {name!r} has the dtype {dtype}; convert it to float32")
+        is_half = dtype in ("F16", "BF16")
+        a = (np.empty if is_half else allocate)(tuple(entry["shape"]), np.dtype(_DTYPES[dtype]))
+        self.file.seek(self.start + entry["data_offsets"][0])
+        if self.file.readinto(a.reshape(-1).view(np.uint8).data) != a.nbytes:
+            raise ValueError("it changed while it was being read")
+        return widened(a)
 
 
-def _widened(a: NDArray[Any], dtype: str) -> NDArray[Any]:
-    if dtype == "BF16":
-        bits = a.astype(np.uint32)
+def widened(a: NDArray[Any]) -> NDArray[Any]:
+    """Half precision as float32, which is exact, and any other array as it is."""
+    if a.dtype == BFLOAT16:
+        bits = a.view(np.uint16).astype(np.uint32)
         bits <<= 16
         return bits.view(np.float32)
-    return a.astype(np.float32) if dtype == "F16" else a
+    return a.astype(np.float32) if a.dtype == np.float16 else a
 
 
-def _start_and_members(file: BinaryIO) -> tuple[bytes, list[str]]:
-    """A file's first bytes, and the names in it if it is a zip archive."""
-    file.seek(0)
-    start, members = file.read(9), []
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
-        members = archive.namelist()
-    return start, members
-
-
-def is_pickle(file: BinaryIO) -> bool:
-    """Whether it is a pickle, or a zip archive around one, as PyTorch writes."""
-    start, members = _start_and_members(file)
-    if start.endswith(b"{"):  # where a safetensors header begins
-        return False
-    return start.startswith(b"\x80") or any(name.endswith("data.pkl") for name in members)
-
-
-def _other_format(file: BinaryIO) -> str | None:
+def other_format(file: IO[bytes]) -> str | None:
     """What a file that is not a safetensors file is instead, and what to do with it."""
-    start, members = _start_and_members(file)
+    file.seek(0)
+    start, members = file.read(512), []
+    with suppress(zipfile.BadZipFile, NotImplementedError), zipfile.ZipFile(file) as archive:
+        members = archive.namelist()
+    if start[8:9] == b"{":  # where a safetensors header begins
+        return None
     if start.startswith(b"\x93NUMPY"):
         return "it is a numpy .npy file; read it with numpy.load"
     if members and all(name.endswith(".npy") for name in members):
         return "it is a numpy .npz archive; read it with dict(numpy.load(path))"
     if start.startswith(b"\x89HDF"):
         return "it is an HDF5 file; read it with h5py"
-    if is_pickle(file):
-        return (
-            "it is a pickle, which can run code. If PyTorch wrote it, convert it there with "
-            "safetensors.torch.save_file"
-        )
+    if start.startswith(b"\x80"):
+        return "it is a pickle that torch.save did not write; if you trust it, use pickle.load"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; fetch the file itself with `git lfs pull`"
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return "it is a web page; download the file itself"
+    if start[257:262] == b"ustar":
+        return "it is a tar archive; unpack it, or if PyTorch 0.1 wrote it, save it again there"
     return "it is a zip archive" if members else None

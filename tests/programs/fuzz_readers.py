@@ -1,24 +1,30 @@
 """Feeds damaged files to a reader, under a memory cap: only clear errors may come out.
 
-Usage: fuzz_readers.py idx|checkpoint|csv FILES [SECONDS]
+Usage: fuzz_readers.py idx|checkpoint|pytorch|csv FILES [SECONDS]
 """
 
 import collections
 import gzip
+import io
 import json
+import pickle
+import pickletools
 import random
 import resource
 import sys
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
 
 import needle as ndl
+import needle.torch
 from needle.apps import csv_regression
 from needle.apps.common import checkpoints
 from needle.apps.tabular import dataset, features
+from needle.utils import trees
 
 rng = random.Random(0)
 EDGES = [0, 1, 2, 255, 2049, 2051, 2**15, 2**24, 2**30, 2**31, 2**32 - 1]
@@ -117,6 +123,51 @@ def checkpoint(path):
     return attempt
 
 
+def damage_pickles(data, count=1):
+    """Change or move one opcode in the first `count` pickles, so that the rest stays valid."""
+    file = io.BytesIO(data)
+    starts = [at for _ in range(count) for _, _, at in pickletools.genops(file)]
+    ops = [data[a:b] for a, b in zip(starts, [*starts[1:], len(data)], strict=True)]
+    numbers = [i for i, op in enumerate(ops) if op[:1] == pickle.BININT1]
+    if rng.random() < 0.5:
+        ops[rng.choice(numbers)] = pickle.dumps(rng.choice(VALUES), 2)[2:-1]
+    else:
+        ops[rng.randrange(len(ops))] = rng.choice([b"", *ops])
+    return b"".join(ops)
+
+
+def pytorch(path):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    older, zipped = ((fixtures / f"pytorch_{x}.pt").read_bytes() for x in ("older", "zip"))
+    with zipfile.ZipFile(io.BytesIO(zipped)) as archive:
+        records = {name: archive.read(name) for name in archive.namelist()}
+
+    def rezipped(victim, damage):
+        with zipfile.ZipFile(file := io.BytesIO(), "w", rng.choice([0, 8])) as archive:
+            for name, data in records.items():
+                archive.writestr(name, damage(data) if name == victim else data)
+        return file.getvalue()
+
+    def flipped(data):
+        at = rng.randrange(len(data))
+        return data[:at] + rng.randbytes(1) + data[at + 1 :]
+
+    ways = [
+        lambda: rng.choice([damage_bytes, flipped])(rng.choice([older, zipped])),
+        lambda: damage_pickles(older, 5),
+        lambda: rezipped("pytorch_zip/data.pkl", rng.choice([damage_pickles, flipped])),
+        lambda: rezipped(rng.choice(list(records)), damage_bytes),
+    ]
+
+    def attempt():
+        path.write_bytes(rng.choice(ways)())
+        for x in trees.leaves(rng.choice([ndl.load, needle.torch.load])(path)):
+            if isinstance(x, ndl.Tensor) and x.numel() < 2**20:
+                x.tolist()  # which would fault if it reached outside its storage
+
+    return attempt
+
+
 def csv(path):
     test = path.with_name("test")
     options = csv_regression.parse([str(path), "--predict", str(test), "--out", str(test)])
@@ -144,7 +195,8 @@ def csv(path):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    attempt = {"idx": idx, "checkpoint": checkpoint, "csv": csv}[sys.argv[1]](Path(folder) / "file")
+    readers = {"idx": idx, "checkpoint": checkpoint, "pytorch": pytorch, "csv": csv}
+    attempt = readers[sys.argv[1]](Path(folder) / "file")
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + (256 << 20),) * 2)
     outcomes = collections.Counter()

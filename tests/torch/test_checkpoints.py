@@ -24,3 +24,13 @@ def test_a_checkpoint_of_the_first_release_with_torch_save_resumes():
     optimizer.step()
     close(model.weight, [[0, 1]])  # from [1, 2], by two steps of 0.5
     assert optimizer.state[model.bias]["step"].item() == 2
+
+
+def test_safetensors_are_read_under_any_name(tmp_path):
+    x = torch.arange(4.0)
+    torch.save({"all": x, "part": x[2:], "epoch": 3}, path := tmp_path / "a.safetensors")
+    assert path.read_bytes()[8:9] == b"{"
+    with open(path.rename(tmp_path / "a.pt"), "rb") as file:
+        for saved in torch.load(file), torch.load(tmp_path / "a.pt", weights_only=False):
+            saved["part"].zero_()
+            assert saved["all"].tolist() == [0, 1, 0, 0] and saved["epoch"] == 3

@@ -98,7 +98,6 @@ def test_draws_have_pytorchs_distributions(make, torch):
         ("setattr(nn.BatchNorm1d(1), 'running_var', 1)", "running_var is a buffer"),
         ("setattr(torch.utils.data.DataLoader(x), 'dataset', [])", "make a new DataLoader"),
         ("torch.optim.Adam([x], betas=(x[0] / 2, 0.9))", "betas would not follow"),
-        ("torch.save(nn.ReLU(), io.BytesIO())", "state_dict"),
         ("nn.Linear(2, 2).load_state_dict({})", "weight is missing"),
     ],
 )
@@ -353,7 +352,7 @@ def test_tied_weights_keep_their_keys_for_other_readers(tmp_path, native):
 
     model = nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False))
     model[1].weight = model[0].weight
-    ours.save(model.state_dict(), path := tmp_path / "tied.pt")
+    ours.save(model.state_dict(), path := tmp_path / "tied.safetensors")
     assert list(ours.load(path)) == sorted(safetensors.numpy.load_file(path))
     assert list(ours.load(path)) == ["0.weight", "1.weight"]
     assert list(ndl.load(path)) == ["0.weight", "1.weight"]
@@ -370,8 +369,8 @@ def test_weights_go_to_pytorch_and_back(torch, tmp_path):
 
     x, mine, theirs = np.random.randn(4, 3).astype("f4"), model(nn), model(torch.nn)
     mine(ours.tensor(x))
-    ours.save(mine.state_dict(), tmp_path / "there")
-    theirs.load_state_dict(safetensors.torch.load_file(tmp_path / "there"))
+    ours.save(mine.state_dict(), tmp_path / "there.safetensors")
+    theirs.load_state_dict(safetensors.torch.load_file(tmp_path / "there.safetensors"))
     safetensors.torch.save_file(theirs.state_dict(), tmp_path / "back")
     (again := model(nn)).load_state_dict(ours.load(tmp_path / "back"))
     close(theirs.eval()(torch.tensor(x)), mine.eval()(ours.tensor(x)))
@@ -382,18 +381,6 @@ def test_needles_own_linear_asks_for_the_layout_of_such_a_file(tmp_path):
     ours.save(nn.Linear(3, 3).state_dict(), tmp_path / "a.pt")
     with pytest.raises(ValueError, match="layout='torch'"):
         ndl.nn.Linear(3, 3).load_state_dict(ndl.load(tmp_path / "a.pt"))
-
-
-def test_a_pickle_is_refused_with_the_lines_that_convert_it(torch, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    weight = torch.randn(2, 3)
-    torch.save({"a": weight, "tied": weight.t()}, "old.pt")
-    with pytest.raises(ValueError, match="pickle") as refusal:
-        ours.load("old.pt")
-    exec("\n".join(line.strip() for line in str(refusal.value).splitlines()[-2:]), {})
-    identical(ours.load("weights.safetensors")["tied"], weight.t())
-    with pytest.raises(ValueError, match="pickle"):
-        ours.load(io.BytesIO(pickle.dumps([1])))
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import safetensors
+
 from needle.torch import vision
 from needle.torch.absent import lacks
+from needle.torch.serialization import safetensors as safetensors_torch
 
 PACKAGES = {vision.__name__: "torchvision", "needle.torch": "torch"}
 
@@ -43,12 +46,24 @@ class Finder:
             raise ModuleNotFoundError(lacks(name, beside))
 
 
+_safe_open = safetensors.safe_open
+
+
+def safe_open(filename: Any, framework: str, *args: Any, **options: Any) -> Any:
+    """`safetensors.safe_open`, with needle's tensors for PyTorch's."""
+    if framework in ("pt", "torch", "pytorch"):
+        return safetensors_torch.OpenFile(filename, *args, **options)
+    return _safe_open(filename, framework, *args, **options)
+
+
 def install() -> None:
     for name, module in list(sys.modules.items()):
         ours = next((x for x in PACKAGES if f"{name}.".startswith(f"{x}.")), None)
         if ours is not None:
             sys.modules[name.replace(ours, PACKAGES[ours])] = module
             vars(module).setdefault("__path__", [])  # or Python would not ask the finder
+    sys.modules["safetensors.torch"] = safetensors_torch
+    vars(safetensors).update(torch=safetensors_torch, safe_open=safe_open)
     sys.meta_path.insert(0, Finder)
 
 

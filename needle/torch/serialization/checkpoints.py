@@ -1,24 +1,21 @@
-"""`save` and `load`, on needle's safetensors checkpoints."""
+"""`save` and `load` for safetensors files, as needle's checkpoints."""
 
 import json
 import os
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import needle as ndl
 from needle.autograd.tensor import wrap
-from needle.backend.steps import ref_to
-from needle.fusion.ir import span
+from needle.backend import Device
 from needle.serialization import ForeignTensor, load_with_metadata, save_with_metadata
-from needle.torch import devices, layouts
+from needle.torch import layouts
 from needle.torch.nn.module import Parameter
+from needle.torch.serialization.storages import address, bounds, overlapping
 from needle.torch.tensors import alias_as, as_tensor
 from needle.utils import trees
-from needle.utils.safetensors_io import is_pickle
 
 # An array, a Parameter or a tensor that requires a gradient is stored as {marker: values}.
 # This maps each marker to the function that restores it.
@@ -56,40 +53,15 @@ def _restored(x: Any) -> Any:
     return as_tensor(x.detach()) if isinstance(x, ndl.Tensor) else x
 
 
-def save(obj: Any, f: Any) -> None:
-    """Write tensors, arrays, numbers and strings, in dicts and lists, to a path or an open file."""
-    if isinstance(f, str | os.PathLike):
-        obj = trees.map_leaves(_with_dicts, obj)
-        shared = _describe_sharing(trees.leaves(obj))
-        metadata = {_SHARING: json.dumps(shared)} if shared else {}
-        return save_with_metadata(trees.map_leaves(_marked, obj), metadata, f)
-    with tempfile.TemporaryDirectory() as folder:
-        save(obj, copy := Path(folder, "checkpoint"))
-        f.write(copy.read_bytes())
-        f.flush()
+def save(obj: Any, path: str | os.PathLike[str]) -> None:
+    obj = trees.map_leaves(_with_dicts, obj)
+    shared = _describe_sharing(trees.leaves(obj))
+    metadata = {_SHARING: json.dumps(shared)} if shared else {}
+    save_with_metadata(trees.map_leaves(_marked, obj), metadata, path)
 
 
-def load(f: Any, map_location: Any = None, *, weights_only: Any = None, mmap: Any = None) -> Any:
-    """Read what `save` wrote, or any safetensors file. No file can run code."""
-    if not isinstance(f, str | os.PathLike):
-        with tempfile.TemporaryDirectory() as folder:
-            (copy := Path(folder, "checkpoint")).write_bytes(f.read())
-            return load(copy, map_location)
-    # A checkpoint names no device, so a dict or a function has nothing to map.
-    device = (
-        devices.usable(map_location) if isinstance(map_location, str | devices.device) else None
-    )
-    with open(f, "rb") as file:
-        pickled = is_pickle(file)
-    if pickled:
-        raise ValueError(
-            f"{f} is a pickle, which can run code, and needle reads only safetensors. "
-            "Convert it where PyTorch is installed:\n"
-            "    import torch, safetensors.torch\n"
-            f"    safetensors.torch.save_file({{k: v.clone().contiguous() for k, v in "
-            f"torch.load({str(f)!r}).items()}}, 'weights.safetensors')"
-        )
-    state, metadata = load_with_metadata(f, device)
+def load(path: str | os.PathLike[str], device: Device) -> Any:
+    state, metadata = load_with_metadata(path, device)
     obj = _restored(state)
     if _SHARING not in metadata:
         return obj
@@ -97,7 +69,7 @@ def load(f: Any, map_location: Any = None, *, weights_only: Any = None, mmap: An
         shared = json.loads(metadata[_SHARING])
         return trees.with_leaves(obj, _restore_sharing(trees.leaves(obj), shared))
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"cannot load {f}: its entry {_SHARING} is damaged: {error}") from error
+        raise ValueError(f"cannot load {path}: its {_SHARING} is damaged: {error}") from error
 
 
 def _describe_sharing(leaves: list[Any]) -> dict[str, Any]:
@@ -107,23 +79,17 @@ def _describe_sharing(leaves: list[Any]) -> dict[str, Any]:
     tensors overlap: its size, and each tensor's position, offset and strides, in bytes.
     """
     first: dict[int, int] = {}
-    same, spans = [], []
+    same, tensors, blocks = [], [], []
     for i, x in enumerate(leaves):
         if isinstance(x, ndl.Tensor | np.ndarray) and first.setdefault(id(x), i) != i:
             same.append([i, first[id(x)]])
-        elif isinstance(x, ndl.Tensor) and x.numel():  # CUDA's addresses are apart from the host's
-            address = x.device.storage.address(x._array)
-            spans.append((*span(ref_to(x._array, 0, address)), i, address, x._array.strides))
-    blocks: list[dict[str, Any]] = []
-    start = end = 0
-    for low, high, i, address, strides in sorted(spans):
-        if low >= end:
-            start = low
-            blocks.append({"views": []})
-        end = max(end, high)
-        blocks[-1]["size"] = end - start
-        blocks[-1]["views"].append([i, address - start, strides])
-    blocks = [block for block in blocks if len(block["views"]) > 1]
+        elif isinstance(x, ndl.Tensor) and x.numel():
+            tensors.append(x)
+    for group in overlapping(tensors):
+        if len(group) > 1:
+            start, end = bounds(group[0])[0], max(bounds(x)[1] for x in group)
+            views = [[first[id(x)], address(x) - start, x._array.strides] for x in group]
+            blocks.append({"views": views, "size": end - start})
     return {"same": same, "blocks": blocks} if same or blocks else {}
 
 

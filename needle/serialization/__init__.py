@@ -1,4 +1,4 @@
-"""Checkpoints, as safetensors files. Loading one never runs code.
+"""Checkpoints, as safetensors files. PyTorch's files load too. Loading never runs code.
 
 Format 1: each array is stored under its path in the state, joined with "/". The metadata holds
 "needle_format": "1", and in "needle_state" the nesting as JSON, where a container or an array is
@@ -10,7 +10,8 @@ place of "dict".
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from needle.backend import HostArray, devices
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import as_host_array
 from needle.ops.factories import from_numpy
+from needle.serialization import pytorch_reader
 from needle.utils import safetensors_io
 from needle.utils.files import replace_file
 
@@ -94,17 +96,28 @@ def save_with_metadata(state: Any, extra: dict[str, str], path: str | os.PathLik
     arrays: dict[str, HostArray] = {}
     nesting = json.dumps(_encode(state, "", arrays))
     metadata = extra | {"needle_format": FORMAT, "needle_state": nesting}
+    write_file(path, safetensors_io.chunks(arrays, metadata))
+
+
+def write_file(path: str | os.PathLike[str], chunks: Iterable[bytes | memoryview]) -> None:
+    """Replace the file, or the one that it links to, in one step."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {path}: it is not a regular file")
     try:
-        replace_file(target, safetensors_io.chunks(arrays, metadata))
+        replace_file(target, chunks)
     except OSError as error:
         raise OSError(error.errno, error.strerror or str(error), str(path)) from error
 
 
 def load(path: str | os.PathLike[str], device: DeviceLike = None) -> Any:
-    """Read what `save` wrote, with tensors for arrays. Any other safetensors file gives a dict."""
+    """Read what `save` wrote, with tensors for arrays, or what `torch.save` wrote.
+
+    Any other safetensors file gives a dict.
+    """
+    with open(path, "rb") as file:
+        if pytorch_reader.is_pytorch_file(file):
+            return pytorch_reader.Reader(file, ForeignTensor, devices.device(device)).read(path)
     return load_with_metadata(path, device)[0]
 
 
@@ -113,8 +126,9 @@ def load_with_metadata(
 ) -> tuple[Any, dict[str, str]]:
     device = devices.device(device)
     try:
-        arrays, metadata = safetensors_io.read(path, devices.cpu().empty)
-        tensors = {name: from_numpy(a, device) for name, a in arrays.items()}
+        with closing(safetensors_io.Reader(path)) as reader:
+            names, metadata, empty = sorted(reader.entries), reader.metadata, devices.cpu().empty
+            tensors = {name: from_numpy(reader.array(name, empty), device) for name in names}
         if (version := metadata.get("needle_format")) is None:
             return {name: _foreign(x) for name, x in tensors.items()}, metadata
         if version != FORMAT:
