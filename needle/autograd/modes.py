@@ -38,6 +38,7 @@ class Using:
     """Sets fields of the mode, for a `with` block or for each call of a decorated function."""
 
     state: Any = mode
+    _restore: Any = staticmethod(dict.update)
 
     def __init__(self, **fields: Any) -> None:
         self.fields = fields
@@ -48,7 +49,7 @@ class Using:
         state.update(self.fields)
 
     def __exit__(self, *exception: object) -> None:
-        vars(self.state).update(self.state.saved.pop())
+        self._restore(vars(self.state), self.state.saved.pop())
 
     def call(self, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Unlike a `with` block, this restores the mode wherever a Ctrl-C lands."""
@@ -58,7 +59,7 @@ class Using:
             state.update(self.fields)
             return function(*args, **kwargs)
         finally:
-            state.update(before)
+            self._restore(state, before)
 
     def _new_caller(self) -> Callable[..., Any]:
         """A generator keeps its own mode between steps, since it may yield in a `with` block."""

@@ -7,10 +7,11 @@ from needle.autograd.modes import Using
 
 
 class Precision(threading.local):
-    in_new_threads = False
+    # Whether products may round their operands. This is the default for all threads, which
+    # `autocast` hides for a while with an attribute of one thread's.
+    bfloat16 = False
 
     def __init__(self) -> None:
-        self.bfloat16 = Precision.in_new_threads  # whether products may round their operands
         self.saved: list[dict[str, Any]] = []
 
 
@@ -36,3 +37,8 @@ class autocast(Using):
         if callable(enabled):
             raise TypeError("autocast needs its brackets: write @autocast()")
         super().__init__(bfloat16=bool(enabled))
+
+    def _restore(self, state: dict[str, Any], before: dict[str, Any]) -> None:
+        state.update(before)
+        if "bfloat16" not in before:
+            state.pop("bfloat16", None)

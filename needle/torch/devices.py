@@ -74,10 +74,10 @@ class autocast(NeedleAutocast):
 
 
 def set_float32_matmul_precision(precision: str) -> None:
-    """With "medium", products are as under `autocast`, in this thread and in new ones."""
+    """With "medium", products are as under `autocast`, in all threads."""
     if precision not in ("highest", "high", "medium"):
         raise ValueError(f"the precision is 'highest', 'high' or 'medium', not {precision!r}")
-    autocast.state.bfloat16 = Precision.in_new_threads = precision == "medium"
+    Precision.bfloat16 = precision == "medium"
 
 
 class GradScaler:

@@ -142,9 +142,15 @@ def test_pytorchs_autocast():
 
 
 def test_pytorchs_matmul_precision():
-    for name in "medium", "high", "highest":
-        needle.torch.set_float32_matmul_precision(name)
-        with ThreadPoolExecutor(1) as pool:
+    set_precision = needle.torch.set_float32_matmul_precision
+    x, square = ndl.randn(64, 64, device="cpu"), ndl.jit(lambda x: x @ x)
+    with ThreadPoolExecutor(1) as pool:
+        for name in "high", "medium", "highest":
+            with ndl.autocast():
+                set_precision(name)
+                assert is_rounding()
             assert is_rounding() == pool.submit(is_rounding).result() == (name == "medium")
+            for _ in range(5):
+                identical(square(x), x @ x)
     with pytest.raises(ValueError, match="not 'low'"):
         needle.torch.set_float32_matmul_precision("low")
