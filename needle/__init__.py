@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from needle import autograd as autograd
-from needle import data, init, nn, ops, optim
+from needle import data, init, linalg, nn, ops, optim
 from needle.autograd import Tensor, TensorOp
 from needle.autograd.creation import tensor
 from needle.autograd.modes import enable_grad, no_grad
@@ -56,10 +56,10 @@ __all__ = [
     "cpu", "cpu_numpy", "cuda", "data", "detect_anomaly", "device", "double", "draw", "enable_grad",
     "explain", "eye", "float", "float32", "float64", "from_dlpack", "from_numpy", "full",
     "get_num_threads", "get_rng_state", "grad", "gradcheck", "hessian", "init", "int64", "jacobian",
-    "jit", "jvp", "linspace", "load", "long", "manual_seed", "multinomial", "nn", "no_grad",
-    "one_hot", "ones", "ones_like", "ops", "optim", "profile", "rand", "rand_like", "randint",
-    "randn", "randn_like", "randperm", "save", "set_num_threads", "set_rng_state", "tensor",
-    "value_and_grad", "vjp", "zeros", "zeros_like",
+    "jit", "jvp", "linalg", "linspace", "load", "long", "manual_seed", "multinomial", "nn",
+    "no_grad", "one_hot", "ones", "ones_like", "ops", "optim", "profile", "rand", "rand_like",
+    "randint", "randn", "randn_like", "randperm", "save", "set_num_threads", "set_rng_state",
+    "tensor", "value_and_grad", "vjp", "zeros", "zeros_like",
 ]  # fmt: skip
 __all__ += ops.__all__
 

@@ -28,7 +28,7 @@ LAYERS = [
     ("autograd",),
     ("fusion",),
     ("ops",),
-    ("transforms", "init", "serialization"),
+    ("transforms", "linalg", "init", "serialization"),
     ("tracing",),
     ("nn", "optim", "data"),
     ("debug", "distributed"),

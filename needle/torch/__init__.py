@@ -15,7 +15,7 @@ import numpy as np
 
 from needle.backend_cpu import get_num_threads, set_num_threads
 from needle.torch import autograd, distributions, factories, functions, nn, optim, random, utils
-from needle.torch import jit, multiprocessing
+from needle.torch import jit, linalg, multiprocessing
 from needle.torch.absent import explain_missing_names, lacks, namespace
 from needle.torch.autograd import (
     enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled,
@@ -139,7 +139,7 @@ __all__ = [
     "set_float32_matmul_precision", "set_grad_enabled", "set_num_threads", "set_rng_state", "short",
     "subtract", "tensor", "uint8", "use_deterministic_algorithms", "utils", "xpu",
 ]  # fmt: skip
-__all__ += ["jit", "multiprocessing"]
+__all__ += ["jit", "linalg", "multiprocessing"]
 __all__ += factories.__all__
 __all__ += functions.__all__
 explain_missing_names(__name__)

@@ -88,6 +88,31 @@ def scatter_add(a, src):
     return out
 
 
+def linalg(name, use, *shapes):
+    """`use` takes needle's or numpy's function, and matrices with distinct, large diagonals."""
+
+    def run(function, a, *others):
+        diagonal = np.eye(*a.shape[-2:]) * np.arange(a.shape[-1], 0, -1)
+        return use(function, a + diagonal.astype(a.dtype), *others)
+
+    ours, reference = (partial(run, getattr(library.linalg, name)) for library in (ndl, np))
+    return Case(f"linalg.{name}", ours, reference, list(shapes), (-0.3, 0.3))
+
+
+def from_qr(qr, a):
+    q, r = qr(a)
+    return q**3 @ r
+
+
+def from_svd(svd, a):
+    """It does not change with the signs of the vectors."""
+    u, s, vh = svd(a, full_matrices=False)
+    return u**3 * s[..., None, :] @ vh
+
+
+SQUARES = ((1, 1),), ((3, 3),), ((2, 2, 2),)
+RECTANGLES = ((3, 3),), ((4, 2),), ((2, 2, 3),)
+SYSTEMS = ((3, 3), (3,)), ((2, 2, 2), (2,)), ((2, 1, 2, 2), (3, 2, 1)), ((3, 3), (3, 2))
 INDEX = np.array([[3, 0, 3], [1, 2, 0]])
 SCATTERED = [((2, 4), (2, 3)), ((3, 5), (4, 4))]
 IMAGES = [((2, 2, 4, 4),), ((1, 1, 5, 7),)]
@@ -170,6 +195,20 @@ CASES = [
     *(case._replace(domain=(0.8, 1.2)) for case in reduction("prod", np.prod, EMPTY_CUBE)),
     einsum("bij,bkj->ikb", (2, 3, 4), (2, 5, 4)),
     einsum("...ii,i,...j", (2, 3, 3), (3,), (4, 1, 2)),
+    linalg("solve", lambda f, a, b: f(a, b), *SYSTEMS),
+    *(linalg(name, lambda f, a: f(a), *SQUARES) for name in ("inv", "det", "cholesky")),
+    linalg("cholesky", lambda f, a: f(a, upper=True), *SQUARES),
+    linalg("slogdet", lambda f, a: f(-a).sign * f(a).logabsdet, *SQUARES),
+    linalg("eigh", lambda f, a: f(a).eigenvalues, *SQUARES),
+    linalg("eigh", lambda f, a: f(a, "U").eigenvectors ** 2, *SQUARES),
+    linalg("qr", from_qr, *RECTANGLES),
+    linalg("qr", lambda f, a: f(a, "complete").R, *RECTANGLES),
+    linalg("svd", from_svd, *RECTANGLES),
+    linalg("svd", lambda f, a: f(a).S, *RECTANGLES),
+    *(
+        linalg("norm", lambda f, a, p=p: f(a, p, (-1, -2), True), *RECTANGLES[1:])
+        for p in ("fro", "nuc", -2, 1, -np.inf)
+    ),
     plain("rsqrt", lambda a: a**-0.5, domain=POSITIVE),
     Case(
         "gather",

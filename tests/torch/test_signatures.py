@@ -30,6 +30,7 @@ SYNONYMS = {
 # Defaults that mean the same, though they are written differently.
 SAME_DEFAULTS = {
     "p=2",  # "fro"
+    "dim=(-2, -1)",  # a list
     "indexing='ij'",  # None
     "generator=None",  # the default generator
     "activation=relu",  # PyTorch's relu
@@ -82,7 +83,9 @@ def overloads(torch, path, function):
         if path.endswith(".RNN"):
             places.insert(4, "nonlinearity")
         yield places[is_recurrent:], defaults
-    elif operator := getattr(torch.ops.aten, path.rpartition(".")[2], None):
+    elif operator := getattr(
+        torch.ops.aten, path.replace("linalg.", "linalg_").rpartition(".")[2], None
+    ):
         for name in operator.overloads():
             given = getattr(operator, name)._schema.arguments
             places = [a.name for a in given if not a.kwarg_only]
