@@ -109,7 +109,7 @@ def copy_of(data: Any, device: DeviceLike = None, dtype: DTypeLike | None = None
         )
     if isinstance(data, Tensor):
         target = devices.device(device or data.device)
-        return Copy(data.device, target, data.dtype if wanted is None else wanted)(data)
+        return Copy(data.device, target, data._array.dtype if wanted is None else wanted)(data)
     if wanted is not None and (not isinstance(data, np.ndarray) or data.dtype == np.float16):
         data = np.asarray(data, wanted)
     values = as_host_array(data)

@@ -43,6 +43,8 @@ def as_axes(op: str, axes: Axes, ndim: int) -> Shape:
 
 @functools.lru_cache(maxsize=1024)
 def _counted_from_zero(op: str, axes: Shape, ndim: int) -> Shape:
+    if ndim == 0 and axes in ((0,), (-1,)):  # as PyTorch allows, and numpy in a sum
+        return ()
     result = tuple(as_axis(op, axis, ndim) for axis in axes)
     if len(set(result)) < len(result):
         raise ValueError(f"{op}: an axis is repeated in {axes}")

@@ -89,7 +89,7 @@ def equal(a: Operand, b: Operand) -> bool:
     return a.shape == b.shape and bool(AllEqual()(a, b))
 
 
-class AllClose(Composite):
+class IsClose(ElementwiseComposite):
     differentiable = False
 
     def __init__(self, rtol: float, atol: float, equal_nan: bool) -> None:
@@ -98,7 +98,12 @@ class AllClose(Composite):
     def formula(self, a: Tensor, b: Tensor) -> Tensor:
         a, b = a.double(), b.double()
         close = (a == b) | (isfinite(a - b) & (abs(a - b) <= self.atol + self.rtol * abs(b)))
-        return (close | (isnan(a) & isnan(b)) if self.equal_nan else close).all()
+        return close | (isnan(a) & isnan(b)) if self.equal_nan else close
+
+
+class AllClose(IsClose):
+    def formula(self, a: Tensor, b: Tensor) -> Tensor:
+        return super().formula(a, b).all()
 
 
 def allclose(

@@ -187,7 +187,7 @@ class AboveDiagonal(Full):
     def __init__(
         self, shape: Shape, value: float, dtype: DType, device: Device, diagonal: int = 0
     ) -> None:
-        super().__init__(shape, value, dtype, device)
+        super().__init__(shape, value, as_dtype(dtype), device)
         self.diagonal = diagonal
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:

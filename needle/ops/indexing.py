@@ -267,7 +267,7 @@ def as_fill_value(op: str, values: Operand, a: Tensor) -> Tensor:
             values = a.dtype.type(values)
         except (OverflowError, ValueError):
             raise ValueError(f"{op}: a tensor of {a.dtype} cannot hold {values!s}") from None
-    if (filling := as_tensor(values, beside=a)).dtype is a.dtype:
+    if a.dtype == (filling := as_tensor(values, beside=a)).dtype:
         return filling
     if not np.can_cast(filling.dtype, a.dtype, "same_kind"):
         raise TypeError(f"{op}: a tensor of {a.dtype} cannot hold values of {filling.dtype}")

@@ -109,7 +109,7 @@ class WindowArgmax(KernelOp):
     differentiable = False
 
     def __init__(self, dtype: DType) -> None:
-        self.dtype = dtype
+        self.dtype = np.dtype(dtype)
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (windows,) = arrays

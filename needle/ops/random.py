@@ -87,7 +87,7 @@ class IndependentSample(Sample):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         if math.prod(self.shape) <= VALUES_IN_A_DRAW:
             return super().compute_on(device, arrays)
-        out = device.empty(self.shape, self.dtype)
+        out = device.empty(self.shape, as_dtype(self.dtype))
         for block in blocks(out.size):
             part = out.reshape(out.size)[block]
             device.map("copy", part, device.call(partial(_draw, self.draw, part.shape, self.dtype)))

@@ -344,7 +344,7 @@ def _extreme(
     if dim is None:
         return op(axes, keepdims)(a)
     indices = (Argmin if op is Min else Argmax)(axes, keepdims)(a)
-    values = Pick(axes, keepdims)(a, indices)
+    values = Pick(axes, keepdims)(a, indices) if axes else a.clone()
     return ValuesAndIndices(values, indices.clone() if values.requires_grad else indices)
 
 

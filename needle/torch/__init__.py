@@ -16,7 +16,7 @@ import numpy as np
 from needle.backend_cpu import get_num_threads, set_num_threads
 from needle.torch import autograd, distributions, factories, functions, nn, optim, random, utils
 from needle.torch import jit, linalg, multiprocessing
-from needle.torch.absent import explain_missing_names, lacks, namespace
+from needle.torch.absent import explain_missing_names, namespace
 from needle.torch.autograd import (
     enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled,
 )  # fmt: skip
@@ -24,9 +24,20 @@ from needle.torch.nn.module import compile
 from needle.torch.factories import *
 from needle.torch.functions import *
 from needle.torch.devices import (
-    accelerator, amp, autocast, backends, bfloat16, cuda, device, distributed, float16, mps, onnx,
+    accelerator, amp, autocast, backends, cuda, device, distributed, mps, onnx,
     set_float32_matmul_precision, xpu,
 )  # fmt: skip
+from needle.torch.dtypes import (
+    bfloat16, bool, complex64, complex128, dtype, float16, float32, float64, int8, int16, int32,
+    int64, uint8,
+)  # fmt: skip
+from needle.torch.layouts import channels_last, contiguous_format, memory_format, preserve_format
+from needle.torch.printing import set_printoptions
+from needle.torch.settings import (
+    are_deterministic_algorithms_enabled, get_default_device, get_default_dtype,
+    set_default_device, set_default_dtype, use_deterministic_algorithms,
+)  # fmt: skip
+from needle.torch.wrappers import renamed, with_keywords
 from needle.torch.random import (
     Generator, default_generator, get_rng_state, initial_seed, manual_seed, seed, set_rng_state,
 )  # fmt: skip
@@ -82,35 +93,32 @@ class TorchVersion(str):
 
 __version__ = TorchVersion("2.13.0+needle")  # the PyTorch version that this follows
 torch_version = namespace("torch_version", TorchVersion=TorchVersion)
+version = namespace("version", __version__=str(__version__), cuda=None, hip=None, debug=False)
+_C = namespace("_C", _log_api_usage_once=lambda event: None)  # libraries report their use
 compiler = namespace("compiler", compile=compile)
 
-dtype, finfo, iinfo = np.dtype, np.finfo, np.iinfo
-float32, float64, bool = map(dtype, ("float32", "float64", "bool"))
-uint8, int8, int16, int32, int64 = map(dtype, ("uint8", "int8", "int16", "int32", "int64"))
+finfo, iinfo = np.finfo, np.iinfo
 float, double, short, int, long = float32, float64, int16, int32, int64
-half, complex64, complex128 = float16, dtype("complex64"), dtype("complex128")
+half = float16
 
 e, inf, nan, pi = math.e, math.inf, math.nan, math.pi
+
+# The rest of this package, and Tensor's methods, call the functions without these keywords.
+for _name in *factories.__all__, *functions.__all__:
+    _function = with_keywords(globals()[_name], is_factory=_name in factories.__all__)
+    globals()[_name] = renamed(_function, __name__, _name)
+
 concat = concatenate = cat
 multiply, divide, subtract = mul, div, sub
-clone, numel, is_floating_point = Tensor.clone, Tensor.numel, Tensor.is_floating_point
+numel, is_floating_point = Tensor.numel, Tensor.is_floating_point
+
+
+def clone(input: Tensor, *, memory_format: Any = None) -> Tensor:
+    return input.clone(memory_format=memory_format)
 
 
 def is_tensor(obj: Any) -> Any:
     return isinstance(obj, Tensor)
-
-
-def get_default_dtype() -> Any:
-    return float32
-
-
-def set_default_dtype(d: Any) -> None:
-    if d != float32:
-        raise NotImplementedError(lacks(f"{d} as the default") + "; pass dtype=, or use .double()")
-
-
-def use_deterministic_algorithms(mode: Any, *, warn_only: Any = False) -> None:
-    """Does nothing: all of needle's algorithms are deterministic."""
 
 
 def load_ipython_extension(ipython: Any) -> None:
@@ -140,6 +148,11 @@ __all__ = [
     "subtract", "tensor", "uint8", "use_deterministic_algorithms", "utils", "xpu",
 ]  # fmt: skip
 __all__ += ["jit", "linalg", "multiprocessing"]
+__all__ += [
+    "are_deterministic_algorithms_enabled", "channels_last", "contiguous_format",
+    "get_default_device", "memory_format", "preserve_format", "set_default_device",
+    "set_printoptions", "version",
+]  # fmt: skip
 __all__ += factories.__all__
 __all__ += functions.__all__
 explain_missing_names(__name__)

@@ -6,17 +6,12 @@ from abc import ABC
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from needle.autograd.precision import Precision
 from needle.autograd.precision import autocast as NeedleAutocast
 from needle.backend import Device, devices
 from needle.backend.dtypes import float32
 from needle.torch.absent import lacks, namespace
-from needle.utils.safetensors_io import BFLOAT16
-
-# These are only names: no tensor holds them.
-float16, bfloat16 = np.dtype("float16"), BFLOAT16
+from needle.torch.dtypes import bfloat16, float16
 
 
 @dataclass(frozen=True, init=False)

@@ -12,6 +12,7 @@ from needle.backend import HostArray
 from needle.torch.absent import explain_missing_names, namespace
 from needle.torch.factories import randn
 from needle.torch.functions import multinomial
+from needle.torch.settings import defaults
 from needle.torch.tensors import Size, Tensor, as_tensor
 
 __all__ = ["Categorical", "Normal"]
@@ -84,7 +85,7 @@ class Normal(_Distribution):
 
     def __init__(self, loc: Any, scale: Any, validate_args: bool | None = None) -> None:
         super().__init__(validate_args)
-        dtype = next((x.dtype for x in (loc, scale) if isinstance(x, ndl.Tensor)), ndl.float32)
+        dtype = next((x.dtype for x in (loc, scale) if isinstance(x, ndl.Tensor)), defaults.dtype)
         pair: Any = [x if isinstance(x, ndl.Tensor) else as_tensor(x, dtype) for x in (loc, scale)]
         self.batch_shape = Size(np.broadcast_shapes(*(x.shape for x in pair)))
         self.loc, self.scale = (x.expand(self.batch_shape) for x in pair)

@@ -6,12 +6,15 @@ from typing import Any, Unpack
 import numpy as np
 
 import needle as ndl
+from needle.backend.dtypes import as_dtype
 from needle.backend.shapes import Sizes
 from needle.torch import devices, functions
 from needle.torch.absent import meaningful
-from needle.torch.layouts import in_order_of
+from needle.torch.dtypes import float32
+from needle.torch.layouts import channels_last, in_format, in_order_of, preserve_format
 from needle.torch.random import Generator, drawing_from
-from needle.torch.tensors import NewOptions, Tensor, adopt, as_tensor
+from needle.torch.settings import defaults
+from needle.torch.tensors import NewOptions, Tensor, adopt, as_tensor, tensor
 
 __all__ = [
     "arange", "cartesian_prod", "empty", "empty_like", "eye", "from_numpy", "full", "full_like",
@@ -19,12 +22,12 @@ __all__ = [
     "randn_like", "randperm", "zeros", "zeros_like",
 ]  # fmt: skip
 
+_OF_FLOATS = ndl.zeros, ndl.ones, ndl.eye, ndl.rand, ndl.randn
+
 
 class Options(NewOptions, total=False):
-    """These two are accepted, and ignored."""
-
     memory_format: Any
-    pin_memory: bool
+    pin_memory: bool  # which is ignored
 
 
 class RandomOptions(Options, total=False):
@@ -37,11 +40,31 @@ def _create(
     dtype: Any = None,
     device: Any = None,
     requires_grad: bool = False,
+    memory_format: Any = None,
     **hints: Any,
 ) -> Tensor:
     options = meaningful(hints) if hints else {}
-    device = devices.usable(device)
-    return adopt(factory(*args, dtype=dtype, device=device, requires_grad=requires_grad, **options))
+    if dtype is None and defaults.dtype is not float32:
+        makes_floats = factory in _OF_FLOATS or any(isinstance(x, float) for x in args)
+        dtype = defaults.dtype if makes_floats else None
+    x = adopt(
+        factory(*args, dtype=dtype, device=devices.usable(device) or defaults.device, **options)
+    )
+    if memory_format is not None:
+        x = in_format(x, memory_format)
+    return x.requires_grad_(requires_grad)
+
+
+def _like(factory: Callable[..., Any], input: Tensor, *args: Any, **options: Any) -> Tensor:
+    options["dtype"] = options.get("dtype") or input._array.dtype
+    if options.get("device") is None:
+        options["device"] = input.device
+    x = _create(factory, input._array.shape, *args, **options)
+    return in_order_of(input, x) if options.get("memory_format") in (None, preserve_format) else x
+
+
+def _number(x: Any) -> Any:
+    return x.item() if isinstance(x, ndl.Tensor | np.generic) else x
 
 
 def _draw(
@@ -51,11 +74,19 @@ def _draw(
 
 
 def arange(start: Any = None, end: Any = None, step: Any = 1, **options: Unpack[Options]) -> Tensor:
-    return _create(ndl.arange, start, end, step, **options)
+    numbers = [_number(x) for x in (start, end, step)]
+    if options.get("dtype") == ndl.int64:  # PyTorch drops their fractions first
+        numbers = [x and int(x) for x in numbers]
+    return _create(ndl.arange, *numbers, **options)
+
+
+def _linspace(start: float, end: float, steps: int, dtype: Any, device: Any) -> Tensor:
+    values = functions.evenly_spaced(start, end, steps, as_dtype(dtype or defaults.dtype))
+    return tensor(values, device=device)
 
 
 def linspace(start: Any, end: Any, steps: int, **options: Unpack[Options]) -> Tensor:
-    return _create(ndl.linspace, start, end, steps, **options)
+    return _create(_linspace, _number(start), _number(end), steps, **options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
@@ -71,22 +102,19 @@ def ones(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[Options]) -
 
 
 def full(size: Sizes, fill_value: Any, **options: Unpack[Options]) -> Tensor:
-    return _create(ndl.full, size, fill_value, **options)
+    return _create(ndl.full, size, _number(fill_value), **options)
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return in_order_of(input, _create(ndl.zeros_like, input, **options))
+    return _like(ndl.zeros, input, **options)
 
 
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
-    return in_order_of(input, _create(ndl.ones_like, input, **options))
+    return _like(ndl.ones, input, **options)
 
 
 def full_like(input: Tensor, fill_value: Any, **options: Unpack[Options]) -> Tensor:
-    options["dtype"] = options.get("dtype") or input.dtype
-    if options.get("device") is None:
-        options["device"] = input.device
-    return in_order_of(input, full(input.shape, fill_value, **options))
+    return _like(ndl.full, input, fill_value, **options)
 
 
 empty, empty_like = zeros, zeros_like
@@ -103,19 +131,19 @@ def randn(*sizes: Sizes, size: Sizes | None = None, **options: Unpack[RandomOpti
 def _draw_like(
     factory: Callable[..., Any], method: str, input: Tensor, generator: Any = None, **options: Any
 ) -> Tensor:
-    if input.is_contiguous():
-        return _draw(factory, input, generator=generator, **options)
+    if input.is_contiguous() and options.get("memory_format") is not channels_last:
+        return drawing_from(generator).call(_like, factory, input, **options)
     x = zeros_like(input, **options)
     getattr(x.detach(), method)(generator=generator)
     return x
 
 
 def rand_like(input: Tensor, **options: Unpack[RandomOptions]) -> Tensor:
-    return _draw_like(ndl.rand_like, "uniform_", input, **options)
+    return _draw_like(ndl.rand, "uniform_", input, **options)
 
 
 def randn_like(input: Tensor, **options: Unpack[RandomOptions]) -> Tensor:
-    return _draw_like(ndl.randn_like, "normal_", input, **options)
+    return _draw_like(ndl.randn, "normal_", input, **options)
 
 
 def randint(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from needle.autograd import Elementwise, Tensor, TensorOp, primitives
 from needle.autograd.inplace import share_memory
 from needle.autograd.mirrors import Mirror
 from needle.backend import Array, HostArray, Shape
-from needle.backend.shapes import broadcast_strides, repeats
+from needle.backend.shapes import broadcast_strides, inverse, repeats
 from needle.fusion import ElementwiseComposite
 from needle.ops import shapes
 from needle.ops.indexing import Selection
@@ -29,6 +30,20 @@ _VIEWS = Slice, shapes.Permute, shapes.Transpose
 _ELEMENTWISE = Elementwise, ElementwiseComposite, primitives.Convert
 _CHANNELS_LAST = (0, 2, 3, 1)
 _cached = functools.lru_cache(maxsize=1024)
+
+
+class memory_format(Enum):
+    contiguous_format = auto()
+    channels_last = auto()
+    preserve_format = auto()
+
+    def __repr__(self) -> str:
+        return f"torch.{self.name}"
+
+    __str__ = __repr__
+
+
+contiguous_format, channels_last, preserve_format = memory_format
 
 
 class Layout(NamedTuple):
@@ -125,6 +140,17 @@ def _in_elements(shape: Shape, strides: Shape, itemsize: int) -> Layout:
     return Layout(shape, tuple(stride // itemsize for stride in strides))
 
 
+def strides_of(x: Tensor) -> Shape:
+    """numpy gives the stride 0 to an empty array, and to a new axis. PyTorch does not."""
+    shape, given = layout_of(x)
+    strides, step = list(given), 1
+    for axis, n in reversed(list(enumerate(shape))):
+        if strides[axis] == 0 and (n == 1 or 0 in shape):
+            strides[axis] = step
+        step = strides[axis] * max(n, 1)
+    return tuple(strides)
+
+
 def set_layout(x: Tensor, layout: Layout | None = None) -> Any:
     """Declare the layout that `x` has in PyTorch, by default a contiguous one."""
     if not x._array.flags.c_contiguous:
@@ -152,6 +178,24 @@ def in_format_of(images: Tensor, x: Tensor) -> Any:
         return x
     is_channels_last = images._layout and _is_channels_last(images._layout)
     return set_layout(x, dense(x._array.shape, _CHANNELS_LAST) if is_channels_last else None)
+
+
+def has_channels_last(x: Tensor) -> bool:
+    """Whether `x` is images with no gaps, in which the channels of each pixel are adjacent."""
+    if x.ndim != 4:
+        return False
+    return is_contiguous(Layout(*(tuple(each[i] for i in _CHANNELS_LAST) for each in layout_of(x))))
+
+
+def in_format(x: Any, wanted: memory_format | None) -> Any:
+    """`x`, or a copy if it does not have this format."""
+    if wanted is not channels_last:
+        return x.contiguous() if wanted is contiguous_format else x
+    if x.ndim != 4:
+        raise ValueError(f"channels_last is for images, with 4 axes, not the shape {x.shape}")
+    if has_channels_last(x):
+        return x
+    return x.permute(_CHANNELS_LAST).contiguous().permute(inverse(_CHANNELS_LAST))
 
 
 def indexed(x: Tensor, selection: Selection, result: Tensor) -> Any:

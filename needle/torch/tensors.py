@@ -18,6 +18,7 @@ from typing import (
     SupportsIndex,
     TypeAlias,
     TypedDict,
+    TypeVar,
     Unpack,
     overload,
 )
@@ -30,7 +31,7 @@ from needle import ops
 from needle.autograd import Operand, backward, creation, grad_state, inplace, primitives
 from needle.autograd.interop import array_for, has_gradient_to_lose, values_for
 from needle.autograd.mirrors import exported
-from needle.autograd.modes import is_in_graph
+from needle.autograd.modes import is_in_graph, mode
 from needle.autograd.tensor import wrap
 from needle.backend.devices import device as default_device
 from needle.backend.dtypes import as_dtype
@@ -38,12 +39,18 @@ from needle.backend.shapes import Axes, Sizes, as_shape
 from needle.ops import indexing
 from needle.ops.inplace import assign, overwrite, update
 from needle.ops.shapes import Permute, Reshape, Slice
-from needle.torch import devices, functions, layouts, random
+from needle.torch import devices, dtypes, functions, layouts, printing, random
 from needle.torch.absent import lacks, meaningful
-from needle.torch.functions import retyped
+from needle.torch.graph import Node
+from needle.torch.keys import numpy_keys
+from needle.torch.layouts import memory_format as MemoryFormat
+from needle.torch.settings import defaults
+from needle.torch.wrappers import in_place, renamed, retyped, with_keywords
 from needle.utils import trees
 
 P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., Any])
+_DTYPES = dtypes.dtype, np.dtype, type
 Operator: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
 
 
@@ -56,7 +63,7 @@ class NewOptions(TypedDict, total=False):
 
 
 class ToOptions(TypedDict, total=False):
-    """The keywords of `to`. The last two are ignored."""
+    """The keywords of `to`. The last is ignored."""
 
     dtype: DTypeLike | None
     device: Any
@@ -88,35 +95,45 @@ class Size(tuple[int, ...]):
         return f"torch.Size({list(self)})"
 
 
-def _name_method(method: Any, name: str) -> Any:
-    """Give a closure its name as a method of Tensor, by which pickle looks it up."""
-    method.__module__, method.__name__, method.__qualname__ = __name__, name, f"Tensor.{name}"
-    return method
+class UntypedStorage:
+    """Describes all of the memory that a tensor is a view of."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._owner, self.device = x.device.owner(x._array), x.device
+
+    def nbytes(self) -> int:
+        return self._owner.size * self._owner.dtype.itemsize
+
+    def data_ptr(self) -> int:
+        return self.device.storage.address(self._owner)
+
+    size = __len__ = __sizeof__ = nbytes
 
 
 def _in_place(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    return _name_method(functions.in_place(function), f"{function.__name__}_")
+    return renamed(in_place(function), __name__, f"Tensor.{function.__name__}_")
 
 
-def _operator(
-    operator: Callable[[Any, Any], Any], narrow: Callable[[Any, Any], Any] = functions.narrowed
-) -> Operator:
-    """One of needle's operators, which first calls `narrow` if the dtypes may need it."""
+def _with_axis(function: F) -> F:
+    """For a function that has a `dim`, and no `axis` of its own."""
+    return renamed(with_keywords(function), __name__, f"Tensor.{function.__name__}")
+
+
+def _operator(operator: Callable[[Any, Any], Any], divides: bool = False) -> Operator:
+    """One of needle's operators, which first promotes as PyTorch does if the dtypes need it."""
 
     @functools.wraps(operator)
     def method(a: Tensor, b: Any) -> Any:
-        if isinstance(b, Tensor):
-            if a._array.dtype is not b._array.dtype:
-                a, b = narrow(a, b)
-        elif type(b) is not float and a._array.dtype.kind != "f":
-            a, b = narrow(a, b)
+        dtype = a._array.dtype
+        if dtype.kind != "f" or (isinstance(b, Tensor) and dtype is not b._array.dtype):
+            a, b = (functions.narrowed_if_floats if divides else functions.narrowed)(a, b)
         return operator(a, b)
 
-    return _name_method(method, operator.__name__)
+    return renamed(method, __name__, f"Tensor.{operator.__name__}")
 
 
 class Tensor(ndl.Tensor):
-    """`Tensor(2, 3)` has that shape, and `Tensor([2, 3])` those values. Both are float32."""
+    """`Tensor(2, 3)` has that shape, and `Tensor([2, 3])` those values. Both hold floats."""
 
     is_mps = is_xpu = is_sparse = False
     is_cuda = property(lambda self: self.device.type == "cuda")
@@ -126,7 +143,8 @@ class Tensor(ndl.Tensor):
         given = args[0] if len(args) == 1 and isinstance(args[0], Tensor) else None
         if given is not None and given.requires_grad:
             raise TypeError("Tensor(x) of a tensor that requires a gradient: use x, or x.detach()")
-        values = FloatTensor(*args) if given is None else given.detach()
+        kind = FloatTensor if defaults.dtype is dtypes.float32 else DoubleTensor
+        values = kind(*args) if given is None else given.detach()
         self._adopt(values if device is None else values.to(device))
         self.requires_grad = False
 
@@ -140,7 +158,7 @@ class Tensor(ndl.Tensor):
             return Slice(slices)(self)
         if not self._layout and (found := indexing.as_index_vectors(self, key)):
             return indexing.gather_vectors(self, *found)
-        first, key = _numpy_keys(key)
+        first, key = numpy_keys(key)
         x = self if first is None else self[first]
         result = indexing.take(x, selection := indexing.select(x, key))
         if not selection.indices:
@@ -150,7 +168,7 @@ class Tensor(ndl.Tensor):
         return layouts.indexed(x, selection, result) if x._layout else result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        first, key = (None, key) if indexing.basic_key(key) else _numpy_keys(key)
+        first, key = (None, key) if indexing.basic_key(key) else numpy_keys(key)
         key = key[0] if type(key) is tuple and len(key) == 1 else key
         if first is None:
             assign(self, key, value, last_only=False)
@@ -195,14 +213,7 @@ class Tensor(ndl.Tensor):
         return values
 
     def __repr__(self) -> str:
-        values = values_for("print() or repr()", self)
-        style: Any = {"precision": 4, "floatmode": "maxprec_equal", "separator": ", "}
-        parts = [np.array2string(values, prefix="tensor(", **style)]
-        if self.dtype not in (ndl.float32, ndl.int64, ndl.bool):
-            parts.append(f"dtype=torch.{self.dtype}")
-        if self.requires_grad:
-            parts.append(f"grad_fn=<{type(self.op).__name__}>" if self.op else "requires_grad=True")
-        return f"tensor({', '.join(parts)})"
+        return printing.text_of(self)
 
     def backward(
         self,
@@ -246,8 +257,12 @@ class Tensor(ndl.Tensor):
         return Size(self._array.shape)
 
     @property
-    def grad_fn(self) -> ndl.TensorOp | None:
-        return self.op
+    def dtype(self) -> Any:
+        return dtypes.BY_NUMPYS[self._array.dtype]
+
+    @property
+    def grad_fn(self) -> Node | None:
+        return None if self.op is None else Node(self)
 
     @property
     def is_leaf(self) -> builtins.bool:
@@ -274,9 +289,12 @@ class Tensor(ndl.Tensor):
         if len(targets) == 1 and not (copy or options):  # the usual calls, in fewer steps
             if targets[0] is self.device:
                 return self
+            if type(targets[0]) is dtypes.dtype:
+                return primitives.to(self, None, as_dtype(targets[0].dtype))
             if isinstance(targets[0], (np.dtype, type)):
                 return primitives.to(self, None, as_dtype(targets[0]))
         moved = ndl.Tensor.to(self, **destination(targets, options))
+        moved = layouts.in_format(moved, options.get("memory_format"))
         return moved.clone() if copy and moved is self else moved
 
     def type(self, dtype: Any = None) -> Any:
@@ -286,12 +304,28 @@ class Tensor(ndl.Tensor):
         kind = FloatTensor if dtype is Tensor else dtype
         return self.to(kind.dtype if isinstance(kind, TensorType) else kind)
 
-    def is_contiguous(self) -> builtins.bool:
+    def is_contiguous(self, *, memory_format: MemoryFormat | None = None) -> builtins.bool:
+        if memory_format is layouts.channels_last:
+            return layouts.has_channels_last(self)
         layout = self._layout
         return layouts.is_contiguous(layout) if layout else bool(self._array.flags.c_contiguous)
 
-    def contiguous(self) -> Tensor:
+    def contiguous(self, *, memory_format: MemoryFormat | None = None) -> Tensor:
+        if memory_format is layouts.channels_last:
+            return layouts.in_format(self, memory_format)
         return self if self.is_contiguous() else layouts.set_layout(self.clone())
+
+    def clone(self, *, memory_format: MemoryFormat | None = None) -> Tensor:
+        copy = primitives.clone(self)
+        return copy if memory_format is None else layouts.in_format(copy, memory_format)
+
+    def stride(self, dim: builtins.int | None = None) -> Any:
+        """The strides that it has in PyTorch, in elements."""
+        strides = layouts.strides_of(self)
+        return strides if dim is None else strides[dim]
+
+    def untyped_storage(self) -> UntypedStorage:
+        return UntypedStorage(self)
 
     def view(self, *sizes: Sizes, size: Sizes | None = None) -> Tensor:
         result = Reshape(as_shape(*sizes) if size is None else as_shape(size))(self)
@@ -338,7 +372,7 @@ class Tensor(ndl.Tensor):
         return self.reshape(other.shape)
 
     def is_floating_point(self) -> builtins.bool:
-        return self.dtype.kind == "f"
+        return self._array.dtype.kind == "f"
 
     def element_size(self) -> builtins.int:
         return self.dtype.itemsize
@@ -415,6 +449,17 @@ class Tensor(ndl.Tensor):
     uniform_, normal_ = random.uniform_, random.normal_
     bernoulli_, random_ = random.bernoulli_, random.random_
 
+    def detach_(self) -> Tensor:
+        """Make this a leaf. The nodes that were computed from it keep their path through it."""
+        if self.op is not None:
+            for listener in mode.listeners:
+                listener.touching(self, "op")
+            previous = inplace.as_previous(self, self.detach())
+            self._adopt(self.detach())
+            self._previous, self._detached_at = previous, self.sequence_number
+            inplace.last_rebase.bump()
+        return self.requires_grad_(False)
+
     def squeeze_(self, dim: Axes = None) -> Tensor:
         return self._become_view("squeeze", self.squeeze(dim))
 
@@ -438,6 +483,7 @@ class Tensor(ndl.Tensor):
     cos_ = _in_place(functions.cos)
     exp_ = _in_place(functions.exp)
     floor_ = _in_place(functions.floor)
+    fmod_ = _in_place(functions.fmod)
     log_ = _in_place(functions.log)
     neg_ = _in_place(functions.neg)
     pow_ = _in_place(functions.pow)
@@ -451,6 +497,8 @@ class Tensor(ndl.Tensor):
     tanh_ = _in_place(functions.tanh)
     tril_ = _in_place(functions.tril)
     triu_ = _in_place(functions.triu)
+    index_add_ = _with_axis(functions.index_add_)
+    index_fill_ = _with_axis(functions.index_fill_)
     clip_ = clamp_
     relu_ = retyped(ops.inplace.relu_)
 
@@ -459,9 +507,7 @@ class Tensor(ndl.Tensor):
     __add__: ClassVar[Operator] = _operator(ndl.Tensor.__add__)
     __sub__: ClassVar[Operator] = _operator(ndl.Tensor.__sub__)
     __mul__: ClassVar[Operator] = _operator(ndl.Tensor.__mul__)
-    __truediv__: ClassVar[Operator] = _operator(
-        ndl.Tensor.__truediv__, functions.narrowed_if_floats
-    )
+    __truediv__: ClassVar[Operator] = _operator(ndl.Tensor.__truediv__, divides=True)
     __floordiv__: ClassVar[Operator] = _operator(ndl.Tensor.__floordiv__)
     __mod__: ClassVar[Operator] = _operator(ndl.Tensor.__mod__)
     __pow__: ClassVar[Operator] = _operator(ndl.Tensor.__pow__)
@@ -474,6 +520,7 @@ class Tensor(ndl.Tensor):
     __radd__: ClassVar[Operator] = _operator(ndl.Tensor.__radd__)
     __rsub__: ClassVar[Operator] = _operator(ndl.Tensor.__rsub__)
     __rmul__: ClassVar[Operator] = _operator(ndl.Tensor.__rmul__)
+    __rtruediv__: ClassVar[Operator] = _operator(ndl.Tensor.__rtruediv__, divides=True)
     __rfloordiv__: ClassVar[Operator] = _operator(ndl.Tensor.__rfloordiv__)
     __rmod__: ClassVar[Operator] = _operator(ndl.Tensor.__rmod__)
     __rpow__: ClassVar[Operator] = _operator(ndl.Tensor.__rpow__)
@@ -484,28 +531,38 @@ class Tensor(ndl.Tensor):
     # The functions of `torch`: x.exp() is exp(x)
 
     abs = functions.abs
+    acos = functions.acos
+    acosh = functions.acosh
     add = functions.add
     addcdiv = functions.addcdiv
     addcmul = functions.addcmul
     addmm = functions.addmm
     all = functions.all
-    amax = functions.amax
-    amin = functions.amin
+    amax = _with_axis(functions.amax)
+    amin = _with_axis(functions.amin)
     any = functions.any
     argmax = functions.argmax
     argmin = functions.argmin
-    argsort = functions.argsort
+    argsort = _with_axis(functions.argsort)
+    asin = functions.asin
+    asinh = functions.asinh
+    atan = functions.atan
+    atan2 = functions.atan2
+    atanh = functions.atanh
     bernoulli = functions.bernoulli
+    bincount = functions.bincount
     bmm = functions.bmm
     ceil = functions.ceil
-    chunk = functions.chunk
+    chunk = _with_axis(functions.chunk)
     clamp = functions.clamp
     clamp_max = functions.clamp_max
     clamp_min = functions.clamp_min
     clip = functions.clip
     cos = functions.cos
-    cumprod = functions.cumprod
+    cosh = functions.cosh
+    cumprod = _with_axis(functions.cumprod)
     cumsum = functions.cumsum
+    det = functions.det
     diag = functions.diag
     div = functions.div
     dot = functions.dot
@@ -517,20 +574,29 @@ class Tensor(ndl.Tensor):
     flatten = functions.flatten
     floor = functions.floor
     floor_divide = functions.floor_divide
-    gather = functions.gather
+    fmod = functions.fmod
+    gather = _with_axis(functions.gather)
     ge = functions.ge
     gt = functions.gt
-    index_select = functions.index_select
+    histc = functions.histc
+    histogram = functions.histogram
+    index_add = _with_axis(functions.index_add)
+    index_fill = _with_axis(functions.index_fill)
+    index_select = _with_axis(functions.index_select)
+    inverse = functions.inverse
+    isclose = functions.isclose
     isfinite = functions.isfinite
     isinf = functions.isinf
     isnan = functions.isnan
     le = functions.le
     lerp = functions.lerp
+    lgamma = functions.lgamma
     log = functions.log
     log10 = functions.log10
     log1p = functions.log1p
     log2 = functions.log2
     log_softmax = functions.log_softmax
+    logaddexp = functions.logaddexp
     logical_and = functions.logical_and
     logical_not = functions.logical_not
     logical_or = functions.logical_or
@@ -545,10 +611,11 @@ class Tensor(ndl.Tensor):
     min = functions.min
     minimum = functions.minimum
     mm = functions.mm
+    movedim = functions.movedim
     mul = functions.mul
     multinomial = functions.multinomial
     mv = functions.mv
-    narrow = functions.narrow
+    narrow = _with_axis(functions.narrow)
     ne = functions.ne
     neg = functions.neg
     nonzero = functions.nonzero
@@ -559,17 +626,18 @@ class Tensor(ndl.Tensor):
     reciprocal = functions.reciprocal
     relu = functions.relu
     remainder = functions.remainder
-    repeat_interleave = functions.repeat_interleave
+    repeat_interleave = _with_axis(functions.repeat_interleave)
     roll = functions.roll
     round = functions.round
     rsqrt = functions.rsqrt
-    scatter = functions.scatter
-    scatter_add = functions.scatter_add
+    scatter = _with_axis(functions.scatter)
+    scatter_add = _with_axis(functions.scatter_add)
     sigmoid = functions.sigmoid
     sign = functions.sign
     sin = functions.sin
+    sinh = functions.sinh
     softmax = functions.softmax
-    sort = functions.sort
+    sort = _with_axis(functions.sort)
     split = functions.split
     sqrt = functions.sqrt
     square = functions.square
@@ -580,17 +648,18 @@ class Tensor(ndl.Tensor):
     t = functions.t
     tan = functions.tan
     tanh = functions.tanh
-    topk = functions.topk
+    topk = _with_axis(functions.topk)
     transpose = functions.transpose
     tril = functions.tril
     triu = functions.triu
-    unbind = functions.unbind
-    unflatten = functions.unflatten
+    true_divide = functions.true_divide
+    unbind = _with_axis(functions.unbind)
+    unflatten = _with_axis(functions.unflatten)
+    unfold = functions.unfold
+    unique = functions.unique
     unsqueeze = functions.unsqueeze
     var = functions.var
-    multiply = retyped(ops.multiply)
-    divide = retyped(ops.divide)
-    subtract = retyped(ops.subtract)
+    multiply, divide, subtract = mul, div, sub
 
     # needle defines these with `def`. Only a `def` tells pyright that they return this class.
 
@@ -600,7 +669,6 @@ class Tensor(ndl.Tensor):
         def __or__(self, b: Operand) -> Tensor: ...
         def __matmul__(self, b: Operand) -> Tensor: ...
         def __rmatmul__(self, b: Operand) -> Tensor: ...
-        def __rtruediv__(self, b: Operand) -> Tensor: ...
         def __iadd__(self, b: Operand) -> Tensor: ...
         def __isub__(self, b: Operand) -> Tensor: ...
         def __imul__(self, b: Operand) -> Tensor: ...
@@ -610,7 +678,6 @@ class Tensor(ndl.Tensor):
         def __invert__(self) -> Tensor: ...
         def __neg__(self) -> Tensor: ...
         def __iter__(self) -> Iterator[Tensor]: ...
-        def clone(self) -> Tensor: ...
         def cpu(self) -> Tensor: ...
         def detach(self) -> Tensor: ...
         def double(self) -> Tensor: ...
@@ -683,7 +750,7 @@ def destination(targets: tuple[Any, ...], given: Mapping[str, Any]) -> dict[str,
         if isinstance(target, ndl.Tensor):
             options |= {"device": target.device, "dtype": target.dtype}
         elif target is not None:
-            options["dtype" if isinstance(target, np.dtype | type) else "device"] = target
+            options["dtype" if isinstance(target, _DTYPES) else "device"] = target
     return options | {"device": devices.usable(options.get("device"))}
 
 
@@ -696,7 +763,10 @@ def tensor(
             data = trees.map_leaves(_as_number, data)
         if dtype is None and _kinds_in(data) & {np.float64, np.ndarray}:
             data = np.asarray(data)  # which keeps their precision
-    made = adopt(ndl.tensor(data, dtype, devices.usable(device), requires_grad))
+    if dtype is None and defaults.dtype is dtypes.float64 and not hasattr(data, "dtype"):
+        data = np.asarray(data)
+    device = devices.usable(device) or defaults.device
+    made = adopt(ndl.tensor(data, dtype, device, requires_grad))
     if isinstance(data, np.ndarray) and not data.flags.c_contiguous:
         layouts.in_order_of(layouts.strided(wrap(data, made.device)), made)
     return made
@@ -725,7 +795,7 @@ def as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
 class TensorType(type):
     """The metaclass of `LongTensor` and the like, whose instances are the tensors of a dtype."""
 
-    dtype: np.dtype[Any]
+    dtype: dtypes.dtype
 
     def __instancecheck__(cls, x: Any) -> bool:
         return isinstance(x, Tensor) and x.dtype == cls.dtype
@@ -739,71 +809,27 @@ class _TypedTensor(metaclass=TensorType):
 
 
 class FloatTensor(_TypedTensor):
-    dtype = np.dtype(np.float32)
+    dtype = dtypes.float32
 
 
 class DoubleTensor(_TypedTensor):
-    dtype = np.dtype(np.float64)
+    dtype = dtypes.float64
 
 
 class LongTensor(_TypedTensor):
-    dtype = np.dtype(np.int64)
+    dtype = dtypes.int64
 
 
 class IntTensor(_TypedTensor):
-    dtype = np.dtype(np.int32)
+    dtype = dtypes.int32
 
 
 class ByteTensor(_TypedTensor):
-    dtype = np.dtype(np.uint8)
+    dtype = dtypes.uint8
 
 
 class BoolTensor(_TypedTensor):
-    dtype = np.dtype(np.bool_)
+    dtype = dtypes.bool
 
 
 TENSOR_TYPES = FloatTensor, DoubleTensor, LongTensor, IntTensor, ByteTensor, BoolTensor
-
-_LISTS = ndl.Tensor, np.ndarray, list, tuple, range
-_ALL = slice(None)
-
-
-def _as_index(part: Any) -> Any:
-    """Normalize one index: uint8 is a mask, and a 0-d integer tensor is an int, giving a view."""
-    if not isinstance(part, ndl.Tensor | np.ndarray):
-        return np.asarray(part) if isinstance(part, _LISTS) and len(part) else part
-    if part.dtype == np.uint8:
-        return part != 0
-    return int(part) if part.ndim == 0 and part.dtype.kind in "iu" else part
-
-
-def _is_int(part: Any) -> bool:
-    return isinstance(part, int | np.integer) and not isinstance(part, bool)
-
-
-def _axes_taken(part: Any) -> int:
-    return part.ndim if getattr(part, "dtype", None) == np.bool_ else 1
-
-
-def _numpy_keys(key: Any) -> tuple[Any, Any]:
-    """Two keys, such that numpy's `x[first][then]` is PyTorch's `x[key]`. The first may be None."""
-    if isinstance(key, list) and len(key) < 32:  # PyTorch reads some short lists as tuples
-        is_tuple = any(p is None or p is ... or isinstance(p, (*_LISTS, slice)) for p in key)
-        key = tuple(key) if is_tuple else key
-    parts = [_as_index(part) for part in (key if isinstance(key, tuple) else (key,))]
-    listed = [i for i, part in enumerate(parts) if isinstance(part, _LISTS)]
-    advanced = [i for i, part in enumerate(parts) if i in listed or _is_int(part)]
-    if not listed or advanced[-1] - advanced[0] < len(advanced):
-        return None, tuple(parts)
-
-    # numpy treats an int as an advanced index, and so puts the last axis of x[0, :, index] first.
-    # PyTorch applies the ints first.
-    first: list[Any] = []
-    for i, part in enumerate(parts):
-        first += [_ALL] * _axes_taken(part) if i in listed else [part]
-    then = [
-        part if i in listed or part is ... else _ALL
-        for i, part in enumerate(parts)
-        if not _is_int(part)
-    ]
-    return tuple(first), tuple(then)

@@ -75,6 +75,31 @@ t = a.clone(); t.unsqueeze_(0).transpose_(1, 2); t
 t = v.detach().expand(1, -1); t.copy_(a[:1]); v
 """
 
+FUNCTIONS = """
+t = (a * 2).long(); t.unique(), torch.unique(t, return_counts=True), t.unique(True, True, True), mask.unique(dim=1, return_inverse=True), (a / mask * 0).unique()
+x.fmod(0.7), torch.fmod(x, y), (i - 1).fmod(-2), torch.fmod(i * 7 - 9, i + 2), a.clone().fmod_(1), torch.true_divide(i, 2)
+x.unfold(1, 2, 1), z.unfold(-1, 3, 2), images.unfold(2, 2, 2).unfold(3, 2, 2), x.t().unfold(0, 2, 2).stride(), v[0].unfold(0, 1, 1)
+t = a.clone(); t.unfold(1, 2, 2)[0, 1] = 7; t, torch.isclose(a, a + 1e-3 * mask), a.isclose(a.round(), atol=0.3), z.movedim(0, -1), z.movedim((0, 1), (2, 0))
+a.histc(4), torch.histc(a, 3, -1, 1), torch.histogram(a, 4), a.histogram(3, range=(0, 1), weight=a.abs(), density=True), a.histogram(torch.tensor([-1, 0, 2.0]))
+i.bincount(), torch.bincount(i // 2, minlength=4), (i // 2).bincount(a[:, 0]), i[:0].bincount()
+x.index_add(0, i // 2, y), torch.index_add(x, 1, i, y[:, :3], alpha=2), (x * 1).index_add_(0, i, y), a.clone().index_add_(1, i // 2, a[:, :3], alpha=-1)
+x.index_fill(1, i[:2], 5), torch.index_fill(x, 0, i // 2, v[0]), (x * 1).index_fill_(-1, i - 2, 0), i.clone().index_fill_(0, i[0], 9)
+torch.addmm(v, x.t(), y, beta=0.5, alpha=2), (v / 0).detach().addmm(x.t(), y, beta=0), i.addmm(i[:, None], i[None], beta=2, alpha=3)
+t = x * y; u = t * 2; t.detach_() is t, t, u, t.grad_fn, t.is_leaf, t * x
+x.stride(), x.t().stride(), z[:, 1].stride(), z.stride(1), v[None].stride(), v.expand(2, 4).stride(), (x.t() * 2).stride(), torch.zeros(2, 0, 3).stride()
+s = v[0]; s.sum(0), s.mean(-1), s.max(0), s.argmin(0), s.softmax(0), s.cumsum(0), s.cumprod(0), s.sort(), s.topk(1), s.squeeze(0), s.transpose(0, -1), s.gather(0, i[1])
+torch.exp(input=x), torch.argmax(input=x, axis=1), x.amax(axis=0, keepdims=True), x.gather(axis=0, index=i[None]), torch.matmul(input=x, other=v), torch.split(x, split_size_or_sections=2)
+t, u = torch.empty(3, 4), torch.empty(0); torch.add(a, 1, out=t) is t, torch.mm(a, a.t(), out=u), torch.exp(t, out=t), u, torch.abs(a, out=None)
+p = torch.empty(3), torch.empty(3, dtype=torch.long); torch.max(a, 1, out=p).indices is p[1], p, torch.arange(3, out=torch.DoubleTensor()), torch.cat([i, i], out=torch.empty(6))
+[(d.is_floating_point, d.is_signed, d.itemsize, str(d)) for d in (x.dtype, i.dtype, mask.dtype, torch.uint8, torch.bfloat16)]
+(f, _), (g, _) = (x.exp() * a).grad_fn.next_functions; g, f.next_functions[0][0].variable is x, f.next_functions[0][0].next_functions
+c = torch.channels_last; t = images.to(memory_format=c); t, t.stride(), t.is_contiguous(), t.is_contiguous(memory_format=c), t.contiguous(memory_format=c) is t, (t * 2).stride(), t.clone(memory_format=torch.contiguous_format).stride()
+c = torch.channels_last; torch.empty(2, 3, 4, 5, memory_format=c).stride(), torch.ones_like(images, memory_format=c).stride(), torch.zeros_like(x.t(), memory_format=torch.contiguous_format).stride(), torch.rand_like(images, memory_format=c).stride()
+torch.sinh(x), x.cosh(), x.tanh().acos(), torch.asin(x / 9), x.atan(), x.asinh(), (x * x + 2).acosh(), (x / 9).atanh(), torch.atan2(x, v), x.logaddexp(y), (i + 1).lgamma()
+m = x[:, :3] + 3 * torch.eye(3); torch.det(m), m.det(), torch.inverse(m), m.inverse()
+torch.version.cuda, x[1:].untyped_storage().nbytes(), x[1].untyped_storage().data_ptr() == x.untyped_storage().data_ptr(), torch.are_deterministic_algorithms_enabled()
+"""
+
 SHARED_MEMORY = """
 t, u = a[:, i], a.repeat_interleave(2, 1); t.view(-1)[1] = 9; u.flatten()[2] = 9; t, u
 copy.copy(a).add_(1); a, copy.copy(x).requires_grad
@@ -206,6 +231,6 @@ D = type("D", (data.IterableDataset,), {"__iter__": lambda self: iter(range(5))}
 
 SNIPPETS = [
     line
-    for table in (TENSORS, SHARED_MEMORY, GRADIENTS, MODULES, TRAINING)
+    for table in (TENSORS, FUNCTIONS, SHARED_MEMORY, GRADIENTS, MODULES, TRAINING)
     for line in table.strip().splitlines()
 ]

@@ -25,6 +25,7 @@ from needle.torch.random import (
     with_default_generator,
     without_drawing,
 )
+from needle.torch.settings import defaults
 from needle.torch.tensors import Tensor, adopt
 from needle.utils.arguments import Fixed
 
@@ -51,6 +52,9 @@ class _Stateful(_Layer):
     """A layer with parameters or buffers, which needle's constructor makes and this converts."""
 
     def __init__(self, *args: Any, device: Any = None, **options: Any) -> None:
+        if "dtype" in options:
+            options["dtype"] = options["dtype"] or defaults.dtype
+        device = defaults.device if device is None else device
         with without_drawing:
             super().__init__(*args, **meaningful(options))
         _convert_members(self)

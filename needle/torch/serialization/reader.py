@@ -8,7 +8,7 @@ from typing import IO, Any
 import needle as ndl
 from needle.backend import Array, Device
 from needle.serialization import pytorch_reader
-from needle.torch import devices, layouts
+from needle.torch import devices, dtypes, layouts
 from needle.torch.absent import lacks
 from needle.torch.nn.module import Parameter
 from needle.torch.tensors import Size, Tensor, alias_as
@@ -94,6 +94,7 @@ class Reader(pytorch_reader.Reader):
         super().__init__(file, Tensor, ndl.device())
         self.map_location, self.is_needles = map_location, False
         self.options |= options
+        self.names |= {str(x): x for x in dtypes.BY_NUMPYS.values()}
         self.names |= PORTABLE | {
             "torch.torch_version.TorchVersion": TorchVersion,
             "torch._tensor._rebuild_from_type_v2": _subclass,

@@ -18,7 +18,7 @@ from needle.backend.dtypes import as_host_array
 from needle.serialization import ForeignTensor
 from needle.serialization.pytorch_reader import DTYPES, PLAIN_PICKLE, STORAGE_TYPES, UNTYPED
 from needle.serialization.unpickler import PLAIN_DATA, full_name
-from needle.torch import devices
+from needle.torch import devices, dtypes
 from needle.torch.serialization import storages
 from needle.torch.serialization.reader import (
     DATASETS,
@@ -69,7 +69,7 @@ def _text(text: str) -> bytes:
 
 
 def _numpy_call(x: Any) -> Call:
-    """`torch.float32` is a numpy dtype here, but inside an array a dtype has to stay numpy's."""
+    """A numpy dtype is saved as PyTorch's, but inside an array it has to stay numpy's."""
     parts = x.__reduce__()
     return Call(
         *trees.map_leaves(lambda p: _numpy_call(p) if isinstance(p, np.dtype) else p, parts)
@@ -102,8 +102,8 @@ def _as_in_pytorch(x: Any) -> Call | Global | None:
         return None if name is None else Global(name)
     if isinstance(x, np.ndarray | np.generic) and not x.dtype.hasobject:
         return _numpy_call(x)
-    if isinstance(x, np.dtype) and x in _DTYPE_NAMES:
-        return Global(_DTYPE_NAMES[x])
+    if isinstance(x, np.dtype | dtypes.dtype) and x in _DTYPE_NAMES:
+        return Global(_DTYPE_NAMES[np.dtype(x)])
     if isinstance(x, devices.device):
         is_cpu = isinstance(x, Device) and x.type != "cuda"  # on whichever backend
         return Call(devices.device, ("cpu" if is_cpu else str(x),))

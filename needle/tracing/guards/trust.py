@@ -55,6 +55,7 @@ ORIGINS = {
     _NEEDLE / "nn": Origin.LAYERS,
     _NEEDLE / "optim": Origin.LAYERS,
     _NEEDLE / "torch" / "layouts.py": Origin.CORE,
+    _NEEDLE / "torch" / "wrappers.py": Origin.CORE,
     **dict.fromkeys([*map(_location, _CORE), _NEEDLE / "tracing"], Origin.CORE),
     **dict.fromkeys(map(_location, (abc, typing)), Origin.TYPING),
 }

@@ -1,0 +1,142 @@
+"""The functions that rearrange values, most of them as views."""
+
+# needle's ops are annotated with its base class, though they return the class of their inputs.
+# mypy: disable-error-code="return-value"
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import needle as ndl
+from needle import ops
+from needle.autograd import KernelOp
+from needle.backend import Array, Arrays, Device, Shape
+from needle.backend.shapes import Axes, Sizes, as_axes, as_axis, as_shape
+from needle.ops.shapes import BroadcastTo, Reshape, Unslice, along
+from needle.torch import layouts
+from needle.torch.wrappers import retyped
+from needle.utils import trees
+
+if TYPE_CHECKING:
+    from needle.torch.tensors import Tensor
+
+
+# These are the same in needle and in PyTorch.
+broadcast_to = retyped(ops.broadcast_to)
+cat = retyped(ops.cat)
+chunk = retyped(ops.chunk)
+roll = retyped(ops.roll)
+split = retyped(ops.split)
+stack = retyped(ops.stack)
+unbind = retyped(ops.unbind)
+unsqueeze = retyped(ops.unsqueeze)
+flip = retyped(ops.flip)
+squeeze = retyped(ops.squeeze)
+
+
+def on_vectors(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """PyTorch lets a tensor with no axes have dim=0. So call `function` as if it had that axis."""
+    result = function(
+        *[x[None] if isinstance(x, ndl.Tensor) and not x.ndim else x for x in args], **kwargs
+    )
+    return trees.map_leaves(ops.squeeze, result)
+
+
+def reshape(input: Tensor, *sizes: Sizes, shape: Sizes | None = None) -> Tensor:
+    wanted = as_shape(*sizes) if shape is None else as_shape(shape)
+    return layouts.as_view_or_copy(Reshape(wanted)(input), input)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    return layouts.as_view_or_copy(ops.flatten(input, start_dim, end_dim), input)
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    axis = as_axis("unflatten", dim, input.ndim)
+    shape = input._array.shape
+    return reshape(input, *shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def permute(input: Tensor, *order: Sizes, dims: Axes = None) -> Tensor:
+    return layouts.strided(ops.permute(input, as_shape(*order) if dims is None else dims))
+
+
+def transpose(input: Tensor, dim0: int = -2, dim1: int = -1, *, axes: Any = None) -> Tensor:
+    if not input._array.ndim:
+        return on_vectors(ops.transpose, input, dim0, dim1)
+    return layouts.strided(ops.transpose(input, axes=axes or (dim0, dim1)))
+
+
+def t(input: Tensor) -> Tensor:
+    if input.ndim > 2:
+        raise ValueError(f"t takes at most 2 axes, not the shape {input.shape}; use transpose")
+    return input.T
+
+
+def movedim(input: Tensor, source: Sizes, destination: Sizes) -> Tensor:
+    moved, places = (
+        as_axes("movedim", as_shape(x), input.ndim or 1) for x in (source, destination)
+    )
+    order = [axis for axis in range(input.ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    return permute(input, order[: input.ndim])
+
+
+def expand(input: Tensor, *sizes: Sizes) -> Tensor:
+    shape = as_shape(*sizes)
+    own = (1,) * (len(shape) - input.ndim) + input._array.shape
+    if -1 in shape:
+        shape = tuple(old if n == -1 else n for n, old in zip(shape, own, strict=False))
+    # A broadcast view is read-only, so reshape instead if no axis is repeated.
+    return input.reshape(shape) if shape == own else BroadcastTo(shape)(input)
+
+
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    first = start + input.size(dim) if start < 0 else start
+    if not 0 <= first <= first + length <= input.size(dim):
+        raise IndexError(f"narrow: {length} from {start} do not fit axis {dim} of {input.shape}")
+    return input[along(as_axis("narrow", dim, input.ndim), slice(first, first + length))]
+
+
+class Unfold(KernelOp):
+    """A view of the windows along an axis. A new last axis runs within each."""
+
+    needs_only_shapes = True
+
+    def __init__(self, axis: int, size: int, step: int) -> None:
+        self.axis, self.size, self.step = axis, size, step
+
+    def windows(self, shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+        axis, count = self.axis, (shape[self.axis] - self.size) // self.step + 1
+        return (
+            (*shape[:axis], count, *shape[axis + 1 :], self.size),
+            (*strides[:axis], strides[axis] * self.step, *strides[axis + 1 :], strides[axis]),
+        )
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        return device.storage.view(a, *self.windows(a.shape, a.strides))
+
+    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> ndl.Tensor:
+        """Add up a slice for each window, or for each place within one, if those are fewer."""
+        axis, size, step, count = self.axis, self.size, self.step, grad.size(self.axis)
+        if count < size or not size:
+            parts = [slice(i * step, i * step + size) for i in range(count)]
+            grads = grad.transpose(axis, -1).unbind(-1)
+        else:
+            parts = [slice(i, i + count * step, step) for i in range(size)]
+            grads = grad.unbind(-1)
+        return Unslice(node.inputs[0]._array.shape, [along(axis, part) for part in parts])(*grads)
+
+
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    if not input.ndim:
+        return unfold(input[None], dimension, size, step)[0]
+    axis = as_axis("unfold", dimension, input.ndim)
+    if not 0 <= size <= input.size(axis) or step < 1:
+        raise ValueError(
+            f"unfold: windows of {size}, {step} apart, do not fit axis {axis} of {input.shape}"
+        )
+    op = Unfold(axis, *as_shape(size, step))
+    return layouts.set_layout(op(input), layouts.Layout(*op.windows(*layouts.layout_of(input))))
