@@ -138,16 +138,6 @@ def test_a_subclass_may_bring_a_setting_that_needle_lacks():
     close(x, [0, 0])
 
 
-def test_a_group_refuses_a_setting_that_would_be_ignored():
-    (group,) = optim.SGD([leaf(1)]).param_groups
-    group["initial_lr"] = 0.1
-    with pytest.raises(ValueError, match="maximize"):
-        group["maximize"] = True
-    (own,) = optim.Optimizer([leaf(1)], {"maximize": False}).param_groups
-    own["maximize"] = True
-    assert own["maximize"]
-
-
 def test_batch_norm_can_hold_its_statistics_still(torch):
     x, results = np.random.randn(4, 3).astype("float32"), []
     for library in ndl, torch:

@@ -73,6 +73,7 @@ def flush(x: Symbol) -> Symbol:
 _KERNELS: list[tuple[str, Callable[..., Symbol]]] = [
     ("adam", lambda p, m, v, lr, eps: p - lr * (m / (sqrt(v) + eps))),
     ("moving_square", lambda v, g, keep, take: flush(keep * v + take * g * g)),
+    ("moving_square", lambda v, g, keep=1.0, take=1.0: flush(v + g * g)),
     ("moving_average", lambda m, g, keep, take: flush(keep * m + take * g)),
     ("moving_average", lambda m, g, keep, take=1.0: flush(keep * m + g)),
     ("descend", lambda p, g, lr: p - lr * g),

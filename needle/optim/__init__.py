@@ -5,20 +5,24 @@ from needle.optim.adam import Adam, AdamW
 from needle.optim.lbfgs import LBFGS
 from needle.optim.lr_scheduler import (
     CosineAnnealingLR,
+    CosineAnnealingWarmRestarts,
     ExponentialLR,
     LambdaLR,
+    LinearLR,
     LRScheduler,
     MultiStepLR,
     OneCycleLR,
     ReduceLROnPlateau,
+    SequentialLR,
     StepLR,
 )
 from needle.optim.optimizer import Optimizer, clip_grad_norm
-from needle.optim.rmsprop import Adadelta, RMSprop
+from needle.optim.rmsprop import Adadelta, Adagrad, RMSprop
 from needle.optim.sgd import SGD
 
 __all__ = [
-    "LBFGS", "SGD", "Adadelta", "Adam", "AdamW", "CosineAnnealingLR", "ExponentialLR",
-    "LRScheduler", "LambdaLR", "MultiStepLR", "OneCycleLR", "Optimizer", "RMSprop",
-    "ReduceLROnPlateau", "StepLR", "clip_grad_norm", "lr_scheduler",
+    "LBFGS", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "CosineAnnealingLR",
+    "CosineAnnealingWarmRestarts", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR",
+    "MultiStepLR", "OneCycleLR", "Optimizer", "RMSprop", "ReduceLROnPlateau", "SequentialLR",
+    "StepLR", "clip_grad_norm", "lr_scheduler",
 ]  # fmt: skip

@@ -10,7 +10,7 @@ from needle.backend.dtypes import float64
 from needle.ops.factories import full
 from needle.ops.inplace import Write
 
-_ONLY_IN_TORCH = ("amsgrad", "dampening", "decoupled_weight_decay", "maximize")
+_FROM_ZERO_UP = ("lr", "momentum", "weight_decay", "eps", "lr_decay", "initial_accumulator_value")
 _SCHEDULED = ("lr", "momentum", "betas")
 SCHEDULES_NOTES = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 
@@ -32,8 +32,12 @@ def _checked(name: str, value: Any) -> Any:
     """Settings are kept as Python numbers, which every backend reads alike."""
     if type(value) is float and name != "betas" and 0 <= value < math.inf:
         return value  # as at each step of a schedule
-    if name in ("betas", "momentum", "weight_decay", "eps") and any(
-        isinstance(x, Tensor) for x in (value if isinstance(value, list | tuple) else [value])
+    if (
+        name in ("betas", *_FROM_ZERO_UP)
+        and name != "lr"
+        and any(
+            isinstance(x, Tensor) for x in (value if isinstance(value, list | tuple) else [value])
+        )
     ):
         raise TypeError(f"{name} would not follow a tensor's changes, as lr does; use float()")
     if name == "betas":
@@ -44,7 +48,7 @@ def _checked(name: str, value: Any) -> Any:
         ):
             raise ValueError(f"betas must be two numbers from 0 to below 1, not {value}")
         return tuple(map(float, value))
-    if name in ("lr", "momentum", "weight_decay", "eps"):
+    if name in _FROM_ZERO_UP:
         if not isinstance(value, SupportsFloat) or not 0 <= float(value) < math.inf:
             raise ValueError(f"{name} must be a finite number from 0 up, not {value!r}")
         return float(value)
@@ -99,8 +103,6 @@ class Group(MutableMapping[str, Any]):
         return self.entries[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name in _ONLY_IN_TORCH and name not in self.entries:
-            raise ValueError(f"this optimizer has no setting {name!r}, and would ignore it")
         source = value.detach() if name == "lr" and isinstance(value, Tensor) else None
         value = _checked(name, value if source is None else source)
         if name in _SCHEDULED:

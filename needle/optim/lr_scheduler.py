@@ -3,6 +3,8 @@
 import copy
 import inspect
 import math
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -82,7 +84,7 @@ class LRScheduler:
             )
         for group, lr in zip(groups, lrs, strict=True):
             set_lr(group, lr)
-        self.last_lrs = self._rates()
+        self._last_lr = self._rates()
 
     def get_last_lr(self) -> list[float]:
         """Each group's current learning rate."""
@@ -93,8 +95,12 @@ class LRScheduler:
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, the position in the schedule, and the learning rates as they are now."""
-        state = {name: copy.copy(x) for name, x in vars(self).items() if name != "optimizer"}
+        state = self._attributes()
+        state.pop("_last_lr", None)
         return state | {"last_lrs": self.get_last_lr()}
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: copy.copy(x) for name, x in vars(self).items() if name != "optimizer"}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Return to a `state_dict`, and set the optimizer's learning rates to match."""
@@ -103,7 +109,7 @@ class LRScheduler:
         if len(saved["last_lrs"]) != (count := len(self.optimizer.param_groups)):
             raise ValueError(f"the state has {len(saved['last_lrs'])} groups, not {count}")
         vars(self).update(saved)
-        self._apply(self.last_lrs)
+        self._apply(vars(self).pop("last_lrs"))
 
 
 @explains_arguments
@@ -136,7 +142,7 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        factor = self.gamma ** self.milestones.count(self.last_epoch)
+        factor = self.gamma ** Counter(self.milestones)[self.last_epoch]
         return [lr * factor for lr in self._rates()]
 
 
@@ -150,7 +156,7 @@ class ExponentialLR(LRScheduler):
 
     def _start(self) -> None:
         self.last_epoch += 1
-        self.last_lrs = self._rates()
+        self._last_lr = self._rates()
 
     def get_lr(self) -> list[float]:
         return [lr * self.gamma for lr in self._rates()]
@@ -165,6 +171,43 @@ def _line(start: float, end: float, progress: float) -> float:
 
 
 @explains_arguments
+class LinearLR(LRScheduler):
+    """Scales the rate by a factor that goes from `start_factor` to `end_factor` in a straight
+    line, over `total_iters` epochs. It is the usual warm-up.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        last_epoch: int = -1,
+    ) -> None:
+        if not (0 < start_factor <= 1 and 0 <= end_factor <= 1):
+            raise ValueError(
+                "start_factor must be above 0, end_factor from 0, and both at most 1, "
+                f"not {start_factor} and {end_factor}"
+            )
+        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
+        super().__init__(optimizer, last_epoch)
+
+    def _start(self) -> None:
+        self.last_epoch += 1
+        self._apply(self.get_lr() if self.last_epoch == 0 else self._rates())
+
+    def _factor(self, epoch: int) -> float:
+        return _line(self.start_factor, self.end_factor, epoch / self.total_iters)
+
+    def get_lr(self) -> list[float]:
+        if (t := self.last_epoch) == 0:
+            change = self.start_factor
+        else:
+            change = self._factor(t) / self._factor(t - 1) if t <= self.total_iters else 1
+        return [lr * change for lr in self._rates()]
+
+
+@explains_arguments
 class CosineAnnealingLR(LRScheduler):
     """Follows half a cosine from the initial rate down to `eta_min`, over `T_max` epochs."""
 
@@ -176,12 +219,60 @@ class CosineAnnealingLR(LRScheduler):
 
     def _start(self) -> None:
         self.last_epoch += 1
-        self.last_lrs = self._rates()
+        self._last_lr = self._rates()
         if self.last_epoch == 0:  # it goes on from where an earlier schedule left the learning rate
             self.base_lrs = self._rates()
 
     def get_lr(self) -> list[float]:
         return [_cosine(lr, self.eta_min, self.last_epoch / self.T_max) for lr in self.base_lrs]
+
+
+@explains_arguments
+class CosineAnnealingWarmRestarts(LRScheduler):
+    """Follows half a cosine from the initial rate down to `eta_min`, again and again.
+
+    The first period has `T_0` epochs, and each has `T_mult` times as many as the one before. It is
+    `T_cur` epochs into a period of `T_i`.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        T_0: int,
+        T_mult: int = 1,
+        eta_min: float = 0.0,
+        last_epoch: int = -1,
+    ) -> None:
+        self.T_0, self.T_mult = _positive("T_0", T_0), _positive("T_mult", T_mult)
+        self.eta_min = eta_min
+        self.T_i = T_0
+        self.T_cur: float = last_epoch
+        super().__init__(optimizer, last_epoch)
+
+    def _start(self) -> None:
+        self._seek(self.last_epoch + 1)
+        super().step()
+
+    def _seek(self, epoch: float) -> None:
+        if not 0 <= epoch < math.inf:
+            raise ValueError(f"epoch must be a finite number from 0 up, not {epoch}")
+        self.last_epoch = math.floor(epoch) - 1  # the base's `step` adds 1
+        self.T_i, self.T_cur = self.T_0, epoch % self.T_0 if self.T_mult == 1 else epoch
+        while self.T_cur >= self.T_i:
+            self.T_i, self.T_cur = self.T_i * self.T_mult, self.T_cur - self.T_i
+
+    def step(self, epoch: float | None = None) -> None:
+        """Move on one epoch, or to `epoch`, which may have a fraction."""
+        if epoch is not None:
+            self._seek(epoch)
+        elif self.T_cur + 1 < self.T_i:
+            self.T_cur += 1
+        else:
+            self.T_i, self.T_cur = self.T_i * self.T_mult, (self.T_cur + 1) % self.T_i
+        super().step()
+
+    def get_lr(self) -> list[float]:
+        return [_cosine(lr, self.eta_min, self.T_cur / self.T_i) for lr in self.base_lrs]
 
 
 @explains_arguments
@@ -263,7 +354,8 @@ class OneCycleLR(LRScheduler):
             for group, peak, low, high in zip(_groups(optimizer), peaks, lows, highs, strict=True):
                 start = peak / div_factor
                 group.update(initial_lr=start, max_lr=peak, min_lr=start / final_div_factor)
-                group.update(base_momentum=low, max_momentum=high)
+                if cycle_momentum:
+                    group.update(base_momentum=low, max_momentum=high)
         super().__init__(optimizer, last_epoch)
 
     def _along(self, start: float, peak: float, end: float) -> float:
@@ -325,7 +417,7 @@ class ReduceLROnPlateau(LRScheduler):
         self.best = math.inf if mode == "min" else -math.inf
         self.num_bad_epochs = self.cooldown_counter = 0
         self.optimizer, self.last_epoch = optimizer, 0
-        self.last_lrs = self._rates()
+        self._last_lr = self._rates()
 
     def _improves(self, value: float) -> bool:
         margin = -self.threshold if self.mode == "min" else self.threshold
@@ -351,4 +443,67 @@ class ReduceLROnPlateau(LRScheduler):
         if self.num_bad_epochs > self.patience:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
             self._apply(list(map(self._cut, self._rates(), floors)))
-        self.last_lrs = self._rates()
+        self._last_lr = self._rates()
+
+
+@explains_arguments
+class SequentialLR(LRScheduler):
+    """Runs schedules in turn. At each milestone, the next one starts from the initial rates."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        schedulers: Sequence[LRScheduler],
+        milestones: Sequence[int],
+        last_epoch: int = -1,
+    ) -> None:
+        self._schedulers, self._milestones = list(schedulers), list(milestones)
+        if len(milestones) != len(schedulers) - 1 or self._milestones != sorted(milestones):
+            raise ValueError(
+                f"SequentialLR needs a milestone between each two of its {len(schedulers)} "
+                f"schedules, in rising order, not {milestones}"
+            )
+        for schedule in schedulers:
+            if isinstance(schedule, ReduceLROnPlateau | SequentialLR):
+                raise ValueError(f"SequentialLR cannot run a {type(schedule).__name__}")
+            if getattr(schedule, "optimizer", None) is not optimizer:
+                raise ValueError("SequentialLR takes only schedules of its own optimizer")
+            if last_epoch != -1 or schedule.last_epoch > 0:
+                raise ValueError("SequentialLR starts at epoch 0; to resume, use load_state_dict")
+        self.optimizer, self.last_epoch = optimizer, 0
+        self._begin(self._initial_lrs())
+
+    def _current(self) -> LRScheduler:
+        return self._schedulers[bisect_right(self._milestones, self.last_epoch)]
+
+    def _initial_lrs(self) -> list[float]:
+        return [group.get("initial_lr", group["lr"]) for group in self.optimizer.param_groups]
+
+    def _lrs_at_milestone(self) -> list[float]:
+        return self._initial_lrs()
+
+    def _begin(self, lrs: list[float]) -> None:
+        self._apply(lrs)
+        schedule = self._current()
+        schedule.last_epoch = -1
+        schedule._start()  # noqa: SLF001
+        self._last_lr = self._rates()
+
+    def step(self) -> None:
+        self.last_epoch += 1
+        if self.last_epoch in self._milestones:
+            return self._begin(self._lrs_at_milestone())
+        self._current().step()
+        self._last_lr = self._rates()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"_schedulers": [x.state_dict() for x in self._schedulers]}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        if (count := len(saved.get("_schedulers", ()))) != len(self._schedulers):
+            raise ValueError(f"the state has {count} schedules, not {len(self._schedulers)}")
+        super().load_state_dict({**saved, "_schedulers": self._schedulers})
+        pairs = zip(self._schedulers, saved["_schedulers"], strict=True)
+        # Each may set the momentum, so the current one goes last.
+        for schedule, state in sorted(pairs, key=lambda pair: pair[0] is self._current()):
+            schedule.load_state_dict(state)

@@ -22,6 +22,8 @@ Tensors = Sequence[Tensor]
 
 _NO_GRAD = no_grad()
 _NOT_SETTINGS = ("params", "name", *SCHEDULES_NOTES)
+# What a saved group means if it does not have these settings.
+_OFF = {"amsgrad": False, "dampening": 0.0, "decoupled_weight_decay": False, "maximize": False}
 
 
 def _once_each(params: Iterable[Tensor] | Tensor) -> list[Tensor]:
@@ -31,6 +33,10 @@ def _once_each(params: Iterable[Tensor] | Tensor) -> list[Tensor]:
 def as_number(loss: Any) -> float:
     """A loss's value. Nothing will be differentiated through it."""
     return float(loss.detach() if isinstance(loss, Tensor) else loss)
+
+
+def step_counter(p: Tensor) -> Tensor:
+    return zeros((), dtype=float64, device=p.device)
 
 
 def _consuming(step: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,6 +62,7 @@ class Optimizer:
 
     lr = Setting()
     _made_when_needed: tuple[str, ...] = ()  # the state of settings that can be switched on later
+    _if_not_saved: Mapping[str, float] = {}  # the state that a checkpoint need not have
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -81,8 +88,7 @@ class Optimizer:
 
     def add_param_group(self, entries: Mapping[str, Any]) -> None:
         """Add a dict of "params" and the settings that differ from the defaults."""
-        if unknown := entries.keys() - {*_NOT_SETTINGS, *self.defaults}:
-            raise ValueError(f"{type(self).__name__} has no setting {sorted(unknown)[0]!r}")
+        self._check_names(entries)
         params = _once_each(entries["params"])
         for p in params:
             if not isinstance(p, Tensor) or p.op is not None or p.dtype.kind != "f":
@@ -96,6 +102,10 @@ class Optimizer:
         for p in params:
             self.state[p] = {}
             grad_state.withhold(p, self._mark)
+
+    def _check_names(self, entries: Mapping[str, Any]) -> None:
+        if unknown := entries.keys() - {*_NOT_SETTINGS, *self.defaults}:
+            raise ValueError(f"{type(self).__name__} has no setting {sorted(unknown)[0]!r}")
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
         """The tensors to keep for one parameter. They are made at its first update."""
@@ -117,7 +127,7 @@ class Optimizer:
         """For each name, a tensor for each parameter. It is zeros if its setting has been off."""
         buffers: list[Any] = [[] for _ in names]
         for p in params:
-            state = self.state[p]
+            state = self.state.setdefault(p, {})
             for name, tensors in zip(names, buffers, strict=True):
                 if name not in state:
                     state[name] = zeros_like(p)
@@ -207,40 +217,47 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the settings and the state, with parameters numbered in order."""
-        number = {p: i for i, p in enumerate(self.params)}
-        return {
-            "state": {
-                number[p]: {name: tensor(value) for name, value in self.state.get(p, {}).items()}
-                for p in number
-            },
-            "param_groups": [
-                {**group, "params": [number[p] for p in group["params"]]}
-                for group in self.param_groups
-            ],
+        state = {
+            i: {name: tensor(value) for name, value in self.state.get(p, {}).items()}
+            for i, p in enumerate(self.params)
         }
+        return {"state": state, "param_groups": self._groups_to_save()}
+
+    def _groups_to_save(self) -> list[dict[str, Any]]:
+        number = {p: i for i, p in enumerate(self.params)}
+        return [{**g, "params": [number[p] for p in g["params"]]} for g in self.param_groups]
+
+    def _settings_to_load(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _OFF[name] for name in self.defaults if name in _OFF} | dict(saved)
+
+    def _groups_to_load(self, saved: Sequence[Mapping[str, Any]]) -> list[Group]:
+        theirs, ours = ([len(g["params"]) for g in groups] for groups in (saved, self.param_groups))
+        if theirs != ours:
+            raise ValueError(
+                f"the state does not fit this optimizer: its groups' sizes are {theirs}, not {ours}"
+            )
+        groups = []
+        for entries, group in zip(
+            map(self._settings_to_load, saved), self.param_groups, strict=True
+        ):
+            if missing := self.defaults.keys() - entries.keys():
+                raise ValueError(
+                    f"the state does not fit this optimizer: it has no {sorted(missing)}"
+                )
+            groups.append(Group(entries | {"params": group["params"]}))
+        return groups
 
     @no_grad()
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Copy a `state_dict` in. If it does not fit, raise and change nothing."""
-
-        def outline(groups: Iterable[Mapping[str, Any]]) -> list[Any]:
-            return [(len(g["params"]), sorted(g.keys() - _NOT_SETTINGS)) for g in groups]
-
-        theirs, ours = outline(saved.get("param_groups", ())), outline(self.param_groups)
-        if theirs != ours:
-            raise ValueError(
-                "the state does not fit this optimizer: its groups have the sizes and settings "
-                f"{theirs}, not {ours}"
-            )
-        pairs = zip(saved["param_groups"], self.param_groups, strict=True)
-        groups = [Group({**entries, "params": group["params"]}) for entries, group in pairs]
+        groups = self._groups_to_load(saved.get("param_groups", ()))
         state: dict[Tensor, dict[str, Tensor]] = {}
         group_of = {p: group for group in groups for p in group["params"]}
         for i, (p, group) in enumerate(group_of.items()):
             if (held := saved["state"].get(i)) == {}:  # it has not been updated yet
                 state[p] = {}
                 continue
-            held = held or {}
+            held = {**self._if_not_saved, **(held or {})}
             fresh = state[p] = self.new_state(p, group)
             for name in self._made_when_needed:
                 if name in held:

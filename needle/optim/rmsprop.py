@@ -1,4 +1,4 @@
-"""RMSprop and Adadelta: Adam's forerunners, which also scale each step by recent gradients."""
+"""Adagrad, RMSprop and Adadelta: Adam's forerunners, which scale a step by past gradients."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,11 +6,14 @@ from typing import Any
 from needle.autograd import Tensor
 from needle.backend import DType
 from needle.fusion.updates import Symbol, flush, fused, sqrt
-from needle.ops.factories import zeros_like
+from needle.ops.factories import full, zeros_like
 from needle.optim.adam import second_moment
 from needle.optim.groups import Group, Setting
-from needle.optim.optimizer import Optimizer, Tensors
+from needle.optim.optimizer import Optimizer, Tensors, step_counter
+from needle.optim.sgd import direction
 from needle.utils.arguments import explains_arguments
+
+_NO_STEPS = {"step": 0}
 
 
 def _fraction(name: str, value: float) -> float:
@@ -19,17 +22,25 @@ def _fraction(name: str, value: float) -> float:
     return float(value)
 
 
-def _direction(p: Any, grad: Any, weight_decay: float, maximize: bool) -> Any:
-    g = -1 * grad if maximize else grad
-    return g + weight_decay * p if weight_decay else g
+@fused
+def _adagrad(
+    lr: Any, p: Any, grad: Any, t: Any, s: Any,
+    *, lr_decay: float, eps: float, weight_decay: float, maximize: bool, dtype: DType,
+) -> None:  # fmt: skip
+    t += 1
+    step_size = lr / (1 + (t - 1) * lr_decay) if lr_decay else lr
+    g = direction(p, grad, weight_decay, maximize)
+    s[...] = second_moment(s + g * g, g, eps, dtype)
+    p -= step_size * (g / (sqrt(s) + eps))
 
 
 @fused
 def _rmsprop(
-    lr: Any, momentum: Any, p: Any, grad: Any, v: Any, *buffers: Any, has_momentum: bool,
+    lr: Any, momentum: Any, p: Any, grad: Any, t: Any, v: Any, *buffers: Any, has_momentum: bool,
     centered: bool, alpha: float, eps: float, weight_decay: float, maximize: bool, dtype: DType,
 ) -> None:  # fmt: skip
-    g = _direction(p, grad, weight_decay, maximize)
+    t += 1  # only for PyTorch, which needs the count in a checkpoint
+    g = direction(p, grad, weight_decay, maximize)
     v[...] = second_moment(alpha * v + (1 - alpha) * g * g, g, eps, dtype)
     if centered:
         mean = buffers[0]
@@ -45,14 +56,55 @@ def _rmsprop(
 
 @fused
 def _adadelta(
-    lr: Any, p: Any, grad: Any, v: Any, u: Any,
+    lr: Any, p: Any, grad: Any, t: Any, v: Any, u: Any,
     *, rho: float, eps: float, weight_decay: float, maximize: bool,
 ) -> None:  # fmt: skip
-    g = _direction(p, grad, weight_decay, maximize)
+    t += 1
+    g = direction(p, grad, weight_decay, maximize)
     v[...] = flush(rho * v + (1 - rho) * g * g)
     delta = sqrt((u + eps) / (v + eps)) * g
     u[...] = flush(rho * u + (1 - rho) * delta * delta)
     p -= lr * delta
+
+
+@explains_arguments
+class Adagrad(Optimizer):
+    """Steps along the gradient, in units of the root of all its squares so far. At step t:
+
+    g = grad + weight_decay * p
+    s = s + g^2, from `initial_accumulator_value`
+    p -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+    """
+
+    lr_decay, weight_decay, initial_accumulator_value = Setting(), Setting(), Setting()
+    eps, maximize = Setting(), Setting()
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        lr_decay: float = 0.0,
+        weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        *,  # PyTorch has `foreach` here
+        maximize: bool = False,
+    ) -> None:
+        settings = dict(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps)
+        settings.update(initial_accumulator_value=initial_accumulator_value, maximize=maximize)
+        super().__init__(params, settings)
+
+    def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
+        start = full(p.shape, group["initial_accumulator_value"], dtype=p.dtype, device=p.device)
+        return {"step": step_counter(p), "sum": start}
+
+    def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
+        _adagrad(
+            [group.lr.on(params[0].device)],
+            params, grads, *self._buffers(params, "step", "sum"),
+            lr_decay=group["lr_decay"], eps=group["eps"], weight_decay=group["weight_decay"],
+            maximize=bool(group["maximize"]), dtype=params[0].dtype,
+        )  # fmt: skip
 
 
 def _buffer_names(group: Group) -> list[str]:
@@ -79,6 +131,7 @@ class RMSprop(Optimizer):
     alpha, eps, weight_decay, momentum = Setting(), Setting(), Setting(), Setting()
     centered, maximize = Setting(), Setting()
     _made_when_needed = ("grad_avg", "momentum_buffer")
+    _if_not_saved = _NO_STEPS
 
     def __init__(
         self,
@@ -97,13 +150,13 @@ class RMSprop(Optimizer):
         super().__init__(params, settings)
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
-        return {name: zeros_like(p) for name in _buffer_names(group)}
+        return {"step": step_counter(p)} | {name: zeros_like(p) for name in _buffer_names(group)}
 
     def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
         device = params[0].device
         _rmsprop(
             [group.lr.on(device), group.momentum.on(device)],
-            params, grads, *self._buffers(params, *_buffer_names(group)),
+            params, grads, *self._buffers(params, "step", *_buffer_names(group)),
             has_momentum=not group.momentum.is_zero, centered=bool(group["centered"]),
             alpha=float(group["alpha"]), eps=group["eps"], weight_decay=group["weight_decay"],
             maximize=bool(group["maximize"]), dtype=params[0].dtype,
@@ -122,6 +175,7 @@ class Adadelta(Optimizer):
     """
 
     rho, eps, weight_decay, maximize = Setting(), Setting(), Setting(), Setting()
+    _if_not_saved = _NO_STEPS
 
     def __init__(
         self,
@@ -137,12 +191,12 @@ class Adadelta(Optimizer):
         super().__init__(params, settings | {"maximize": maximize})
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
-        return {"square_avg": zeros_like(p), "acc_delta": zeros_like(p)}
+        return {"step": step_counter(p), "square_avg": zeros_like(p), "acc_delta": zeros_like(p)}
 
     def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
         _adadelta(
             [group.lr.on(params[0].device)],
-            params, grads, *self._buffers(params, "square_avg", "acc_delta"),
+            params, grads, *self._buffers(params, "step", "square_avg", "acc_delta"),
             rho=float(group["rho"]), eps=group["eps"], weight_decay=group["weight_decay"],
             maximize=bool(group["maximize"]),
         )  # fmt: skip

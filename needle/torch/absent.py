@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 # Options that tune PyTorch's speed or memory, and cannot change a result.
 _HINTS = {
-    "capturable", "foreach", "fused", "in_order", "memory_format", "non_blocking", "pin_memory",
+    "foreach", "in_order", "memory_format", "non_blocking", "pin_memory",
     "pin_memory_device",
 }  # fmt: skip
 # Options that needle may support only at their default. Any other value is passed on, and raises.
 _DEFAULTS = {
-    "amsgrad": False, "ceil_mode": False, "count_include_pad": True, "dampening": 0,
-    "differentiable": False, "divisor_override": None, "max_norm": None, "maximize": False,
+    "ceil_mode": False, "count_include_pad": True,
+    "divisor_override": None, "max_norm": None,
     "padding_mode": "zeros", "return_indices": False, "scale_grad_by_freq": False, "sparse": False,
 }  # fmt: skip
 

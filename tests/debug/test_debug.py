@@ -129,7 +129,11 @@ def test_objects_say_what_they_are():
     for thing, text in [
         (leaf([1]) * 2, "Tensor([2.], dtype=float32, requires_grad=True, op=MulScalar)"),
         (leaf([1]).sum().op, "Summation(axes=(0,), keepdims=False)"),
-        (optimizer, "SGD(lr=0.1, momentum=0.0, weight_decay=0.0, nesterov=False)  # 9 parameters"),
+        (
+            optimizer,
+            "SGD(lr=0.1, momentum=0.0, dampening=0.0, weight_decay=0.0, nesterov=False, "
+            "maximize=False)  # 9 parameters",
+        ),
         (ndl.optim.StepLR(optimizer, 5), "step_size=5, gamma=0.1"),
         (dataset, "<NDArrayDataset of 1,500 items>"),
         (

@@ -16,6 +16,14 @@ RULES = [
     ("RMSprop", {"centered": True, "momentum": 0.5, "weight_decay": 0.1, "maximize": True}),
     ("Adadelta", {}),
     ("Adadelta", {"lr": 0.5, "rho": 0.6, "eps": 0.01, "weight_decay": 0.1, "maximize": True}),
+    ("Adagrad", {}),
+    ("Adagrad", {"lr": 0.2, "lr_decay": 0.3, "initial_accumulator_value": 0.5, "eps": 0}),
+    ("Adagrad", {"weight_decay": 0.1, "maximize": True}),
+    ("SGD", {"lr": 0.05, "momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1}),
+    ("SGD", {"maximize": True, "dampening": 0.3}),
+    ("Adam", {"lr": 0.1, "betas": (0.9, 0.5), "amsgrad": True, "weight_decay": 0.1}),
+    ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("AdamW", {"betas": (0.9, 0.5), "amsgrad": True, "maximize": True}),
 ]
 CYCLE = {"max_lr": 0.1, "total_steps": 20}
 SCHEDULES = [
@@ -32,6 +40,18 @@ SCHEDULES = [
     ("OneCycleLR", CYCLE | {"total_steps": 21, "anneal_strategy": "linear", "pct_start": 0.45}),
     ("OneCycleLR", CYCLE | {"base_momentum": [0.5, 0.6], "max_momentum": 0.8}),
     ("OneCycleLR", CYCLE | {"cycle_momentum": False}),
+    ("LinearLR", {}),
+    ("LinearLR", {"start_factor": 0.9, "end_factor": 0.1, "total_iters": 12}),
+    ("CosineAnnealingWarmRestarts", {"T_0": 3, "eta_min": 0.001}),
+    ("CosineAnnealingWarmRestarts", {"T_0": 4, "T_mult": 2}),
+]
+WARM_UP = "LinearLR", {"start_factor": 0.1, "total_iters": 3}
+SEQUENCES = [
+    ("SequentialLR", {"schedulers": [WARM_UP, SCHEDULES[1]], "milestones": [3]}),
+    ("SequentialLR", {"schedulers": [WARM_UP, SCHEDULES[2]], "milestones": [0]}),
+    ("SequentialLR", {"schedulers": [SCHEDULES[1], WARM_UP, SCHEDULES[-1]], "milestones": [2, 7]}),
+    ("SequentialLR", {"schedulers": [SCHEDULES[i] for i in (2, 0, 3, 6)], "milestones": [2, 7, 9]}),
+    ("SequentialLR", {"schedulers": [WARM_UP, SCHEDULES[7]], "milestones": [7]}),
 ]
 WITH_MOMENTUM = [
     ("SGD", {"lr": 0.05, "momentum": 0.5, "nesterov": True}),
@@ -80,6 +100,8 @@ class Run:
         self.closure, self.step = closure, wrap(lambda: optimizer.step(closure))
 
     def scheduled(self, name, options, **more):
+        if name == "SequentialLR":
+            options = options | {"schedulers": [self.scheduled(*x) for x in options["schedulers"]]}
         return getattr(self.lib.optim.lr_scheduler, name)(self.optimizer, **options, **more)
 
     def train(self, steps):
@@ -87,7 +109,7 @@ class Run:
         seen = []
         for _ in range(steps):
             seen.append(self.step().item())
-            if isinstance(self.schedule, optim.ReduceLROnPlateau):
+            if type(self.schedule).__name__ == "ReduceLROnPlateau":
                 self.schedule.step(seen[-1])
             elif self.schedule:
                 self.schedule.step()
@@ -101,7 +123,7 @@ def test_a_rule_follows_pytorch(rule, backend, torch):
 
 
 @pytest.mark.parametrize("rule", WITH_MOMENTUM, ids=lambda rule: rule[0])
-@pytest.mark.parametrize("schedule", SCHEDULES, ids=lambda schedule: schedule[0])
+@pytest.mark.parametrize("schedule", SCHEDULES + SEQUENCES, ids=lambda schedule: schedule[0])
 def test_a_schedule_follows_pytorch(schedule, rule, torch):
     close(Run(ndl, rule, schedule).train(20), Run(torch, rule, schedule).train(20), 1e-9)
 
@@ -196,6 +218,7 @@ REPLAYED = [
     *[(rule, SCHEDULES[2]) for rule in RULES],
     *[(rule, ("OneCycleLR", CYCLE)) for rule in WITH_MOMENTUM],
     *[(WITH_MOMENTUM[0], schedule) for schedule in (SCHEDULES[3], SCHEDULES[5], PLATEAU)],
+    *[(WITH_MOMENTUM[0], schedule) for schedule in (SCHEDULES[-1], SEQUENCES[0], SEQUENCES[-1])],
     (("SGD", {}), ("OneCycleLR", CYCLE)),
     (("RMSprop", {}), ("OneCycleLR", CYCLE)),
 ]
@@ -296,13 +319,13 @@ def test_a_linear_cycle_ends_at_its_last_rate():
 def test_a_group_added_later_is_scheduled_or_refused(schedule):
     run = Run(ndl, WITH_MOMENTUM[0], schedule)
     run.optimizer.add_param_group({"params": [leaf(1)], "lr": 1})
-    if schedule[0] in ("CosineAnnealingLR", "LambdaLR", "OneCycleLR"):
+    if schedule[0].startswith(("CosineAnnealing", "LambdaLR", "OneCycleLR")):
         with pytest.raises(ValueError, match="after the last add_param_group"):
             run.schedule.step()
         assert run.schedule.last_epoch == 0
     else:
         run.train(8)
-        assert run.schedule.get_last_lr()[2] < 1
+        assert run.schedule.get_last_lr()[2] != 1
 
 
 def test_centered_rmsprop_survives_a_variance_that_rounds_below_zero(backend):
@@ -337,6 +360,12 @@ def test_a_closure_runs_with_gradients_on():
         (lambda p: optim.OneCycleLR(optim.SGD(p), 1, epochs=2), "needs total_steps"),
         (lambda p: optim.OneCycleLR(optim.SGD(p), 1, 9, pct_start=30), "from 0 to 1"),
         (lambda p: optim.OneCycleLR(optim.Adadelta(p), 1, 9), "cycle_momentum=False"),
+        (lambda p: optim.Adagrad(p, lr_decay=-1), "lr_decay must be a finite number from 0 up"),
+        (lambda p: optim.LinearLR(optim.SGD(p), 0), "start_factor must be above 0"),
+        (lambda p: optim.CosineAnnealingWarmRestarts(optim.SGD(p), 2).step(-1), "from 0 up"),
+        (lambda p: optim.SequentialLR(o := optim.SGD(p), [optim.LinearLR(o)], [1]), "milestone"),
+        (lambda p: optim.SequentialLR(optim.SGD(p), [optim.LinearLR(optim.SGD(p))], []), "its own"),
+        (lambda p: optim.SequentialLR(o := optim.SGD(p), [optim.LinearLR(o)], [], 3), "to resume"),
         (lambda p: optim.ReduceLROnPlateau(optim.SGD(p), "up"), "'min' or 'max'"),
         (lambda p: optim.ReduceLROnPlateau(optim.SGD(p), factor=1), "below 1"),
     ],
@@ -387,3 +416,47 @@ def test_a_schedule_resumes_at_a_rate_that_something_else_has_set():
     saved, optimizer.lr = schedule.state_dict(), 0.5
     schedule.load_state_dict(saved)
     assert optimizer.lr == 0.125
+
+
+@pytest.mark.parametrize("T_mult", [1, 2, 3])
+def test_warm_restarts_go_to_an_epoch_with_a_fraction(T_mult, torch):
+    ours, theirs = (
+        Run(lib, ("SGD", {}), ("CosineAnnealingWarmRestarts", {"T_0": 2, "T_mult": T_mult}))
+        for lib in (ndl, torch)
+    )
+    for epoch in 0.25, 1.9, None, None, 2, 6, 30.5, None, 7.75, None, 0:
+        ours.schedule.step(epoch)
+        theirs.schedule.step(epoch)
+        close(ours.schedule.get_last_lr(), theirs.schedule.get_last_lr(), 1e-12)
+        assert ours.schedule.last_epoch == theirs.schedule.last_epoch
+
+
+def test_warm_restarts_resume_in_a_late_period():
+    first = optim.CosineAnnealingWarmRestarts(optimizer := optim.SGD([leaf(1)], 1), 2, 2)
+    for _ in range(17):
+        first.step()
+    expected = optimizer.lr
+    assert optim.CosineAnnealingWarmRestarts(optimizer, 2, 2, 0, 16).get_last_lr() == [expected]
+
+
+def test_dampening_spares_each_parameters_first_step(backend):
+    early, late = leaf(0), leaf(0)
+    optimizer = optim.SGD([early, late], 1, 0.5, dampening=0.75)
+    for used in [early], [early, late], [early, late]:
+        optimizer.step(ndl.stack(used).sum().backward)
+    close([early.item(), late.item()], [-(1 + 0.75 + 0.625), -(1 + 0.75)])
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "value"),
+    [("SGD", "maximize", True), ("SGD", "dampening", 0.5), ("Adam", "amsgrad", True)],
+)
+def test_a_replay_follows_a_setting_that_is_switched_on(name, setting, value, replaying):
+    rule = name, {"momentum": 0.5} if name == "SGD" else {"betas": (0.5, 0.5), "lr": 0.1}
+    plain, eager, jitted = Run(ndl, rule), Run(ndl, rule), Run(ndl, rule, wrap=ndl.jit)
+    for run in plain, eager, jitted:
+        run.train(4)
+    for run in eager, jitted:
+        setattr(run.optimizer, setting, value)
+    identical(jitted.train(6), expected := eager.train(6))
+    assert (plain.train(6) != expected).any()
