@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from needle import ops
 from needle.autograd import Tensor
 from needle.autograd.creation import tensor
@@ -222,7 +224,10 @@ def strong_wolfe(
     """
 
     def meets_armijo(point: Point) -> bool:
-        return point.loss <= start.loss + SUFFICIENT_DECREASE * point.t * start.slope
+        # Near the minimum, the decrease is too small for the loss's dtype to show.
+        goal = start.loss + SUFFICIENT_DECREASE * point.t * start.slope
+        with np.errstate(over="ignore"):
+            return bool(start.grad.dtype.type(point.loss) <= start.grad.dtype.type(goal))
 
     def meets_curvature(point: Point) -> bool:
         return abs(point.slope) <= -CURVATURE * start.slope

@@ -460,3 +460,17 @@ def test_a_replay_follows_a_setting_that_is_switched_on(name, setting, value, re
         setattr(run.optimizer, setting, value)
     identical(jitted.train(6), expected := eager.train(6))
     assert (plain.train(6) != expected).any()
+
+
+def test_the_line_search_goes_on_where_a_float32_loss_is_flat():
+    x = leaf([1, -2])
+    optimizer = optim.LBFGS([x], line_search_fn="strong_wolfe")
+
+    def closure():
+        loss = 1e9 + (x * x).sum()
+        loss.backward()
+        return loss
+
+    for _ in range(3):
+        optimizer.step(closure)
+    close(x, [0, 0], 1e-6)

@@ -44,22 +44,23 @@ def train(lib, name, options, dtype, in_groups):
     memory is of one function, it never has one.
     """
     random = np.random.default_rng(0)
-    params, targets = (
-        [lib.tensor(random.normal(size=shape).astype(dtype)) for shape in SHAPES] for _ in range(2)
-    )
-    params = [p.requires_grad_() for p in params]
+    starts, targets = ([random.normal(size=shape) for shape in SHAPES] for _ in range(2))
+    params = [lib.tensor(x.astype(dtype), requires_grad=True) for x in starts]
     groups = [{"params": params[:2], "lr": 0.03}, {"params": params[2:]}] if in_groups else params
     optimizer = getattr(lib.optim, name)(groups, **given_to(lib, options))
     seen = []
 
     def closure():
-        optimizer.zero_grad()
-        uses_all = len(seen) >= 2 and name != "LBFGS"
-        used = list(zip(params, targets, strict=True))[: None if uses_all else -1]
-        # It is strongly convex, or LBFGS with no line search would diverge in both libraries.
-        loss = sum((p**2 + (1 + (p - target) ** 2).sqrt()).sum() for p, target in used)
-        loss.backward()
-        return loss
+        """In numpy, since the last bit of a float32 loss decides when LBFGS stops. The loss is
+        strongly convex, or with no line search it would diverge in both libraries.
+        """
+        loss, uses_all = 0, len(seen) >= 2 and name != "LBFGS"
+        for p, target in zip(params if uses_all else params[:-1], targets, strict=False):
+            x = p.detach().numpy().astype("float64")
+            root = np.sqrt(1 + (x - target) ** 2)
+            loss += (x**2 + root).sum()
+            p.grad = lib.tensor(np.array(2 * x + (x - target) / root, dtype))
+        return lib.tensor(np.array(loss, dtype))
 
     for _ in range(STEPS):
         optimizer.step(closure)
