@@ -11,7 +11,6 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -126,9 +125,8 @@ def load_with_metadata(
 ) -> tuple[Any, dict[str, str]]:
     device = devices.device(device)
     try:
-        with closing(safetensors_io.Reader(path)) as reader:
-            names, metadata, empty = sorted(reader.entries), reader.metadata, devices.cpu().empty
-            tensors = {name: from_numpy(reader.array(name, empty), device) for name in names}
+        arrays, metadata = safetensors_io.read(path, devices.cpu().empty)
+        tensors = {name: from_numpy(a, device) for name, a in arrays.items()}
         if (version := metadata.get("needle_format")) is None:
             return {name: _foreign(x) for name, x in tensors.items()}, metadata
         if version != FORMAT:

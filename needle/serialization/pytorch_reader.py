@@ -112,6 +112,8 @@ class Reader:
             raise
         except (pickle.UnpicklingError, EOFError, zipfile.BadZipFile, zlib.error, self.damage) as e:
             raise ValueError(f"cannot load {name}: it is damaged or cut short: {e!r}") from e
+        finally:
+            vars(self).clear()  # or its cycles would keep the tensors alive
 
     def _read_zip(self) -> Any:
         self.archive = zipfile.ZipFile(self.file)
@@ -233,8 +235,9 @@ class Reader:
 
     def untyped_tensor(self, storage: Storage, *arguments: Any) -> Tensor:
         offset, shape, strides, requires_grad, _hooks, dtype, *flags = arguments
+        dtype = np.dtype(dtype)
         if storage.memory is None:
-            self._allocate(storage, np.dtype(dtype))
+            self._allocate(storage, dtype)
         return self.tensor(storage, offset, shape, strides, requires_grad, *flags, dtype=dtype)
 
     def tensor(

@@ -6,7 +6,6 @@ checks a file here, but moves no data: it would copy them, and abort if memory r
 
 import json
 import os
-import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -50,6 +49,9 @@ def chunks(
 
 def pieces(a: NDArray[Any]) -> Iterator[memoryview]:
     """The bytes of `a` in C order, a few at a time. Each piece is valid until the next is taken."""
+    if a.flags.c_contiguous and 0 < a.size <= CHUNK_ELEMENTS:
+        yield a.data.cast("B")
+        return
     parts: Any = np.nditer(
         a, ["external_loop", "buffered", "zerosize_ok"], order="C", buffersize=CHUNK_ELEMENTS
     )
@@ -57,33 +59,40 @@ def pieces(a: NDArray[Any]) -> Iterator[memoryview]:
         yield np.ascontiguousarray(part).data.cast("B")
 
 
-class Reader:
-    """A checked file, with its `metadata` and the `entries` that describe its arrays."""
+def read_header(file: IO[bytes]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Check the file. Return each array's entry and the metadata, and leave it at the values."""
+    import safetensors
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        import safetensors
+    try:
+        with safetensors.safe_open(file.name, "numpy"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise ValueError(other_format(file) or error) from error
+    entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return entries, entries.pop("__metadata__", None) or {}
 
-        self.file = file = open(path, "rb")  # noqa: SIM115
-        self.close = weakref.finalize(self, file.close)
-        try:
-            with safetensors.safe_open(path, "numpy"):
-                pass
-        except safetensors.SafetensorError as error:
-            raise ValueError(other_format(file) or error) from error
-        self.entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        self.metadata: dict[str, str] = self.entries.pop("__metadata__", None) or {}
-        self.start = file.tell()
 
-    def array(self, name: str, allocate: Allocator) -> NDArray[Any]:
-        entry = self.entries[name]
-        if (dtype := entry["dtype"]) not in _DTYPES:
-            raise ValueError(f"the tensor {name!r} has the dtype {dtype}; convert it to float32")
-        is_half = dtype in ("F16", "BF16")
-        a = (np.empty if is_half else allocate)(tuple(entry["shape"]), np.dtype(_DTYPES[dtype]))
-        self.file.seek(self.start + entry["data_offsets"][0])
-        if self.file.readinto(a.reshape(-1).view(np.uint8).data) != a.nbytes:
-            raise ValueError("it changed while it was being read")
-        return widened(a)
+def stored_dtype(name: str, entry: Mapping[str, Any]) -> np.dtype[Any]:
+    if (code := entry["dtype"]) not in _DTYPES:
+        raise ValueError(f"the tensor {name!r} has the dtype {code}; convert it to float32")
+    return np.dtype(_DTYPES[code])
+
+
+def read(
+    path: str | os.PathLike[str], allocate: Allocator
+) -> tuple[dict[str, NDArray[Any]], dict[str, str]]:
+    """The arrays and the metadata."""
+    with open(path, "rb") as file:
+        entries, metadata = read_header(file)
+        start, arrays = file.tell(), {}
+        for name, entry in sorted(entries.items()):
+            is_half = (dtype := stored_dtype(name, entry)) in (np.float16, BFLOAT16)
+            a = (np.empty if is_half else allocate)(tuple(entry["shape"]), dtype)
+            file.seek(start + entry["data_offsets"][0])
+            if file.readinto(a.reshape(-1).view(np.uint8).data) != a.nbytes:
+                raise ValueError("it changed while it was being read")
+            arrays[name] = widened(a)
+        return arrays, metadata
 
 
 def widened(a: NDArray[Any]) -> NDArray[Any]:

@@ -3,11 +3,13 @@
 import argparse
 import collections
 import enum
+import gc
 import io
 import os
 import pickle
 import tracemalloc
 import types
+import weakref
 import zipfile
 from pathlib import Path, PurePosixPath
 
@@ -17,6 +19,7 @@ import pytest
 import needle as ndl
 import needle.torch as ours
 from needle.torch import nn
+from needle.torch.serialization.safetensors import OpenFile
 from tests.helpers import ROOT, close, identical, python, share_memory
 
 ZIP, OLDER = (ROOT / f"tests/fixtures/pytorch_{name}.pt" for name in ("zip", "older"))
@@ -397,6 +400,47 @@ def test_saving_and_loading_make_no_second_copy(tmp_path, monkeypatch):
         assert size < tracemalloc.get_traced_memory()[1] < 1.2 * size
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_loaded_tensors_memory_goes_with_it(weights_only):
+    gc.disable()
+    try:
+        x = ours.load(ZIP, weights_only=weights_only)["state"]["x"]
+        saved(ours, x)
+        memory = weakref.ref(x.device.owner(x.cached_data))
+        del x
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_what_training_leaves_on_a_tensor_is_not_saved(native):
+    model, x = nn.Linear(2, 2), ours.ones(1, 2, requires_grad=True)
+    model.weight.register_hook(lambda grad: grad)
+    compiled, optimizer = ours.compile(model), ours.optim.Adam(model.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        (y := compiled(x).relu_()).retain_grad()
+        y.sum().backward()
+        optimizer.step()
+    state = [x, y, model.weight, x.grad, ndl.Tensor([1.0]) * 2]
+    file = saved(ours, state)
+    assert b"_from_type" not in file.getvalue() and b"_with_state" not in file.getvalue()
+    assert all(a.grad is None and a.is_leaf for a in ours.load(file))
+
+
+def test_a_safetensors_file_is_read_in_parts(backend, torch, tmp_path):
+    from safetensors.torch import save_file
+
+    x = torch.arange(6.0).reshape(2, 3)
+    state = {"b": x.bfloat16(), "h": x.half(), "none": x[:0], "one": x[1, 1].bfloat16()}
+    save_file(state, tmp_path / "a")
+    with OpenFile(tmp_path / "a") as file:
+        for name, values in state.items():
+            identical(file.get_tensor(name).mul_(1), values.float())
+        identical(file.get_slice("b")[1, 2], x[1, 2])
+        identical(file.get_slice("h")[:, 1:], x[:, 1:])
 
 
 SAFETENSORS = """

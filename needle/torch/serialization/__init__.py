@@ -37,13 +37,13 @@ def save(
     """
     _check_module(pickle_module)
     if not isinstance(f, str | os.PathLike):
-        for chunk in writer.chunks(obj, pickle_protocol):
+        for chunk in writer.chunks(obj):
             f.write(bytes(chunk))  # the file may keep it
         f.flush()
     elif Path(f).suffix == ".safetensors":
         checkpoints.save(obj, f)
     else:
-        write_file(f, writer.chunks(obj, pickle_protocol))
+        write_file(f, writer.chunks(obj))
 
 
 def load(

@@ -1,5 +1,6 @@
 """Gives the objects in PyTorch's files as those of `needle.torch`."""
 
+import functools
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ NEEDLE_ONLY = "torch.<only needle can load this file: for PyTorch, save a state_
 safe_classes: dict[str, Any] = {}  # what `add_safe_globals` has added
 
 
+@functools.cache
 def is_internal(attribute: str) -> bool:
     """Whether needle keeps this attribute on tensors, rather than a program."""
     return hasattr(Tensor, attribute) or attribute in (*ndl.Tensor.__annotations__, "leaf")

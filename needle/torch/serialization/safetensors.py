@@ -3,16 +3,21 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 import needle as ndl
 from needle.autograd.interop import values_for
+from needle.backend import Device, HostArray
 from needle.serialization import write_file
 from needle.torch.absent import explain_missing_names
 from needle.torch.serialization.reader import device_for
 from needle.torch.serialization.storages import bounds, overlapping
-from needle.torch.tensors import Tensor, adopt
+from needle.torch.tensors import Tensor, adopt, tensor
 from needle.utils import safetensors_io
 
 __all__ = ["load", "load_file", "load_model", "save", "save_file", "save_model"]
@@ -22,56 +27,66 @@ Filename = str | os.PathLike[str]
 Metadata = dict[str, str] | None
 
 
+@dataclass
 class Slice:
-    """A tensor that has not been read yet. Indexing reads all of it, and keeps the part."""
+    """A tensor in a mapped file. Indexing reads only that part."""
 
-    def __init__(self, file: "OpenFile", name: str) -> None:
-        self.file, self.name, self.entry = file, name, file.reader.entries[name]
+    values: HostArray
+    dtype: str
+    device: Device
 
     def get_shape(self) -> list[int]:
-        return list(self.entry["shape"])
+        return list(self.values.shape)
 
     def get_dtype(self) -> str:
-        return str(self.entry["dtype"])
+        return self.dtype
 
     def __getitem__(self, key: Any) -> Tensor:
-        return self.file.get_tensor(self.name)[key].clone()
+        part = np.asarray(self.values[key])
+        return tensor(safetensors_io.widened(part), device=self.device)
 
 
 class OpenFile:
-    """What `safe_open` gives for the framework "pt"."""
+    """What `safe_open` gives for "pt". The file is mapped, so forked workers can share it."""
 
     def __init__(self, filename: Filename, device: Any = "cpu", *, backend: str = "mmap") -> None:
-        self.device = device_for("cpu", device)
-        try:
-            self.reader = safetensors_io.Reader(filename)
-        except ValueError as error:
-            raise ValueError(f"cannot load {filename} as safetensors: {error}") from error
+        self._device = device_for("cpu", device)
+        with open(filename, "rb") as file, _naming(filename):
+            self._entries, self._metadata = safetensors_io.read_header(file)
+            start = file.tell()
+            self._data = np.memmap(file, np.uint8, "r")[start:]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.reader.close()
+        del self._data
 
     def keys(self) -> list[str]:
-        return sorted(self.reader.entries)
+        return sorted(self._entries)
 
     def offset_keys(self) -> list[str]:
-        return sorted(self.keys(), key=lambda name: self.reader.entries[name]["data_offsets"])
+        return sorted(self.keys(), key=lambda name: self._entries[name]["data_offsets"])
 
     def metadata(self) -> Metadata:
-        return self.reader.metadata or None
+        return self._metadata or None
 
     def get_tensor(self, name: str) -> Tensor:
-        x: Tensor = adopt(ndl.from_numpy(self.reader.array(name, ndl.cpu().empty), self.device))
-        return x
-
-    def get_tensors(self) -> dict[str, Tensor]:
-        return {name: self.get_tensor(name) for name in self.offset_keys()}
+        return self.get_slice(name)[...]
 
     def get_slice(self, name: str) -> Slice:
-        return Slice(self, name)
+        entry = self._entries[name]
+        data = self._data[slice(*entry["data_offsets"])]
+        values = np.frombuffer(data, safetensors_io.stored_dtype(name, entry))
+        return Slice(values.reshape(entry["shape"]), entry["dtype"], self._device)
+
+
+@contextmanager
+def _naming(filename: Filename) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot load {filename} as safetensors: {error}") from error
 
 
 def _chunks(tensors: Mapping[str, Any], metadata: Metadata) -> Iterator[bytes | memoryview]:
@@ -99,8 +114,10 @@ def load(data: bytes) -> dict[str, Tensor]:
 
 
 def load_file(filename: Filename, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
-    with OpenFile(filename, device) as file:
-        return file.get_tensors()
+    target = device_for("cpu", device)
+    with _naming(filename):
+        arrays, _ = safetensors_io.read(filename, ndl.cpu().empty)
+    return {name: adopt(ndl.from_numpy(a, target)) for name, a in arrays.items()}
 
 
 def _tied(state: Mapping[str, Tensor], preferred: Any = ()) -> dict[str, str]:

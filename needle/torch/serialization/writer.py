@@ -1,14 +1,17 @@
 """Writes PyTorch's zip format, which needle/serialization/pytorch_reader.py describes."""
 
+import io
 import json
+import os
 import pickle
 import struct
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from types import FunctionType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -16,9 +19,10 @@ import needle as ndl
 from needle.backend import Device
 from needle.backend.dtypes import as_host_array
 from needle.serialization import ForeignTensor
-from needle.serialization.pytorch_reader import DTYPES, PLAIN_PICKLE, STORAGE_TYPES, UNTYPED
+from needle.serialization.pytorch_reader import PLAIN_PICKLE, STORAGE_TYPES, UNTYPED
 from needle.serialization.unpickler import PLAIN_DATA, full_name
 from needle.torch import devices, dtypes
+from needle.torch.nn.module import Parameter
 from needle.torch.serialization import storages
 from needle.torch.serialization.reader import (
     DATASETS,
@@ -28,167 +32,154 @@ from needle.torch.serialization.reader import (
     is_internal,
 )
 from needle.torch.tensors import Size, Tensor
-from needle.utils import trees
 from needle.utils.safetensors_io import pieces
 
 ALIGNMENT = 64  # of each record, so that PyTorch can map the file into memory
 _ATOMS = {bool, bytes, dict, float, int, list, str, tuple, type(None)}
 _CLASS_NAMES = {kind: name for name, kind in (PORTABLE | DATASETS).items()}
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _STORAGE_NAMES = {dtype: name for name, dtype in STORAGE_TYPES.items()}
 
 
-class Global(NamedTuple):
+@dataclass
+class Global:
     """One of PyTorch's functions or classes, which need not be installed."""
 
     path: str
 
+    def __call__(self) -> NoReturn:
+        raise NotImplementedError("pickle wants a callable, but only its name is used")
 
-class Call(NamedTuple):
-    function: Any
-    arguments: tuple[Any, ...]
-    state: Any = None
+    def opcodes(self) -> bytes:
+        module, _, name = self.path.rpartition(".")
+        return pickle.GLOBAL + f"{module}\n{name}\n".encode()
 
 
-class Arguments(NamedTuple):
-    """Those that rebuild a tensor. Its storage is known only once all tensors have been seen."""
+@dataclass
+class Call:
+    """Pickles as the call of a function, `parts[0]`, with the arguments `parts[1]`."""
+
+    parts: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.parts
+
+
+@dataclass
+class Placed:
+    """A tensor's storage, offset, shape and strides, known only once all tensors have been seen."""
 
     tensor: ndl.Tensor
+
+    def opcodes(self, view: storages.View, length: int) -> bytes:
+        array = self.tensor._array
+        kind = _STORAGE_NAMES.get(array.dtype, UNTYPED)
+        length *= array.dtype.itemsize if kind == UNTYPED else 1
+        key, where = _text(str(view.storage)), _text("cpu")
+        storage = _tuple(_text("storage"), Global(kind).opcodes(), key, where, _number(length))
+        shape, strides = (_tuple(*map(_number, sizes)) for sizes in (array.shape, view.strides))
+        return storage + pickle.BINPERSID + _number(view.offset) + shape + strides
 
 
 def _number(n: int) -> bytes:
     return pickle.dumps(n, 2)[2:-1]
 
 
-def _numbers(ns: Iterable[int]) -> bytes:
-    return pickle.MARK + b"".join(map(_number, ns)) + pickle.TUPLE
-
-
 def _text(text: str) -> bytes:
     return pickle.BINUNICODE + struct.pack("<I", len(text)) + text.encode()
 
 
-def _numpy_call(x: Any) -> Call:
-    """A numpy dtype is saved as PyTorch's, but inside an array it has to stay numpy's."""
-    parts = x.__reduce__()
-    return Call(
-        *trees.map_leaves(lambda p: _numpy_call(p) if isinstance(p, np.dtype) else p, parts)
-    )
+def _tuple(*items: bytes) -> bytes:
+    return pickle.MARK + b"".join(items) + pickle.TUPLE
 
 
-def _tensor_call(x: ndl.Tensor) -> Call:
-    version = 2 if x.dtype in _STORAGE_NAMES else 3
-    call = Call(Global(f"torch._utils._rebuild_tensor_v{version}"), Arguments(x))
+# A gap that stays empty. pickle counts the items of a tuple of up to three, and `Placed` is four.
+_NOTHING = Global("")
+
+
+def _reduce_tensor(x: ndl.Tensor) -> tuple[Any, ...]:
+    is_typed = x._array.dtype in _STORAGE_NAMES
+    rebuild = Global(f"torch._utils._rebuild_tensor_v{2 if is_typed else 3}")
+    hooks: Any = OrderedDict()  # which are never saved
+    arguments = Placed(x), _NOTHING, bool(x.requires_grad), hooks
+    plain = rebuild, arguments if is_typed else (*arguments, Global(f"torch.{x.dtype.name}"))
     state = {name: value for name, value in vars(x).items() if not is_internal(name)}
-    if type(x) in (PORTABLE["torch.nn.parameter.Parameter"], ndl.nn.Parameter):
-        arguments: tuple[Any, ...] = call, x.requires_grad, OrderedDict()
+    if type(x) in (Parameter, ndl.nn.Parameter):
+        parts = Call(plain), x.requires_grad, hooks
         if state:
-            return Call(Global("torch._utils._rebuild_parameter_with_state"), (*arguments, state))
-        return Call(Global("torch._utils._rebuild_parameter"), arguments)
+            return Global("torch._utils._rebuild_parameter_with_state"), (*parts, state)
+        return Global("torch._utils._rebuild_parameter"), parts
     kind = Tensor if type(x) in (ndl.Tensor, ForeignTensor) else type(x)
     if kind is Tensor and not state:
-        return call
-    arguments = call.function, kind, call.arguments, state
-    return Call(Global("torch._tensor._rebuild_from_type_v2"), arguments)
+        return plain
+    return Global("torch._tensor._rebuild_from_type_v2"), (rebuild, kind, plain[1], state)
 
 
-def _as_in_pytorch(x: Any) -> Call | Global | None:
-    """How PyTorch pickles its counterpart of `x`, if that differs from how `x` pickles."""
-    if isinstance(x, ndl.Tensor):
-        return _tensor_call(x)
-    if isinstance(x, type):
-        is_version = (x.__module__, x.__name__) == ("needle.torch", "TorchVersion")
-        name = "torch.torch_version.TorchVersion" if is_version else _CLASS_NAMES.get(x)
-        return None if name is None else Global(name)
-    if isinstance(x, np.ndarray | np.generic) and not x.dtype.hasobject:
-        return _numpy_call(x)
-    if isinstance(x, np.dtype | dtypes.dtype) and x in _DTYPE_NAMES:
-        return Global(_DTYPE_NAMES[np.dtype(x)])
-    if isinstance(x, devices.device):
-        is_cpu = isinstance(x, Device) and x.type != "cuda"  # on whichever backend
-        return Call(devices.device, ("cpu" if is_cpu else str(x),))
-    return Call(Size, (tuple(x),)) if type(x) is Size else None
+class Pickler(pickle.Pickler):
+    """Pickles an object as PyTorch would, with gaps that `finish` fills.
 
+    pickle can name only what it can import, and cannot put off a value. So each of those is written
+    as a random persistent id, at which the bytes are split.
+    """
 
-class Pickler(pickle._Pickler):
-    """The base is the pickler written in Python: the one in C names only what it can import."""
-
-    memo: Any
-    write: Any
-
-    def __init__(self, obj: Any, protocol: int) -> None:
-        self.parts: list[Any] = []  # bytes, and a tensor where its view of a storage will go
-        super().__init__(SimpleNamespace(write=self.parts.append), max(protocol, 2))
-        self.globals: dict[str, Global] = {}
+    def __init__(self, obj: Any) -> None:
+        super().__init__(file := io.BytesIO(), protocol=2)
+        self.token = int.from_bytes(os.urandom(16))
+        self.gaps: list[Global | Placed] = []
         self.is_plain = True  # whether `torch.load` allows all that is here by default
-        self.write(pickle.PROTO + bytes([self.proto]))  # type: ignore[attr-defined]
-        self.save(obj)  # `dump` would group the bytes in frames, whose sizes are not yet known
-        self.write(pickle.STOP)
+        self.is_portable = True
+        self.dump(obj)
+        self.parts = file.getvalue()[2:].split(_number(self.token) + pickle.BINPERSID)
 
-    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        if type(obj) in _ATOMS or id(obj) in self.memo:
-            super().save(obj)  # type: ignore[misc]
-        elif type(obj) is Arguments:
-            self._save_arguments(obj.tensor)
-        elif type(form := obj if type(obj) in (Call, Global) else _as_in_pytorch(obj)) is Global:
-            self._save_global(form.path)
-        elif type(form) is Call:
-            self.is_plain &= not isinstance(obj, np.ndarray) or obj.dtype.isnative
-            self._save_call(form, obj)
-        else:
-            if isinstance(obj, type | FunctionType):
-                self._note_global(obj)
-            super().save(obj)  # type: ignore[misc]
+    def persistent_id(self, obj: Any) -> int | None:
+        if type(obj) in _ATOMS:
+            return None
+        if isinstance(obj, type | dtypes.dtype) and (name := _name_in_pytorch(obj)):
+            obj = Global(name)
+        if type(obj) not in (Global, Placed):
+            return None
+        self.gaps.append(obj)
+        return self.token
 
-    def _save_global(self, path: str) -> None:
-        if path in self.globals:
-            self.save(self.globals[path])
-            return
-        module, _, name = path.rpartition(".")
-        self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())
-        self.memoize(self.globals.setdefault(path, Global(path)))  # type: ignore[attr-defined]
-
-    def _save_call(self, call: Call, obj: Any) -> None:
-        self.save(call.function)
-        self.save(call.arguments)
-        self.write(pickle.REDUCE)
-        self.memoize(obj)  # type: ignore[attr-defined]
-        if call.state is not None:
-            self.save(call.state)
-            self.write(pickle.BUILD)
-
-    def _save_arguments(self, x: ndl.Tensor) -> None:
-        self.write(pickle.MARK + pickle.MARK + _text("storage"))
-        self._save_global(_STORAGE_NAMES.get(x.dtype, UNTYPED))
-        self.parts.append(x)
-        self.save(bool(x.requires_grad))
-        self.save(OrderedDict())  # its hooks
-        if x.dtype not in _STORAGE_NAMES:
-            self.save(x.dtype)
-        self.write(pickle.TUPLE)
-
-    def _note_global(self, obj: Any) -> None:
-        self.is_plain &= full_name(obj.__module__, obj.__qualname__) in PLAIN_DATA
-        is_unportable = isinstance(obj, type) and issubclass(obj, UNPORTABLE)
-        if is_unportable or str(obj.__module__).startswith("needle."):
-            self._save_global(NEEDLE_ONLY)
-            self.write(pickle.POP)
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, ndl.Tensor):
+            return _reduce_tensor(obj)
+        if type(obj) in (OrderedDict, Call):
+            return NotImplemented
+        if type(obj) is Size:
+            return Size, (tuple(obj),)
+        if isinstance(obj, devices.device):
+            is_cpu = isinstance(obj, Device) and obj.type != "cuda"  # on whichever backend
+            return devices.device, ("cpu" if is_cpu else str(obj),)
+        if isinstance(obj, np.dtype):
+            self.is_plain &= obj.isnative
+        if isinstance(obj, type | FunctionType):
+            self.is_plain &= full_name(obj.__module__, obj.__qualname__) in PLAIN_DATA
+            self.is_portable &= not str(obj.__module__).startswith("needle.")
+            self.is_portable &= not (isinstance(obj, type) and issubclass(obj, UNPORTABLE))
+        return NotImplemented
 
     def tensors(self) -> list[ndl.Tensor]:
-        return [part for part in self.parts if isinstance(part, ndl.Tensor)]
+        return [gap.tensor for gap in self.gaps if isinstance(gap, Placed)]
 
     def finish(self, stored: list[storages.Storage], views: dict[int, storages.View]) -> bytes:
-        def described(x: ndl.Tensor) -> bytes:
-            key, offset, strides = views[id(x)]
-            length = stored[key].values.size * (
-                1 if x.dtype in _STORAGE_NAMES else x.dtype.itemsize
-            )
-            storage = _text(str(key)) + _text("cpu") + _number(length) + pickle.TUPLE
-            return (
-                storage + pickle.BINPERSID + _number(offset) + _numbers(x.shape) + _numbers(strides)
-            )
+        data = [pickle.PROTO, b"\2"]
+        if not self.is_portable:
+            data += Global(NEEDLE_ONLY).opcodes(), pickle.POP
+        for part, gap in zip(self.parts, [*self.gaps, _NOTHING], strict=True):
+            data.append(part)
+            if isinstance(gap, Placed):
+                view = views[id(gap.tensor)]
+                data.append(gap.opcodes(view, stored[view.storage].values.size))
+            elif gap is not _NOTHING:
+                data.append(gap.opcodes())
+        return b"".join(data)
 
-        return b"".join(described(x) if isinstance(x, ndl.Tensor) else x for x in self.parts)
+
+def _name_in_pytorch(x: Any) -> str | None:
+    if isinstance(x, dtypes.dtype):
+        return repr(x)
+    is_version = (x.__module__, x.__name__) == ("needle.torch", "TorchVersion")
+    return "torch.torch_version.TorchVersion" if is_version else _CLASS_NAMES.get(x)
 
 
 def _plain(x: Any) -> Any:
@@ -205,23 +196,23 @@ def _plain(x: Any) -> Any:
     return json.loads(json.dumps(x))  # which gives an IntEnum's number, or raises TypeError
 
 
-def _pickles(obj: Any, protocol: int) -> dict[str, Pickler]:
+def _pickles(obj: Any) -> dict[str, Pickler]:
     """The object's pickle, and that of its plain form, if that alone would load by default."""
     try:
-        pickles = {"data.pkl": Pickler(obj, protocol)}
-    except (pickle.PicklingError, TypeError):  # as for a defaultdict with a lambda
+        pickles = {"data.pkl": Pickler(obj)}
+    except (pickle.PicklingError, AttributeError, TypeError):  # as for a defaultdict with a lambda
         with suppress(TypeError, RecursionError):
-            return {"data.pkl": Pickler(_plain(obj), protocol)}
+            return {"data.pkl": Pickler(_plain(obj))}
         raise
     if not pickles["data.pkl"].is_plain:
         with suppress(TypeError, RecursionError):
-            pickles[PLAIN_PICKLE] = Pickler(_plain(obj), protocol)
+            pickles[PLAIN_PICKLE] = Pickler(_plain(obj))
     return pickles
 
 
-def chunks(obj: Any, protocol: int) -> Iterator[bytes | memoryview]:
+def chunks(obj: Any) -> Iterator[bytes | memoryview]:
     """The file's bytes. Each chunk is valid until the next is taken."""
-    pickles = _pickles(obj, protocol)
+    pickles = _pickles(obj)
     stored, views = storages.assign([x for p in pickles.values() for x in p.tensors()])
 
     def records() -> Iterator[tuple[str, Any]]:
