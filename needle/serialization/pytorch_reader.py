@@ -90,11 +90,14 @@ class Reader:
             UNTYPED: np.dtype(np.uint8),
             "torch.Size": tuple,
             "torch.device": lambda *parts: ":".join(map(str, parts)),
-            "torch.torch_version.TorchVersion": lambda text: "" + text,
+            "torch.torch_version.TorchVersion": str,
             "torch._utils._rebuild_tensor": self.tensor,
             "torch._utils._rebuild_tensor_v2": self.tensor,
             "torch._utils._rebuild_tensor_v3": self.untyped_tensor,
-            "torch._utils._rebuild_parameter": lambda data, requires_grad, hooks: data,
+            "torch._utils._rebuild_parameter": lambda data, *others: data,
+            "torch._utils._rebuild_parameter_with_state": lambda data, *others: data,
+            "torch._tensor._rebuild_from_type_v2": lambda rebuild, kind, args, _: rebuild(*args),
+            "torch.Tensor": None,  # which is only passed to the one above
         }
 
     def read(self, name: Any) -> Any:

@@ -141,6 +141,14 @@ def test_attributes_and_versions_move_both_ways(torch):
         assert version > "2.9" and device == target.device("cuda", 1)
 
 
+def test_needles_own_load_gives_plain_values(tmp_path):
+    x, p = ours.ones(1), nn.Parameter(ours.zeros(1))
+    x.note = p.note = "dropped"
+    ours.save([x, p, ours.__version__, Settings(a=1), ours.device("mps")], tmp_path / "a.pt")
+    x, p, *others = ndl.load(tmp_path / "a.pt")
+    assert [x.item(), p.item(), *others] == [1, 0, ours.__version__, {"a": 1}, "mps"]
+
+
 def from_a_gpu(path):
     def moved(data):
         return data.replace(b"X\3\0\0\0cpu", b"X\6\0\0\0cuda:0")

@@ -189,7 +189,7 @@ def _plain(x: Any) -> Any:
         return Counter(items) if isinstance(x, Counter) else items
     if isinstance(x, list | tuple):
         return (list if isinstance(x, list) else tuple)(map(_plain, x))
-    if type(x) in _ATOMS or isinstance(x, ndl.Tensor | np.generic):
+    if type(x) in _ATOMS or isinstance(x, ndl.Tensor | np.generic | dtypes.dtype | devices.device):
         return x
     if isinstance(x, np.ndarray):
         return as_host_array(x)
