@@ -47,7 +47,7 @@ def gelu(x: Operand, approximate: str = "none") -> Tensor:
     return Gelu()(x) if approximate == "none" else TanhGelu()(x)
 
 
-def _activate(op: Composite, x: Operand, inplace: bool, *numbers: float) -> Tensor:
+def activate(op: Composite, x: Operand, inplace: bool, *numbers: float) -> Tensor:
     return overwrite(op, x, *numbers) if inplace and isinstance(x, Tensor) else op(x, *numbers)
 
 
@@ -72,7 +72,7 @@ def leaky_relu(input: Operand, negative_slope: float = 0.01, inplace: bool = Fal
     keeps_sign = type(negative_slope) is float and negative_slope >= 0
     if inplace and keeps_sign and isinstance(input, Tensor):
         return activate_(LeakyRelu(), LeakyReluBackward(), input, negative_slope)
-    return _activate(LeakyRelu(), input, inplace, negative_slope)
+    return activate(LeakyRelu(), input, inplace, negative_slope)
 
 
 class Elu(ElementwiseComposite):
@@ -83,7 +83,7 @@ class Elu(ElementwiseComposite):
 
 def elu(input: Operand, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """x above 0, and else alpha * (exp(x) - 1)."""
-    return _activate(Elu(), input, inplace, alpha)
+    return activate(Elu(), input, inplace, alpha)
 
 
 class Silu(ElementwiseComposite):
@@ -99,7 +99,7 @@ class Silu(ElementwiseComposite):
 
 def silu(input: Operand, inplace: bool = False) -> Tensor:
     """x * sigmoid(x)"""
-    return _activate(Silu(), input, inplace)
+    return activate(Silu(), input, inplace)
 
 
 class ScaledSoftplus(ElementwiseComposite):

@@ -219,15 +219,9 @@ class GroupNorm(Normalization):
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class BatchNorm1d(Normalization):
-    """Normalizes each channel of (n, channels) or (n, channels, length) over the batch.
+class RunningNormalization(Normalization):
+    """Also holds a `running_mean` and a `running_var` for each channel, or None for each."""
 
-    Training updates `running_mean` and the unbiased `running_var`, and `eval()` uses them.
-    A layer made with `track_running_stats=False` has neither, and always uses the batch's own.
-    Setting it to False later holds them still.
-    """
-
-    _ndims: tuple[int, ...] = (2, 3)
     _absent_from_needle = ("num_batches_tracked",)
     running_mean: Any
     running_var: Any
@@ -253,7 +247,21 @@ class BatchNorm1d(Normalization):
             values = start(num_features, device=device, dtype=dtype)
             self.register_buffer(name, values if track_running_stats else None)
 
+
+class BatchNorm1d(RunningNormalization):
+    """Normalizes each channel of (n, channels) or (n, channels, length) over the batch.
+
+    Training updates `running_mean` and the unbiased `running_var`, and `eval()` uses them.
+    A layer made with `track_running_stats=False` has neither, and always uses the batch's own.
+    Setting it to False later holds them still.
+    """
+
+    _ndims: tuple[int, ...] = (2, 3)
+
     def forward(self, input: Operand) -> Tensor:
+        return self._normalize(input, self.momentum)
+
+    def _normalize(self, input: Operand, momentum: float) -> Tensor:
         x = _input(input, self.weight)
         if x.ndim not in self._ndims or x.size(1) != self.num_features:
             raise ValueError(
@@ -264,7 +272,7 @@ class BatchNorm1d(Normalization):
         if self.training and not self.track_running_stats:
             mean = var = None
         from_batch = self.training or mean is None
-        return batch_norm(x, mean, var, self.weight, self.bias, from_batch, self.momentum, self.eps)
+        return batch_norm(x, mean, var, self.weight, self.bias, from_batch, momentum, self.eps)
 
 
 class BatchNorm2d(BatchNorm1d):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from needle import ops
 from needle.autograd import Operand, Tensor, as_tensor
@@ -23,13 +24,20 @@ def max_pool1d(
     dilation: Pair = 1,
 ) -> Tensor:
     """The largest value of each window along (n, channels, length)."""
-    return ops.max_pool2d(
-        as_row("max_pool1d", input),
+    settings = row_windows(kernel_size, stride, padding, dilation)
+    return ops.max_pool2d(as_row("max_pool1d", input), *settings).squeeze(-2)
+
+
+def row_windows(
+    kernel_size: Pair, stride: Pair | None, padding: Pair, dilation: Pair
+) -> tuple[Any, ...]:
+    """The settings of `max_pool1d`, as those of `max_pool2d` for images of one row."""
+    return (
         along_row("max_pool1d", "kernel_size", kernel_size),
         None if stride is None else along_row("max_pool1d", "stride", stride),
         along_row("max_pool1d", "padding", padding, down=0),
         along_row("max_pool1d", "dilation", dilation),
-    ).squeeze(-2)
+    )
 
 
 def adaptive_avg_pool2d(input: Operand, output_size: OutputSize) -> Tensor:

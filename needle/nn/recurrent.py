@@ -3,6 +3,7 @@
 In the updates, each gate is its own part of x @ weight_ih.T + h @ weight_hh.T, with the biases.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -233,7 +234,12 @@ class RNNBase(Recurrent):
             )
         batch = (x.shape[1 - time],) if x.ndim == 3 else ()
         first = self._initial_state(hx, (self.num_layers * len(self._directions()), *batch), x)
-        x = x.transpose(0, 1) if time else x
+        x, last = self._run_layers(x.transpose(0, 1) if time else x, first, self._unroll)
+        return x.transpose(0, 1) if time else x, last if self.mode == "LSTM" else last[0]
+
+    def _run_layers(
+        self, x: Tensor, first: State, run: Callable[[Tensor, State, str], tuple[Tensor, State]]
+    ) -> tuple[Tensor, State]:
         finals: list[State] = []
         for layer in range(self.num_layers):
             if layer > 0:
@@ -241,12 +247,11 @@ class RNNBase(Recurrent):
             outputs = []
             for direction in self._directions():
                 state = tuple(part[len(finals)] for part in first)
-                output, state = self._unroll(x, state, f"_l{layer}{direction}")
+                output, state = run(x, state, f"_l{layer}{direction}")
                 outputs.append(output)
                 finals.append(state)
             x = ops.cat(outputs, -1) if self.bidirectional else outputs[0]
-        last = tuple(ops.stack(parts) for parts in zip(*finals, strict=True))
-        return x.transpose(0, 1) if time else x, last if self.mode == "LSTM" else last[0]
+        return x, tuple(ops.stack(parts) for parts in zip(*finals, strict=True))
 
     def _unroll(self, x: Tensor, state: State, suffix: str) -> tuple[Tensor, State]:
         """Run one layer in one direction."""
@@ -254,11 +259,14 @@ class RNNBase(Recurrent):
             output, state = self._unroll(x[:, None], tuple(part[None] for part in state), suffix)
             return output[:, 0], tuple(part[0] for part in state)
         backwards = suffix.endswith("_reverse")
-        sums = self._sums(x[::-1] if backwards else x, suffix)
+        histories = self._histories(x[::-1] if backwards else x, state, suffix)
+        output = histories[0][1:].clone()
+        return output[::-1] if backwards else output, tuple(part[-1] for part in histories)
+
+    def _histories(self, x: Tensor, state: State, suffix: str) -> State:
         own = vars(self)
         weight, projection = own["weight_hh" + suffix], own.get("weight_hr" + suffix)
-        output, state = unroll(CELL_TYPES[self.mode], weight, sums, state, projection)
-        return output[::-1] if backwards else output, state
+        return unroll(CELL_TYPES[self.mode], weight, self._sums(x, suffix), state, projection)
 
 
 class RNN(RNNBase):

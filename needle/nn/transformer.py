@@ -28,6 +28,14 @@ def _linear(
     return layer
 
 
+def as_activation(activation: str | Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+    if not isinstance(activation, str):
+        return activation
+    if activation not in ("relu", "gelu"):
+        raise ValueError(f"activation must be 'relu', 'gelu' or a function, not {activation!r}")
+    return ops.relu if activation == "relu" else gelu
+
+
 class TransformerEncoderLayer(Layer):
     """Adds self-attention to its input, and then a two-layer network at each position.
 
@@ -49,13 +57,6 @@ class TransformerEncoderLayer(Layer):
         device: DeviceLike = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        if isinstance(activation, str):
-            if activation not in ("relu", "gelu"):
-                raise ValueError(
-                    "TransformerEncoderLayer: activation must be 'relu', 'gelu' or a function, "
-                    f"not {activation!r}"
-                )
-            activation = ops.relu if activation == "relu" else gelu
         self.self_attn = MultiheadAttention(
             d_model, nhead, dropout, bias, batch_first=batch_first, device=device, dtype=dtype
         )
@@ -65,7 +66,7 @@ class TransformerEncoderLayer(Layer):
         self.norm1 = LayerNorm1d(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
         self.norm2 = LayerNorm1d(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype)
         self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
-        self.activation, self.norm_first = activation, norm_first
+        self.activation, self.norm_first = as_activation(activation), norm_first
 
     def forward(
         self,

@@ -49,6 +49,13 @@ class Axis(NamedTuple):
     def steps(self) -> int:
         return (self.padded - self.extent) // self.stride + 1
 
+    def rounded_up(self) -> "Axis":
+        """Padded further for a last, partial window, unless that would start in the padding."""
+        last = math.ceil((self.padded - self.extent) / self.stride) * self.stride
+        if last >= self.before + self.size:
+            return self
+        return self._replace(after=last + self.extent - self.before - self.size)
+
     def backward(self, first: int) -> "tuple[slice, Axis]":
         """The taps that reach pixels first, first + stride and so on, last tap first, and how they
         move over the results to gather those pixels' gradients.
@@ -72,19 +79,31 @@ def as_pair(op: str, name: str, value: Pair, least: int) -> Shape:
 
 
 def geometry(
-    op: str, shape: Shape, kernel: Pair, stride: Pair, padding: Pair | str, dilation: Pair
+    op: str,
+    shape: Shape,
+    kernel: Pair,
+    stride: Pair,
+    padding: Pair | str,
+    dilation: Pair,
+    ceil_mode: bool = False,
 ) -> tuple[Axis, ...]:
     if len(shape) not in (3, 4):
         raise ValueError(f"{op}: expected (batch, channels, height, width), not the shape {shape}")
     kernel, stride = as_pair(op, "the kernel size", kernel, 1), as_pair(op, "stride", stride, 1)
     dilation = as_pair(op, "dilation", dilation, 1)
     padding = padding if isinstance(padding, str) else as_pair(op, "padding", padding, 0)
-    return _axes(op, shape, kernel, stride, padding, dilation)
+    return _axes(op, shape, kernel, stride, padding, dilation, ceil_mode)
 
 
 @functools.lru_cache(maxsize=1024)
 def _axes(
-    op: str, shape: Shape, kernel: Shape, stride: Shape, padding: Shape | str, dilation: Shape
+    op: str,
+    shape: Shape,
+    kernel: Shape,
+    stride: Shape,
+    padding: Shape | str,
+    dilation: Shape,
+    ceil_mode: bool,
 ) -> tuple[Axis, ...]:
     if not isinstance(padding, str):
         totals = [2 * side for side in padding]
@@ -94,6 +113,8 @@ def _axes(
         raise ValueError(f"{op}: padding can be 'valid', or 'same' at stride 1, not {padding!r}")
     fields = zip(shape[-2:], kernel, stride, dilation, totals, strict=True)
     axes = [Axis(n, k, s, d, total // 2, total - total // 2) for n, k, s, d, total in fields]
+    if ceil_mode:
+        axes = [axis.rounded_up() for axis in axes]
     if any(axis.extent > axis.padded for axis in axes):
         raise ValueError(
             f"{op}: the kernel {kernel} at dilation {dilation} is larger than the input "

@@ -51,6 +51,8 @@ class QuadraticMean(KernelOp):
 
 def _with_eps(root: Tensor, eps: float) -> Tensor:
     """sqrt(root^2 + eps). Where the square overflows, the upper bound is the result."""
+    if eps < 0:
+        raise ValueError(f"a normalization's eps must be from 0 up, not {eps}")
     return minimum(sqrt(root * root + eps), root + math.sqrt(eps))
 
 

@@ -85,6 +85,16 @@ def _first_inside(axis: Axis) -> HostArray:
     return np.ceil(overhang / axis.dilation)
 
 
+def first_largest(windows: Tensor, axes: Sequence[Axis], dtype: DType) -> Tensor:
+    """WindowArgmax, in which the padding never wins, though it ties with -inf."""
+    argmax = WindowArgmax(dtype)(windows)
+    if not any(axis.before for axis in axes):
+        return argmax
+    row, column = map(_first_inside, axes)
+    first = row.reshape(-1, 1, 1, 1, 1) * axes[1].kernel + column.reshape(-1, 1, 1)
+    return maximum(argmax, first.astype(dtype))
+
+
 class WindowMax(Max):
     """The first of a tie gets all the gradient, as in PyTorch."""
 
@@ -94,11 +104,7 @@ class WindowMax(Max):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (windows,) = node.inputs
-        argmax, (kh, kw) = WindowArgmax(grad.dtype)(windows), windows.shape[2::2]
-        if any(axis.before for axis in self.geometry):  # padding ties with -inf, and must not win
-            row, column = map(_first_inside, self.geometry)
-            first = row.reshape(-1, 1, 1, 1, 1) * kw + column.reshape(-1, 1, 1)
-            argmax = maximum(argmax, first.astype(grad.dtype))
+        argmax, (kh, kw) = first_largest(windows, self.geometry, grad.dtype), windows.shape[2::2]
         positions = np.arange(kh * kw, dtype=grad.dtype).reshape(kh, 1, kw, 1)
         return Match()(Reshape(argmax.shape)(grad), argmax, positions)
 
@@ -139,7 +145,7 @@ class Pooling(Composite):
 
     def formula(self, x: Tensor) -> Tensor:
         images = (x if x.ndim == 4 else x[None]).to(floating(x.dtype)).permute(CHANNELS_LAST)
-        is_padded = any(axis.before for axis in self.axes)
+        is_padded = any(axis.before or axis.after for axis in self.axes)
         if not is_padded and images.shape[3] >= MIN_CHANNELS_TO_REORDER:
             images = Contiguous()(images)
         pooled = self.reduce(Unfold(self.axes, self.padding)(images)).permute(CHANNELS_FIRST)
@@ -160,7 +166,9 @@ class AveragePool(Pooling):
         return mean(windows, WINDOW_AXES)
 
 
-def _axes(op: str, x: Tensor, kernel: Pair, stride: Pair | None, *rest: Any) -> Sequence[Axis]:
+def pooling_axes(
+    op: str, x: Tensor, kernel: Pair, stride: Pair | None, *rest: Any
+) -> Sequence[Axis]:
     down, across = geometry(op, x.shape, kernel, kernel if stride is None else stride, *rest)
     if down.before > down.kernel // 2 or across.before > across.kernel // 2:
         raise ValueError(f"{op}: padding {rest[0]} is more than half of the kernel size {kernel}")
@@ -176,7 +184,7 @@ def max_pool2d(
 ) -> Tensor:
     """The largest value of each window. The stride is the kernel's size by default."""
     x = as_tensor(input)
-    return MaxPool(_axes("max_pool2d", x, kernel_size, stride, padding, dilation))(x)
+    return MaxPool(pooling_axes("max_pool2d", x, kernel_size, stride, padding, dilation))(x)
 
 
 def avg_pool2d(
@@ -184,4 +192,4 @@ def avg_pool2d(
 ) -> Tensor:
     """The mean of each window, in which padding counts as zeros."""
     x = as_tensor(input)
-    return AveragePool(_axes("avg_pool2d", x, kernel_size, stride, padding, 1))(x)
+    return AveragePool(pooling_axes("avg_pool2d", x, kernel_size, stride, padding, 1))(x)

@@ -71,22 +71,24 @@ def step(
 
 def _step_by_step(
     cell: CellType, weight: Tensor, sums: Sequence[Tensor], state: State, projection: Tensor | None
-) -> list[State]:
+) -> State:
     states = [state]
     for t in range(len(sums[0])):
         states.append(step(cell, weight, [x[t] for x in sums], states[-1], projection))
-    return states
+    return tuple(stack(history) for history in zip(*states, strict=True))
 
 
 def unroll(
     cell: CellType, weight: Tensor, sums: Sequence[Tensor], state: State, projection: Tensor | None
-) -> tuple[Tensor, State]:
-    """h after each time step, and the last state. Each sum is (length, n, gates * width)."""
+) -> State:
+    """The history of each part of the state, from the given one on: (length + 1, n, width).
+
+    Each sum is (length, n, gates * width).
+    """
     if projection is not None or any(x.dtype != weight.dtype for x in (*sums, *state)):
-        states = _step_by_step(cell, weight, sums, state, projection)
-        return stack([x[0] for x in states[1:]]), states[-1]
+        return _step_by_step(cell, weight, sums, state, projection)
     *histories, _ = Unrolled(cell)(weight, *sums, *state)
-    return histories[0][1:].clone(), tuple(history[-1] for history in histories)
+    return tuple(histories)
 
 
 def _packed(device: Device, weight: Array, length: int, batch: int) -> Array:
@@ -112,8 +114,7 @@ class Unrolled(Composite):
 
     def formula(self, weight: Tensor, *inputs: Tensor) -> State:
         sums, state = inputs[: self.cell.sums], inputs[self.cell.sums :]
-        states = _step_by_step(self.cell, weight, sums, state, None)
-        return tuple(stack(history) for history in zip(*states, strict=True))
+        return _step_by_step(self.cell, weight, sums, state, None)
 
     def compute_on(self, device: Device, arrays: Arrays) -> Arrays:
         weight, *inputs = arrays

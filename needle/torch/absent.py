@@ -13,9 +13,7 @@ _HINTS = {
 }  # fmt: skip
 # Options that needle may support only at their default. Any other value is passed on, and raises.
 _DEFAULTS = {
-    "ceil_mode": False, "count_include_pad": True,
-    "divisor_override": None, "max_norm": None,
-    "padding_mode": "zeros", "return_indices": False, "scale_grad_by_freq": False, "sparse": False,
+    "max_norm": None, "scale_grad_by_freq": False, "sparse": False,
 }  # fmt: skip
 
 _OUT_OF_SCOPE = {

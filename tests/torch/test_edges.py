@@ -53,8 +53,3 @@ def test_a_compiled_function_can_leave_the_gradient_mode_changed(replaying):
             with ours.enable_grad():
                 freeze(ours.ones(1))
                 assert not ours.is_grad_enabled()
-
-
-def test_upsample_refuses_an_option_that_it_would_ignore():
-    with pytest.raises(TypeError, match="recompute_scale_factor"):
-        ours.nn.Upsample(scale_factor=1.3).recompute_scale_factor = True

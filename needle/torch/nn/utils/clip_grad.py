@@ -6,11 +6,7 @@ from typing import Any
 import needle as ndl
 from needle.autograd.grad_state import latest_grad
 from needle.fusion.updates import Symbol, fused
-from needle.torch.absent import explain_missing_names
 from needle.torch.tensors import Tensor, adopt, tensor
-
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
-explain_missing_names(__name__)
 
 
 def _with_gradients(parameters: Any) -> list[Any]:
