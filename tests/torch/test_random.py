@@ -30,7 +30,7 @@ nn.RNN(8, 4, 2, dropout=0.5)(x), nn.GRU(8, 4, 2, dropout=0.5)(x), nn.LSTM(8, 4, 
 torch.distributions.Normal(x, 1).sample(), torch.distributions.Categorical(x).sample()
 list(data.DataLoader(range(20), 20, shuffle=True)), list(data.SubsetRandomSampler(range(20)))
 [part.indices for part in data.random_split(range(20), [10, 10])]
-[T.RandomCrop(1)(np.arange(81).reshape(9, 9)) for _ in range(9)]
+[T.RandomCrop(1)(torch.arange(81).reshape(9, 9)) for _ in range(9)]
 [T.RandomHorizontalFlip()(torch.arange(2)) for _ in range(20)]
 """.strip().splitlines()
 
