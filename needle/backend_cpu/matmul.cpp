@@ -115,6 +115,15 @@ void Matmul::operator()(Bases bases) const {
   };
   if (method == by_products) {
     run_by_products(bases, threads);
+  } else if (is_tiny()) {
+    const auto dots = method == by_terms ? loop->dots : loop->plain_dots;
+    parallel_range(batch, threads, [&](Index first, Index last) {
+      for (Index i = first; i < last; ++i) {
+        const Operands at = operands(i);
+        dots(m, n, k, {at.c, c_row, size}, {at.a, a_rows.strides[0], a_cols.strides[0]},
+             {at.b, b_col, b_row});
+      }
+    });
   } else if (method == by_winograd) {
     const Index each = batch >= threads ? 1 : threads;
     parallel_range(batch, threads / each, [&](Index first, Index last) {

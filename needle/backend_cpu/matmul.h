@@ -70,6 +70,7 @@ class Matmul {
   bool suits_pairs() const;
   bool suits_terms() const;
   bool suits_rows() const;
+  bool is_tiny() const;
   bool suits_products() const;
   Method choose_method(bool bfloat16) const;
   Index choose_slices() const;

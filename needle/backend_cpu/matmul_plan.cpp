@@ -22,6 +22,9 @@ constexpr Index kMinRowsToTransposeB = 16, kMaxTransposedTerms = 1 << 16;
 // Every column of C adds a sum across lanes to each row, so wider products need longer sums.
 constexpr Index kMinTermsPerColumn = 16;
 
+// In a batch, setting up tiles would take longer than this many multiply-adds.
+constexpr Index kMaxTinyWork = 64, kMinTinyDotTerms = 8;
+
 // by_rows needs enough rows to fill a panel, and enough terms to repay transposing its result.
 constexpr Index kMinRowsInLanes = 64, kMinTermsToTransposeC = 16;
 
@@ -183,6 +186,8 @@ bool Matmul::suits_rows() const {
          all_rows >= std::min(kMinRowsInLanes, n * loop->lanes) && k >= kMinTermsToTransposeC;
 }
 
+bool Matmul::is_tiny() const { return batch_axes > 0 && plain_a() && m * n * k <= kMaxTinyWork; }
+
 bool Matmul::suits_products() const {
   auto interleaves = [&](const View& x) { return x.strides[batch_axes - 1] == size; };
   return batch_axes > 0 && n == 1 && interleaves(out) && interleaves(a) && interleaves(b);
@@ -191,6 +196,10 @@ bool Matmul::suits_products() const {
 Matmul::Method Matmul::choose_method(bool bfloat16) const {
   if (!loop->multiply || k == 0) return by_scalars;
   if (suits_products()) return by_products;
+  if (is_tiny()) {
+    const bool are_vectors = k >= kMinTinyDotTerms && a_cols.strides[0] == size && b_row == size;
+    return are_vectors ? by_terms : by_scalars;
+  }
   if (winograd) return by_winograd;  // which gains as much as by_pairs would
   if (bfloat16 && has_fast_bfloat16() && suits_pairs()) return by_pairs;
   if (a.ndim > out.ndim) return by_columns;  // the others do not read A through tables

@@ -332,6 +332,17 @@ def test_two_arithmetic_maps_in_one_pass_have_the_bits_of_two_passes(dtype, nati
         assert jitted.counts["replayed"] >= 2
 
 
+@pytest.mark.parametrize("dtype", ["f", "d", "q"])
+def test_batches_of_tiny_products(dtype):
+    rng = np.random.default_rng(0)
+    for m, k, n in itertools.product([1, 2, 3], [0, 1, 3, 8, 17, 64], [1, 2, 4]):
+        for flips in itertools.product([False, True], repeat=2):
+            a, b = (rng.integers(-9, 9, (7, 3, *s)).astype(dtype) for s in ((m, k), (k, n)))
+            a, b = (x.mT.copy().mT if flip else x for x, flip in zip((a, b), flips, strict=True))
+            native.matmul(out := np.full((7, 3, m, n), 7, dtype), a, b)
+            identical(out, a @ b)
+
+
 def test_a_long_product_stays_accurate():
     x = ndl.full((1_000_000,), 0.3, device="cpu")
     close(x @ ndl.ones_like(x), 300_000, 1e-5)
