@@ -294,6 +294,12 @@ def test_a_file_is_read_with_its_own_channels_or_those_asked_for(mode, tmp_path)
     assert asked == [len(own), 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("name", ["a.gif", "a.webp"])
+def test_these_formats_stay_in_color_as_in_torchvision(name, tmp_path):
+    PICTURE.save(file := tmp_path / name, lossless=True)
+    identical(read_image(file, "GRAY"), PLANES[0, :, :6, :4])
+
+
 def test_files_that_are_turned_or_cannot_be_read(tmp_path):
     (exif := PIL.Image.Exif())[274] = 6  # the camera was on its side
     PICTURE.save(file := tmp_path / "a.jpg", exif=exif)

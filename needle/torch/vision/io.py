@@ -43,8 +43,10 @@ def _decode(data: bytes, mode: ImageReadMode) -> Any:
         raise NotImplementedError(lacks("animations") + "; open this one with Pillow")
     if wanted == "CMYK":
         raise NotImplementedError(lacks("CMYK images") + "; pass mode='RGB'")
-    if image.format == "GIF":  # for which torchvision ignores the mode
+    if image.format == "GIF":  # torchvision ignores the mode for it, and a grey one for WebP
         wanted = "RGB"
+    elif image.format == "WEBP" and wanted in ("L", "LA"):
+        wanted = image.mode
     image.draft(wanted, None)  # a JPEG has its grey levels already
     return image.convert(wanted)
 

@@ -85,10 +85,9 @@ def _rotated_grid(size: HostArray, angle: float, expand: bool, center: Any) -> H
         corners = np.array([[x, y, 1] for x in (-half[0], half[0]) for y in (-half[1], half[1])])
         corners = np.trunc((corners.astype(size.dtype) @ affine + half) / 1e-4) * 1e-4
         size = np.ceil(corners.max(0)) - np.floor(corners.min(0))
-    x, y = np.meshgrid(*(np.arange(n, dtype=size.dtype) - (n - 1) / 2 for n in size))
-    grid = np.stack([x, y, np.ones_like(x)], -1) @ (affine / half)
-    places = (grid + 1).astype(np.float64) * half - 0.5  # rounded once, as by a fused multiply-add
-    return np.moveaxis(places.astype(size.dtype), -1, 0)
+    x, y = (np.arange(n, dtype=size.dtype) - (n - 1) / 2 for n in size)
+    per_x, per_y, origin = (affine / half)[..., None, None]
+    return (x * per_x + y[:, None] * per_y + origin + 1) * half[:, None, None] - 0.5
 
 
 def rotate(img: Any, angle: float, mode: str, expand: bool, center: Any, fill: Any) -> Any:
