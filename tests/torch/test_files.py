@@ -381,6 +381,37 @@ def test_a_programs_own_model_from_pytorch_is_refused():
         ours.load(holding(f"c{__name__}\nNet\n)\x81.".encode("latin1")), weights_only=False)
 
 
+def test_a_subclass_of_parameter_loads_as_a_parameter():
+    class Weight(nn.Parameter):
+        pass
+
+    assert type(ours.load(saved(ours, Weight(ours.ones(1))))) is nn.Parameter
+
+
+def test_training_resumes_in_the_other_library(torch):
+    def start(torch):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.BatchNorm1d(3))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        return model, optimizer, torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])
+
+    def step(torch, model, optimizer, schedule):
+        optimizer.zero_grad()
+        (loss := model(torch.eye(3, 2)).exp().sum()).backward()
+        optimizer.step()
+        schedule.step()
+        return loss.item()
+
+    for source, target in (ours, torch), (torch, ours):
+        first, second = start(source), start(target)
+        for _ in range(2):
+            step(source, *first)
+        states = target.load(saved(source, [part.state_dict() for part in first]))
+        for part, state in zip(second, states, strict=True):
+            part.load_state_dict(state)
+        for _ in range(3):
+            close(step(target, *second), step(source, *first), 1e-5)
+
+
 def test_a_dataset_moves_both_ways(torch):
     for source, target in (ours, torch), (torch, ours):
         data = source.utils.data

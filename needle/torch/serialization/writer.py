@@ -22,7 +22,6 @@ from needle.serialization import ForeignTensor
 from needle.serialization.pytorch_reader import PLAIN_PICKLE, STORAGE_TYPES, UNTYPED
 from needle.serialization.unpickler import PLAIN_DATA, full_name
 from needle.torch import devices, dtypes
-from needle.torch.nn.module import Parameter
 from needle.torch.serialization import storages
 from needle.torch.serialization.reader import (
     DATASETS,
@@ -103,7 +102,7 @@ def _reduce_tensor(x: ndl.Tensor) -> tuple[Any, ...]:
     arguments = Placed(x), _NOTHING, bool(x.requires_grad), hooks
     plain = rebuild, arguments if is_typed else (*arguments, Global(f"torch.{x.dtype.name}"))
     state = {name: value for name, value in vars(x).items() if not is_internal(name)}
-    if type(x) in (Parameter, ndl.nn.Parameter):
+    if isinstance(x, ndl.nn.Parameter):  # whose subclass PyTorch drops too
         parts = Call(plain), x.requires_grad, hooks
         if state:
             return Global("torch._utils._rebuild_parameter_with_state"), (*parts, state)
@@ -141,7 +140,7 @@ class Pickler(pickle.Pickler):
         return self.token
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, ndl.Tensor):
+        if isinstance(obj, ndl.Tensor) and type(obj).__reduce_ex__ is object.__reduce_ex__:
             return _reduce_tensor(obj)
         if type(obj) in (OrderedDict, Call):
             return NotImplemented
