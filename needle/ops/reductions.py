@@ -405,6 +405,8 @@ class Norm(CompositeReduction):
     def formula(self, a: Tensor) -> Tensor:
         axes, p, total = self.axes, self.p, Summation(self.axes, self.keepdims)
         sizes, extreme = abs(a), Max if p > 0 else Min
+        if p == 0:
+            return total(a != 0).to(a.dtype)
         if p == 1:
             return total(sizes)
         if math.isinf(p):
@@ -433,7 +435,7 @@ def norm(a: Operand, p: float | str | None = 2, dim: Axes = None, keepdim: bool 
         return EuclideanNorm(axes, keepdim)(a)
     if isinstance(p, str):
         raise ValueError(f"norm: p must be a number or 'fro', not {p!r}")
-    return Norm(axes, keepdim, p)(a) if p else summation(a != 0, axes, keepdim).to(a.dtype)
+    return Norm(axes, keepdim, p)(a)
 
 
 def _running_sums(axis: int, a: HostArray) -> HostArray:

@@ -6,6 +6,8 @@ from typing import Any, Unpack
 import numpy as np
 
 import needle as ndl
+from needle.autograd.modes import is_in_graph
+from needle.autograd.primitives import Depends
 from needle.backend.dtypes import as_dtype
 from needle.backend.shapes import Sizes
 from needle.torch import devices, functions
@@ -166,14 +168,15 @@ def from_numpy(ndarray: Any) -> Tensor:
 def normal(
     mean: Any, std: Any = 1.0, size: Sizes | None = None, **options: Unpack[RandomOptions]
 ) -> Tensor:
-    """As in PyTorch, no gradient passes through the draw."""
+    """As in PyTorch, the gradients of `mean` and `std` are zero."""
     with ndl.no_grad():
         noise = (
             randn(size, **options)
             if size is not None
             else randn_like((mean + std).contiguous(), **options)
         )
-        return (noise * std + mean).requires_grad_(noise.requires_grad)
+        draws = (noise * std + mean).requires_grad_(noise.requires_grad)
+    return Depends()(draws, mean, std) if is_in_graph(mean, std) else draws
 
 
 def meshgrid(*tensors: Any, indexing: Any = "ij") -> tuple[Tensor, ...]:

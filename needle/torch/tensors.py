@@ -119,6 +119,16 @@ def _with_axis(function: F) -> F:
     return renamed(with_keywords(function), __name__, f"Tensor.{function.__name__}")
 
 
+def _conversion(name: str, kind: DTypeLike) -> Callable[..., Tensor]:
+    dtype = np.dtype(kind)
+
+    def method(self: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+        result = primitives.to(self, None, dtype)
+        return result if memory_format is None else layouts.in_format(result, memory_format)
+
+    return renamed(method, __name__, f"Tensor.{name}")
+
+
 def _operator(operator: Callable[[Any, Any], Any], divides: bool = False) -> Operator:
     """One of needle's operators, which first promotes as PyTorch does if the dtypes need it."""
 
@@ -295,6 +305,7 @@ class Tensor(ndl.Tensor):
                 return primitives.to(self, None, as_dtype(targets[0]))
         moved = ndl.Tensor.to(self, **destination(targets, options))
         moved = layouts.in_format(moved, options.get("memory_format"))
+        copy = copy or [x for x in targets if type(x) is bool][1:] == [True]  # after non_blocking
         return moved.clone() if copy and moved is self else moved
 
     def type(self, dtype: Any = None) -> Any:
@@ -388,14 +399,12 @@ class Tensor(ndl.Tensor):
     def cuda(self, device: Any = None, non_blocking: builtins.bool = False) -> Tensor:
         return self.to("cuda" if device is None else device)
 
-    def byte(self) -> Tensor:
-        return self.to(np.uint8)
-
-    def int(self) -> Tensor:
-        return self.to(np.int32)
-
-    def bool(self) -> Tensor:
-        return self.to(np.bool_)
+    bool = _conversion("bool", np.bool_)
+    byte = _conversion("byte", np.uint8)
+    double = _conversion("double", np.float64)
+    float = _conversion("float", np.float32)
+    int = _conversion("int", np.int32)
+    long = _conversion("long", np.int64)
 
     def half(self) -> NoReturn:
         raise NotImplementedError(lacks("Tensor.half"))
@@ -417,6 +426,11 @@ class Tensor(ndl.Tensor):
         if alpha == 1:
             return update(ops.subtract, self, other)
         return overwrite(functions.AddMultiple(ops.subtract), self, other, alpha)
+
+    def div_(self, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+        if rounding_mode is None:
+            return update(ops.divide, self, other)
+        return in_place(functions.div)(self, other, rounding_mode=rounding_mode)
 
     def copy_(self, src: Operand, non_blocking: builtins.bool = False) -> Tensor:
         return assign(self, ..., src)
@@ -680,12 +694,8 @@ class Tensor(ndl.Tensor):
         def __iter__(self) -> Iterator[Tensor]: ...
         def cpu(self) -> Tensor: ...
         def detach(self) -> Tensor: ...
-        def double(self) -> Tensor: ...
-        def float(self) -> Tensor: ...
-        def long(self) -> Tensor: ...
         def zero_(self) -> Tensor: ...
         def mul_(self, b: Operand) -> Tensor: ...
-        def div_(self, b: Operand) -> Tensor: ...
         def fill_(self, value: Operand) -> Tensor: ...
         def masked_fill_(self, mask: Operand, value: Operand) -> Tensor: ...
         def scatter_(
@@ -749,7 +759,7 @@ def destination(targets: tuple[Any, ...], given: Mapping[str, Any]) -> dict[str,
     for target in targets:
         if isinstance(target, ndl.Tensor):
             options |= {"device": target.device, "dtype": target.dtype}
-        elif target is not None:
+        elif target is not None and type(target) is not bool:  # which is non_blocking, or copy
             options["dtype" if isinstance(target, _DTYPES) else "device"] = target
     return options | {"device": devices.usable(options.get("device"))}
 

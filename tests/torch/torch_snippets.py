@@ -97,6 +97,8 @@ c = torch.channels_last; t = images.to(memory_format=c); t, t.stride(), t.is_con
 c = torch.channels_last; torch.empty(2, 3, 4, 5, memory_format=c).stride(), torch.ones_like(images, memory_format=c).stride(), torch.zeros_like(x.t(), memory_format=torch.contiguous_format).stride(), torch.rand_like(images, memory_format=c).stride()
 torch.sinh(x), x.cosh(), x.tanh().acos(), torch.asin(x / 9), x.atan(), x.asinh(), (x * x + 2).acosh(), (x / 9).atanh(), torch.atan2(x, v), x.logaddexp(y), (i + 1).lgamma()
 m = x[:, :3] + 3 * torch.eye(3); torch.det(m), m.det(), torch.inverse(m), m.inverse()
+torch.bernoulli(x.sigmoid().round()), torch.normal(x, 0.0), x.norm(0), x.var(correction=None), (x * 1).div_(y, rounding_mode="floor"), a.to("cpu", torch.float, False, True) is a
+torch.add(1, 2), torch.sub(1.5, 2, alpha=2), torch.mul(True, True), torch.true_divide(1, 2), torch.add(1, x), x.div(mask * y, rounding_mode="trunc")
 torch.version.cuda, x[1:].untyped_storage().nbytes(), x[1].untyped_storage().data_ptr() == x.untyped_storage().data_ptr(), torch.are_deterministic_algorithms_enabled()
 """
 

@@ -12,6 +12,8 @@ import needle as ndl
 from needle import ops
 from needle.autograd import Gradients, Operand
 from needle.autograd.backward import needed
+from needle.autograd.modes import is_in_graph
+from needle.autograd.primitives import Depends
 from needle.backend.dtypes import promote
 from needle.fusion import ElementwiseComposite, planned_gradient
 from needle.ops import comparisons, unary
@@ -86,21 +88,36 @@ class AddMultiple(ElementwiseComposite):
         return self.combine(a, b * alpha)
 
 
+def _first_operand(number: Any, other: Any) -> Any:
+    """Python's operators would give a number for two numbers, where PyTorch gives a tensor."""
+    from needle.torch.tensors import tensor  # late, since Tensor's methods come from here
+
+    return number if isinstance(other, ndl.Tensor) else tensor(number)
+
+
 def add(input: Any, other: Any, *, alpha: float = 1) -> Tensor:
+    if not isinstance(input, ndl.Tensor):
+        input = _first_operand(input, other)
     return input + other if alpha == 1 else AddMultiple(ops.add)(*narrowed(input, other), alpha)
 
 
 def sub(input: Any, other: Any, *, alpha: float = 1) -> Tensor:
+    if not isinstance(input, ndl.Tensor):
+        input = _first_operand(input, other)
     if alpha == 1:
         return input - other
     return AddMultiple(ops.subtract)(*narrowed(input, other), alpha)
 
 
 def mul(input: Any, other: Operand) -> Tensor:
+    if not isinstance(input, ndl.Tensor):
+        input = _first_operand(input, other)
     return input * other
 
 
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+    if not isinstance(input, ndl.Tensor):
+        input = _first_operand(input, other)
     if rounding_mode is None:
         return input / other
     if rounding_mode not in ("floor", "trunc"):
@@ -109,7 +126,7 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
         return input // other
     floor = input // other
     if floor.dtype.kind == "f":
-        return _truncated(input / other)
+        return Depends()(_truncated((input / other).detach()), floor)  # whose gradient is zero
     return floor + ((floor < 0) & (input % other != 0))
 
 
@@ -118,7 +135,7 @@ def pow(input: Any, exponent: Operand) -> Tensor:
 
 
 def true_divide(input: Any, other: Any) -> Tensor:
-    return input / other
+    return div(input, other)
 
 
 class Fmod(ElementwiseComposite):
@@ -291,4 +308,5 @@ def logical_not(input: Tensor) -> Tensor:
 
 
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
-    return drawing_from(generator).call(ops.bernoulli, input)
+    draws = drawing_from(generator).call(ops.bernoulli, input)
+    return Depends()(draws, input) if is_in_graph(input) else draws

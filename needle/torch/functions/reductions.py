@@ -151,11 +151,12 @@ def var(
     unbiased: bool = True,
     keepdim: bool = False,
     *,
-    correction: float = 1,
+    correction: float | None = None,
     **aliases: Unpack[_Aliases],
 ) -> Tensor:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
+    correction = 1 if correction is None else correction
     return ops.var(
         input, dim=dim, unbiased=unbiased, keepdim=keepdim, correction=correction, **aliases
     )
@@ -167,11 +168,12 @@ def std(
     unbiased: bool = True,
     keepdim: bool = False,
     *,
-    correction: float = 1,
+    correction: float | None = None,
     **aliases: Unpack[_Aliases],
 ) -> Tensor:
     if isinstance(dim, bool):
         dim, unbiased = None, dim
+    correction = 1 if correction is None else correction
     return ops.std(
         input, dim=dim, unbiased=unbiased, keepdim=keepdim, correction=correction, **aliases
     )
