@@ -155,7 +155,9 @@ def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tenso
     return assign(input, key, indexing.as_fill_value("index_fill", value, input))
 
 
-def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None) -> Tensor:
+def repeat_interleave(
+    input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
     """`output_size` is only a hint, for speed."""
     if dim is None:
         input, dim = input.flatten(), 0

@@ -1,7 +1,7 @@
 """Activations."""
 
-# A mixin's `forward` takes only tensors, and needle's functions are annotated with its base class.
-# mypy: disable-error-code="misc, return-value"
+# needle's functions are annotated with its base class, though they return that of their inputs.
+# mypy: disable-error-code="return-value"
 from typing import Any
 
 from numpy.typing import DTypeLike

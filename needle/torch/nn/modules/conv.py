@@ -1,7 +1,7 @@
 """Convolutions, and the sliding windows that they read."""
 
-# A mixin's `forward` takes only tensors, and needle's functions are annotated with its base class.
-# mypy: disable-error-code="misc, return-value"
+# A mixin's members take only tensors, where those of needle's layer also take arrays.
+# mypy: disable-error-code="misc"
 from collections.abc import Callable, Sequence
 from typing import Any
 

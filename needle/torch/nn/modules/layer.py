@@ -1,7 +1,5 @@
 """What the layers share."""
 
-# A mixin's `forward` takes only tensors, and needle's functions are annotated with its base class.
-# mypy: disable-error-code="misc, return-value"
 from collections.abc import Callable, Sequence
 from typing import Any
 

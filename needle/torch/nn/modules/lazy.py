@@ -3,8 +3,8 @@
 Their parameters keep their identity, so an optimizer may be given them before that call.
 """
 
-# A mixin's `forward` takes only tensors, and needle's functions are annotated with its base class.
-# mypy: disable-error-code="misc, return-value"
+# A mixin's members take only tensors, where those of needle's layer also take arrays.
+# mypy: disable-error-code="misc"
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 

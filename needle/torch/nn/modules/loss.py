@@ -1,6 +1,7 @@
 """Losses."""
 
-# A mixin's `forward` takes only tensors, and needle's functions are annotated with its base class.
+# A mixin's members take only tensors, where those of needle's layer also take arrays.
+# needle's functions are annotated with its base class, though they return that of their inputs.
 # mypy: disable-error-code="misc, return-value"
 import warnings
 from typing import Any

@@ -1,7 +1,5 @@
 """The transformer, its encoder and its decoder."""
 
-# A mixin's `forward` takes only tensors, and needle's functions are annotated with its base class.
-# mypy: disable-error-code="misc, return-value"
 import copy
 import math
 import warnings

@@ -1,7 +1,5 @@
 """Resizing images and sequences."""
 
-# A mixin's `forward` takes only tensors, and needle's functions are annotated with its base class.
-# mypy: disable-error-code="misc, return-value"
 import math
 import operator
 from collections.abc import Sequence
