@@ -3,7 +3,7 @@
 Their parameters keep their identity, so an optimizer may be given them before that call.
 """
 
-# A mixin's members take only tensors, where those of needle's layer also take arrays.
+# An uninitialized tensor's `data` is read-only, where that of other tensors can be set.
 # mypy: disable-error-code="misc"
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
