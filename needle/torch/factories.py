@@ -1,13 +1,12 @@
 """The functions that create a tensor, including the random ones."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 import numpy as np
 
 import needle as ndl
-from needle.autograd.modes import is_in_graph
-from needle.autograd.primitives import Depends
 from needle.backend.dtypes import as_dtype
 from needle.backend.shapes import Sizes
 from needle.torch import devices, functions
@@ -83,6 +82,8 @@ def arange(start: Any = None, end: Any = None, step: Any = 1, **options: Unpack[
 
 
 def _linspace(start: float, end: float, steps: int, dtype: Any, device: Any) -> Tensor:
+    if operator.index(steps) < 0:
+        raise ValueError(f"linspace: steps must be from 0 up, not {steps}")
     values = functions.evenly_spaced(start, end, steps, as_dtype(dtype or defaults.dtype))
     return tensor(values, device=device)
 
@@ -176,7 +177,7 @@ def normal(
             else randn_like((mean + std).contiguous(), **options)
         )
         draws = (noise * std + mean).requires_grad_(noise.requires_grad)
-    return Depends()(draws, mean, std) if is_in_graph(mean, std) else draws
+    return functions.with_zero_gradient(draws, mean, std)
 
 
 def meshgrid(*tensors: Any, indexing: Any = "ij") -> tuple[Tensor, ...]:

@@ -87,6 +87,7 @@ def test_new_tensors_and_layers_go_to_the_default_device(restored, native):
         ("x.index_add(0, torch.tensor([-1]), x[:1])", "out of"),
         ("x.index_add_(0, torch.tensor([0]), x)", "needs"),
         ("x.index_fill(0, x, 1)", "vector of integers"),
+        ("torch.linspace(0, 1, -1)", "from 0 up"),
         ("x.unfold(0, 3, 1)", "do not fit"),
         ("x.long().fmod(0)", "divided by zero"),
         ("(x / 0).histc()", "not finite"),
@@ -132,6 +133,8 @@ def test_gradients_are_right_to_second_order(function, backend):
         lambda x, i: ours.add(input=x, other=x, out=ours.empty(3, 4)).sort(axis=0).values,
         lambda x, i: x.clone().index_add_(1, i, x[:, :3]).index_fill_(1, i[:1], 2),
         lambda x, i: x.histc(3) + x.histogram(3).hist + x.isclose(x.round(), 0.3).sum(),
+        lambda x, i: x[None, None].to(ours.float64, memory_format=ours.channels_last).sinh(),
+        lambda x, i: x.mul(2).abs_().div_(3, rounding_mode="trunc").max(1).values + i / i.numel(),
         lambda x, i: (x * ours.ones(4, requires_grad=True)).detach_(),
     ],
 )

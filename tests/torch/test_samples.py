@@ -1,6 +1,6 @@
 """PyTorch's own sample inputs, on each function and method that needle.torch has.
 
-A sample agrees, or needle refuses it with an error of its own. None may differ in silence.
+A sample agrees, or needle refuses it with an error. None may differ in silence.
 """
 
 import functools
@@ -56,7 +56,7 @@ def specified(name, args, result):
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
-def outcome(library, torch, path, sample):
+def outcome(library, torch, path, sample, with_gradients=True):
     """The results, which of them have a graph, the gradients, and the generator's next draw."""
     given = [sample.input, *sample.args], sample.kwargs
     args, kwargs = trees.map_leaves(lambda x: converted(library, torch, x), given, (torch.Size,))
@@ -75,16 +75,11 @@ def outcome(library, torch, path, sample):
         found[f"result {i}"] = y.detach().numpy().copy() if library.is_tensor(y) else np.array(y)
     outputs = [y for y in results if getattr(y, "requires_grad", False)]
     found["with a graph"] = np.array([getattr(y, "requires_grad", False) for y in results])
-    if outputs and inputs:
+    if with_gradients and outputs and inputs:
         rng = np.random.default_rng(0)
         seeds = [library.tensor(rng.uniform(0.5, 1.5, y.shape), dtype=y.dtype) for y in outputs]
-        try:
-            grads = library.autograd.grad(outputs, inputs, seeds, materialize_grads=True)
-        except RuntimeError:
-            if library is torch:
-                return found
-            return found | {"no gradient": True}
-        found |= {f"gradient {i}": grad.detach().numpy() for i, grad in enumerate(grads)}
+        grads = library.autograd.grad(outputs, inputs, seeds, allow_unused=True)
+        found |= {f"gradient {i}": x.detach().numpy() for i, x in enumerate(grads) if x is not None}
     return found
 
 
@@ -96,22 +91,20 @@ def difference(mine, theirs):
             return f"{key} is {a.dtype} {a.shape}, not {b.dtype} {b.shape}"
         if not (np.allclose(a, b, 1e-4, 1e-4, True) if b.dtype.kind == "f" else (a == b).all()):
             return f"{key} is {a.ravel()[:8]}, not {b.ravel()[:8]}"
-    return None
+    return next((f"an extra {key}" for key in mine.keys() - theirs.keys() if mine[key].any()), None)
 
 
-def verdict(torch, path, sample):
+def verdict(torch, path, sample, with_gradients=True):
     """The kind of the outcome and its details, or None if PyTorch refuses this form of the call."""
     try:
-        theirs = outcome(torch, torch, path, sample)
+        theirs = outcome(torch, torch, path, sample, with_gradients)
     except Exception:
-        return None
+        return verdict(torch, path, sample, False) if with_gradients else None
     try:
-        mine = outcome(ours, torch, path, sample)
+        mine = outcome(ours, torch, path, sample, with_gradients)
     except Exception as error:
         return "refused", repr(error)
     problem = difference(mine, theirs)
-    if problem == "no gradient 0" and "no gradient" in mine:
-        return "refused", problem
     return ("differs", problem) if problem else ("agrees", "")
 
 

@@ -99,6 +99,7 @@ torch.sinh(x), x.cosh(), x.tanh().acos(), torch.asin(x / 9), x.atan(), x.asinh()
 m = x[:, :3] + 3 * torch.eye(3); torch.det(m), m.det(), torch.inverse(m), m.inverse()
 torch.bernoulli(x.sigmoid().round()), torch.normal(x, 0.0), x.norm(0), x.var(correction=None), (x * 1).div_(y, rounding_mode="floor"), a.to("cpu", torch.float, False, True) is a
 torch.add(1, 2), torch.sub(1.5, 2, alpha=2), torch.mul(True, True), torch.true_divide(1, 2), torch.add(1, x), x.div(mask * y, rounding_mode="trunc")
+(torch.bernoulli(x.sigmoid()) + torch.normal(y, 1.0)).sum().backward(); x.grad, y.grad
 torch.version.cuda, x[1:].untyped_storage().nbytes(), x[1].untyped_storage().data_ptr() == x.untyped_storage().data_ptr(), torch.are_deterministic_algorithms_enabled()
 """
 

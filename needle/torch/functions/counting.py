@@ -38,7 +38,7 @@ def unique(
 ) -> Any:
     """The distinct values in order, whatever `sorted` says. No NaN equals another."""
     values = values_for("unique()", input)
-    # Asked for the counts, numpy sorts, which is faster than its hash table.
+    # Asked for the counts, numpy uses its vectorized sort, and not a hash table.
     found: Any = np.unique(values, False, cast(Any, return_inverse), True, dim, equal_nan=False)
     first, *others = (
         input.new_tensor(x, dtype=x.dtype) for x in found[: None if return_counts else -1]

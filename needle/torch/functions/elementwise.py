@@ -13,7 +13,7 @@ from needle import ops
 from needle.autograd import Gradients, Operand
 from needle.autograd.backward import needed
 from needle.autograd.modes import is_in_graph
-from needle.autograd.primitives import Depends
+from needle.backend import Array, Arrays, Device
 from needle.backend.dtypes import promote
 from needle.fusion import ElementwiseComposite, planned_gradient
 from needle.ops import comparisons, unary
@@ -88,6 +88,16 @@ class AddMultiple(ElementwiseComposite):
         return self.combine(a, b * alpha)
 
 
+class ZeroGradient(unary.PiecewiseConstant):
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        return arrays[0]
+
+
+def with_zero_gradient(result: ndl.Tensor, *inputs: Any) -> Tensor:
+    """`result`, which was computed outside the graph. As in PyTorch, its inputs get zeros."""
+    return ZeroGradient("copy")(result, *inputs) if is_in_graph(*inputs) else result
+
+
 def _first_operand(number: Any, other: Any) -> Any:
     """Python's operators would give a number for two numbers, where PyTorch gives a tensor."""
     from needle.torch.tensors import tensor  # late, since Tensor's methods come from here
@@ -126,7 +136,7 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
         return input // other
     floor = input // other
     if floor.dtype.kind == "f":
-        return Depends()(_truncated((input / other).detach()), floor)  # whose gradient is zero
+        return with_zero_gradient(_truncated((input / other).detach()), input, other)
     return floor + ((floor < 0) & (input % other != 0))
 
 
@@ -308,5 +318,4 @@ def logical_not(input: Tensor) -> Tensor:
 
 
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
-    draws = drawing_from(generator).call(ops.bernoulli, input)
-    return Depends()(draws, input) if is_in_graph(input) else draws
+    return with_zero_gradient(drawing_from(generator).call(ops.bernoulli, input), input)

@@ -1,7 +1,5 @@
 """PyTorch's type promotion, where it differs from needle's."""
 
-# needle's ops are annotated with its base class, though they return the class of their inputs.
-# mypy: disable-error-code="return-value"
 from __future__ import annotations
 
 from collections.abc import Sequence
