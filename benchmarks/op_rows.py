@@ -52,6 +52,20 @@ SHARED = {
         x.sign()
         x.floor()
         x.round()
+        x.tan()
+        p.asin()
+        p.acos()
+        x.atan()
+        x.sinh()
+        x.cosh()
+        x.asinh()
+        a = (u + 1).detach().requires_grad_(); a.acosh()
+        p.atanh()
+        u.log2()
+        u.log10()
+        u.lgamma()
+        torch.atan2(x, y)
+        torch.logaddexp(x, y)
     """,
     "comparisons": """
         x > 0
@@ -141,6 +155,17 @@ SHARED = {
         torch.matmul(heads, heads.transpose(2, 3))
         torch.einsum("bhqe,bhke->bhqk", heads, heads)
         torch.einsum("ij,ij->i", x, y)
+    """,
+    "linear algebra": """
+        a = (w.T @ w + torch.eye(d)).detach().requires_grad_(); torch.linalg.solve(a, v)
+        a = (w.T @ w + torch.eye(d)).detach().requires_grad_(); torch.linalg.inv(a)
+        torch.linalg.det(w)
+        torch.linalg.slogdet(w).logabsdet
+        a = (w.T @ w + torch.eye(d)).detach().requires_grad_(); torch.linalg.cholesky(a)
+        a = (w.T @ w + torch.eye(d)).detach().requires_grad_(); torch.linalg.eigh(a).eigenvalues
+        torch.linalg.qr(w).R
+        torch.linalg.svd(w, full_matrices=False).S
+        torch.linalg.norm(x, 1)
     """,
     "in place": """
         a = data.clone(); a.add_(data)
@@ -265,6 +290,7 @@ SHARED = {
         F.max_pool1d(sequences, 3, 1)
         F.avg_pool2d(images, 3, 1, 1)
         F.adaptive_avg_pool2d(maps, 7)
+        F.max_pool2d(maps, 5, 1, 2)
     """,
     "sequences": """
         nn.RNN(e, e) | sequences
@@ -318,6 +344,12 @@ SHARED = {
         s = optim.lr_scheduler.CosineAnnealingLR(optim.SGD([x], 1), 10); s.step()
         s = optim.lr_scheduler.OneCycleLR(optim.Adam([x]), 1, 10**9); s.step()
         s = optim.lr_scheduler.ReduceLROnPlateau(optim.SGD([x], 1)); s.step(1.0)
+        o = optim.SGD(params, 1e-6, 0.9, dampening=0.1, maximize=True); o.step()
+        o = optim.Adam(params, amsgrad=True); o.step()
+        o = optim.Adagrad(params); o.step()
+        s = optim.lr_scheduler.LinearLR(optim.SGD([x], 1), total_iters=10**9); s.step()
+        s = optim.lr_scheduler.CosineAnnealingWarmRestarts(optim.SGD([x], 1), 10); s.step()
+        m, a = optim.lr_scheduler, optim.SGD([x], 1); b = [m.LinearLR(a), m.StepLR(a, 9)]; s = m.SequentialLR(a, b, [5]); s.step()
     """,
     "modules": """
         list(model.parameters())
@@ -421,6 +453,68 @@ TORCH_ONLY = """
     nn.Upsample(scale_factor=3) | images
     a = params; nn.utils.clip_grad_norm_(a, 1)
     a = params; nn.utils.clip_grad_value_(a, 1)
+    a = (w + w.T).detach().requires_grad_(); torch.linalg.eigvalsh(a)
+    torch.linalg.svdvals(w)
+    torch.linalg.vector_norm(x, dim=1)
+    torch.linalg.matrix_norm(x)
+    nn.PReLU(c) | maps
+    F.prelu(x, v)
+    nn.Hardtanh() | x
+    nn.ReLU6() | maps
+    nn.Hardsigmoid() | x
+    nn.Hardswish() | maps
+    F.hardtanh(x, -2, 2)
+    F.relu6(x)
+    F.hardsigmoid(maps)
+    F.hardswish(x)
+    nn.InstanceNorm1d(t) | sequences
+    nn.InstanceNorm2d(c, affine=True) | maps
+    F.instance_norm(images)
+    nn.BatchNorm2d(c, momentum=None) | maps
+    nn.PixelShuffle(2) | maps
+    F.pixel_shuffle(images, 2)
+    nn.Upsample(scale_factor=2, mode="bilinear") | maps
+    F.interpolate(images, h + 5, mode="bilinear", align_corners=True)
+    nn.Unfold(3) | maps
+    F.unfold(images, 4, stride=4)
+    nn.ZeroPad1d(2) | sequences
+    nn.ZeroPad2d(1) | maps
+    nn.ConstantPad1d(2, 1.0) | sequences
+    nn.ConstantPad2d(1, 1.0) | maps
+    nn.ReflectionPad1d(2) | sequences
+    nn.ReflectionPad2d(1) | maps
+    nn.ReplicationPad1d(2) | sequences
+    nn.ReplicationPad2d(1) | maps
+    nn.CircularPad1d(2) | sequences
+    nn.CircularPad2d(1) | maps
+    nn.Conv2d(c, c, 3, padding=1, padding_mode="reflect") | maps
+    nn.MaxPool2d(3, 2, ceil_mode=True) | maps
+    F.max_pool2d(maps, 2, return_indices=True)
+    nn.AvgPool2d(3, 2, 1, True, False) | maps
+    nn.LazyLinear(d) | x
+    nn.LazyConv1d(t, 5) | sequences
+    nn.LazyConv2d(c, 3) | maps
+    nn.LazyConvTranspose2d(c // 2, 4, 2, 1) | maps
+    nn.LazyBatchNorm1d() | x
+    nn.LazyBatchNorm2d() | maps
+    nn.TransformerDecoderLayer(e, 4, 2 * e, batch_first=True) | sequences, sequences
+    a = nn.TransformerDecoderLayer(e, 4, e, 0); nn.TransformerDecoder(a, 2) | sequences, sequences
+    nn.Transformer(e, 4, 1, 1, e, batch_first=True) | sequences, sequences
+    a = [t - i for i in range(b)]; nn.utils.rnn.pad_sequence([sequences[0, :i] for i in a], True)
+    a = [t - i for i in range(b)]; nn.utils.rnn.pack_sequence([sequences[0, :i] for i in a]).data
+    a = [t - i for i in range(b)]; nn.utils.rnn.pack_padded_sequence(sequences, a, True).data
+    r = nn.utils.rnn; a = r.pack_sequence(data[: 4 * b].view(b, 4, d)); r.pad_packed_sequence(a)
+    r, f = nn.utils.rnn, nn.LSTM(e, e); f(r.pack_padded_sequence(sequences, range(t, t - b, -1), True))[0].data
+    a = TensorDataset(data); a = DataLoader(ConcatDataset([a, a]), 16, True); sum(1 for _ in a)
+    a = DataLoader(TensorDataset(data, labels), None); sum(1 for _ in a)
+    a = BatchSampler(RandomSampler(range(n)), 16, False); list(a)
+    a = RandomSampler(range(n), replacement=True); list(a)
+    a = SubsetRandomSampler(range(n)); list(a)
+    a = WeightedRandomSampler(torch.ones(n), n); list(a)
+    a = list(array); default_convert(a)
+    a = data.clone(); a.random_(10)
+    torch.bmm(narrow[:, None], narrow[:, :, None])
+    f = nn.ReLU(); a = f.register_forward_hook(lambda *_: None); f(x)
 """
 
 # Names that only `ndl` has, or that mean something else there. After the arrow is PyTorch's way.

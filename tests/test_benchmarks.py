@@ -18,7 +18,7 @@ NOT_OPS = """
     get_num_threads get_rng_state init int64 manual_seed no_grad ops outputs realize_cached_data
     result_class retain_grad retains_grad set_num_threads set_rng_state
     detect_anomaly draw explain gradcheck profile grad hessian jacobian jit jvp value_and_grad vjp
-    load save load_mnist parse_mnist MNISTDataset
+    register_hook load save load_mnist parse_mnist MNISTDataset
 """
 
 

@@ -24,6 +24,7 @@ from needle.ops.reductions import Max, mean, reduced_sizes
 from needle.ops.shapes import Reshape, Slice, Unslice, sum_to
 
 WINDOW_AXES = (2, 4)
+MIN_OVERLAP_TO_SEPARATE = 2
 MIN_CHANNELS_TO_REORDER = 4  # so that they lie side by side, and share a vector
 
 
@@ -157,6 +158,14 @@ class MaxPool(Pooling):
 
     def reduce(self, windows: Tensor) -> Tensor:
         return WindowMax(self.axes)(windows)
+
+    def formula(self, x: Tensor) -> Tensor:
+        """Windows that overlap much take two passes: across first, to keep the order of ties."""
+        down, across = self.axes
+        if min(down.kernel - down.stride, across.kernel - across.stride) < MIN_OVERLAP_TO_SEPARATE:
+            return super().formula(x)
+        rows = MaxPool((Axis(down.size, 1, 1, 1, 0, 0), across)).formula(x)
+        return MaxPool((down, Axis(across.steps, 1, 1, 1, 0, 0))).formula(rows)
 
 
 class AveragePool(Pooling):

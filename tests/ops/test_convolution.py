@@ -59,3 +59,18 @@ def test_scratch_does_not_grow_with_the_batch(monkeypatch):
         return max(np.prod(shape) for shape in shapes if shape[0] != batch)
 
     assert largest_scratch(50) == largest_scratch(500)
+
+
+@pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])
+@pytest.mark.parametrize("settings", [(3, 1, 1), (5, 1, 2), ((6, 4), (3, 1), (3, 0))])
+def test_overlapping_windows_with_ties(name, settings, torch):
+    values = np.random.randint(3, size=(2, 5, 11, 9)).astype("f")
+    ours, theirs = leaf(values), torch.tensor(values, requires_grad=True)
+    results = (
+        getattr(ndl, name)(ours, *settings),
+        getattr(torch.nn.functional, name)(theirs, *settings),
+    )
+    for y in results:
+        y.sin().sum().backward()
+    close(*results)
+    close(ours.grad, theirs.grad, 1e-5)

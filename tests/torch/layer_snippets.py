@@ -1,5 +1,4 @@
 """Uses of layers that PyTorch's own samples leave out. They run as torch_snippets.py's do."""
-# ruff: noqa: E501
 
 SNIPPETS = """
 b = torch.tensor([-4.0, -3, -1, 0, 1, 3, 6, 7]) + v[0] * 0; F.hardtanh(b), F.relu6(b), F.hardsigmoid(b), F.hardswish(b)

@@ -43,12 +43,26 @@ def test_a_snippet_gives_what_it_does_in_pytorch(snippet, torch, backend):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("source", LAYERS, ids=lambda source: source[:30])
-def test_layers_print_pytorchs_settings(source, torch):
-    def printed(lib):
-        modules = [m for layer in eval(source, vars(lib.nn).copy()) for m in layer.modules()]
-        return [(type(m).__name__, m.extra_repr()) for m in modules]
+def test_layers_print_as_pytorchs_do(source, torch):
+    def printed(nn):
+        layers = eval(source, vars(nn).copy())
+        repeated = nn.ModuleList([*layers, layers[-1]])
+        return repr(nn.Sequential(*layers, repeated, nn.ModuleDict({"empty": nn.ModuleList()})))
 
-    assert printed(ours) == printed(torch)
+    assert printed(ours.nn) == printed(torch.nn)
+
+
+def test_a_state_can_be_loaded_before_the_first_call():
+    def model():
+        return nn.Sequential(nn.LazyConv1d(2, 3), nn.LazyBatchNorm1d(), nn.LazyLinear(2, False))
+
+    trained, fresh, x = model(), model(), ours.randn(2, 3, 5)
+    trained(x)
+    parameters, state = list(fresh.parameters()), ours.get_rng_state()
+    fresh.load_state_dict(trained.state_dict())
+    assert ours.equal(fresh.eval()(x), trained.eval()(x))
+    assert all(a is b for a, b in zip(parameters, fresh.parameters(), strict=True))
+    assert repr(fresh) == repr(trained) and ours.equal(ours.get_rng_state(), state)
 
 
 def through_packing(lstm, x):
@@ -140,3 +154,9 @@ def test_a_lazy_layer_can_be_pickled_before_and_after_its_first_call():
 def test_a_wrong_call_is_explained(source, words):
     with pytest.raises((NotImplementedError, TypeError, ValueError), match=words):
         eval(source, dict(ours=ours, nn=nn, F=F, rnn=rnn, x=ours.ones(2, 3, 4)))
+
+
+def test_the_indices_of_overlapping_windows_point_at_their_maxima():
+    x = ours.randn(2, 3, 7, 8)
+    values, indices = nn.functional.max_pool2d(x, 5, 1, 2, return_indices=True)
+    assert ours.equal(x.flatten(2).gather(2, indices.flatten(2)), values.flatten(2))

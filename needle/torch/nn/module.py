@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from operator import itemgetter
+from reprlib import recursive_repr
 from types import MappingProxyType
 from typing import Any, NoReturn, Self, Unpack
 
@@ -218,6 +220,10 @@ class Module(ndl.nn.Module):
                 module._load_from_state_dict(state, path, {}, True, *problems)
         if problems[2] or (strict and any(problems)):
             raise RuntimeError(f"load_state_dict: missing, unexpected and wrong are {problems}")
+        for key in targets.keys() & state.keys():
+            if hasattr(x := targets[key], "materialize"):  # in a lazy layer
+                x.materialize(state[key].shape)
+                x.detach().copy_(state[key])  # so that no later error leaves it without values
         return load_into(targets, state, strict)
 
     def to(self, *targets: Any, **options: Unpack[ToOptions]) -> Self:
@@ -228,6 +234,20 @@ class Module(ndl.nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         zero_grads(self.parameters(), set_to_none)
+
+    def extra_repr(self) -> str:
+        return ""
+
+    def _child_lines(self) -> list[str]:
+        return [f"({name}): {child!r}" for name, child in self._submodules().items()]
+
+    @recursive_repr()
+    def __repr__(self) -> str:
+        settings, children = self.extra_repr().splitlines(), self._child_lines()
+        inside = "\n".join(settings + children)
+        if children or len(settings) > 1:
+            inside = "\n  " + inside.replace("\n", "\n  ") + "\n"
+        return f"{type(self).__name__}({inside})"
 
     def cuda(self, device: Any = None) -> Self:
         return self.to("cuda" if device is None else device)
@@ -299,6 +319,16 @@ class ModuleList(_ModuleSequence):
     def __getitem__(self, index: int | slice) -> Any:
         selected = self._items()[index]
         return ModuleList(selected) if isinstance(selected, list) else selected
+
+    def _child_lines(self) -> list[str]:
+        """A run of modules that print alike is printed once."""
+        lines, first = [], 0
+        for text, run in groupby(map(repr, self)):
+            count = len(list(run))
+            label = f"({first}-{first + count - 1}): {count} x" if count > 1 else f"({first}):"
+            lines.append(f"{label} {text}")
+            first += count
+        return lines
 
 
 class Sequential(_ModuleSequence):

@@ -17,6 +17,7 @@ from needle.ops.pooling import (
     WINDOW_AXES,
     AveragePool,
     MaxPool,
+    Pooling,
     first_largest,
     pooling_axes,
 )
@@ -31,10 +32,10 @@ def _starts(axis: Axis) -> HostArray:
     return np.arange(axis.steps) * axis.stride - axis.before
 
 
-class MaxPoolIndices(MaxPool):
+class MaxPoolIndices(Pooling):
     """Where each window's largest value is, as row * width + column."""
 
-    differentiable = False
+    differentiable, padding = False, MaxPool.padding
 
     def reduce(self, windows: ndl.Tensor) -> ndl.Tensor:
         down, across = self.axes
