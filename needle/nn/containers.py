@@ -76,7 +76,8 @@ class ModuleDict(Module):
     """A dict of modules, each of which is also an attribute."""
 
     def __init__(self, modules: NamedModules | None = None) -> None:
-        self.update(modules or {})
+        if modules is not None:  # a subclass may have another use for `update`
+            self.update(modules)
 
     def update(self, modules: NamedModules) -> None:
         for name, module in dict(modules).items():

@@ -15,20 +15,23 @@ from needle.ops.shapes import along
 MAX_SIZE_TO_SORT = 4096  # for `topk`; selecting takes more calls
 
 
-def _order_of_floats(axis: int, descending: bool, a: HostArray) -> HostArray:
-    """numpy vectorizes only its unstable sort. So this makes each key unique, by its position."""
-    bits = np.where(a == a, a + np.float32(0), np.float32(np.nan)).view(np.int32)  # no -0 or -NaN
-    ranks = bits ^ (bits >> 31 & 0x7FFFFFFF)
-    keys = np.left_shift(~ranks if descending else ranks, 32, dtype=np.int64)
-    keys |= np.arange(a.shape[axis]).reshape(-1, *[1] * (a.ndim - axis - 1))
-    keys.sort(axis)
-    keys &= 0xFFFFFFFF
-    return keys
+def _ranks(a: HostArray) -> HostArray | None:
+    """Integers of 32 bits that are in the order of the values, if such are easy to find."""
+    if a.dtype == np.float32:
+        bits = np.where(a == a, a + np.float32(0), np.float32(np.nan)).view(np.int32)  # no -0, -NaN
+        return bits ^ (bits >> 31 & 0x7FFFFFFF)
+    is_wide = a.dtype.kind == "i" and a.itemsize >= 4  # numpy sorts narrow ones by radix
+    return a if is_wide and a.size and a.min() >= -(2**31) and a.max() < 2**31 else None
 
 
 def _order(axis: int, descending: bool, a: HostArray) -> HostArray:
-    if a.dtype == np.float32 and a.shape[axis] < 2**32:
-        return _order_of_floats(axis, descending, a)
+    if a.shape[axis] < 2**32 and (ranks := _ranks(a)) is not None:
+        # numpy vectorizes only its unstable sort. So this makes each key unique, by its position.
+        keys = np.left_shift(~ranks if descending else ranks, 32, dtype=np.int64)
+        keys |= np.arange(a.shape[axis]).reshape(-1, *[1] * (a.ndim - axis - 1))
+        keys.sort(axis)
+        keys &= 0xFFFFFFFF
+        return keys
     if not descending:
         return np.argsort(a, axis, stable=True)
     # Reversing both before and after leaves equal values in their first order.

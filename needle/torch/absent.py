@@ -57,7 +57,7 @@ def explain_missing_names(module: str) -> None:
     names["__getattr__"] = __getattr__
 
 
-def _placeholder(module: str, name: str) -> type:
+def placeholder(module: str, name: str) -> type:
     """A name that programs import, or pass to `isinstance`, without using it. A call raises."""
 
     class Placeholder:
@@ -71,7 +71,7 @@ def _placeholder(module: str, name: str) -> type:
 def namespace(path: str, /, *placeholders: str, **members: Any) -> Any:
     """A module that is too small for a file of its own, such as "backends.mps"."""
     module = sys.modules[f"needle.torch.{path}"] = ModuleType(f"needle.torch.{path}")
-    members |= {name: _placeholder(module.__name__, name) for name in placeholders}
+    members |= {name: placeholder(module.__name__, name) for name in placeholders}
     vars(module).update(members, __all__=list(members), __path__=[])
     explain_missing_names(module.__name__)
     return module

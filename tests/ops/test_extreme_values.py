@@ -170,3 +170,11 @@ def test_a_norm_is_right_where_its_powers_are_out_of_range(p, dtype, scale):
     for axis in 0, 1:
         norms = ndl.norm(ndl.tensor(values * scale, dtype), p, axis).numpy() / scale
         close(norms, np.linalg.norm(values, p, axis))
+
+
+@pytest.mark.parametrize("largest", [5, 2**31 - 1, 2**31, 2**63 - 1])
+@pytest.mark.parametrize("descending", [False, True])
+def test_integers_of_any_size_sort_stably(largest, descending):
+    values = [0, largest, -largest - 1, 3, largest, 0, -largest - 1]
+    expected = sorted(range(7), key=values.__getitem__, reverse=descending)
+    assert ndl.argsort(ndl.tensor(values), descending=descending).tolist() == expected

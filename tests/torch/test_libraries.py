@@ -1,12 +1,13 @@
 """What other libraries, and programs that use them, need of `needle.torch`."""
 
 import struct
+from importlib.util import find_spec
 
 import pytest
 
 import needle.torch as torch
 from needle.torch import nn
-from tests.helpers import identical
+from tests.helpers import ROOT, identical, python
 
 
 def test_torchscript_changes_nothing():
@@ -56,3 +57,13 @@ def test_tensorboard_gets_a_graph_of_the_ops(tmp_path):
     assert last.name.startswith("Sequential/1/Relu") and last.input == [before.name]
     assert [axis.size for axis in last.attr["_output_shapes"].list.shape[0].dim] == [4, 3]
     assert model.training and not model._hooks
+
+
+@pytest.mark.slow
+def test_torchmetrics_and_torchinfo_print_what_they_do_on_pytorch():
+    if not all(map(find_spec, ["torch", "torchmetrics", "torchinfo"])):
+        pytest.skip("needs torchmetrics and torchinfo")
+    program = ROOT / "tests/programs/pytorch_libraries.py"
+    ours, theirs = python("-m", "needle.torch", program), python(program)
+    assert (ours.returncode, theirs.returncode) == (0, 0), ours.stderr
+    assert ours.stdout == theirs.stdout

@@ -1,7 +1,7 @@
 """PyTorch's `nn`."""
 
 from needle.torch.absent import explain_missing_names, namespace
-from needle.torch.nn import functional, init, utils
+from needle.torch.nn import functional, init, modules, utils
 from needle.torch.nn.module import (
     DataParallel,
     Module,
@@ -92,6 +92,7 @@ parameter = namespace(
     UninitializedParameter=UninitializedParameter,
     UninitializedBuffer=UninitializedBuffer,
 )
+vars(modules)["container"] = namespace("nn.modules.container", Sequential=Sequential)
 parallel = namespace(
     "nn.parallel", "DistributedDataParallel", "data_parallel", DataParallel=DataParallel
 )
