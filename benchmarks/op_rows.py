@@ -453,6 +453,12 @@ TORCH_ONLY = """
     nn.Upsample(scale_factor=3) | images
     a = params; nn.utils.clip_grad_norm_(a, 1)
     a = params; nn.utils.clip_grad_value_(a, 1)
+    o = optim.Adamax(params); o.step()
+    o = optim.NAdam(params); o.step()
+    nn.SELU() | x
+    x.swapaxes(0, 1)
+    a = torch.linspace(-2, 2, 20); torch.bucketize(data, a)
+    a = torch.distributions.MultivariateNormal(v, torch.eye(d)); a.log_prob(x)
     x.fmod(u)
     torch.true_divide(x, u)
     torch.isclose(x, y)

@@ -10,7 +10,10 @@ from needle.backend.dtypes import float64
 from needle.ops.factories import full
 from needle.ops.inplace import Write
 
-_FROM_ZERO_UP = ("lr", "momentum", "weight_decay", "eps", "lr_decay", "initial_accumulator_value")
+_FROM_ZERO_UP = (
+    "lr", "momentum", "weight_decay", "eps", "lr_decay", "momentum_decay",
+    "initial_accumulator_value",
+)  # fmt: skip
 _SCHEDULED = ("lr", "momentum", "betas")
 SCHEDULES_NOTES = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
 

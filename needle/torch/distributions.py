@@ -1,4 +1,4 @@
-"""The two distributions that policies and autoencoders use."""
+"""The distributions that policies, autoencoders and flows use."""
 
 import math
 from collections.abc import Callable
@@ -9,13 +9,16 @@ import numpy as np
 import needle as ndl
 from needle.autograd.primitives import OnHost
 from needle.backend import HostArray
+from needle.torch import linalg
 from needle.torch.absent import explain_missing_names, namespace
 from needle.torch.factories import randn
 from needle.torch.functions import multinomial
 from needle.torch.settings import defaults
 from needle.torch.tensors import Size, Tensor, as_tensor
 
-__all__ = ["Categorical", "Normal"]
+__all__ = [
+    "Categorical", "MultivariateNormal", "Normal",
+]  # fmt: skip
 explain_missing_names(__name__)
 
 
@@ -121,6 +124,46 @@ class Normal(_Distribution):
 
     def entropy(self) -> Tensor:
         return (1 + math.log(2 * math.pi)) / 2 + self.scale.log()
+
+
+class MultivariateNormal(_Distribution):
+    """Over the last axis. Give a covariance, or its Cholesky factor."""
+
+    def __init__(
+        self,
+        loc: Any,
+        covariance_matrix: Any = None,
+        *,
+        scale_tril: Any = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        super().__init__(validate_args)
+        if (covariance_matrix is None) == (scale_tril is None):
+            raise ValueError("MultivariateNormal takes either covariance_matrix or scale_tril")
+        if scale_tril is None:
+            asymmetry = (covariance_matrix - covariance_matrix.mT) / covariance_matrix.abs().max()
+            self._require("covariance_matrix must be symmetric", lambda x: x < 1e-5, asymmetry)
+            scale_tril = linalg.cholesky(covariance_matrix)
+        self._require("scale_tril must be 0 above its diagonal", np.logical_not, scale_tril.triu(1))
+        self._diagonal = ndl.einsum("...ii->...i", scale_tril)
+        self._require("scale_tril's diagonal must be above 0", lambda x: x > 0, self._diagonal)
+        self.batch_shape = Size(np.broadcast_shapes(loc.shape[:-1], scale_tril.shape[:-2]))
+        self.loc = self.mean = loc.expand(*self.batch_shape, -1)
+        self.scale_tril = scale_tril
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        noise = randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype)
+        return self.loc + ndl.einsum("...ij,...j->...i", self.scale_tril, noise)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        with ndl.no_grad():
+            return self.rsample(sample_shape)
+
+    def log_prob(self, value: Any) -> Tensor:
+        if value.shape[-1:] != self.loc.shape[-1:]:
+            raise ValueError(f"MultivariateNormal: {value.shape} does not fit {self.loc.shape}")
+        z = ndl.einsum("...ij,...j->...i", linalg.inv(self.scale_tril), value - self.loc)
+        return as_tensor(-(z**2 + math.log(2 * math.pi)) / 2 - self._diagonal.log()).sum(-1)
 
 
 categorical = namespace("distributions.categorical", Categorical=Categorical)

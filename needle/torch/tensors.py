@@ -661,6 +661,7 @@ class Tensor(ndl.Tensor):
     tanh = functions.tanh
     topk = _with_axis(functions.topk)
     transpose = functions.transpose
+    swapaxes = functions.swapaxes
     tril = functions.tril
     triu = functions.triu
     true_divide = functions.true_divide

@@ -75,7 +75,9 @@ def attempt(*arguments):
         return None
 
 
-def test_no_sample_differs_in_silence_and_nearly_all_agree(samples, torch):
+def test_no_sample_differs_in_silence_and_nearly_all_agree(samples, torch, request):
+    torch.set_default_dtype(torch.float64)  # or its NAdam keeps a product of momenta in float32
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     shares, silent = {}, []
     for info in (x for x in samples.optim_db if x.optim_cls.__name__ in NAMES):
         name, counts = info.optim_cls.__name__, Counter()

@@ -39,6 +39,7 @@ def test_a_script_runs_as_python_would_run_it_and_never_meets_pytorch(run, tmp_p
     (tmp_path / "beside.py").write_text("from torch.utils.data.dataloader import DataLoader")
     source = """
 import sys, beside, torch, torchvision.transforms as T
+import torch.nn.modules.module, torch.utils.tensorboard.writer
 import needle.torch
 assert __name__ == "__main__" and sys.argv == [__file__, "--lr", "-h"] and torch is needle.torch
 ours = [m for name, m in sys.modules.items() if name.split(".")[0] in ("torch", "torchvision")]

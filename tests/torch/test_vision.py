@@ -333,11 +333,19 @@ def test_resnet18_has_torchvisions_weights_for_a_seed(native):
     )  # recorded from torchvision 0.28
 
 
+@pytest.mark.slow
+def test_vgg16_has_torchvisions_weights_for_a_seed(native):
+    model = models.vgg16(num_classes=3).eval()
+    assert list(model.state_dict())[25:27] == ["features.28.bias", "classifier.0.weight"]
+    recorded = [0.0087764, -0.0026262, 0.0090207]  # from torchvision 0.28
+    close(model(torch.rand(1, 3, 32, 32))[0], recorded)
+
+
 def test_resnet18_checks_its_arguments():
     with pytest.raises(ValueError, match="'IMAGENET1K_V1', not 'IMAGENET1K_V2'"):
         models.resnet18(weights="IMAGENET1K_V2")
     for weights in {"pretrained": True}, {"weights": "ResNet18_Weights.DEFAULT"}:
-        with pytest.raises(ValueError, match=r"replace model\.fc"):
+        with pytest.raises(ValueError, match="replace the last layer"):
             models.resnet18(**weights, num_classes=2)
 
 

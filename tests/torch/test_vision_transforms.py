@@ -3,6 +3,7 @@
 import json
 import pickle
 import warnings
+import zlib
 
 import numpy as np
 import PIL.Image
@@ -202,6 +203,15 @@ def test_a_compiled_transform_gives_what_it_would_eagerly(case, replaying):
         results.append([function(ours.tensor(PLANES / n)).clone() for n in range(1, 5)])
     for eager, compiled in zip(*results, strict=True):
         close(compiled, eager)
+
+
+def test_trivial_augment_gives_torchvisions_pixels():
+    image = PIL.Image.fromarray(np.random.randint(20, 230, (40, 50, 3)).astype("uint8"))
+    augment = T.TrivialAugmentWide()
+    pixels = b"".join(augment(image).tobytes() for _ in range(200))
+    assert zlib.crc32(pixels) == 1351438379  # recorded from torchvision 0.28
+    with pytest.raises(TypeError, match="before ToTensor"):
+        augment(ours.ones(3, 4, 4))
 
 
 if __name__ == "__main__":

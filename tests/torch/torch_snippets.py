@@ -139,6 +139,9 @@ d = torch.distributions.Categorical(x.softmax(1)); d.log_prob(i), d.entropy(), d
 d = torch.distributions.Categorical(logits=v); d.log_prob(i), d.entropy(), d.sample().shape, d.probs
 d = torch.distributions.Categorical(torch.eye(3)); d.sample(), d.sample((2,))
 d = torch.distributions.Normal(x, v.exp()); d.log_prob(y), d.entropy(), d.mean, d.variance, d.sample((2,)).shape
+torch.manual_seed(0); d = torch.distributions.MultivariateNormal(v, x.T @ x / 4 + torch.eye(len(v))); d.log_prob(y), d.rsample((2,)), d.mean
+torch.manual_seed(0); d = torch.distributions.MultivariateNormal(x, scale_tril=v.exp().diag()); d.log_prob(v), d.sample((5,)), torch.zero_(x * 1)
+r = nn.GRU(2, 3, 2); r._flat_weights_names == list(r._parameters) == list(r.state_dict()), r._get_name() == "GRU"
 d = torch.distributions.Normal(0, 1); d.log_prob(x), d.sample().dtype == torch.float
 d = torch.distributions.Normal(x, 1e-12); d.rsample(), d.sample()
 """

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 import needle as ndl
+from needle.autograd import as_tensors
 from needle.autograd.interop import values_for
 from needle.autograd.modes import is_in_graph
 from needle.autograd.primitives import OnHost, error_node
@@ -55,6 +56,18 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     sums = np.bincount(labels, values_for("bincount()", weights), minlength)
     dtype = np.float32 if weights.dtype == np.float32 else np.float64
     return _marked("bincount", input.new_tensor(sums, dtype=dtype), weights)
+
+
+def _buckets(is_right: bool, values: HostArray, boundaries: HostArray) -> HostArray:
+    return np.asarray(np.searchsorted(boundaries, values, "right" if is_right else "left"))
+
+
+def bucketize(
+    input: Tensor, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
+) -> Tensor:
+    """How many of the sorted `boundaries` lie below each value, or with `right` up to it."""
+    indices = OnHost(_buckets, bool(right))(*as_tensors(input, boundaries))
+    return indices.to(np.int32) if out_int32 else indices
 
 
 def _limits(name: str, values: HostArray, given: Any, margin: float) -> tuple[float, float]:

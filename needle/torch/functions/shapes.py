@@ -67,6 +67,10 @@ def transpose(input: Tensor, dim0: int = -2, dim1: int = -1, *, axes: Any = None
     return layouts.strided(ops.transpose(input, axes=axes or (dim0, dim1)))
 
 
+def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
+    return transpose(input, axis0, axis1)
+
+
 def t(input: Tensor) -> Tensor:
     if input.ndim > 2:
         raise ValueError(f"t takes at most 2 axes, not the shape {input.shape}; use transpose")

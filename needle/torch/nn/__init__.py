@@ -10,10 +10,12 @@ from needle.torch.nn.module import (
     Parameter,
     ParameterList,
     Sequential,
+    hanging_indent,
 )
 from needle.torch.nn.modules.activation import (
     ELU,
     GELU,
+    SELU,
     Hardsigmoid,
     Hardswish,
     Hardtanh,
@@ -92,13 +94,17 @@ parameter = namespace(
     UninitializedParameter=UninitializedParameter,
     UninitializedBuffer=UninitializedBuffer,
 )
-vars(modules)["container"] = namespace("nn.modules.container", Sequential=Sequential)
+# Libraries import these by the paths that they have in PyTorch.
+vars(modules).update(
+    container=namespace("nn.modules.container", Sequential=Sequential),
+    module=namespace("nn.modules.module", Module=Module, _addindent=hanging_indent),
+)
 parallel = namespace(
     "nn.parallel", "DistributedDataParallel", "data_parallel", DataParallel=DataParallel
 )
 
 __all__ = [
-    "ELU", "GELU", "GRU", "LSTM", "RNN", "AdaptiveAvgPool2d", "AvgPool2d", "BCELoss",
+    "ELU", "GELU", "GRU", "LSTM", "RNN", "SELU", "AdaptiveAvgPool2d", "AvgPool2d", "BCELoss",
     "BCEWithLogitsLoss", "BatchNorm1d", "BatchNorm2d", "CircularPad1d", "CircularPad2d",
     "ConstantPad1d", "ConstantPad2d", "Conv1d", "Conv2d", "ConvTranspose2d", "CrossEntropyLoss",
     "DataParallel", "Dropout", "Dropout2d", "Embedding", "Flatten", "GRUCell", "GroupNorm",

@@ -13,6 +13,7 @@ from needle.torch.nn.modules.activation import (
     prelu,
     relu,
     relu6,
+    selu,
     sigmoid,
     silu,
     softmax,
@@ -54,7 +55,7 @@ __all__ = [
     "hardtanh", "huber_loss", "instance_norm", "interpolate", "kl_div", "l1_loss", "layer_norm",
     "leaky_relu", "linear", "log_softmax", "logsigmoid", "max_pool1d", "max_pool2d", "mse_loss",
     "nll_loss", "normalize", "one_hot", "pad", "pixel_shuffle", "prelu", "relu", "relu6",
-    "rms_norm", "scaled_dot_product_attention", "sigmoid", "silu", "smooth_l1_loss", "softmax",
-    "softplus", "tanh", "unfold",
+    "rms_norm", "scaled_dot_product_attention", "selu", "sigmoid", "silu", "smooth_l1_loss",
+    "softmax", "softplus", "tanh", "unfold",
 ]  # fmt: skip
 explain_missing_names(__name__)

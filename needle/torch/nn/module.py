@@ -63,6 +63,10 @@ def _refuse_overrides(found: list[Any], *methods: str) -> None:
                 raise NotImplementedError(f"{lacks(f'Module.{name}')}, {ignored}")
 
 
+def hanging_indent(text: str, spaces: int) -> str:
+    return text.replace("\n", "\n" + " " * spaces)
+
+
 def _values(named: Named) -> Iterator[Any]:
     return map(itemgetter(1), named)
 
@@ -144,6 +148,11 @@ class Module(ndl.nn.Module):
     @property
     def _modules(self) -> MappingProxyType[str, Any]:
         return MappingProxyType(self._submodules())
+
+    @property
+    def _parameters(self) -> MappingProxyType[str, Any]:
+        own = self._attributes().items()
+        return MappingProxyType({k: x for k, x in own if isinstance(x, ndl.nn.Parameter)})
 
     def _submodules(self) -> dict[str, Any]:
         """By name, with those that are None."""
@@ -235,6 +244,9 @@ class Module(ndl.nn.Module):
     def zero_grad(self, set_to_none: bool = True) -> None:
         zero_grads(self.parameters(), set_to_none)
 
+    def _get_name(self) -> str:
+        return type(self).__name__
+
     def extra_repr(self) -> str:
         return ""
 
@@ -246,8 +258,8 @@ class Module(ndl.nn.Module):
         settings, children = self.extra_repr().splitlines(), self._child_lines()
         inside = "\n".join(settings + children)
         if children or len(settings) > 1:
-            inside = "\n  " + inside.replace("\n", "\n  ") + "\n"
-        return f"{type(self).__name__}({inside})"
+            inside = hanging_indent("\n" + inside, 2) + "\n"
+        return f"{self._get_name()}({inside})"
 
     def cuda(self, device: Any = None) -> Self:
         return self.to("cuda" if device is None else device)

@@ -7,14 +7,19 @@ from typing import Any
 
 from needle import optim
 from needle.autograd import grad_state
+from needle.fusion.updates import Symbol, flush, fused, sqrt
+from needle.ops.factories import zeros_like
 from needle.optim.groups import Group, listed
+from needle.optim.optimizer import Tensors, step_counter
+from needle.optim.sgd import direction
 from needle.torch.absent import explain_missing_names, lacks, namespace
 from needle.torch.optim import lr_scheduler
 from needle.torch.tensors import Tensor, adopt, zero_grads
 from needle.utils import trees
 
 __all__ = [
-    "LBFGS", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler",
+    "LBFGS", "SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "Optimizer",
+    "RMSprop", "lr_scheduler",
 ]  # fmt: skip
 explain_missing_names(__name__)
 
@@ -198,6 +203,109 @@ class Adagrad(Optimizer, optim.Adagrad):
     def new_state(self, p: Any, group: Group) -> dict[str, Any]:
         """PyTorch ignores a group's own `initial_accumulator_value`."""
         return super().new_state(p, Group({**self.defaults, "params": []}))
+
+
+@fused
+def _adamax(
+    lr: Any, beta1: Any, p: Any, grad: Any, t: Any, m: Any, u: Any,
+    *, beta2: float, eps: float, weight_decay: float, maximize: bool,
+) -> None:  # fmt: skip
+    t += 1
+    step_size = lr / (1 - beta1**t)
+    g = direction(p, grad, weight_decay, maximize)
+    m[...] = flush(beta1 * m + (1 - beta1) * g)
+    u[...] = Symbol("maximum", beta2 * u, Symbol("abs", g) + eps)
+    p -= step_size * (m / u)
+
+
+class Adamax(Optimizer):
+    """Adam with a decaying maximum of the gradients in the place of their root mean square."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Any = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+    ) -> None:
+        settings = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
+        super().__init__(params, settings)
+        self._keep_hints(foreach=foreach, differentiable=differentiable, capturable=capturable)
+
+    def new_state(self, p: Any, group: Group) -> dict[str, Any]:
+        return {"step": adopt(step_counter(p)), "exp_avg": zeros_like(p), "exp_inf": zeros_like(p)}
+
+    def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
+        device, settings = params[0].device, group.entries
+        _adamax(
+            [group.lr.on(device), group.beta1.on(device)],
+            params, grads, *self._buffers(params, "step", "exp_avg", "exp_inf"),
+            beta2=group.beta2, eps=settings["eps"], weight_decay=settings["weight_decay"],
+            maximize=bool(settings["maximize"]),
+        )  # fmt: skip
+
+
+@fused
+def _nadam(
+    lr: Any, beta1: Any, p: Any, grad: Any, t: Any, product: Any, m: Any, v: Any,
+    *, beta2: float, eps: float, weight_decay: float, momentum_decay: float,
+    decoupled_weight_decay: bool, maximize: bool,
+) -> None:  # fmt: skip
+    t += 1
+    mu, next_mu = (beta1 * (1 - 0.5 * 0.96 ** (i * momentum_decay)) for i in (t, t + 1))
+    product[...] = product * mu
+    now, ahead = lr * (1 - mu) / (1 - product), lr * next_mu / (1 - product * next_mu)
+    if weight_decay and decoupled_weight_decay:
+        p -= lr * weight_decay * p
+    g = direction(p, grad, 0 if decoupled_weight_decay else weight_decay, maximize)
+    m[...] = flush(beta1 * m + (1 - beta1) * g)
+    v[...] = beta2 * v + (1 - beta2) * g * g
+    p -= (now * g + ahead * m) / (sqrt(v / (1 - beta2**t)) + eps)
+
+
+class NAdam(Optimizer):
+    """Adam with Nesterov's momentum, which warms up (Dozat, 2016)."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: Any = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum_decay: float = 4e-3,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        settings = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
+        settings.update(
+            momentum_decay=momentum_decay, decoupled_weight_decay=decoupled_weight_decay
+        )
+        super().__init__(params, settings)
+        self._keep_hints(foreach=foreach, differentiable=differentiable, capturable=capturable)
+
+    def new_state(self, p: Any, group: Group) -> dict[str, Any]:
+        counters = {"step": adopt(step_counter(p)), "mu_product": adopt(step_counter(p) + 1)}
+        return counters | {"exp_avg": zeros_like(p), "exp_avg_sq": zeros_like(p)}
+
+    def _update_together(self, params: Tensors, grads: Tensors, group: Group) -> None:
+        device = params[0].device
+        names = "eps", "weight_decay", "momentum_decay", "decoupled_weight_decay", "maximize"
+        _nadam(
+            [group.lr.on(device), group.beta1.on(device)],
+            params, grads, *self._buffers(params, "step", "mu_product", "exp_avg", "exp_avg_sq"),
+            beta2=group.beta2, **{name: group.entries[name] for name in names},
+        )  # fmt: skip
 
 
 class RMSprop(Optimizer, optim.RMSprop):

@@ -11,7 +11,7 @@ import needle as ndl
 from needle.autograd.listener import Listener
 from needle.autograd.modes import listening
 from needle.autograd.tuples import as_tuple
-from needle.torch.absent import explain_missing_names
+from needle.torch.absent import explain_missing_names, namespace
 from needle.utils import trees
 from needle.utils.installation import require
 
@@ -70,3 +70,7 @@ def SummaryWriter(log_dir: Any = None, *args: Any, **options: Any) -> Any:
     writer = require("tensorboardX", "tensorboard").SummaryWriter(log_dir, *args, **options)
     writer.add_graph = partial(_add_graph, writer)
     return writer
+
+
+writer = namespace("utils.tensorboard.writer", SummaryWriter=SummaryWriter)
+__path__: list[str] = []  # makes this a package, so that it can be imported

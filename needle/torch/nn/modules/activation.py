@@ -92,6 +92,15 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return activate(HardSwish(), input, inplace)
 
 
+class ScaledElu(ElementwiseComposite):
+    def formula(self, x: ndl.Tensor) -> ndl.Tensor:
+        return 1.0507009873554805 * F.elu(x, 1.6732632423543772)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return activate(ScaledElu(), input, inplace)
+
+
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with one slope, or with one for each channel of (n, channels, ...)."""
     if weight.ndim > 1 or weight.numel() not in (1, *input.shape[1:2]):
@@ -127,6 +136,19 @@ class LeakyReLU(Layer, nn.LeakyReLU):
 
     def extra_repr(self) -> str:
         return describe(self, "negative_slope", inplace=False)
+
+
+class SELU(Layer):
+    """An ELU that is scaled to keep a mean of 0 and a variance of 1."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
+
+    def forward(self, input: Tensor) -> Tensor:
+        return selu(input, self.inplace)
+
+    def extra_repr(self) -> str:
+        return describe(self, inplace=False)
 
 
 class PReLU(Layer):

@@ -34,6 +34,11 @@ class _Recurrent(StatefulLayer):
 
 
 class _RNNBase(_Recurrent, RNNBase):
+    @property
+    def _flat_weights_names(self) -> list[str]:
+        """Private in PyTorch too, but programs read it."""
+        return list(self._parameters)
+
     def flatten_parameters(self) -> None:
         """Does nothing: it only matters to cuDNN."""
 

@@ -1,12 +1,10 @@
-"""The one model that the books use."""
+"""The two models that PyTorch's tutorials use."""
 
 from needle.torch.absent import explain_missing_names, placeholder
 from needle.torch.vision.models.resnet import ResNet, ResNet18_Weights, resnet18
+from needle.torch.vision.models.vgg import VGG, VGG16_Weights, vgg16
 
-# torchmetrics imports these.
-resnet50, vgg16, VGG16_Weights = (
-    placeholder(__name__, x) for x in ("resnet50", "vgg16", "VGG16_Weights")
-)
+resnet50 = placeholder(__name__, "resnet50")  # torchmetrics imports it
 
-__all__ = ["ResNet", "ResNet18_Weights", "resnet18"]
+__all__ = ["VGG", "ResNet", "ResNet18_Weights", "VGG16_Weights", "resnet18", "vgg16"]
 explain_missing_names(__name__)

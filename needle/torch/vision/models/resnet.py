@@ -1,15 +1,10 @@
 """ResNet-18 (He et al., 2015), with torchvision's attribute names and published weights."""
 
-import os
-from enum import Enum
-from pathlib import Path
 from typing import Any
 
 from needle.torch import nn
 from needle.torch.absent import explain_missing_names, lacks
-from needle.torch.serialization import load
-from needle.torch.vision.downloads import download
-from needle.torch.vision.transforms import functional as F
+from needle.torch.vision.models.weights import WeightsEnum
 
 __all__ = ["BasicBlock", "ResNet", "ResNet18_Weights", "resnet18"]
 explain_missing_names(__name__)
@@ -69,58 +64,15 @@ class ResNet(nn.Module):
         return self.fc(self.avgpool(x).flatten(1))
 
 
-class ImageClassification(nn.Module):
-    """Prepares a PIL image or a tensor as ImageNet's were for the published weights."""
-
-    def __init__(self, *, antialias: bool | None = True) -> None:
-        super().__init__()
-        self.resize_size, self.crop_size, self.antialias = [256], [224], antialias
-        self.mean, self.std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-
-    def forward(self, img: Any) -> Any:
-        img = F.resize(img, self.resize_size, antialias=self.antialias)
-        img = F.center_crop(img, self.crop_size)
-        pixels = F.pil_to_tensor(img) if F.is_pil(img) else img
-        return F.normalize(F.convert_image_dtype(pixels), self.mean, self.std)
-
-
-class ResNet18_Weights(Enum):
+class ResNet18_Weights(WeightsEnum):
     IMAGENET1K_V1 = DEFAULT = "https://download.pytorch.org/models/resnet18-f37072fd.pth"
-
-    @property
-    def url(self) -> str:
-        return self.value
-
-    @property
-    def transforms(self) -> type[ImageClassification]:
-        return ImageClassification
-
-    @property
-    def meta(self) -> Any:
-        raise NotImplementedError(lacks("ResNet18_Weights.meta") + ", and ImageNet's class names")
-
-    def get_state_dict(self, progress: bool = True, check_hash: bool = True) -> Any:
-        """From torch.hub's cache. The file's name ends with the start of its SHA-256."""
-        cache = os.getenv("TORCH_HOME") or Path(os.getenv("XDG_CACHE_HOME") or "~/.cache", "torch")
-        file = Path(cache, "hub", "checkpoints", self.url.rpartition("/")[2]).expanduser()
-        download([self.url], file, "sha256", file.stem.rpartition("-")[2], progress)
-        return load(file)
 
 
 def resnet18(
     pretrained: Any = None, progress: bool = True, *, weights: Any = None, num_classes: int = 1000
 ) -> ResNet:
-    """`pretrained=True` is the old way to ask for `weights="DEFAULT"`."""
-    if weights is None:
-        weights = pretrained
-    if weights is True or isinstance(weights, str):
-        name = "DEFAULT" if weights is True else weights.removeprefix("ResNet18_Weights.")
-        weights = ResNet18_Weights.__members__.get(name, name)
-    if weights and not isinstance(weights, ResNet18_Weights):
-        raise ValueError(f"resnet18 has the weights 'DEFAULT' or 'IMAGENET1K_V1', not {weights!r}")
-    if weights and num_classes != 1000:
-        raise ValueError(f"the weights are for 1000 classes, not {num_classes}; replace model.fc")
+    chosen = ResNet18_Weights.chosen(weights, pretrained, num_classes)
     model = ResNet(BasicBlock, [2, 2, 2, 2], num_classes)
-    if weights:
-        model.load_state_dict(weights.get_state_dict(progress))
+    if chosen:
+        model.load_state_dict(chosen.get_state_dict(progress))
     return model

@@ -9,6 +9,7 @@ from needle.backend import HostArray
 from needle.torch.absent import explain_missing_names
 from needle.torch.functions import where
 from needle.torch.nn import functional as F
+from needle.torch.settings import get_default_dtype
 from needle.torch.tensors import Tensor, as_tensor
 from needle.torch.vision.transforms import resampling
 from needle.utils.installation import require
@@ -42,7 +43,7 @@ def mode_name(interpolation: Any) -> str:
     return _PILLOW_FILTERS[interpolation] if is_pillows else InterpolationMode(interpolation).value
 
 
-def _pillow_filter(interpolation: Any) -> int:
+def pillow_filter(interpolation: Any) -> int:
     return _PILLOW_FILTERS.index(mode_name(interpolation).removesuffix("-exact"))
 
 
@@ -99,7 +100,9 @@ def scaled_channels_first(images: HostArray) -> Tensor:
     """`channels_first`, which also scales uint8 to [0, 1]."""
     if images.dtype != np.uint8:
         return channels_first(images)
-    return as_tensor(np.divide(_planes(images), 255, dtype=np.float32, order="C"))
+    return as_tensor(
+        np.divide(_planes(images), 255, dtype=np.dtype(get_default_dtype()), order="C")
+    )
 
 
 def to_tensor(pic: Any) -> Tensor:
@@ -212,7 +215,7 @@ def center_crop(img: Any, output_size: Any) -> Any:
     return crop(img, top, left, *size)
 
 
-def _color(img: Any, fill: Any) -> Any:
+def pillow_color(img: Any, fill: Any) -> Any:
     """`fill` as Pillow takes it. One number is for every channel."""
     values = np.broadcast_to(0 if fill is None else fill, len(img.getbands()))
     color = values.astype(float if img.mode == "F" else int).tolist()
@@ -235,7 +238,7 @@ def pad(img: Any, padding: Any, fill: Any = 0, padding_mode: str = "constant") -
         inside = F.pad(img.new_ones(height, width), widths) > 0
         return where(inside, padded, as_tensor(fill, img.dtype, img.device).reshape(-1, 1, 1))
     if padding_mode == "constant":
-        padded = _pillow("ImageOps").expand(img, tuple(sides), _color(img, fill))
+        padded = _pillow("ImageOps").expand(img, tuple(sides), pillow_color(img, fill))
     else:
         rows = _padded_range(height, top, bottom, padding_mode)
         columns = _padded_range(width, left, right, padding_mode)
@@ -280,7 +283,7 @@ def resize(
         return img
     if _is_tensor(img):
         return resampling.resize(img, size, mode_name(interpolation), bool(antialias))
-    return img.resize(tuple(size[::-1]), _pillow_filter(interpolation))
+    return img.resize(tuple(size[::-1]), pillow_filter(interpolation))
 
 
 def resized_crop(
@@ -307,8 +310,8 @@ def rotate(
     """Counterclockwise, in degrees. `center` is (x, y), from the top left corner."""
     if _is_tensor(img):
         return resampling.rotate(img, angle, mode_name(interpolation), expand, center, fill)
-    color = _color(img, fill)
-    return img.rotate(angle, _pillow_filter(interpolation), expand, center, fillcolor=color)
+    color = pillow_color(img, fill)
+    return img.rotate(angle, pillow_filter(interpolation), expand, center, fillcolor=color)
 
 
 # Color
