@@ -23,7 +23,7 @@ constexpr Index kMinRowsToTransposeB = 16, kMaxTransposedTerms = 1 << 16;
 constexpr Index kMinTermsPerColumn = 16;
 
 // In a batch, setting up tiles would take longer than this many multiply-adds.
-constexpr Index kMaxTinyWork = 64, kMinTinyDotTerms = 8;
+constexpr Index kMaxTinyWork = 64, kMinTinyDotTerms = 24;
 
 // by_rows needs enough rows to fill a panel, and enough terms to repay transposing its result.
 constexpr Index kMinRowsInLanes = 64, kMinTermsToTransposeC = 16;

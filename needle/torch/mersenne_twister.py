@@ -4,15 +4,23 @@ Each function fills a vector, and advances a state of 624 words and a position. 
 reference for backend_cpu/mersenne_twister.cpp, and runs where that is not built.
 """
 
+import threading
+from typing import Any
+
 import numpy as np
 
 from needle.backend import HostArray
 
 WORDS = 624
 
+_seeder, _seeding = np.random.RandomState(0), threading.Lock()  # a new one takes far longer
+
 
 def seeded(seed: int) -> HostArray:
-    return np.append(np.random.RandomState(seed % 2**32).get_state()[1], np.uint32(WORDS))  # type: ignore[index]
+    with _seeding:
+        _seeder.seed(seed % 2**32)
+        state: Any = _seeder.get_state()
+    return np.append(state[1], np.uint32(WORDS))
 
 
 def _bits(count: int, state: HostArray, is_wide: bool) -> HostArray:
