@@ -95,7 +95,7 @@ def group_norm(
 
 
 @fused
-def _track(running: Any, batch: Any, *, momentum: float) -> None:
+def _track(momentum: Any, running: Any, batch: Any) -> None:
     running += (batch - running) * momentum
 
 
@@ -136,7 +136,8 @@ def batch_norm(
         )
     mean, var, divisor = norms.BatchMoments(float(eps))(x)
     if running_mean is not None and running_var is not None:
-        _track([], [running_mean, running_var], [mean, var], momentum=float(momentum))
+        share = as_tensor(float(momentum), beside=running_mean)  # so that one plan serves any
+        _track([share], [running_mean, running_var], [mean, var])
     return norms.NormalizeBatch(float(eps))(x, mean, divisor, *_affine(scale, shift))
 
 

@@ -37,6 +37,12 @@ class Contiguous(KernelOp):
         return grad
 
 
+def channels_last(images: Tensor) -> Tensor:
+    """(n, c, h, w) as (n, h, w, c), and in that order in memory if there are enough channels."""
+    pixels = images.permute(CHANNELS_LAST)
+    return Contiguous()(pixels) if images.shape[1] >= MIN_CHANNELS_TO_REORDER else pixels
+
+
 class Unfold(KernelOp):
     def __init__(self, axes: Sequence[Axis], fill: float = 0) -> None:
         self.axes, self.fill = axes, fill
@@ -135,6 +141,13 @@ class Match(Elementwise):
         return sum_to(Match()(grad, a, b), x.shape), None, None
 
 
+def image_windows(x: Tensor, axes: Sequence[Axis], fill: float = 0) -> Tensor:
+    """The windows of (n, c, h, w) or of (c, h, w), as `windows_of` gives them."""
+    images = x if x.ndim == 4 else x[None]
+    is_padded = any(axis.before or axis.after for axis in axes)  # which copies them anyway
+    return Unfold(axes, fill)(images.permute(CHANNELS_LAST) if is_padded else channels_last(images))
+
+
 class Pooling(Composite):
     padding: float
 
@@ -145,11 +158,8 @@ class Pooling(Composite):
         raise NotImplementedError
 
     def formula(self, x: Tensor) -> Tensor:
-        images = (x if x.ndim == 4 else x[None]).to(floating(x.dtype)).permute(CHANNELS_LAST)
-        is_padded = any(axis.before or axis.after for axis in self.axes)
-        if not is_padded and images.shape[3] >= MIN_CHANNELS_TO_REORDER:
-            images = Contiguous()(images)
-        pooled = self.reduce(Unfold(self.axes, self.padding)(images)).permute(CHANNELS_FIRST)
+        windows = image_windows(x.to(floating(x.dtype)), self.axes, self.padding)
+        pooled = self.reduce(windows).permute(CHANNELS_FIRST)
         return pooled if x.ndim == 4 else pooled[0]
 
 

@@ -26,6 +26,12 @@ m = nn.BatchNorm2d(4, momentum=None); m(images), m(images * 2), m(images + 1), m
 m = fixed(nn.InstanceNorm2d(4, affine=True, track_running_stats=True)); m(images), m(images[0] * 2), m.eval()(images), m.state_dict()
 m = nn.InstanceNorm1d(3); m.eval()(z), m.state_dict(), twice(m, z), nn.InstanceNorm2d(5)(nn.Conv2d(4, 5, 1)(images)).view(2, -1)
 b = images.permute(0, 3, 1, 2); [f(b).is_contiguous() for f in (nn.InstanceNorm2d(6), nn.Upsample(3, mode="bilinear"), nn.ZeroPad2d(1), nn.Unfold(2))]
+[F.pad(nn.Conv2d(4, 5, 1)(images), p, m).view(2, -1) for p in ((0, 3, 1, 0), (4, 0, 0, 2)) for m in ("constant", "reflect", "replicate", "circular")]
+F.pad(i, (1, 2), value=2**24 + 1.0), F.pad(mask, (0, 1), value=True), F.pad(x[:0], (1, 1), value=2), F.pad(x[0, 0], ()), twice(nn.ConstantPad2d((1, -1, 0, 2), 3), images), twice(nn.ReplicationPad1d((3, 1)), z)
+[type(type("Mine", (f,), {})(*layers)[:1]).__name__ for f, layers in ((nn.Sequential, [nn.ReLU()]), (nn.ModuleList, [[nn.ReLU()]]))]
+nn.MSELoss(0)(x, y), nn.L1Loss(reduce=0)(x, y), F.mse_loss(x, y, 1, 1, "sum")
+rnn.pad_packed_sequence(rnn.pack_sequence([i, i[:1]]), True, 2**24 + 1), rnn.pad_packed_sequence(rnn.pack_sequence([mask[0], mask[1, :2]]), False, 1)
+twice(lambda b: rnn.pad_packed_sequence(rnn.pack_padded_sequence(b, [1, 2], True, False), False, 3, 4)[0], z)
 [rnn.pad_sequence([x, y[:1], z[0, :0]], b, -1, s) for b in (False, True) for s in ("left", "right")]
 rnn.pad_sequence([i, i[:1]]), rnn.pad_sequence([i, v.detach() * 3], True, 7), rnn.pad_sequence(z), rnn.pad_sequence([mask[0], mask[1, :2]]), rnn.pad_sequence([x.T, y.T[:2]], True).view(-1)
 rnn.pack_padded_sequence(z, [2, 2, 1]), rnn.pack_padded_sequence(z, torch.tensor([1, 3]), True, False), rnn.pack_sequence([i[:1], i, i[:1]], False)

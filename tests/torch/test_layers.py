@@ -133,6 +133,7 @@ def test_a_lazy_layer_can_be_pickled_before_and_after_its_first_call():
         ("F.interpolate(x, (4, 4))", "does not fit"),
         ("F.interpolate(x, scale_factor=0.1)", "cannot resize"),
         ("F.pixel_shuffle(x, 2)", "do not form squares"),
+        ("F.pad(x[..., :0], (1, 1), 'replicate')", "too short"),
         ("F.prelu(x, x[0, 0])", "neither one slope"),
         ("F.hardtanh(x, 1, -1)", "is above"),
         ("F.layer_norm(x, [4], eps=-1)", "eps must be from 0 up"),

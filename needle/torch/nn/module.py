@@ -330,7 +330,7 @@ class ModuleList(_ModuleSequence):
 
     def __getitem__(self, index: int | slice) -> Any:
         selected = self._items()[index]
-        return ModuleList(selected) if isinstance(selected, list) else selected
+        return type(self)(selected) if isinstance(selected, list) else selected
 
     def _child_lines(self) -> list[str]:
         """A run of modules that print alike is printed once."""
@@ -353,7 +353,7 @@ class Sequential(_ModuleSequence):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return Sequential(dict(list(self._submodules().items())[index]))
+            return type(self)(OrderedDict(list(self._submodules().items())[index]))
         return self._items()[index]
 
     def forward(self, input: Any) -> Any:

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 import needle as ndl
 from needle import nn
 from needle.autograd import Gradients
-from needle.fusion import Composite, ElementwiseComposite
+from needle.fusion import Composite, ElementwiseComposite, planned_gradient
 from needle.nn import functional as F
 from needle.nn.activations import LeakyRelu, activate
 from needle.ops.inplace import activate_
@@ -76,7 +76,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 class HardSigmoid(ElementwiseComposite):
     def formula(self, x: ndl.Tensor) -> ndl.Tensor:
-        return (HardTanh()(x, -3, 3) + 3) / 6
+        return (HardTanh()(x, -3, 3) + 3) * (1 / 6)  # a sum and a product take one pass
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
@@ -86,6 +86,11 @@ def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 class HardSwish(HardSigmoid):
     def formula(self, x: ndl.Tensor) -> ndl.Tensor:
         return x * super().formula(x)
+
+    @planned_gradient
+    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> ndl.Tensor:
+        (x,) = node.inputs
+        return ndl.where(x <= -3, 0, ndl.where(x >= 3, grad, (x * (1 / 3) + 0.5) * grad))
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
@@ -101,15 +106,20 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
     return activate(ScaledElu(), input, inplace)
 
 
+class ParametricRelu(Composite):
+    def formula(self, x: ndl.Tensor, weight: ndl.Tensor) -> ndl.Tensor:
+        if weight.ndim > 1 or weight.numel() not in (1, *x.shape[1:2]):
+            raise ValueError(
+                f"prelu: the weight {weight.shape} is neither one slope nor one for each channel "
+                f"of {x.shape}"
+            )
+        shape = () if weight.numel() == 1 else (-1, *[1] * (x.ndim - 2))
+        return LeakyRelu()(x, weight.reshape(shape))
+
+
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with one slope, or with one for each channel of (n, channels, ...)."""
-    if weight.ndim > 1 or weight.numel() not in (1, *input.shape[1:2]):
-        raise ValueError(
-            f"prelu: the weight {weight.shape} is neither one slope nor one for each channel of "
-            f"{input.shape}"
-        )
-    shape = () if weight.numel() == 1 else (-1, *[1] * (input.ndim - 2))
-    return LeakyRelu()(input, weight.reshape(shape))
+    return layouts.in_order_of(input, ParametricRelu()(input, weight))
 
 
 def _implicit_dim(input: Tensor) -> int:
@@ -124,11 +134,18 @@ def log_softmax(input: Tensor, dim: int | None = None, *, dtype: DTypeLike | Non
     return functions.log_softmax(input, _implicit_dim(input) if dim is None else dim, dtype)
 
 
-class ReLU(Layer, nn.ReLU):
-    """max(x, 0)"""
+class _Activation(Layer):
+    """One whose only setting is `inplace`."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        self.inplace = inplace
 
     def extra_repr(self) -> str:
         return describe(self, inplace=False)
+
+
+class ReLU(_Activation, nn.ReLU):
+    """max(x, 0)"""
 
 
 class LeakyReLU(Layer, nn.LeakyReLU):
@@ -138,17 +155,11 @@ class LeakyReLU(Layer, nn.LeakyReLU):
         return describe(self, "negative_slope", inplace=False)
 
 
-class SELU(Layer):
+class SELU(_Activation):
     """An ELU that is scaled to keep a mean of 0 and a variance of 1."""
-
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
 
     def forward(self, input: Tensor) -> Tensor:
         return selu(input, self.inplace)
-
-    def extra_repr(self) -> str:
-        return describe(self, inplace=False)
 
 
 class PReLU(Layer):
@@ -185,11 +196,8 @@ class GELU(Layer, nn.GELU):
         return f"approximate={self.approximate!r}"
 
 
-class SiLU(Layer, nn.SiLU):
+class SiLU(_Activation, nn.SiLU):
     """x * sigmoid(x)"""
-
-    def extra_repr(self) -> str:
-        return describe(self, inplace=False)
 
 
 class Sigmoid(Layer, nn.Sigmoid):
@@ -223,21 +231,19 @@ class ReLU6(Hardtanh):
         return describe(self, inplace=False)
 
 
-class Hardsigmoid(Layer):
+class Hardsigmoid(_Activation):
     """relu6(x + 3) / 6"""
 
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
+    extra_repr = Layer.extra_repr
 
     def forward(self, input: Tensor) -> Tensor:
         return hardsigmoid(input, self.inplace)
 
 
-class Hardswish(Layer):
+class Hardswish(_Activation):
     """x * hardsigmoid(x)"""
 
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
+    extra_repr = Layer.extra_repr
 
     def forward(self, input: Tensor) -> Tensor:
         return hardswish(input, self.inplace)

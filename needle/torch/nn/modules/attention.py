@@ -10,9 +10,7 @@ from needle.torch import layouts
 from needle.torch.nn import init
 from needle.torch.nn.modules.layer import StatefulLayer
 from needle.torch.nn.modules.linear import NonDynamicallyQuantizableLinear
-from needle.torch.random import (
-    with_default_generator,
-)
+from needle.torch.random import with_default_generator
 from needle.torch.tensors import Tensor
 
 

@@ -10,8 +10,8 @@ from needle import nn
 from needle.backend.shapes import as_shape
 from needle.fusion import Composite
 from needle.nn import functional as F
-from needle.ops import pooling
-from needle.ops.convolution import CHANNELS_LAST, Axis, Pair, geometry
+from needle.ops.convolution import Axis, Pair, geometry
+from needle.ops.pooling import image_windows
 from needle.torch import layouts
 from needle.torch.layouts import in_format_of
 from needle.torch.nn.modules.layer import Layer, StatefulLayer, describe, reset_weight_and_bias
@@ -63,7 +63,7 @@ class ImageToColumns(Composite):
         self.axes = axes
 
     def formula(self, x: ndl.Tensor) -> ndl.Tensor:
-        windows = pooling.Unfold(self.axes)((x if x.ndim == 4 else x[None]).permute(CHANNELS_LAST))
+        windows = image_windows(x, self.axes)
         _, down, kh, across, kw, channels = windows.shape
         columns = windows.permute(0, 5, 2, 4, 1, 3).clone()
         return columns.reshape(*x.shape[:-3], channels * kh * kw, down * across)

@@ -9,9 +9,7 @@ from needle.nn import functional as F
 from needle.nn.dropout import check_probability
 from needle.torch.functions import in_place, retyped
 from needle.torch.nn.modules.layer import Layer, describe
-from needle.torch.random import (
-    with_default_generator,
-)
+from needle.torch.random import with_default_generator
 from needle.torch.tensors import Tensor
 
 

@@ -8,9 +8,7 @@ from needle import nn
 from needle.torch.absent import lacks, meaningful
 from needle.torch.nn import init
 from needle.torch.nn.module import Module, Parameter
-from needle.torch.random import (
-    without_drawing,
-)
+from needle.torch.random import without_drawing
 from needle.torch.settings import defaults
 from needle.torch.tensors import Tensor, adopt
 

@@ -21,7 +21,9 @@ def legacy_reduction(size_average: bool | None, reduce: bool | None, reduction: 
     """`size_average` and `reduce` are the old way to choose a reduction, and take precedence."""
     if size_average is None and reduce is None:
         return reduction
-    return "none" if reduce is False else "sum" if size_average is False else "mean"
+    if reduce is not None and not reduce:
+        return "none"
+    return "mean" if size_average is None or size_average else "sum"
 
 
 def broadcast_pair(input: Any, target: Any) -> tuple[Any, Any]:

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 import needle as ndl
+from needle.autograd import Gradients, KernelOp
+from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.shapes import as_shape
 from needle.fusion import Composite
-from needle.ops.shapes import along
+from needle.ops.indexing import as_fill_value
+from needle.ops.shapes import Key, along
 from needle.torch import layouts
 from needle.torch.layouts import in_format_of
 from needle.torch.nn.modules.layer import Layer, describe
@@ -17,51 +20,73 @@ from needle.torch.tensors import Tensor
 _PAD_MODES = "constant", "reflect", "replicate", "circular"
 
 
+class Surround(KernelOp):
+    """The first input, with margins of these widths that are filled with the second."""
+
+    def __init__(self, widths: Sequence[Sequence[int]], shape: Shape) -> None:
+        sides = list(zip(widths, shape, strict=True))
+        self.shape = tuple(before + n + after for (before, after), n in sides)
+        self.inside: Key = (*(slice(before, before + n) for (before, _), n in sides), ...)
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        x, value = arrays
+        out = device.empty_like(x, x.dtype, self.shape)
+        device.map("copy", out, value)
+        device.map("copy", out[self.inside], x)
+        return out
+
+    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> Gradients:
+        return grad[self.inside], None
+
+
+def _repeated(edge: ndl.Tensor, axis: int, count: int) -> list[ndl.Tensor]:
+    """The first copy is no broadcast, since `cat` orders memory as in its first input."""
+    shape = *edge.shape[:axis], count - 1, *edge.shape[axis + 1 :]
+    return [edge, edge.broadcast_to(shape)] if count else []
+
+
 class Pad(Composite):
     """A negative width crops."""
 
     def __init__(self, widths: tuple[tuple[int, int], ...], mode: str) -> None:
         self.widths, self.mode = widths, mode
 
-    def formula(self, x: ndl.Tensor, value: ndl.Tensor | None = None) -> ndl.Tensor:
+    def formula(self, x: ndl.Tensor, value: ndl.Tensor) -> ndl.Tensor:
         if self.mode in ("constant", "circular"):
             return self._extended(self._cropped(x), value)
         return self._cropped(self._extended(x, value))  # whose margins may copy what is cropped
 
     def _cropped(self, x: ndl.Tensor) -> ndl.Tensor:
+        if np.min(self.widths, initial=0) == 0:  # a slice's gradient would be a copy
+            return x
         cuts = zip(np.maximum(np.negative(self.widths), 0).tolist(), x.shape, strict=True)
         return x[tuple(slice(before, max(n - after, 0)) for (before, after), n in cuts)]
 
-    def _extended(self, x: ndl.Tensor, value: ndl.Tensor | None) -> ndl.Tensor:
+    def _extended(self, x: ndl.Tensor, value: ndl.Tensor) -> ndl.Tensor:
         widths = np.maximum(self.widths, 0)
         if self.mode == "constant" or not widths.any():
-            padded = ndl.pad(x, widths)
-            if value is None:
-                return padded
-            inside = ndl.ones(
-                [n if w.any() else 1 for n, w in zip(x.shape, widths, strict=True)],
-                dtype=bool,
-                device=x.device,
-            )
-            return padded.masked_fill(~ndl.pad(inside, widths), value.to(x.dtype))
+            return Surround(widths.tolist(), x.shape)(x, value)
         for axis in np.flatnonzero(widths.any(1)).tolist():
-            left, right = self._margins(x, axis, *widths[axis].tolist())
-            x = ndl.cat([left, x, right], axis)
+            parts = self._parts(x, axis, *widths[axis].tolist())
+            x = ndl.cat([part for part in parts if part.shape[axis]], axis)
         return x
 
-    def _margins(self, x: ndl.Tensor, axis: int, before: int, after: int) -> list[ndl.Tensor]:
+    def _parts(self, x: ndl.Tensor, axis: int, before: int, after: int) -> list[ndl.Tensor]:
+        """`x` between its margins along one axis."""
         n = x.shape[axis]
-        if self.mode == "replicate":
-            return [x[along(axis, [edge] * count)] for edge, count in ((0, before), (-1, after))]
-        if max(before, after) > n - (self.mode == "reflect"):
+        reach = 1 if self.mode == "replicate" else max(before, after) + (self.mode == "reflect")
+        if reach > n:
             raise ValueError(
                 f"pad: an axis of size {n} is too short for {self.mode!r} to pad so far"
             )
+        if self.mode == "replicate":
+            first, last = x[along(axis, slice(1))], x[along(axis, slice(-1, None))]
+            return [*_repeated(first, axis, before), x, *_repeated(last, axis, after)]
         if self.mode == "circular":
-            return [x[along(axis, slice(n - before, n))], x[along(axis, slice(after))]]
+            return [x[along(axis, slice(n - before, n))], x, x[along(axis, slice(after))]]
         end = n - 2 - after
-        parts = slice(before, 0, -1), slice(n - 2, end if end >= 0 else None, -1)
-        return [x[along(axis, part)] for part in parts]
+        left, right = slice(before, 0, -1), slice(n - 2, end if end >= 0 else None, -1)
+        return [x[along(axis, left)], x, x[along(axis, right)]]
 
 
 def pad(
@@ -72,7 +97,7 @@ def pad(
         raise ValueError(f"pad: cannot pad the shape {input.shape} by {pad} in the mode {mode!r}")
     sides = [operator.index(width) for width in pad] + [0] * (2 * input.ndim - len(pad))
     widths = tuple(zip(sides[-2::-2], sides[::-2], strict=True))
-    padded = Pad(widths, mode)(input, value) if value else Pad(widths, mode)(input)
+    padded = Pad(widths, mode)(input, as_fill_value("pad", 0 if value is None else value, input))
     return layouts.set_layout(padded) if mode == "circular" else in_format_of(input, padded)
 
 

@@ -13,10 +13,8 @@ from needle.nn.recurrent import RNNBase
 from needle.ops.recurrent import State
 from needle.torch.nn import init
 from needle.torch.nn.modules.layer import StatefulLayer, describe
-from needle.torch.nn.utils.rnn import PackedSequence, positions
-from needle.torch.random import (
-    with_default_generator,
-)
+from needle.torch.nn.utils.rnn import PackedSequence, sorted_lengths
+from needle.torch.random import with_default_generator
 from needle.torch.tensors import adopt
 
 
@@ -47,7 +45,8 @@ class _RNNBase(_Recurrent, RNNBase):
         return with_default_generator.call(run, input, hx)
 
     def _run_packed(self, packed: PackedSequence, hx: Any) -> tuple[PackedSequence, Any]:
-        x, (times, ranks, lengths) = packed.data, positions(packed)
+        x, lengths = packed.data, np.array(sorted_lengths(packed))
+        times, ranks = np.nonzero(np.arange(lengths[0])[:, None] < lengths)  # of each row
         if x.shape != (len(times), self.input_size):
             raise ValueError(
                 f"{type(self).__name__}: expected packed data of the shape "

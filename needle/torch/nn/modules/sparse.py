@@ -11,10 +11,7 @@ from needle.torch.absent import meaningful
 from needle.torch.nn import init
 from needle.torch.nn.module import Parameter
 from needle.torch.nn.modules.layer import StatefulLayer, describe
-from needle.torch.random import (
-    get_rng_state,
-    set_rng_state,
-)
+from needle.torch.random import get_rng_state, set_rng_state
 from needle.torch.tensors import Tensor
 
 

@@ -10,9 +10,7 @@ import numpy as np
 import needle as ndl
 from needle.fusion import Composite
 from needle.ops.convolution import CHANNELS_FIRST, CHANNELS_LAST
-from needle.ops.pooling import (
-    MIN_CHANNELS_TO_REORDER,
-)
+from needle.ops.pooling import MIN_CHANNELS_TO_REORDER, channels_last
 from needle.ops.shapes import along
 from needle.torch.absent import lacks
 from needle.torch.layouts import in_format_of
@@ -63,6 +61,8 @@ class LinearInterpolation(Composite):
             raise TypeError(f"interpolate: only floats can be blended, not {x.dtype}; use .float()")
         if x.shape[2:] == self.counts:
             return x.clone()
+        if x.ndim == 4:  # so that a gather moves whole pixels, and not single values
+            x = channels_last(x).permute(CHANNELS_FIRST)
         for axis in reversed(range(2, x.ndim)):
             if (count := self.counts[axis - 2]) != x.shape[axis]:
                 x = self._resized(x, axis, count, self.steps[axis - 2])

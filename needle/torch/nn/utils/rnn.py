@@ -1,14 +1,16 @@
 """Batches of sequences of different lengths, padded or packed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from needle.backend import HostArray
+import needle as ndl
+from needle.autograd import KernelOp
+from needle.backend import Array, Arrays, Device
 from needle.torch.absent import explain_missing_names
 from needle.torch.functions import cat
-from needle.torch.tensors import Tensor, tensor
+from needle.torch.tensors import Tensor, adopt, tensor
 
 __all__ = [
     "PackedSequence", "pack_padded_sequence", "pack_sequence", "pad_packed_sequence", "pad_sequence"
@@ -47,16 +49,70 @@ class PackedSequence(_Fields):
         return type(self)(data, self.batch_sizes, *indices)
 
 
-def positions(packed: PackedSequence) -> tuple[HostArray, HostArray, HostArray]:
-    """For each row of the data, its time step and its sequence's rank. Then each rank's length."""
-    sizes = np.array(packed.batch_sizes.tolist())
-    if not len(sizes) or (np.diff(sizes) > 0).any() or sizes.sum() != len(packed.data):
-        raise ValueError(
-            f"PackedSequence: batch_sizes must never rise, and must add up to {len(packed.data)}"
-        )
-    is_filled = np.arange(sizes[0]) < sizes[:, None]
-    times, ranks = np.nonzero(is_filled)
-    return times, ranks, is_filled.sum(0)
+def _conjugate(counts: Sequence[int]) -> list[int]:
+    """The batch sizes for these falling lengths, or the lengths for these batch sizes."""
+    result: list[int] = []
+    for n in range(len(counts), 0, -1):
+        result += [n] * (counts[n - 1] - len(result))
+    return result
+
+
+def sorted_lengths(packed: PackedSequence) -> list[int]:
+    """The lengths of the sequences, longest first."""
+    sizes, rows = packed.batch_sizes.tolist(), len(packed.data)
+    if not sizes or sizes != sorted(sizes, reverse=True) or sum(sizes) != rows:
+        raise ValueError(f"PackedSequence: batch_sizes must never rise, and must add up to {rows}")
+    return _conjugate(sizes)
+
+
+def _blocks(lengths: Sequence[int], padded: Array, packed: Array) -> Iterator[tuple[Array, Array]]:
+    """For each run of time steps with one batch size, its values in both arrays."""
+    time = row = 0
+    for size in range(len(lengths), 0, -1):
+        if (end := lengths[size - 1]) > time:
+            block, rows = padded[time:end, :size], (end - time) * size
+            yield block, packed[row : row + rows].reshape(block.shape)
+            time, row = end, row + rows
+
+
+class Pack(KernelOp):
+    """From a (time, batch, ...) tensor with these falling lengths to a PackedSequence's data."""
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.lengths = lengths
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (padded,) = arrays
+        packed = device.empty((sum(self.lengths), *padded.shape[2:]), padded.dtype)
+        for source, target in _blocks(self.lengths, padded, packed):
+            device.map("copy", target, source)
+        return packed
+
+    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> ndl.Tensor:
+        return Unpack(self.lengths, len(node.inputs[0]), 0)(grad)
+
+
+class Unpack(KernelOp):
+    """The reverse of Pack, padded to `steps` time steps with `fill`."""
+
+    def __init__(self, lengths: Sequence[int], steps: int, fill: float) -> None:
+        self.lengths, self.steps, self.fill = lengths, steps, fill
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (packed,), shortest = arrays, self.lengths[-1]
+        padded = device.empty((self.steps, len(self.lengths), *packed.shape[1:]), packed.dtype)
+        if shortest < self.steps:
+            device.map("copy", padded[shortest:], self.fill)
+        for target, source in _blocks(self.lengths, padded, packed):
+            device.map("copy", target, source)
+        return padded
+
+    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> ndl.Tensor:
+        return Pack(self.lengths)(grad)
+
+
+def _host_vector(values: Sequence[int]) -> Tensor:
+    return adopt(ndl.from_numpy(np.array(values, np.int64)))
 
 
 def pad_sequence(
@@ -87,25 +143,22 @@ def pack_padded_sequence(
 ) -> PackedSequence:
     """Pack a (longest, n, ...) batch, or an (n, longest, ...) one."""
     x = input.transpose(0, 1) if batch_first else input
-    counts = np.array(
-        lengths.tolist() if isinstance(lengths, Tensor) else [*map(int, lengths)], int
-    )
-    if counts.shape != x.shape[1:2] or not 0 < counts.min() <= counts.max() <= len(x):
+    counts = list(map(int, lengths.tolist() if isinstance(lengths, Tensor) else lengths))
+    falling = sorted(counts, reverse=True)
+    if not counts or x.shape[1:2] != (len(counts),) or not 0 < falling[-1] <= falling[0] <= len(x):
         raise ValueError(
             f"pack_padded_sequence: the input {input.shape} needs a length from 1 to {len(x)} for "
             f"each sequence, not {counts}"
         )
-    if enforce_sorted and (np.diff(counts) > 0).any():
+    order = None
+    if not enforce_sorted:
+        order = tensor(np.argsort(np.negative(counts), kind="stable"), device=x.device)
+        x = x.index_select(1, order)
+    elif counts != falling:
         raise ValueError(
             "pack_padded_sequence: the lengths are not in falling order; pass enforce_sorted=False"
         )
-    order = np.argsort(-counts, kind="stable")
-    is_filled = np.arange(counts.max())[:, None] < counts[order]
-    times, ranks = np.nonzero(is_filled)
-    data, batch_sizes = x[times, order[ranks]], tensor(is_filled.sum(1), device="cpu")
-    return PackedSequence(
-        data, batch_sizes, None if enforce_sorted else tensor(order, device=x.device)
-    )
+    return PackedSequence(Pack(falling)(x), _host_vector(_conjugate(falling)), order)
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
@@ -121,17 +174,16 @@ def pad_packed_sequence(
     total_length: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Undo `pack_padded_sequence`: return the padded batch and the lengths."""
-    data, (times, ranks, lengths) = sequence.data, positions(sequence)
-    longest, is_sorted = int(lengths[0]), sequence.sorted_indices is None
-    if total_length is not None and total_length < longest:
+    lengths = sorted_lengths(sequence)
+    if total_length is not None and total_length < lengths[0]:
         raise ValueError(
-            f"pad_packed_sequence: total_length={total_length} is below the length {longest}"
+            f"pad_packed_sequence: total_length={total_length} is below the length {lengths[0]}"
         )
-    if sequence.sorted_indices is not None:
-        order = np.array(sequence.sorted_indices.tolist())
-        ranks, lengths = order[ranks], lengths[np.argsort(order)]
-    padded = data.new_full((total_length or longest, len(lengths), *data.shape[1:]), padding_value)
-    padded[times, ranks] = data
-    if batch_first:  # PyTorch leaves this a view, unless it has to reorder the batch
-        padded = padded.transpose(0, 1) if is_sorted else padded.transpose(0, 1).contiguous()
-    return padded, tensor(lengths, device="cpu")
+    fill = sequence.data.dtype.type(padding_value).item()
+    padded = Unpack(lengths, total_length or lengths[0], fill)(sequence.data)
+    if batch_first:
+        padded = padded.transpose(0, 1)
+    if (order := sequence.unsorted_indices) is not None:
+        padded = padded.index_select(0 if batch_first else 1, order)
+        lengths = [lengths[rank] for rank in order.tolist()]
+    return padded, _host_vector(lengths)
