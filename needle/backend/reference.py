@@ -91,6 +91,7 @@ MAPS: dict[str, Kernel] = {
     "relu_backward": lambda x, by: np.where(by <= 0, 0, x),
     "tanh_backward": lambda x, y: x * (1 - y * y),
     "sigmoid_backward": lambda x, y: x * (y * (1 - y)),
+    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
     "match": lambda x, a, b: np.where(a == b, x, 0),
     "where": np.where,
     "descend": lambda x, grad, lr: x - lr * grad,

@@ -324,13 +324,8 @@ class Clip(ElementwiseComposite):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         """The same values as the formula, whose masks only the gradient needs."""
         if len(self.beyond) == 2:
-            return self._both(device, arrays)
+            return device.apply("clip", *arrays)
         return device.apply("maximum" if self.beyond[0] is operator.lt else "minimum", *arrays)
-
-    @planned
-    def _both(self, device: Device, arrays: Arrays) -> Array:
-        a, low, high = arrays
-        return device.apply("minimum", device.apply("maximum", a, low), high)
 
     def formula(self, a: Tensor, *limits: Tensor) -> Tensor:
         for beyond, limit in zip(self.beyond, limits, strict=True):

@@ -65,6 +65,11 @@ def test_a_state_can_be_loaded_before_the_first_call():
     assert repr(fresh) == repr(trained) and ours.equal(ours.get_rng_state(), state)
 
 
+def test_a_packed_batch_moves_between_devices(backend):
+    packed = nn.utils.rnn.pack_sequence([ours.ones(2), ours.zeros(3)], enforce_sorted=False).cpu()
+    assert packed.data.tolist() == [0, 1, 0, 1, 0] and packed.sorted_indices.is_cpu
+
+
 def through_packing(lstm, x):
     packed, (h, _) = lstm(rnn.pack_padded_sequence(x[0], [2, 4, 3], True, False))
     return rnn.pad_packed_sequence(packed)[0] + h[0]

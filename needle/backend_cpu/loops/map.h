@@ -151,6 +151,8 @@ constexpr MapOp kMapOps[] = {
     op<2, numbers>("relu_backward", []<class V>(V x, V by) { return by <= 0 ? V{} : x; }),
     op<2, floats, 2>("tanh_backward", [](auto x, auto y) { return x * (1 - y * y); }),
     op<2, floats, 2>("sigmoid_backward", [](auto x, auto y) { return x * (y * (1 - y)); }),
+    op<3, numbers>("clip",
+                   [](auto x, auto low, auto high) { return minimum(maximum(x, low), high); }),
     op<3, numbers>("match", []<class V>(V x, V a, V b) { return a == b ? x : V{}; }),
     op<3, numbers>("where", [](auto condition, auto a, auto b) { return condition != 0 ? a : b; }),
     op<3, floats, 2>("descend", [](auto x, auto grad, auto lr) { return fma(-lr, grad, x); }),

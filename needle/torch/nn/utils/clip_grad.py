@@ -38,4 +38,4 @@ def clip_grad_value_(parameters: Any, clip_value: float) -> None:
 
 @fused
 def _clip(grad: Any, *, limit: float) -> None:
-    grad[...] = Symbol("minimum", Symbol("maximum", grad, -limit), limit)
+    grad[...] = Symbol("clip", grad, -limit, limit)

@@ -48,6 +48,12 @@ class PackedSequence(_Fields):
         indices = (None if x is None else x.to(data.device) for x in self[2:])
         return type(self)(data, self.batch_sizes, *indices)
 
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self) -> Self:
+        return self.to("cuda")
+
 
 def _conjugate(counts: Sequence[int]) -> list[int]:
     """The batch sizes for these falling lengths, or the lengths for these batch sizes."""
