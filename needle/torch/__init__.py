@@ -4,10 +4,7 @@ A call has PyTorch's meaning or raises. Nothing else in needle imports this pack
 it changes nothing there.
 """
 
-import builtins
 import math
-import operator
-import re
 import sys
 from typing import Any
 
@@ -46,53 +43,9 @@ from needle.torch.tensors import (
     BoolTensor, ByteTensor, DoubleTensor, FloatTensor, IntTensor, LongTensor, Size, Tensor,
     as_tensor, tensor,
 )  # fmt: skip
-
-_VERSION = re.compile(
-    r"v?(?P<release>\d+(?:\.\d+)*)(?P<pre>[._-]?(?:a|b|rc)\d*)?(?P<post>[._-]?post\d*)?"
-    r"(?P<dev>[._-]?dev\d*)?(?:\+(?P<local>.+))?"
-)
-
-
-def _key(text: str) -> tuple[Any, ...] | None:
-    """A sort key that orders a version against a final release, by PEP 440."""
-    if not (parts := _VERSION.fullmatch(text.strip().lower())):
-        return None
-    release = re.sub(r"(\.0+)+$", "", parts["release"])
-    stage = -1 if parts["pre"] else 1 if parts["post"] else -1 if parts["dev"] else 0
-    return list(map(builtins.int, release.split("."))), stage, parts["local"] or ""
-
-
-class TorchVersion(str):
-    """A string for which `>= "2.2"` and `>= (2, 2)` compare the numbers."""
-
-    def _compare(self, compare: Any, other: Any) -> Any:
-        text = ".".join(map(str, other)) if isinstance(other, tuple | list) else str(other)
-        key = _key(text)
-        return compare(str(self), other) if key is None else compare(_key(self), key)
-
-    def __eq__(self, other: Any) -> Any:
-        return self._compare(operator.eq, other)
-
-    def __ne__(self, other: Any) -> Any:
-        return self._compare(operator.ne, other)
-
-    def __lt__(self, other: Any) -> Any:
-        return self._compare(operator.lt, other)
-
-    def __le__(self, other: Any) -> Any:
-        return self._compare(operator.le, other)
-
-    def __gt__(self, other: Any) -> Any:
-        return self._compare(operator.gt, other)
-
-    def __ge__(self, other: Any) -> Any:
-        return self._compare(operator.ge, other)
-
-    __hash__ = str.__hash__
-
+from needle.torch.torch_version import TorchVersion
 
 __version__ = TorchVersion("2.13.0+needle")  # the PyTorch version that this follows
-torch_version = namespace("torch_version", TorchVersion=TorchVersion)
 version = namespace("version", __version__=str(__version__), cuda=None, hip=None, debug=False)
 _C = namespace("_C", _log_api_usage_once=lambda event: None)  # libraries report their use
 compiler = namespace("compiler", compile=compile)

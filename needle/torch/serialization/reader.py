@@ -13,6 +13,7 @@ from needle.torch import devices, dtypes, layouts
 from needle.torch.absent import lacks
 from needle.torch.nn.module import Parameter
 from needle.torch.tensors import Size, Tensor, alias_as
+from needle.torch.torch_version import TorchVersion
 from needle.torch.utils.data import Subset, TensorDataset
 
 # The classes that pickle alike in both libraries, under PyTorch's names.
@@ -21,6 +22,7 @@ PORTABLE = {
     "torch.Tensor": Tensor,
     "torch.device": devices.device,
     "torch.nn.parameter.Parameter": Parameter,
+    "torch.torch_version.TorchVersion": TorchVersion,
 }
 DATASETS = {
     "torch.utils.data.dataset.Subset": Subset,
@@ -91,14 +93,11 @@ class Reader(pytorch_reader.Reader):
     advice = ". If you trust the file, pass weights_only=False to torch.load"
 
     def __init__(self, file: IO[bytes], map_location: Any, options: dict[str, Any]) -> None:
-        from needle.torch import TorchVersion
-
         super().__init__(file, Tensor, ndl.device())
         self.map_location, self.is_needles = map_location, False
         self.options |= options
         self.names |= {str(x): x for x in dtypes.BY_NUMPYS.values()}
         self.names |= PORTABLE | {
-            "torch.torch_version.TorchVersion": TorchVersion,
             "torch._tensor._rebuild_from_type_v2": _subclass,
             "torch._utils._rebuild_parameter": _parameter,
             "torch._utils._rebuild_parameter_with_state": _parameter,

@@ -132,8 +132,10 @@ class Pickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> int | None:
         if type(obj) in _ATOMS:
             return None
-        if isinstance(obj, type | dtypes.dtype) and (name := _name_in_pytorch(obj)):
-            obj = Global(name)
+        if isinstance(obj, dtypes.dtype):
+            obj = Global(repr(obj))
+        elif isinstance(obj, type) and obj in _CLASS_NAMES:
+            obj = Global(_CLASS_NAMES[obj])
         if type(obj) not in (Global, Placed):
             return None
         self.gaps.append(obj)
@@ -172,13 +174,6 @@ class Pickler(pickle.Pickler):
             elif gap is not _NOTHING:
                 data.append(gap.opcodes())
         return b"".join(data)
-
-
-def _name_in_pytorch(x: Any) -> str | None:
-    if isinstance(x, dtypes.dtype):
-        return repr(x)
-    is_version = (x.__module__, x.__name__) == ("needle.torch", "TorchVersion")
-    return "torch.torch_version.TorchVersion" if is_version else _CLASS_NAMES.get(x)
 
 
 def _plain(x: Any) -> Any:
