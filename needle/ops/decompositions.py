@@ -13,15 +13,16 @@ from needle.autograd.primitives import OnHost
 from needle.autograd.tuples import with_zeros
 from needle.backend import Arrays, Device, HostArray
 from needle.backend.dtypes import float32, float64, floating, promote
-from needle.backend.shapes import Axes, as_axis
+from needle.backend.shapes import Axes, as_axes
 from needle.ops import reductions
 from needle.ops.comparisons import where
 from needle.ops.factories import eye
-from needle.ops.indexing import tril, triu
+from needle.ops.indexing import tril
 from needle.ops.shapes import cat, permute, reshape, sum_to, transpose
 
 # Eigenvalues or singular values that differ by less than this, relative to the largest, are tied.
 RESOLUTION = {float32: 1e-6, float64: 1e-13}
+MAX_SIZE_TO_INVERT = 32  # of a triangular matrix; a larger one is split
 
 _TIED = (
     "the vectors of repeated eigenvalues or singular values have no derivative, nor have those of "
@@ -159,6 +160,26 @@ def inv(a: Operand) -> Tensor:
     return Inv()(a)
 
 
+def _lower_inverse(a: HostArray) -> HostArray:
+    """By halves, in matrix products. numpy has no triangular solver, and `inv` would factor `a`."""
+    if a.shape[-1] <= MAX_SIZE_TO_INVERT:
+        return np.linalg.inv(np.tril(a))
+    k, result = a.shape[-1] // 2, np.zeros(a.shape, a.dtype)
+    result[..., :k, :k] = first = _lower_inverse(a[..., :k, :k])
+    result[..., k:, k:] = second = _lower_inverse(a[..., k:, k:])
+    result[..., k:, :k] = -second @ (a[..., k:, :k] @ first)
+    return result
+
+
+class LowerInverse(Inv):
+    """The inverse of the lower triangle of each square matrix."""
+
+    routine = _lower_inverse
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        return tril(super().gradient(grad, node))
+
+
 def _products_of_the_others(s: HostArray) -> HostArray:
     """Along the last axis, and with no division, since some may be 0."""
     before, after = (
@@ -168,15 +189,19 @@ def _products_of_the_others(s: HostArray) -> HostArray:
 
 
 def _cofactors(a: HostArray) -> HostArray:
-    """det(a) inv(a).T, or the same from the SVD where the determinant is 0 or out of range."""
-    wide, result = a.astype(float64), np.empty(a.shape, a.dtype)
-    dets = np.asarray(np.linalg.det(wide))
-    hard = (abs(dets) < np.finfo(float64).tiny) | np.isinf(dets)
-    result[~hard] = dets[~hard][:, None, None] * np.linalg.inv(wide[~hard]).mT
-    hard = hard | np.isinf(result).any((-2, -1))  # the inverse alone may have overflowed
-    u, s, vh = _of_finite(np.linalg.svd, wide[hard])
-    result[hard] = (u * _products_of_the_others(s)[:, None]) @ vh * _orientation(u, vh)
-    return result
+    """det(a) inv(a).T, or the same from the SVD where there is no inverse, or it overflows."""
+    wide = a.astype(float64)
+    sign, log_size = (np.asarray(x)[..., None, None] for x in np.linalg.slogdet(wide))
+    inverse = np.linalg.inv(np.where(sign, wide, np.eye(a.shape[-1])) if 0 in sign else wide)
+    is_hard = (np.isinf(log_size) | ~np.isfinite(inverse)).any((-2, -1))
+    is_hard &= ~np.isnan(log_size[..., 0, 0])  # a NaN just spreads
+    # In two factors, since a cofactor may be in range though the determinant is not.
+    root = np.minimum(np.exp(log_size / 2), np.finfo(float64).max)
+    result = (inverse * root * (sign * root)).mT
+    if is_hard.any():
+        u, s, vh = _of_finite(np.linalg.svd, wide[is_hard])
+        result[is_hard] = (u * _products_of_the_others(s)[:, None]) @ vh * _orientation(u, vh)
+    return result.astype(a.dtype, copy=False)
 
 
 def _orientation(u: HostArray, vh: HostArray) -> HostArray:
@@ -244,8 +269,8 @@ class Cholesky(Lapack):
     routine = np.linalg.cholesky
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        inverse = inv(transpose(node))
-        return inverse @ (_mirrored(transpose(node) @ grad) / 2) @ transpose(inverse)
+        inverse = LowerInverse()(node)
+        return transpose(inverse) @ (_mirrored(transpose(node) @ grad) / 2) @ inverse
 
 
 def cholesky(a: Operand, /, *, upper: bool = False) -> Tensor:
@@ -323,13 +348,19 @@ class Qr(Lapack):
     def gradient(self, grads: Any, node: Tensor) -> Tensor:
         (a,), (q, r), (dq, dr) = node.inputs, node.outputs, with_zeros(grads, node)
         k = min(a.shape[-2:])
+        q, r, dq = q[..., :k], r[..., :k, :k], _leading_columns(dq, k)
+        if a.shape[-1] == k:
+            return self._for_square_r(q, r, dq, dr[..., :k, :])
         # The columns of a wide matrix beyond the first k are only multiplied by q.T.
-        q, r, dr, rest = q[..., :k], r[..., :k, :k], dr[..., :k, :k], dr[..., :k, k:]
-        dq = _leading_columns(dq, k) + a[..., k:] @ transpose(rest)
+        dq = dq + a[..., k:] @ transpose(rest := dr[..., k:])
+        return cat([self._for_square_r(q, r, dq, dr[..., :k]), q @ rest], -1)
+
+    @staticmethod
+    def _for_square_r(q: Tensor, r: Tensor, dq: Tensor, dr: Tensor) -> Tensor:
         total = dq + q @ _mirrored(r @ transpose(dr) - transpose(dq) @ q)
-        pivots = reductions.summation(triu(tril(r)), -2, keepdims=True)
+        pivots = reductions.summation(tril(r), -2, keepdims=True)
         total = ZeroWhere(_DEPENDENT)(total, _is_negligible(pivots, r, -2))
-        return cat([total @ transpose(inv(r)), q @ rest], -1)
+        return total @ LowerInverse()(transpose(r))
 
 
 @overload
@@ -421,13 +452,12 @@ def norm(
     row's absolute values. -2, -1 and -inf take the smallest.
     """
     x = as_tensor(x)
-    given = range(x.ndim) if axis is None else np.atleast_1d(axis).tolist()
-    axes = tuple(as_axis("norm", i, x.ndim) for i in given)
+    axes = as_axes("norm", axis, x.ndim)
     if ord is None and axis is None:
         return reductions.norm(x, 2, None, keepdims)
     if len(axes) == 1 and not isinstance(ord, str):
         return reductions.norm(x, ord, axes, keepdims)
-    if len(axes) != 2 or axes[0] == axes[1]:
+    if len(axes) != 2:
         raise ValueError(f"norm: there is no norm {ord!r} over the axes {axes} of shape {x.shape}")
     if ord is None or ord == "fro":
         return reductions.norm(x, 2, axes, keepdims)

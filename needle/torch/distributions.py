@@ -9,6 +9,7 @@ import numpy as np
 import needle as ndl
 from needle.autograd.primitives import OnHost
 from needle.backend import HostArray
+from needle.ops.decompositions import LowerInverse
 from needle.torch import linalg
 from needle.torch.absent import explain_missing_names, namespace
 from needle.torch.factories import randn
@@ -162,7 +163,7 @@ class MultivariateNormal(_Distribution):
     def log_prob(self, value: Any) -> Tensor:
         if value.shape[-1:] != self.loc.shape[-1:]:
             raise ValueError(f"MultivariateNormal: {value.shape} does not fit {self.loc.shape}")
-        z = ndl.einsum("...ij,...j->...i", linalg.inv(self.scale_tril), value - self.loc)
+        z = ndl.einsum("...ij,...j->...i", LowerInverse()(self.scale_tril), value - self.loc)
         return as_tensor(-(z**2 + math.log(2 * math.pi)) / 2 - self._diagonal.log()).sum(-1)
 
 

@@ -73,14 +73,14 @@ def svdvals(A: Tensor) -> Any:
 def norm(
     input: Tensor, ord: Any = None, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    return ndl.linalg.norm(input.to(dtype=dtype), ord, dim, keepdim)
+    return ndl.linalg.norm(input if dtype is None else input.to(dtype), ord, dim, keepdim)
 
 
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    is_whole = dim in ((), []) or (x.ndim == 0 and dim in (0, -1))
-    return ndl.norm(x.to(dtype=dtype), ord, None if is_whole else dim, keepdim)
+    x = x if dtype is None else x.to(dtype)
+    return ndl.norm(x, ord, None if dim in ((), []) else dim, keepdim)
 
 
 def matrix_norm(
@@ -93,6 +93,8 @@ def matrix_norm(
 ) -> Any:
     if len(dim) != 2:
         raise RuntimeError(f"linalg.matrix_norm: dim must name two axes, not {dim}")
+    if ord == "fro":
+        return vector_norm(input, 2, dim, keepdim, dtype=dtype)
     return norm(input, ord, dim, keepdim, dtype=dtype)
 
 
