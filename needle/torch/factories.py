@@ -53,7 +53,7 @@ def _create(
     )
     if memory_format is not None:
         x = in_format(x, memory_format)
-    return x.requires_grad_(requires_grad)
+    return x.requires_grad_() if requires_grad else x
 
 
 def _like(factory: Callable[..., Any], input: Tensor, *args: Any, **options: Any) -> Tensor:

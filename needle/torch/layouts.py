@@ -19,7 +19,7 @@ from needle.autograd import Elementwise, Tensor, TensorOp, primitives
 from needle.autograd.inplace import share_memory
 from needle.autograd.mirrors import Mirror
 from needle.backend import Array, HostArray, Shape
-from needle.backend.shapes import broadcast_strides, inverse, repeats
+from needle.backend.shapes import as_axes, broadcast_strides, inverse, repeats
 from needle.fusion import ElementwiseComposite
 from needle.ops import shapes
 from needle.ops.indexing import Selection
@@ -128,6 +128,15 @@ def _elementwise(shape: Shape, *operands: Layout) -> Layout:
             if outer < inner:
                 order[moving], order[i], moving = order[i], order[moving], i
     return dense(shape, tuple(order))
+
+
+@_cached
+def order_after_move(ndim: int, source: Shape, destination: Shape) -> Shape:
+    moved, places = (as_axes("movedim", x, ndim or 1) for x in (source, destination))
+    order = [axis for axis in range(ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
+    return tuple(order[:ndim])
 
 
 def layout_of(x: Tensor) -> Layout:

@@ -305,7 +305,8 @@ class Tensor(ndl.Tensor):
                 return primitives.to(self, None, as_dtype(targets[0]))
         moved = ndl.Tensor.to(self, **destination(targets, options))
         moved = layouts.in_format(moved, options.get("memory_format"))
-        copy = copy or [x for x in targets if type(x) is bool][1:] == [True]  # after non_blocking
+        if len(targets) > 2:  # `copy` may follow `non_blocking`
+            copy = copy or [x for x in targets if type(x) is bool][1:] == [True]
         return moved.clone() if copy and moved is self else moved
 
     def type(self, dtype: Any = None) -> Any:

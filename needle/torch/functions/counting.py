@@ -1,4 +1,4 @@
-"""Distinct values and histograms, which numpy counts on the host. None has a gradient."""
+"""Distinct values, buckets and histograms. None has a gradient."""
 
 # needle's ops are annotated with its base class, though they return the class of their inputs.
 # mypy: disable-error-code="return-value"
@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 import needle as ndl
-from needle.autograd import as_tensors
 from needle.autograd.interop import values_for
 from needle.autograd.modes import is_in_graph
 from needle.autograd.primitives import OnHost, error_node
 from needle.backend import DType, HostArray
 from needle.backend.dtypes import floating
+from needle.fusion import Composite
+from needle.ops.indexing import Gather
 from needle.torch import return_types
 
 if TYPE_CHECKING:
@@ -58,15 +59,32 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     return _marked("bincount", input.new_tensor(sums, dtype=dtype), weights)
 
 
-def _buckets(is_right: bool, values: HostArray, boundaries: HostArray) -> HostArray:
-    return np.asarray(np.searchsorted(boundaries, values, "right" if is_right else "left"))
+class Bucketize(Composite):
+    """A binary search for all values at once. It has no branches to mispredict, as numpy's has."""
+
+    differentiable = False
+
+    def __init__(self, right: bool) -> None:
+        self.right = right
+
+    def formula(self, values: ndl.Tensor, boundaries: ndl.Tensor) -> ndl.Tensor:
+        if boundaries.ndim != 1:
+            raise ValueError(f"bucketize: the boundaries must be a vector, not {boundaries.shape}")
+        flat, remaining = values.flatten(), len(boundaries)
+        passed = ndl.zeros_like(flat, dtype=np.int64)
+        while remaining:
+            half = (remaining + 1) // 2
+            middle = Gather()(boundaries[half - 1 :], passed)
+            stops = middle > flat if self.right else middle >= flat
+            passed, remaining = ndl.where(stops, passed, passed + half), remaining - half
+        return passed.reshape(values.shape)
 
 
 def bucketize(
     input: Tensor, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
 ) -> Tensor:
     """How many of the sorted `boundaries` lie below each value, or with `right` up to it."""
-    indices = OnHost(_buckets, bool(right))(*as_tensors(input, boundaries))
+    indices = Bucketize(bool(right))(input, boundaries)
     return indices.to(np.int32) if out_int32 else indices
 
 

@@ -10,17 +10,20 @@ import numpy as np
 
 import needle as ndl
 from needle import ops
-from needle.autograd import Operand
+from needle.autograd import Operand, as_tensor
 from needle.autograd.interop import values_for
 from needle.autograd.modes import is_in_graph
 from needle.autograd.primitives import Copy
+from needle.backend import Arrays, Device
 from needle.backend.dtypes import uint64
 from needle.backend.shapes import as_axis, broadcast_shapes
+from needle.fusion import Composite
 from needle.ops import indexing
-from needle.ops.inplace import Update, assign
+from needle.ops.inplace import Update
 from needle.ops.shapes import along
 from needle.torch import layouts
 from needle.torch.dtypes import float32
+from needle.torch.functions.elementwise import truth
 from needle.torch.functions.promotion import narrowed
 from needle.torch.functions.shapes import on_vectors
 from needle.torch.random import Generator, drawing_from
@@ -29,9 +32,6 @@ from needle.torch.wrappers import retyped
 
 if TYPE_CHECKING:
     from needle.torch.tensors import Tensor
-
-
-from needle.torch.functions.elementwise import truth
 
 diag = retyped(ops.diag)
 
@@ -134,25 +134,65 @@ def index_add(
     return layouts.set_layout(indexing.ScatterAdd(input._array.shape, axis)(input, values, vector))
 
 
+class UpdateSlices(Update):
+    """Changes the slices that a vector indexes along an axis. The values may be one number."""
+
+    def __init__(self, kernel: str, axis: int) -> None:
+        self.kernel, self.axis = kernel, axis
+
+    def write(self, device: Device, arrays: Arrays) -> None:
+        target, values, vector = arrays
+        target = target.swapaxes(0, self.axis)
+        if values.ndim:
+            values = values.swapaxes(0, self.axis)
+        else:
+            values = device.storage.broadcast(values, (len(vector), *target.shape[1:]))
+        super().write(device, (target, values, vector))
+
+
 def index_add_(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
 ) -> Tensor:
     if is_in_graph(input, source) or not input.ndim:
         return input.copy_(index_add(input.clone(), dim, index, source, alpha=alpha))
     axis, values, vector = _addends(input, dim, index, source, alpha)
-    Update("add")(ops.transpose(input, 0, axis), ops.transpose(values, 0, axis), vector)
+    UpdateSlices("add", axis)(input, values, vector)
     return input
 
 
+class IndexFill(Composite):
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def formula(self, a: ndl.Tensor, value: ndl.Tensor, vector: ndl.Tensor) -> ndl.Tensor:
+        no, yes = (as_tensor(number, beside=vector) for number in (0, 1))
+        marks = indexing.ScatterAlong("copy", 0, (a.shape[self.axis],))(no, vector, yes)
+        return ops.where(marks.reshape(len(marks), *[1] * (a.ndim - self.axis - 1)), value, a)
+
+
+def _filling(
+    input: Tensor, dim: int, index: Tensor, value: Operand
+) -> tuple[int, ndl.Tensor, ndl.Tensor]:
+    """For `index_fill`: the axis, the value and the indices."""
+    value = indexing.as_fill_value("index_fill", value, input)
+    if value.ndim:
+        raise ValueError(f"index_fill: takes one value, not the shape {value.shape}")
+    return as_axis("index_fill", dim, input.ndim), value, _as_vector("index_fill", index).long()
+
+
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    return index_fill_(input.clone(), dim, index, value)
+    if not input.ndim:
+        return index_fill(input[None], dim, index, value)[0]
+    axis, value, vector = _filling(input, dim, index, value)
+    return layouts.in_order_of(input, IndexFill(axis)(input, value, vector))
 
 
 def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
-    if not input.ndim:
-        return input.copy_(index_fill(input[None], dim, index, value))
-    key = along(as_axis("index_fill", dim, input.ndim), _as_vector("index_fill", index))
-    return assign(input, key, indexing.as_fill_value("index_fill", value, input))
+    if is_in_graph(input, value) or not input.ndim:
+        return input.copy_(index_fill(input.clone(), dim, index, value))
+    axis, value, vector = _filling(input, dim, index, value)
+    UpdateSlices("copy", axis)(input, value, vector)
+    return input
 
 
 def repeat_interleave(

@@ -11,8 +11,8 @@ import needle as ndl
 from needle import ops
 from needle.autograd import KernelOp
 from needle.backend import Array, Arrays, Device, Shape
-from needle.backend.shapes import Axes, Sizes, as_axes, as_axis, as_shape
-from needle.ops.shapes import BroadcastTo, Reshape, Unslice, along
+from needle.backend.shapes import Axes, Sizes, as_axis, as_shape
+from needle.ops.shapes import BroadcastTo, Permute, Reshape, Unslice, along
 from needle.torch import layouts
 from needle.torch.wrappers import retyped
 from needle.utils import trees
@@ -78,13 +78,8 @@ def t(input: Tensor) -> Tensor:
 
 
 def movedim(input: Tensor, source: Sizes, destination: Sizes) -> Tensor:
-    moved, places = (
-        as_axes("movedim", as_shape(x), input.ndim or 1) for x in (source, destination)
-    )
-    order = [axis for axis in range(input.ndim) if axis not in moved]
-    for place, axis in sorted(zip(places, moved, strict=True)):
-        order.insert(place, axis)
-    return permute(input, order[: input.ndim])
+    order = layouts.order_after_move(input._array.ndim, as_shape(source), as_shape(destination))
+    return layouts.strided(Permute(order)(input))
 
 
 def expand(input: Tensor, *sizes: Sizes) -> Tensor:

@@ -1,5 +1,6 @@
 """needle's optimizers, with PyTorch's rule for gradients: they accumulate until `zero_grad()`."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
@@ -7,8 +8,10 @@ from typing import Any
 
 from needle import optim
 from needle.autograd import grad_state
+from needle.backend import DType
 from needle.fusion.updates import Symbol, flush, fused, sqrt
 from needle.ops.factories import zeros_like
+from needle.optim.adam import second_moment
 from needle.optim.groups import Group, listed
 from needle.optim.optimizer import Tensors, step_counter
 from needle.optim.sgd import direction
@@ -255,18 +258,19 @@ class Adamax(Optimizer):
 def _nadam(
     lr: Any, beta1: Any, p: Any, grad: Any, t: Any, product: Any, m: Any, v: Any,
     *, beta2: float, eps: float, weight_decay: float, momentum_decay: float,
-    decoupled_weight_decay: bool, maximize: bool,
+    decoupled_weight_decay: bool, maximize: bool, dtype: DType,
 ) -> None:  # fmt: skip
     t += 1
     mu, next_mu = (beta1 * (1 - 0.5 * 0.96 ** (i * momentum_decay)) for i in (t, t + 1))
     product[...] = product * mu
-    now, ahead = lr * (1 - mu) / (1 - product), lr * next_mu / (1 - product * next_mu)
+    now, ahead = (1 - mu) / (1 - product), next_mu / (1 - product * next_mu)
+    correction = sqrt(1 - beta2**t)
     if weight_decay and decoupled_weight_decay:
         p -= lr * weight_decay * p
     g = direction(p, grad, 0 if decoupled_weight_decay else weight_decay, maximize)
     m[...] = flush(beta1 * m + (1 - beta1) * g)
-    v[...] = beta2 * v + (1 - beta2) * g * g
-    p -= (now * g + ahead * m) / (sqrt(v / (1 - beta2**t)) + eps)
+    v[...] = second_moment(beta2 * v + (1 - beta2) * g * g, g, eps * math.sqrt(1 - beta2), dtype)
+    p -= lr * correction * (flush(ahead * m + now * g) / (sqrt(v) + eps * correction))
 
 
 class NAdam(Optimizer):
@@ -304,7 +308,8 @@ class NAdam(Optimizer):
         _nadam(
             [group.lr.on(device), group.beta1.on(device)],
             params, grads, *self._buffers(params, "step", "mu_product", "exp_avg", "exp_avg_sq"),
-            beta2=group.beta2, **{name: group.entries[name] for name in names},
+            beta2=group.beta2, dtype=params[0].dtype,
+            **{name: group.entries[name] for name in names},
         )  # fmt: skip
 
 

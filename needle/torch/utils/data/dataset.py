@@ -48,7 +48,7 @@ class TensorDataset(Dataset[tuple[Any, ...]], ndl.data.NDArrayDataset):
         return all(isinstance(x, ndl.Tensor) for x in self.tensors)
 
     def _batch(self, keys: list[Any]) -> Any:
-        return list(self[np.array(keys, np.int64)])
+        return list(self[ndl.from_numpy(np.array(keys, np.int64))])
 
 
 class Subset(Dataset[T], ndl.data.Subset):
@@ -105,7 +105,7 @@ class ConcatDataset(Dataset[T]):
             places[part].append(place)
             keys_of[part].append(key)
         batches = [self.datasets[part]._batch(its_keys) for part, its_keys in keys_of.items()]
-        order = np.argsort(np.concatenate(list(places.values())))
+        order = ndl.from_numpy(np.concatenate(list(places.values())).argsort())
         return [ndl.cat(field)[order] for field in zip(*batches, strict=True)]
 
 
