@@ -330,7 +330,7 @@ class Clip(ElementwiseComposite):
     def formula(self, a: Tensor, *limits: Tensor) -> Tensor:
         for beyond, limit in zip(self.beyond, limits, strict=True):
             a = where(beyond(a, limit) | (limit != limit), limit, a)
-        return a
+        return where(a == a, a, a.detach())
 
 
 def clipping(min: Operand | None, max: Operand | None) -> tuple[Clip, tuple[Operand, ...]]:
@@ -345,7 +345,10 @@ def clipping(min: Operand | None, max: Operand | None) -> tuple[Clip, tuple[Oper
 
 
 def clip(a: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """Limit to [min, max]. The derivative is 1 on the limits too. A limit of NaN gives NaN."""
+    """Limit to [min, max]. The derivative is 1 on the limits too.
+
+    A value or a limit of NaN gives NaN, with the derivative 0.
+    """
     op, limits = clipping(min, max)
     return op(*as_tensors(a, *limits))
 

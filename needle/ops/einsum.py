@@ -70,9 +70,13 @@ def _sizes(operands: list[Labeled]) -> dict[str, int]:
     return sizes
 
 
-def _without_broadcasts(x: Labeled, sizes: dict[str, int]) -> Labeled:
-    """An axis of length 1 that meets a longer one is as good as absent."""
-    kept = [label for label, n in zip(x.labels, x.tensor.shape, strict=True) if n == sizes[label]]
+def _squeezed(x: Labeled, sizes: dict[str, int], result: list[str]) -> Labeled:
+    """An axis of length 1 is as good as absent if it meets a longer one, or is summed over."""
+    kept = [
+        label
+        for label, n in zip(x.labels, x.tensor.shape, strict=True)
+        if n != 1 or (sizes[label] == 1 and label in result)
+    ]
     return x if kept == x.labels else Labeled(x.tensor.reshape([sizes[k] for k in kept]), kept)
 
 
@@ -118,7 +122,8 @@ class Einsum(Composite):
     def formula(self, *tensors: Tensor) -> Tensor:
         labeled, result = _parse(self.equation, tensors)
         sizes = _sizes(labeled := [_diagonal(x) for x in labeled])
-        labeled = [_without_broadcasts(x, sizes) for x in labeled]
+        if len(labeled) > 1:
+            labeled = [_squeezed(x, sizes, result) for x in labeled]
         while len(labeled) > 1:
             labeled = _contract_a_pair(labeled, result, sizes)
         return _arranged(labeled[0], result)

@@ -237,8 +237,8 @@ class Acosh(Elementwise):
 
     @planned_gradient
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        (a,) = node.inputs
-        return grad / (sqrt(a - 1.0) * sqrt(a + 1.0))
+        size = abs(node.inputs[0])  # as in PyTorch, whose derivative is a number below -1 too
+        return grad / (sqrt(size - 1.0) * sqrt(size + 1.0))
 
 
 def acosh(a: Operand) -> Tensor:

@@ -35,6 +35,7 @@ class dtype:
 
 
 BY_NUMPYS: dict[np.dtype[Any], dtype] = {}
+KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}  # in the order of type promotion
 
 float32, float64 = dtype("float32"), dtype("float64")
 int8, int16, int32, int64 = map(dtype, ("int8", "int16", "int32", "int64"))

@@ -7,11 +7,11 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, overload
 
-import numpy as np
-
 import needle as ndl
 from needle.autograd.modes import is_in_graph
 from needle.autograd.tuples import as_tuple
+from needle.ops.inplace import Update
+from needle.torch.dtypes import KINDS
 
 if TYPE_CHECKING:
     from needle.torch.tensors import Tensor
@@ -41,6 +41,12 @@ def renamed(function: Any, module: str, qualname: str) -> Any:
     return function
 
 
+def _check_holds(target: ndl.Tensor, result: ndl.Tensor) -> None:
+    old, new = target._array.dtype.kind, result._array.dtype.kind
+    if KINDS[new] > KINDS[old]:
+        raise TypeError(f"the result is {result.dtype}, and its destination holds {target.dtype}")
+
+
 def in_place(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """`function`, but it writes its result to its first argument."""
 
@@ -48,7 +54,9 @@ def in_place(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     def wrapper(input: Any, *args: Any, **kwargs: Any) -> Any:
         in_graph = is_in_graph(input, *args, *kwargs.values())
         old = input.clone() if in_graph else input  # the gradient may need the old values
-        return input.copy_(function(old, *args, **kwargs))
+        result = function(old, *args, **kwargs)
+        _check_holds(input, result)
+        return input.copy_(result)
 
     return wrapper  # type: ignore[return-value]
 
@@ -78,15 +86,16 @@ def with_keywords(function: Callable[..., Any], is_factory: bool = False) -> Cal
 
 def _written_to(out: Any, result: Any) -> Any:
     """Copy a result, or each of a tuple of them. An `out` with no elements takes its shape."""
-    for target, values in zip(as_tuple(out), as_tuple(result), strict=True):
-        if is_in_graph(target, values):
-            raise RuntimeError("out= takes no part in the graph; assign the result, or use no_grad")
-        if not np.can_cast(values.dtype, target.dtype, "same_kind"):
-            raise TypeError(f"out= holds {target.dtype}, and the result is {values.dtype}")
-        if target.shape == values.shape:
-            target.copy_(values)
-        elif target.numel():
-            raise ValueError(f"out= has the shape {target.shape}, and the result {values.shape}")
-        else:
-            target.data = values.to(target, copy=True)
-    return getattr(result, "_make", tuple)(out) if isinstance(result, tuple) else out
+    if isinstance(result, tuple):
+        written = [_written_to(*pair) for pair in zip(as_tuple(out), result, strict=True)]
+        return getattr(result, "_make", tuple)(written)
+    if is_in_graph(out, result):
+        raise RuntimeError("out= takes no part in the graph; assign the result, or use no_grad")
+    _check_holds(out, result)
+    if out._array.shape == result._array.shape:
+        Update("copy")(out, result)
+    elif out.numel():
+        raise ValueError(f"out= has the shape {out.shape}, and the result {result.shape}")
+    else:
+        out.data = result.to(out, copy=True)
+    return out

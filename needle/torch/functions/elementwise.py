@@ -69,13 +69,19 @@ abs = retyped(ops.abs)
 allclose = ops.allclose
 equal = ops.equal
 floor = retyped(ops.floor)
-floor_divide = retyped(ops.floor_divide)
 isfinite = retyped(ops.isfinite)
 isnan = retyped(ops.isnan)
 relu = retyped(ops.relu)
-remainder = retyped(ops.remainder)
 round = retyped(ops.round)
 sign = retyped(ops.sign)
+
+
+def _as_factor(factor: ndl.Tensor, *operands: ndl.Tensor) -> ndl.Tensor:
+    """`alpha` or `value`, in the operands' dtype, which it never widens."""
+    dtype = promote(*[x.dtype for x in operands])
+    if factor.dtype.kind == "f" and dtype.kind != "f":
+        raise TypeError(f"alpha or value is a float, and the tensors hold {dtype}; use float()")
+    return factor.to(dtype)
 
 
 class AddMultiple(ElementwiseComposite):
@@ -85,7 +91,7 @@ class AddMultiple(ElementwiseComposite):
         self.combine = combine
 
     def formula(self, a: ndl.Tensor, b: ndl.Tensor, alpha: ndl.Tensor) -> ndl.Tensor:
-        return self.combine(a, b * alpha)
+        return self.combine(a, b * _as_factor(alpha, a, b))
 
 
 class ZeroGradient(unary.PiecewiseConstant):
@@ -148,6 +154,14 @@ def true_divide(input: Any, other: Any) -> Tensor:
     return div(input, other)
 
 
+def floor_divide(input: Any, other: Any) -> Tensor:
+    return div(input, other, rounding_mode="floor")
+
+
+def remainder(input: Any, other: Any) -> Tensor:
+    return input % other
+
+
 class Fmod(ElementwiseComposite):
     def formula(self, a: ndl.Tensor, b: ndl.Tensor) -> ndl.Tensor:
         """A remainder of magnitudes is exact, but an integer's magnitude may not fit its dtype."""
@@ -200,7 +214,7 @@ class AddScaled(ElementwiseComposite):
         self.combine = combine
 
     def formula(self, a: ndl.Tensor, b: ndl.Tensor, c: ndl.Tensor, value: ndl.Tensor) -> ndl.Tensor:
-        return a + self.combine(value * b.to(promote(a.dtype, b.dtype)), c)
+        return a + self.combine(_as_factor(value, a, b, c) * b, c)
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1) -> Tensor:

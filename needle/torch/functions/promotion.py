@@ -8,14 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import needle as ndl
-from needle.torch.dtypes import float32
+from needle.torch.dtypes import KINDS, float32
 from needle.torch.settings import defaults
 
 if TYPE_CHECKING:
     from needle.torch.tensors import Tensor
-
-
-_CATEGORIES = {"b": 0, "u": 1, "i": 1, "f": 2}  # of dtypes, in the order of type promotion
 
 
 def floats(x: Any) -> Any:
@@ -42,7 +39,7 @@ def narrowed(a: Any, b: Any) -> tuple[Any, Any]:
     if not isinstance(b, ndl.Tensor):
         return (floats(a), b) if isinstance(b, float) else (a, _wrapped(b, a))
     is_one_scalar = (a._array.ndim > 0) != (b._array.ndim > 0)
-    if is_one_scalar and _CATEGORIES[a.dtype.kind] == _CATEGORIES[b.dtype.kind]:
+    if is_one_scalar and KINDS[a.dtype.kind] == KINDS[b.dtype.kind]:
         return (a, b.to(a.dtype)) if a.ndim else (a.to(b.dtype), b)
     return a, b
 
