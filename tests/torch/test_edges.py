@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import needle.torch as ours
+from needle.torch.vision.utils import make_grid, save_image
 from tests.helpers import identical
 
 EDGES = """
@@ -110,3 +111,11 @@ def test_a_large_matrixs_gradient_is_pytorchs(name, torch, backend):
         (result.R if name == "qr" else result).sum().backward()
         grads.append(a.grad.numpy())
     np.testing.assert_allclose(*grads, rtol=0, atol=1e-12 * abs(grads[1]).max())
+
+
+def test_a_grid_of_bytes_is_not_scaled_as_floats(tmp_path):
+    images = ours.full((2, 3, 4, 4), 200, dtype=ours.uint8)
+    with pytest.raises(TypeError, match="takes floats"):
+        make_grid(images, normalize=True)
+    with pytest.raises(TypeError, match="takes floats"):
+        save_image(images, tmp_path / "grid.png")

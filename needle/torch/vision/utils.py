@@ -24,6 +24,8 @@ def make_grid(
 ) -> Tensor:
     """Lay (n, channels, height, width) images out in rows of `nrow`. Grey ones become RGB."""
     images = np.array((ndl.stack(tensor) if isinstance(tensor, list) else tensor).detach(), ndmin=4)
+    if normalize and images.dtype.kind != "f":
+        raise TypeError(f"make_grid: normalize takes floats, not {images.dtype}; use float()")
     if images.shape[1] == 1:
         images = images.repeat(3, axis=1)
     for part in (images if scale_each else [images]) if normalize else ():
@@ -43,5 +45,8 @@ def make_grid(
 
 def save_image(tensor: Any, fp: Any, format: str | None = None, **grid: Any) -> None:
     """Write `make_grid(tensor, **grid)`, whose values run from 0 to 1, to an image file."""
-    pixels = (make_grid(tensor, **grid).numpy() * 255 + 0.5).clip(0, 255).astype(np.uint8)
+    image = make_grid(tensor, **grid)
+    if not image.is_floating_point():
+        raise TypeError(f"save_image takes floats from 0 to 1, not {image.dtype}")
+    pixels = (image.numpy() * 255 + 0.5).clip(0, 255).astype(np.uint8)
     require("PIL.Image", "images").fromarray(pixels.transpose(1, 2, 0)).save(fp, format)

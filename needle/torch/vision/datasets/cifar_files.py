@@ -9,6 +9,7 @@ import numpy as np
 from needle.backend import HostArray
 
 PLANES = 3, 32, 32
+_CONSTRUCTORS = "_frombuffer", "_reconstruct", "dtype", "ndarray"
 
 
 class _Inert:
@@ -27,12 +28,7 @@ class _Unpickler(pickle.Unpickler):
     """It imports nothing, so no file can run code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("numpy") and name in (
-            "_frombuffer",
-            "_reconstruct",
-            "dtype",
-            "ndarray",
-        ):
+        if module.startswith("numpy") and name in _CONSTRUCTORS:
             return _Inert
         if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes for Python 2
             return lambda text, encoding: text
