@@ -457,6 +457,9 @@ TORCH_ONLY = """
     o = optim.NAdam(params); o.step()
     nn.SELU() | x
     x.swapaxes(0, 1)
+    x.nan_to_num()
+    w.trace()
+    torch.trapezoid(x)
     a = torch.linspace(-2, 2, 20); torch.bucketize(data, a)
     a = torch.distributions.MultivariateNormal(v, torch.eye(d)); a.log_prob(x)
     x.fmod(u)

@@ -236,7 +236,7 @@ class MultiheadAttention(Layer):
             is_causal = False
         dropout = self.dropout * self.training
         y, weights = _masked_attention(q, k, v, bias, dropout, is_causal, None, need_weights)
-        y = self.out_proj(self._join_heads(y))
+        y = self.out_proj.forward(self._join_heads(y))  # as in PyTorch, without its hooks
         if weights is None:
             return y, None
         return y, weights.mean(-3) if average_attn_weights else weights

@@ -78,9 +78,8 @@ class TransformerEncoderLayer(Layer):
         """Shapes and masks are as for MultiheadAttention."""
 
         def attention(x: Tensor) -> Tensor:
-            y, _ = self.self_attn(
-                x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal
-            )
+            masks: Any = {"attn_mask": src_mask, "key_padding_mask": src_key_padding_mask}
+            y, _ = self.self_attn(x, x, x, **masks, need_weights=False, is_causal=is_causal)
             return self.dropout1(y)
 
         def feed_forward(x: Tensor) -> Tensor:

@@ -145,6 +145,9 @@ def solve(a: Operand, b: Operand) -> Tensor:
     [2.0, 3.0]
     """
     a, b = as_tensors(a, b)
+    if a.ndim == 2 < b.ndim:  # as more columns, so that `a` is factored once
+        rows = transpose(b)
+        return transpose(transpose(Solve()(a, transpose(rows.flatten(0, -2)))).reshape(rows.shape))
     return Solve()(a, b[:, None])[..., 0] if b.ndim == 1 else Solve()(a, b)
 
 

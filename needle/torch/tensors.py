@@ -663,6 +663,8 @@ class Tensor(ndl.Tensor):
     topk = _with_axis(functions.topk)
     transpose = functions.transpose
     swapaxes = functions.swapaxes
+    nan_to_num = functions.nan_to_num
+    trace = functions.trace
     tril = functions.tril
     triu = functions.triu
     true_divide = functions.true_divide

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+MAX_NAME = 60  # characters of the file's name, so that the temporary one fits in 255 bytes
+
 
 def _lock(file: BinaryIO) -> None:
     """Raises OSError if another holds the lock. Closing the file frees it, and so does a kill."""
@@ -19,7 +21,9 @@ def _lock(file: BinaryIO) -> None:
 
 def _remove_abandoned_files(target: Path) -> None:
     """A writer locks its file before the first byte, so one with bytes and no lock is abandoned."""
-    for temporary in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.tmp"):
+    for temporary in target.parent.glob(
+        f".{glob.escape(target.name[:MAX_NAME])}.{'[0-9a-f]' * 8}.tmp"
+    ):
         with suppress(OSError):
             if temporary.stat().st_size:
                 with open(temporary, "rb") as file:
@@ -30,7 +34,7 @@ def _remove_abandoned_files(target: Path) -> None:
 def replace_file(target: Path, chunks: Iterable[bytes | memoryview]) -> None:
     """If this fails or is killed, the old file is still there."""
     _remove_abandoned_files(target)
-    temporary = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    temporary = target.with_name(f".{target.name[:MAX_NAME]}.{os.urandom(4).hex()}.tmp")
     try:
         with open(temporary, "xb") as file:
             with suppress(OSError):  # a file system without locks keeps its drafts

@@ -14,6 +14,9 @@ for metric, inputs in [
     (torchmetrics.F1Score(**classes, average="weighted"), (logits, labels)),
     (torchmetrics.ConfusionMatrix(**classes), (logits, labels)),
     (torchmetrics.MetricCollection([torchmetrics.Recall(**classes)]), (logits, labels)),
+    (torchmetrics.AUROC(**classes), (logits, labels)),
+    (torchmetrics.CalibrationError(**classes), (logits, labels)),
+    (torchmetrics.MatthewsCorrCoef(**classes), (logits, labels)),
     (torchmetrics.MeanSquaredError(), (logits, logits * 2)),
     (torchmetrics.MeanMetric(), (1.5,)),
 ]:
@@ -21,6 +24,9 @@ for metric, inputs in [
 
 model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 2))
 print(torchinfo.summary(model, (2, 1, 4, 4), verbose=0))
+others = nn.Sequential(nn.LazyLinear(64), nn.TransformerEncoderLayer(64, 2, 128))
+totals = torchinfo.summary(others, (2, 9, 4), verbose=0)
+print(totals.total_params, totals.total_mult_adds, totals.total_output_bytes)
 model.accuracy = torchmetrics.Accuracy(**classes)
 model.load_state_dict(model.state_dict())
 print(list(model.state_dict()))

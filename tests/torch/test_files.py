@@ -515,3 +515,16 @@ def test_safetensors_torch_acts_as_it_does_on_pytorch(torch, tmp_path):
     mine = python("-m", "needle.torch", script, tmp_path / "mine")
     assert mine.returncode == 0, mine.stderr
     assert mine.stdout == python(script, tmp_path / "theirs").stdout
+
+
+class Log(list):
+    pass
+
+
+def test_a_containers_attributes_are_not_dropped(tmp_path):
+    log, path = Log([1]), tmp_path / ("x" * 250)
+    log.best = 2
+    ours.save(log, path)
+    assert ours.load(path, weights_only=False).best == 2
+    with pytest.raises(Exception, match="weights_only=False"):
+        ours.load(path)

@@ -166,3 +166,16 @@ def test_the_indices_of_overlapping_windows_point_at_their_maxima():
     x = ours.randn(2, 3, 7, 8)
     values, indices = nn.functional.max_pool2d(x, 5, 1, 2, return_indices=True)
     assert ours.equal(x.flatten(2).gather(2, indices.flatten(2)), values.flatten(2))
+
+
+def test_a_hook_can_ask_a_transformers_attention_for_its_weights():
+    model, x, seen = nn.Transformer(8, 2, 1, 1, 16), ours.randn(3, 2, 8), []
+    for layer in (m for m in model.modules() if isinstance(m, nn.MultiheadAttention)):
+        layer.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | {"need_weights": True}), with_kwargs=True
+        )
+        layer.register_forward_hook(lambda _, args, y: seen.append((len(args), y[1].shape)))
+    model(x, x)
+    assert seen == [(3, (2, 3, 3))] * 3
+    with pytest.raises(AttributeError, match="handle"):
+        layer._forward_hooks = {}

@@ -62,6 +62,7 @@ weights(nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 6, batch_first=Tr
 [F.dropout(y, p) for y in (x, x.permute(2, 0, 1), x[:, ::2]) for p in (0, 0.3, 1)]
 F.dropout(x.clone(), inplace=True), F.dropout2d(x.expand(2, 3, 4, 8).transpose(0, 1))
 nn.Dropout()(nn.Conv2d(3, 2, 1)(x[None])), nn.Dropout2d()(nn.Conv2d(3, 9, 1)(x[None]))
+F.dropout(nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)(torch.rand(2, 3, 5, 5)))
 F.scaled_dot_product_attention(x, x, x, dropout_p=0.5), nn.MultiheadAttention(8, 2, 0.5)(x, x, x)
 [nn.TransformerEncoderLayer(8, 2, 4, batch_first=b)(torch.rand(3, 4, 8)) for b in (False, True)]
 nn.RNN(8, 4, 2, dropout=0.5)(x), nn.GRU(8, 4, 3, batch_first=True, dropout=0.5)(x)

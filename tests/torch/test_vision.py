@@ -341,6 +341,14 @@ def test_vgg16_has_torchvisions_weights_for_a_seed(native):
     close(model(torch.rand(1, 3, 32, 32))[0], recorded)
 
 
+def test_resnet18s_relus_overwrite_what_a_hook_has_kept_as_in_torchvision(native):
+    model, kept = models.resnet18(), []
+    for layer in model.bn1, model.layer4[-1].bn2:
+        layer.register_forward_hook(lambda module, args, output: kept.append(output))
+    model(torch.randn(2, 3, 32, 32)).sum().backward()
+    assert [x.min().item() for x in kept] == [0, 0] and model.conv1.weight.grad.any()
+
+
 def test_resnet18_checks_its_arguments():
     with pytest.raises(ValueError, match="'IMAGENET1K_V1', not 'IMAGENET1K_V2'"):
         models.resnet18(weights="IMAGENET1K_V2")

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 import needle as ndl
 from needle import ops
 from needle.autograd import Gradients, Operand
@@ -333,3 +335,13 @@ def logical_not(input: Tensor) -> Tensor:
 
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
     return with_zero_gradient(drawing_from(generator).call(ops.bernoulli, input), input)
+
+
+def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """By default an infinity becomes the dtype's largest or lowest number."""
+    if not input.is_floating_point():
+        return input.clone()
+    largest = float(np.finfo(input.dtype).max)
+    x = ops.masked_fill(input, input == math.inf, largest if posinf is None else posinf)
+    x = ops.masked_fill(x, input == -math.inf, -largest if neginf is None else neginf)
+    return ops.masked_fill(x, input != input, nan or 0.0)

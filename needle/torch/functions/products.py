@@ -60,6 +60,12 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
     return Outer()(input, vec2)
 
 
+def trace(input: Tensor) -> Tensor:
+    if input.ndim != 2:
+        raise ValueError(f"trace takes a matrix, not the shape {input.shape}")
+    return input.diag().sum()
+
+
 def addmm(
     input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:

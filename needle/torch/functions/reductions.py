@@ -273,3 +273,18 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
     if not input._array.ndim:
         return on_vectors(topk, input, k, dim)
     return return_types.topk._make(ops.topk(input, k, dim, largest))
+
+
+def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float = 1, dim: int = -1) -> Tensor:
+    """The integral by the trapezoidal rule, over the points `x` or in steps of `dx`."""
+    heights = y.movedim(dim, -1)
+    widths: Any = dx
+    if x is not None:
+        points = x if x.ndim == 1 else x[(None,) * (y.ndim - x.ndim)].movedim(dim, -1)
+        if points.shape[-1] != heights.shape[-1]:
+            raise ValueError(f"trapezoid: the points {x.shape} do not fit the values {y.shape}")
+        widths = points[..., 1:] - points[..., :-1]
+    return ((heights[..., 1:] + heights[..., :-1]) * widths).sum(-1) / 2
+
+
+trapz = trapezoid

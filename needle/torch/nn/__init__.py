@@ -42,6 +42,7 @@ from needle.torch.nn.modules.lazy import (
     LazyLinear,
     UninitializedBuffer,
     UninitializedParameter,
+    is_lazy,
 )
 from needle.torch.nn.modules.linear import Flatten, Identity, Linear
 from needle.torch.nn.modules.loss import (
@@ -93,6 +94,7 @@ parameter = namespace(
     Parameter=Parameter,
     UninitializedParameter=UninitializedParameter,
     UninitializedBuffer=UninitializedBuffer,
+    is_lazy=is_lazy,
 )
 # Libraries import these by the paths that they have in PyTorch.
 vars(modules).update(

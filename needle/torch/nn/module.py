@@ -21,6 +21,7 @@ from needle.nn.module import (
     own_parameters,
     unique,
 )
+from needle.torch import layouts
 from needle.torch.absent import lacks
 from needle.torch.tensors import Tensor, ToOptions, as_tensor, destination, zero_grads
 from needle.tracing.jitted import Jitted
@@ -154,6 +155,11 @@ class Module(ndl.nn.Module):
         own = self._attributes().items()
         return MappingProxyType({k: x for k, x in own if isinstance(x, ndl.nn.Parameter)})
 
+    def _refuse_hook_tables(self, *value: Any) -> NoReturn:
+        raise AttributeError("needle has no table of hooks; call remove() on the hook's handle")
+
+    _forward_hooks = _forward_pre_hooks = property(_refuse_hook_tables, _refuse_hook_tables)
+
     def _submodules(self) -> dict[str, Any]:
         """By name, with those that are None."""
         tensors = self._optional_parameters + self._buffers
@@ -239,6 +245,10 @@ class Module(ndl.nn.Module):
         target = destination(targets, options)
         if target.get("dtype") is not None:
             _refuse_overrides(self._search("", (), []), "_apply")
+        if (wanted := options.get("memory_format")) is not None:
+            for x in self._state().values():
+                if x.ndim == 4:
+                    x.data = layouts.in_format(x.detach(), wanted)
         return super().to(**target)
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -178,6 +178,10 @@ class Pickler(pickle.Pickler):
 
 def _plain(x: Any) -> Any:
     """Plain data, with built-in types in the place of their subclasses and of other mappings."""
+    if isinstance(x, dict | list | tuple):
+        public = {name for name in getattr(x, "__dict__", ()) if not name.startswith("_")}
+        if public - (x.keys() if isinstance(x, dict) else set()):
+            raise TypeError("its attributes would be lost")
     if isinstance(x, Mapping):
         items = {_plain(key): _plain(value) for key, value in x.items()}
         return Counter(items) if isinstance(x, Counter) else items

@@ -13,11 +13,16 @@ from needle.nn import functional as F
 from needle.ops.convolution import Axis, Pair, geometry
 from needle.ops.pooling import image_windows
 from needle.torch import layouts
-from needle.torch.layouts import in_format_of
+from needle.torch.layouts import has_channels_last, in_format_of
 from needle.torch.nn.modules.layer import Layer, StatefulLayer, describe, reset_weight_and_bias
 from needle.torch.nn.modules.padding import pad
 from needle.torch.tensors import Tensor
 from needle.utils.arguments import Fixed
+
+
+def _format_source(input: Tensor, weight: Tensor) -> Tensor:
+    """The result is channels-last if either is."""
+    return weight if weight._layout and input.ndim == 4 and has_channels_last(weight) else input
 
 
 def conv1d(
@@ -41,7 +46,8 @@ def conv2d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
-    return in_format_of(input, F.conv2d(input, weight, bias, stride, padding, dilation, groups))
+    y = F.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    return in_format_of(_format_source(input, weight), y)
 
 
 def conv_transpose2d(
@@ -55,7 +61,7 @@ def conv_transpose2d(
     dilation: Pair = 1,
 ) -> Tensor:
     y = F.conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)
-    return in_format_of(input, y)
+    return in_format_of(_format_source(input, weight), y)
 
 
 class ImageToColumns(Composite):

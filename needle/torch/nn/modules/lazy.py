@@ -66,6 +66,10 @@ class _Uninitialized(Tensor):
         return f"<{type(self).__name__}>"
 
 
+def is_lazy(param: Any) -> bool:
+    return isinstance(param, _Uninitialized)
+
+
 class UninitializedParameter(_Uninitialized, Parameter):
     cls_to_become = Parameter
 

@@ -105,12 +105,15 @@ class TransformerDecoderLayer(_TransformerLayer):
         memory_is_causal: bool = False,
     ) -> Tensor:
         def self_attention(x: Tensor) -> Tensor:
-            options = tgt_key_padding_mask, False, tgt_mask
-            return self.dropout1(self.self_attn(x, x, x, *options, is_causal=tgt_is_causal)[0])
+            masks: Any = {"attn_mask": tgt_mask, "key_padding_mask": tgt_key_padding_mask}
+            y, _ = self.self_attn(x, x, x, **masks, need_weights=False, is_causal=tgt_is_causal)
+            return self.dropout1(y)
 
         def cross_attention(x: Tensor) -> Tensor:
-            options = memory_key_padding_mask, False, memory_mask
-            y, _ = self.multihead_attn(x, memory, memory, *options, is_causal=memory_is_causal)
+            masks: Any = {"attn_mask": memory_mask, "key_padding_mask": memory_key_padding_mask}
+            y, _ = self.multihead_attn(
+                x, memory, memory, **masks, need_weights=False, is_causal=memory_is_causal
+            )
             return self.dropout2(y)
 
         def feed_forward(x: Tensor) -> Tensor:

@@ -17,14 +17,15 @@ class BasicBlock(nn.Module):
         super().__init__()
         self.conv1 = nn.Conv2d(inplanes, planes, 3, stride, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(planes)
-        self.relu = nn.ReLU()
+        self.relu = nn.ReLU(inplace=True)
         self.conv2 = nn.Conv2d(planes, planes, 3, padding=1, bias=False)
         self.bn2 = nn.BatchNorm2d(planes)
         self.downsample = downsample
 
     def forward(self, x: Any) -> Any:
         residual = self.bn2(self.conv2(self.relu(self.bn1(self.conv1(x)))))
-        return self.relu(residual + (x if self.downsample is None else self.downsample(x)))
+        residual += x if self.downsample is None else self.downsample(x)
+        return self.relu(residual)
 
 
 def _stage(inplanes: int, planes: int, count: int) -> nn.Sequential:
@@ -46,7 +47,7 @@ class ResNet(nn.Module):
             raise NotImplementedError(lacks("a ResNet of any block but BasicBlock"))
         self.conv1 = nn.Conv2d(3, 64, 7, 2, padding=3, bias=False)
         self.bn1 = nn.BatchNorm2d(64)
-        self.relu = nn.ReLU()
+        self.relu = nn.ReLU(inplace=True)
         self.maxpool = nn.MaxPool2d(3, 2, padding=1)
         self.layer1 = _stage(64, 64, layers[0])
         self.layer2 = _stage(64, 128, layers[1])

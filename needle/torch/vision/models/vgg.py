@@ -16,7 +16,7 @@ class VGG(nn.Module):
         self.features, self.avgpool = features, nn.AdaptiveAvgPool2d((7, 7))
         self.classifier = nn.Sequential()
         for width in 512 * 7 * 7, 4096:
-            self.classifier += [nn.Linear(width, 4096), nn.ReLU(), nn.Dropout()]
+            self.classifier += [nn.Linear(width, 4096), nn.ReLU(True), nn.Dropout()]
         self.classifier.append(nn.Linear(4096, num_classes))
         if init_weights:
             self.apply(_initialize)
@@ -45,7 +45,7 @@ def vgg16(
     features, inputs = nn.Sequential(), 3
     for count, channels in _STAGES:
         for _ in range(count):
-            features += [nn.Conv2d(inputs, channels, 3, padding=1), nn.ReLU()]
+            features += [nn.Conv2d(inputs, channels, 3, padding=1), nn.ReLU(True)]
             inputs = channels
         features.append(nn.MaxPool2d(2, 2))
     model = VGG(features, num_classes, init_weights=not chosen)

@@ -1,14 +1,18 @@
 """Resizes and rotates tensors. numpy finds each pixel's sources, and tensor ops gather them."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
+from needle import autocast
 from needle.backend import HostArray
 from needle.torch.absent import lacks
-from needle.torch.functions import where
+from needle.torch.functions import cat, where
 from needle.torch.tensors import as_tensor
+
+ROWS_IN_A_PRODUCT = 32
 
 
 def floating(x: Any) -> Any:
@@ -21,6 +25,7 @@ def _rounded_like(img: Any, x: Any) -> Any:
     return (x.clamp(0, 255) if img.dtype == np.uint8 else x).round().to(img.dtype)
 
 
+@functools.lru_cache(maxsize=64)
 def _taps(old: int, new: int, mode: str, antialias: bool) -> tuple[HostArray, HostArray]:
     """The (taps, new) sources of each pixel along an axis, and their weights.
 
@@ -50,6 +55,17 @@ def _mix_rows(x: Any, sources: HostArray, weights: HostArray) -> Any:
     return (x[..., sources, :] * as_tensor(weights[..., None], x.dtype, x.device)).sum(-3)
 
 
+def _mix_rows_by_products(x: Any, sources: HostArray, weights: HostArray) -> Any:
+    """Faster, but an infinity would spread. A few rows at a time keep the matrices dense."""
+    parts = []
+    for first in range(0, sources.shape[1], ROWS_IN_A_PRODUCT):
+        places, values = (a[:, first : first + ROWS_IN_A_PRODUCT] for a in (sources, weights))
+        low, high, rows = places.min(), places.max() + 1, np.arange(places.shape[1])
+        np.add.at(matrix := np.zeros((len(rows), high - low)), (rows, places - low), values)
+        parts.append(as_tensor(matrix, x.dtype, x.device) @ x[..., low:high, :])
+    return cat(parts, -2)
+
+
 def _fixed_point(weights: HostArray) -> HostArray:
     """Rounded to as many binary places as let the largest fit in an int16."""
     unit = 2.0 ** min(math.floor(math.log2((2**15 - 0.5) / weights.max())), 22)
@@ -67,7 +83,8 @@ def resize(img: Any, size: Any, mode: str, antialias: bool, in_bytes: bool = Fal
             x = x[..., np.minimum((places * np.float32(old / new)).astype(int), old - 1), :]
         elif new != old:
             sources, weights = _taps(old, new, mode, antialias)
-            x = _mix_rows(x, sources, _fixed_point(weights) if in_bytes else weights)
+            mix = _mix_rows if img.is_floating_point() else autocast(False)(_mix_rows_by_products)
+            x = mix(x, sources, _fixed_point(weights) if in_bytes else weights)
             x = (x + 0.5).floor().clamp(0, 255) if in_bytes else x
     return x if is_nearest else _rounded_like(img, x)
 
