@@ -73,6 +73,11 @@ def generator() -> Generator:
     return mode.generator or _NUMPY
 
 
+def distribution(method: str, *settings: Any) -> Distribution:
+    """A method of the current generator. jit trusts this, and so sets no guard on its state."""
+    return partial(getattr(generator(), method), *settings)
+
+
 class Sample(KernelOp):
     def __init__(self, draw: Distribution, shape: Shape, dtype: DType, device: Device) -> None:
         self.draw, self.shape, self.dtype, self.output_device = draw, shape, dtype, device

@@ -172,8 +172,9 @@ def draw_like(x: ndl.Tensor, draw: Distribution, dtype: DType) -> ndl.Tensor:
     return values.permute([order.index(axis) for axis in range(len(shape))])
 
 
-def _fill(x: Tensor, draw: Distribution) -> Tensor:
+def _fill(x: Tensor, generator: Generator | None, method: str, *settings: Any) -> Tensor:
     """A large weight is filled a block at a time, so that it is never held twice."""
+    draw = drawing_from(generator).call(random.distribution, method, *settings)
     if x.numel() <= random.VALUES_IN_A_DRAW or x._layout or not x.is_contiguous() or is_in_graph(x):
         return x.copy_(draw_like(x, draw, x.dtype))
     for block in random.blocks(x.numel()):
@@ -185,22 +186,20 @@ def _fill(x: Tensor, draw: Distribution) -> Tensor:
 def uniform_(x: Tensor, low: Any = 0, high: Any = 1, /, *, generator: Any = None) -> Tensor:
     if not (low := float(low)) <= (high := float(high)):
         raise ValueError(f"uniform_: the range from {low} to {high} is empty")
-    uniform = (generator or default_generator).uniform
-    return _fill(x, partial(uniform, low, high, random.float_dtype(x.dtype)))
+    return _fill(x, generator, "uniform", low, high, random.float_dtype(x.dtype))
 
 
 def normal_(x: Tensor, mean: Any = 0, std: Any = 1, *, generator: Any = None) -> Tensor:
     if not (std := float(std)) >= 0:
         raise ValueError(f"normal_: std must be from 0 up, not {std}")
-    source = generator or default_generator
-    normal = source.normal if x.is_contiguous() else source.normal_in_pairs
-    return _fill(x, partial(normal, float(mean), std, random.float_dtype(x.dtype)))
+    method = "normal" if x.is_contiguous() else "normal_in_pairs"
+    return _fill(x, generator, method, float(mean), std, random.float_dtype(x.dtype))
 
 
 def bernoulli_(x: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
     if isinstance(p, ndl.Tensor):
         return x.copy_(drawing_from(generator).call(ndl.bernoulli, p.broadcast_to(x.shape)))
-    return _fill(x, partial((generator or default_generator).bernoulli, float(p)))
+    return _fill(x, generator, "bernoulli", float(p))
 
 
 def random_(x: Tensor, low: Any = None, to: Any = None, *, generator: Any = None) -> Tensor:
@@ -208,4 +207,4 @@ def random_(x: Tensor, low: Any = None, to: Any = None, *, generator: Any = None
     low, to = (0, low) if to is None else (low or 0, to)
     to = random.held_integers(x.dtype).stop if to is None else to
     random.check_holds("random_", x.dtype, low, to)
-    return _fill(x, partial((generator or default_generator).integers, low, to))
+    return _fill(x, generator, "integers", low, to)

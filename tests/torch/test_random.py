@@ -187,6 +187,28 @@ def test_a_replay_draws_from_the_same_generators(replaying):
     assert compiled.counts["replayed"] >= 12
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "torch.randn(3) + torch.randn(1)",
+        "torch.randn_like(x.T) + torch.rand_like(x.T)",
+        "torch.randn_like(x.chunk(2, 1)[0])",
+        "x.clone().uniform_(1, 2) + x.clone().normal_() + x.clone().T.normal_().T",
+        "x.clone().bernoulli_(0.5) + x.clone().random_(9)",
+        "nn.functional.dropout(x.T) + torch.randint(9, (5,))",
+    ],
+)
+def test_every_kind_of_draw_is_replayed(source, native):
+    function = eval(f"lambda x: {source}")
+
+    def run(function):
+        torch.manual_seed(0)
+        return [function(torch.ones(5, 8)).tolist() for _ in range(7)]
+
+    compiled = torch.compile(function)
+    assert run(compiled) == run(function) and compiled.counts["replayed"] >= 3
+
+
 @pytest.mark.filterwarnings("ignore:jit")
 @pytest.mark.parametrize("make", [torch.manual_seed, lambda n: torch.Generator().manual_seed(n)])
 def test_a_compiled_function_that_seeds_does_so_on_every_call(make, native):
