@@ -133,4 +133,6 @@ def test_pytorchs_samples_agree_or_are_refused(torch, native):
     for name, kind, *_ in found:
         counts[name][kind] += 1
     assert len(counts) > 180 and len(found) > 10_000
-    assert statistics.mean(x["agrees"] / x.total() for x in counts.values()) >= 0.97
+    share = statistics.mean(x["agrees"] / x.total() for x in counts.values())
+    print(f"{len(counts)} names, {len(found)} samples, {share:.1%} agree")
+    assert share >= 0.97
