@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from needle import autocast
+from needle.autograd.precision import autocast
 from needle.backend import HostArray
 from needle.torch.absent import lacks
 from needle.torch.functions import cat, where
