@@ -8,10 +8,10 @@ import math
 import os
 import sys
 import threading
+from importlib import import_module
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
-import scipy.special
 
 __version__ = "14.2.0"
 MEMORY = 2**32  # bytes, for any one array
@@ -305,5 +305,6 @@ FUNCTIONS = {
 
 for _name in "cupyx", "cupyx.scipy", "cupyx.scipy.special":
     _special = sys.modules[_name] = ModuleType(_name)
-_special.gammaln = lambda x: _new(scipy.special.gammaln(_read(x)))
+# scipy is imported on use, since the tests on other versions of Python run without it.
+_special.gammaln = lambda x: _new(import_module("scipy.special").gammaln(_read(x)))
 _special.erf = lambda x: _new(np.vectorize(math.erf, [x.dtype])(_read(x)))
