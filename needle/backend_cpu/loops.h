@@ -49,6 +49,11 @@ struct PanelProduct {
   std::span<const Block> prefetched = {};  // others of the shape of `to`, prefetched tile by tile
 };
 
+// Fills such a table with offsets that are evenly spaced.
+inline void tabulate(Index* table, Index count, Index stride) {
+  for (Index i = 0; i < count; ++i) table[i] = i * stride;
+}
+
 struct MatmulLoops {
   Index lanes, panel_vectors;
   void (*multiply)(const PanelProduct&);

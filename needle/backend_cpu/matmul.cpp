@@ -72,10 +72,6 @@ void tabulate(Index* table, const Axes& axes, Range range) {
            });
 }
 
-void tabulate(Index* table, Index count, Index stride) {
-  tabulate(table, Axes({count}, {stride}), {0, count});
-}
-
 Block block_at(const View& matrix, Bases bases, Index row, Index col) {
   const Index* strides = matrix.strides;
   return {matrix.data(bases) + row * strides[0] + col * strides[1], strides[0], strides[1]};

@@ -38,10 +38,6 @@ struct Terms {
   Squares from_row(Index first) const { return {data + first * row, 4 * matrix, matrix, row}; }
 };
 
-void tabulate(Index* table, Index count, Index stride) {
-  for (Index i = 0; i < count; ++i) table[i] = i * stride;
-}
-
 }  // namespace
 
 std::optional<Winograd> Winograd::plan(const View& out, const View& a, const View& b, Index parts) {

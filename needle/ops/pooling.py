@@ -92,7 +92,7 @@ def _first_inside(axis: Axis) -> HostArray:
     return np.ceil(overhang / axis.dilation)
 
 
-def first_largest(windows: Tensor, axes: Sequence[Axis], dtype: DType) -> Tensor:
+def unpadded_argmax(windows: Tensor, axes: Sequence[Axis], dtype: DType) -> Tensor:
     """WindowArgmax, in which the padding never wins, though it ties with -inf."""
     argmax = WindowArgmax(dtype)(windows)
     if not any(axis.before for axis in axes):
@@ -111,7 +111,7 @@ class WindowMax(Max):
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
         (windows,) = node.inputs
-        argmax, (kh, kw) = first_largest(windows, self.geometry, grad.dtype), windows.shape[2::2]
+        argmax, (kh, kw) = unpadded_argmax(windows, self.geometry, grad.dtype), windows.shape[2::2]
         positions = np.arange(kh * kw, dtype=grad.dtype).reshape(kh, 1, kw, 1)
         return Match()(Reshape(argmax.shape)(grad), argmax, positions)
 

@@ -2,9 +2,9 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -99,11 +99,10 @@ class IndependentSample(Sample):
         return out
 
 
-def blocks(count: int) -> Iterator[slice]:
+def blocks(count: int) -> list[slice]:
     """None is shorter than 16, since PyTorch's generator draws fewer values in another way."""
-    return starmap(
-        slice, pairwise([0, *range(VALUES_IN_A_DRAW, count - 16, VALUES_IN_A_DRAW), count])
-    )
+    cuts = range(VALUES_IN_A_DRAW, count - 16, VALUES_IN_A_DRAW)
+    return [slice(start, stop) for start, stop in pairwise([0, *cuts, count])]
 
 
 def _draw(distribution: Distribution, shape: Shape, dtype: DType) -> HostArray:
@@ -176,7 +175,7 @@ def randn_like(
 
 
 @cache
-def held_integers(dtype: DType) -> range:
+def representable_integers(dtype: DType) -> range:
     """Those that a dtype holds without a gap."""
     if dtype.kind == "f":
         largest = 2 ** (np.finfo(dtype).nmant + 1)
@@ -185,7 +184,7 @@ def held_integers(dtype: DType) -> range:
 
 
 def check_holds(op: str, dtype: DType, low: int, high: int) -> None:
-    held = held_integers(dtype)
+    held = representable_integers(dtype)
     if low < held.start or high > held.stop:
         raise ValueError(f"{op}: {dtype} cannot hold every integer from {low} to {high - 1}")
 

@@ -84,7 +84,15 @@ class Categorical(_Distribution):
         return -(finite * self.probs).sum(-1)
 
 
-class Normal(_Distribution):
+class _Reparameterized(_Distribution):
+    rsample: Callable[..., Tensor]
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        with ndl.no_grad():
+            return self.rsample(sample_shape)
+
+
+class Normal(_Reparameterized):
     """With the mean `loc` and the standard deviation `scale`."""
 
     def __init__(self, loc: Any, scale: Any, validate_args: bool | None = None) -> None:
@@ -113,10 +121,6 @@ class Normal(_Distribution):
         noise = randn((*sample_shape, *self.batch_shape), dtype=self.loc.dtype)
         return self.loc + noise * self.scale
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        with ndl.no_grad():
-            return self.rsample(sample_shape)
-
     def log_prob(self, value: Any) -> Tensor:
         if isinstance(value, ndl.Tensor):
             self._require("a value must be a number", lambda x: ~np.isnan(x), value)
@@ -127,7 +131,7 @@ class Normal(_Distribution):
         return (1 + math.log(2 * math.pi)) / 2 + self.scale.log()
 
 
-class MultivariateNormal(_Distribution):
+class MultivariateNormal(_Reparameterized):
     """Over the last axis. Give a covariance, or its Cholesky factor."""
 
     def __init__(
@@ -155,10 +159,6 @@ class MultivariateNormal(_Distribution):
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         noise = randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype)
         return self.loc + ndl.einsum("...ij,...j->...i", self.scale_tril, noise)
-
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        with ndl.no_grad():
-            return self.rsample(sample_shape)
 
     def log_prob(self, value: Any) -> Tensor:
         if value.shape[-1:] != self.loc.shape[-1:]:

@@ -13,7 +13,8 @@ import numpy as np
 import needle as ndl
 from needle.autograd.modes import Using, is_in_graph
 from needle.backend import DType, HostArray, Shape
-from needle.backend.dtypes import float64, int64
+from needle.backend.dtypes import bool_, float64, int64
+from needle.backend.shapes import inverse
 from needle.backend_cpu import native
 from needle.ops import random
 from needle.ops.random import Distribution, IndependentSample
@@ -28,7 +29,6 @@ __all__ = ["get_rng_state", "initial_seed", "manual_seed", "seed", "set_rng_stat
 explain_missing_names(__name__)
 
 _twister: Any = native or mersenne_twister
-_BOOL = np.dtype(bool)
 # The bytes of PyTorch's `get_state()`, so that its checkpoints resume here.
 _STATE = np.dtype({
     "names": ["seed", "left", "is_seeded", "next", "key", "spare", "has_spare"],
@@ -112,12 +112,12 @@ class Generator(random.Generator):
         return -np.log(-np.log1p(-self.random(float64, size)))
 
     def bernoulli(self, p: float, size: Shape) -> HostArray:
-        return self._new(_twister.draw_bernoulli, _BOOL, size, p)
+        return self._new(_twister.draw_bernoulli, bool_, size, p)
 
     def dropout_noise(self, a: ndl.Tensor, p: float) -> ndl.Tensor:
         if p == 1:
-            return ndl.zeros((), dtype=_BOOL, device=a.device)
-        return draw_like(a, partial(self.bernoulli, 1 - p), _BOOL)
+            return ndl.zeros((), dtype=bool_, device=a.device)
+        return draw_like(a, partial(self.bernoulli, 1 - p), bool_)
 
 
 class _Zeros(random.Generator):
@@ -169,7 +169,7 @@ def draw_like(x: ndl.Tensor, draw: Distribution, dtype: DType) -> ndl.Tensor:
     shape, strides = x._layout
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
     values = IndependentSample(draw, tuple(shape[axis] for axis in order), dtype, x.device)()
-    return values.permute([order.index(axis) for axis in range(len(shape))])
+    return values.permute(inverse(order))
 
 
 def _fill(x: Tensor, generator: Generator | None, method: str, *settings: Any) -> Tensor:
@@ -205,6 +205,6 @@ def bernoulli_(x: Tensor, p: Any = 0.5, *, generator: Any = None) -> Tensor:
 def random_(x: Tensor, low: Any = None, to: Any = None, *, generator: Any = None) -> Tensor:
     """`random_(to)` or `random_(low, to)`. By default, from 0 to the most that the dtype holds."""
     low, to = (0, low) if to is None else (low or 0, to)
-    to = random.held_integers(x.dtype).stop if to is None else to
+    to = random.representable_integers(x.dtype).stop if to is None else to
     random.check_holds("random_", x.dtype, low, to)
     return _fill(x, generator, "integers", low, to)

@@ -18,8 +18,8 @@ from needle.ops.pooling import (
     AveragePool,
     MaxPool,
     Pooling,
-    first_largest,
     pooling_axes,
+    unpadded_argmax,
 )
 from needle.torch import layouts
 from needle.torch.layouts import in_format_of
@@ -39,7 +39,7 @@ class MaxPoolIndices(Pooling):
 
     def reduce(self, windows: ndl.Tensor) -> ndl.Tensor:
         down, across = self.axes
-        position = first_largest(windows, self.axes, windows.dtype)[:, :, 0, :, 0].long()
+        position = unpadded_argmax(windows, self.axes, windows.dtype)[:, :, 0, :, 0].long()
         rows, columns = np.divmod(np.arange(down.kernel * across.kernel), across.kernel)
         offsets = rows * down.dilation * across.size + columns * across.dilation
         corners = _starts(down)[:, None] * across.size + _starts(across)
