@@ -20,7 +20,7 @@ from needle.autograd.primitives import Variable, zero_gradient
 from needle.autograd.vjp import gradients
 from needle.backend import Device, devices
 from needle.backend.dtypes import SCALARS, float64
-from needle.ops.array_proxy import as_proxy, check_plain
+from needle.numpy_adapter.proxy import as_proxy, check_plain
 from needle.utils import trees
 
 Function = Callable[..., Any]

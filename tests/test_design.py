@@ -28,6 +28,7 @@ LAYERS = [
     ("autograd",),
     ("fusion",),
     ("ops",),
+    ("numpy_adapter",),
     ("transforms", "linalg", "init", "serialization"),
     ("tracing",),
     ("nn", "optim", "data"),

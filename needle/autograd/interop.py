@@ -88,7 +88,7 @@ def value_for(call: str, x: Tensor) -> Any:
 
 
 class Proxy:
-    """Stands for a numpy array or scalar, whose values are in a tensor: see ops/array_proxy.py."""
+    """Stands for a numpy array or scalar, whose values are in a tensor: see numpy_adapter/."""
 
     tensor: Tensor
 

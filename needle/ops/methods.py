@@ -28,7 +28,6 @@ from needle.ops import (
     indexing,
     inplace,
     linalg,
-    numpy_dispatch,
     random,
     reductions,
     shapes,
@@ -467,14 +466,6 @@ class Methods:
 
     def __dlpack_device__(self: Tensor) -> Any:
         return self._array.__dlpack_device__()
-
-    def __array_ufunc__(
-        self: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any
-    ) -> Any:
-        return numpy_dispatch.call_ufunc(ufunc, method, args, kwargs)
-
-    def __array_function__(self: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return numpy_dispatch.call_on_arrays(function, function.__name__, args, kwargs)
 
     # Copies
 

@@ -15,7 +15,7 @@ from needle.autograd.interop import Proxy, unwrapped
 from needle.backend import Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend_cpu import native
-from needle.ops.array_proxy import ArrayProxy, check_plain
+from needle.numpy_adapter.proxy import ArrayProxy, check_plain
 from needle.ops.factories import from_numpy
 from needle.tracing.guards.builder import TENSOR_FIELDS
 

@@ -20,7 +20,17 @@ from typing import Any
 
 import numpy as np
 
-from needle import autograd, backend, backend_cpu, fusion, init, ops, transforms, utils
+from needle import (
+    autograd,
+    backend,
+    backend_cpu,
+    fusion,
+    init,
+    numpy_adapter,
+    ops,
+    transforms,
+    utils,
+)
 
 
 class Origin(Enum):
@@ -43,7 +53,7 @@ def _location(module: ModuleType) -> Path:
 
 
 _NEEDLE, _NUMPY, _PYTHON = Path(__file__).parents[2], _location(np), _location(typing).parent
-_CORE = autograd, backend, backend_cpu, fusion, init, ops, transforms, utils
+_CORE = autograd, backend, backend_cpu, fusion, init, numpy_adapter, ops, transforms, utils
 # The innermost path decides.
 ORIGINS = {
     _PYTHON: Origin.STANDARD,

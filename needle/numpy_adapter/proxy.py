@@ -15,8 +15,8 @@ import numpy as np
 
 from needle.autograd import Tensor, interop
 from needle.autograd.interop import Proxy, unwrapped
-from needle.ops import numpy_dispatch
-from needle.ops.numpy_dispatch import IN_PLACE, METHODS, UFUNCS, call_on_arrays, call_ufunc
+from needle.numpy_adapter import dispatch
+from needle.numpy_adapter.dispatch import IN_PLACE, METHODS, UFUNCS, call_on_arrays, call_ufunc
 from needle.utils import trees
 
 _NEVER_SCALAR = {"reshape", "squeeze", "transpose", "astype", "copy"}  # even with no axes
@@ -60,7 +60,7 @@ class _Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
         if method == "__call__" and not kwargs:
             if not any(isinstance(x, Tensor) for x in args):
                 operands = (x.tensor if isinstance(x, Proxy) else x for x in args)
-                if (result := numpy_dispatch.apply_ufunc(ufunc, *operands)) is not NotImplemented:
+                if (result := dispatch.apply_ufunc(ufunc, *operands)) is not NotImplemented:
                     return _result(result)
             elif ufunc in UFUNCS:
                 return UFUNCS[ufunc](*args)
@@ -189,7 +189,7 @@ class ArrayProxy(_Numpylike):
 
     def _store(self, ufunc: np.ufunc, method: str, args: Any) -> Any:
         if method == "__call__" and args[0] is self and ufunc in IN_PLACE:
-            numpy_dispatch.apply_in_place(ufunc, self.tensor, _stored(args[1]))
+            dispatch.apply_in_place(ufunc, self.tensor, _stored(args[1]))
             return self
         result = getattr(ufunc, method)(*(x.copy() if x is self else x for x in args))
         if not np.can_cast(result.dtype, self.dtype, "same_kind"):

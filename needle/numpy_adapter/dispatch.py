@@ -289,3 +289,15 @@ METHODS: dict[str, Function] = {
     "round": _round,
     "dot": _dot,
 }
+
+
+def _array_ufunc(self: Tensor, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    return call_ufunc(ufunc, method, args, kwargs)
+
+
+def _array_function(self: Tensor, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    return call_on_arrays(function, function.__name__, args, kwargs)
+
+
+Tensor.__array_ufunc__ = _array_ufunc  # type: ignore[attr-defined]
+Tensor.__array_function__ = _array_function  # type: ignore[attr-defined]
