@@ -145,6 +145,7 @@ SHARED = {
         x.gather(1, labels[:, None])
         x.scatter(1, index, y)
         x.scatter_add(0, index % n, y)
+        x.index_add(0, rows, y)
         a = data.clone(); a.__setitem__(3, 1.5)
         a = data.clone(); a.__setitem__(rows, data)
         a = data.clone(); a.__setitem__(mask, 0)
@@ -152,6 +153,8 @@ SHARED = {
     "products": """
         x @ w
         x @ v
+        v.outer(v)
+        x.cov()
         torch.matmul(heads, heads.transpose(2, 3))
         torch.einsum("bhqe,bhke->bhqk", heads, heads)
         torch.einsum("ij,ij->i", x, y)
@@ -402,7 +405,6 @@ TORCH_ONLY = """
     x.mm(w)
     x.mv(v)
     v.dot(v)
-    v.outer(v)
     sequences.bmm(sequences.mT)
     x.t().contiguous()
     v.expand(n, d)
@@ -474,7 +476,6 @@ TORCH_ONLY = """
     x.unfold(1, 8, 4)
     images.unfold(2, 4, 4).unfold(3, 4, 4).contiguous()
     images.movedim(1, -1)
-    x.index_add(0, rows, y)
     a = data.clone(); a.index_add_(0, rows, data)
     x.index_fill(0, rows, 0)
     a = data.clone(); a.index_fill_(0, rows, 0)

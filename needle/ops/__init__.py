@@ -29,8 +29,17 @@ from needle.ops.comparisons import logical_or as logical_or
 from needle.ops.comparisons import not_equal as not_equal
 from needle.ops.convolution import conv2d
 from needle.ops.einsum import einsum
-from needle.ops.indexing import diag, gather, masked_fill, scatter, scatter_add, tril, triu
-from needle.ops.linalg import matmul
+from needle.ops.indexing import (
+    diag,
+    gather,
+    index_add,
+    masked_fill,
+    scatter,
+    scatter_add,
+    tril,
+    triu,
+)
+from needle.ops.linalg import cov, matmul, outer
 from needle.ops.pooling import avg_pool2d, max_pool2d
 from needle.ops.random import bernoulli as bernoulli
 from needle.ops.random import multinomial as multinomial
@@ -110,13 +119,14 @@ log_softmax = logsoftmax
 __all__ = [
     "abs", "acos", "acosh", "add", "add_scalar", "all", "allclose", "any", "argmax", "argmin",
     "argsort", "asin", "asinh", "atan", "atan2", "atanh", "avg_pool2d", "broadcast_to", "cat",
-    "chunk", "clamp", "clip", "conv2d", "cos", "cosh", "cumsum", "diag", "divide", "divide_scalar",
-    "einsum", "equal", "erf", "exp", "expm1", "flatten", "flip", "floor", "floor_divide", "gather",
-    "isfinite", "isnan", "lgamma", "log", "log1p", "log2", "log10", "log_softmax", "logaddexp",
-    "logsoftmax", "logsumexp", "masked_fill", "matmul", "max", "max_pool2d", "maximum", "mean",
-    "min", "minimum", "mul_scalar", "multiply", "negate", "norm", "pad", "permute", "pow", "power",
-    "power_scalar", "prod", "relu", "remainder", "reshape", "roll", "round", "rsqrt", "scatter",
-    "scatter_add", "sigmoid", "sign", "sin", "sinh", "softmax", "softplus", "sort", "split", "sqrt",
-    "squeeze", "stack", "std", "subtract", "sum", "summation", "tan", "tanh", "topk", "transpose",
-    "tril", "triu", "unbind", "unsqueeze", "var", "where",
+    "chunk", "clamp", "clip", "conv2d", "cos", "cosh", "cov", "cumsum", "diag", "divide",
+    "divide_scalar", "einsum", "equal", "erf", "exp", "expm1", "flatten", "flip", "floor",
+    "floor_divide", "gather", "index_add", "isfinite", "isnan", "lgamma", "log", "log1p", "log2",
+    "log10", "log_softmax", "logaddexp", "logsoftmax", "logsumexp", "masked_fill", "matmul", "max",
+    "max_pool2d", "maximum", "mean", "min", "minimum", "mul_scalar", "multiply", "negate", "norm",
+    "outer", "pad", "permute", "pow", "power", "power_scalar", "prod", "relu", "remainder",
+    "reshape", "roll", "round", "rsqrt", "scatter", "scatter_add", "sigmoid", "sign", "sin", "sinh",
+    "softmax", "softplus", "sort", "split", "sqrt", "squeeze", "stack", "std", "subtract", "sum",
+    "summation", "tan", "tanh", "topk", "transpose", "tril", "triu", "unbind", "unsqueeze", "var",
+    "where",
 ]  # fmt: skip

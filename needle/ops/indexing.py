@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors
 from needle.autograd.backward import needed
 from needle.autograd.creation import copy_of
 from needle.autograd.interop import Proxy, values_for
@@ -489,3 +489,38 @@ def scatter_source(src: Operand | None, value: Operand | None) -> Operand:
 def scatter_add(a: Operand, dim: int, index: Operand, src: Operand) -> Tensor:
     """A copy of `a` in which, for dim=1, each src[i, j] is added to out[i, index[i, j]]."""
     return scattered("scatter_add", as_tensor(a), dim, index, src)
+
+
+def as_index_vector(op: str, index: Tensor) -> Tensor:
+    if index.ndim > 1 or index.dtype.kind not in "iu":
+        given = f"{index.dtype} of the shape {index.shape}"
+        raise IndexError(f"{op}: the index must be a vector of integers, not {given}")
+    return index if index.ndim else index[None]
+
+
+def index_add_operands(
+    a: Tensor, dim: int, index: Operand, source: Operand, alpha: float
+) -> tuple[int, Tensor, Tensor]:
+    """The axis, the values, and a copy of the indices, which cannot count from the end."""
+    axis, shape = as_axis("index_add", dim, a.ndim), list(a.shape)
+    vector = as_index_vector("index_add", as_tensor(index, beside=a))
+    values = as_fill_value("index_add", source, a)
+    shape[axis] = len(vector)
+    if list(values.shape) != shape:
+        raise ValueError(f"index_add: the source has the shape {values.shape}, and needs {shape}")
+    if alpha != 1:
+        values = values * as_fill_value("index_add", alpha, a)
+    return axis, values, Copy(vector.device, vector.device, uint64)(vector)
+
+
+def index_add(a: Operand, dim: int, index: Operand, source: Operand, *, alpha: float = 1) -> Tensor:
+    """A copy of `a` in which, for dim=0, each alpha * source[i] is added to out[index[i]].
+
+    An index may be repeated, and none may be negative.
+
+    >>> index_add([0, 0, 0], 0, [2, 0, 2], [1, 10, 100]).tolist()
+    [10, 0, 101]
+    """
+    a = a if isinstance(a, Tensor) else as_tensors(a, source)[0]
+    axis, values, vector = index_add_operands(a, dim, index, source, alpha)
+    return ScatterAdd(tuple(a.shape), axis)(a, values, vector)

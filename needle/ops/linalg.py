@@ -1,17 +1,17 @@
-"""The matrix product, and the linear layer's."""
+"""The matrix product, the linear layer's, the outer product and the covariance."""
 
 import math
 from collections.abc import Sequence
 
-from needle.autograd import Gradients, KernelOp, Operand, Tensor
+from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor
 from needle.autograd.backward import needed
 from needle.autograd.lazy import LazyGradient
 from needle.autograd.modes import mode
 from needle.autograd.precision import autocast, precision
 from needle.backend import Array, Arrays, Device, Shape
-from needle.backend.dtypes import int64, promote
+from needle.backend.dtypes import floating, int64, promote
 from needle.backend.shapes import broadcast_shapes
-from needle.fusion import planned_gradient
+from needle.fusion import Composite, planned_gradient
 from needle.ops.shapes import Reshape, Transpose, cat_rows, sum_to
 
 MAX_ROWS = 2048  # of a lazy product: more would hold memory, and run no faster
@@ -205,3 +205,72 @@ def matmul(a: Operand, b: Operand) -> Tensor:
     [11]
     """
     return _MATMUL(a, b)
+
+
+class Outer(Composite):
+    def formula(self, a: Tensor, b: Tensor) -> Tensor:
+        if (a.ndim, b.ndim) != (1, 1):
+            raise ValueError(f"outer takes 1 and 1 axes, not the shapes {a.shape} and {b.shape}")
+        return a[:, None] * b
+
+
+def outer(a: Operand, b: Operand) -> Tensor:
+    """out[i, j] = a[i] * b[j], for two vectors.
+
+    >>> outer([1, 2], [3, 4]).tolist()
+    [[3, 4], [6, 8]]
+    """
+    return Outer()(a, b)
+
+
+class Covariance(Composite):
+    def __init__(self, correction: float) -> None:
+        self.correction = correction
+
+    def formula(self, a: Tensor, fweights: Tensor, aweights: Tensor) -> Tensor:
+        dtype = floating(promote(a.dtype, aweights.dtype))
+        rows = a if a.ndim == 2 else a.reshape(1, a.numel())
+        rows = rows if a.dtype.kind == "f" else rows.double()
+        weights = (fweights.to(dtype) * aweights).broadcast_to(rows.shape[1])
+        total = weights.sum()
+        for _ in range(2):  # the second pass removes the rounding error of the first mean
+            rows = rows - (rows * weights).sum(1, keepdims=True) / total
+        degrees = total - self.correction * (weights * aweights).sum() / total
+        return ((rows * weights) @ rows.T / degrees.relu()).to(dtype).squeeze()
+
+
+def _weights(name: str, given: Operand | None, a: Tensor) -> Tensor:
+    if given is None:
+        return as_tensor(1, beside=a)
+    weights = as_tensor(given, beside=a)
+    if weights.shape != (a.shape[-1:] or (1,)):
+        raise ValueError(
+            f"cov: {name} of shape {weights.shape} do not fit the columns of {a.shape}"
+        )
+    if (weights < 0).any() or not weights.any():
+        raise ValueError(f"cov: {name} cannot be negative, or all zero")
+    return weights
+
+
+def cov(
+    a: Operand,
+    *,
+    correction: float = 1,
+    fweights: Operand | None = None,
+    aweights: Operand | None = None,
+) -> Tensor:
+    """The covariance matrix of the variables in the rows of `a`. One variable gives a number.
+
+    Each column is an observation. `fweights` count how often each was made, and `aweights` say how
+    much to trust it. The default is unbiased, and `correction=0` divides by their number.
+
+    >>> cov([[1.0, 2.0, 3.0], [6.0, 4.0, 2.0]]).tolist()
+    [[1.0, -2.0], [-2.0, 4.0]]
+    """
+    a = as_tensor(a)
+    if a.ndim > 2:
+        raise ValueError(f"cov: needs a vector or a matrix, not the shape {a.shape}")
+    counts = _weights("fweights", fweights, a)
+    if fweights is not None and counts.dtype.kind == "f":
+        raise TypeError(f"cov: fweights must be integers, not {counts.dtype}")
+    return Covariance(correction)(a, counts, _weights("aweights", aweights, a))

@@ -197,6 +197,7 @@ class Methods:
     clip = binary.clip
     cos = unary.cos
     cosh = unary.cosh
+    cov = linalg.cov
     cumsum = reductions.cumsum
     diag = indexing.diag
     divide = binary.divide
@@ -210,6 +211,7 @@ class Methods:
     floor = unary.floor
     floor_divide = binary.floor_divide
     gather = indexing.gather
+    index_add = indexing.index_add
     isfinite = comparisons.isfinite
     isnan = comparisons.isnan
     lgamma = unary.lgamma
@@ -232,6 +234,7 @@ class Methods:
     multiply = binary.multiply
     negate = unary.negate
     norm = reductions.norm
+    outer = linalg.outer
     pad = shapes.pad
     pow = binary.power
     power = binary.power

@@ -572,6 +572,7 @@ class Tensor(ndl.Tensor):
     clip = functions.clip
     cos = functions.cos
     cosh = functions.cosh
+    cov = functions.cov
     cumprod = _with_axis(functions.cumprod)
     cumsum = functions.cumsum
     det = functions.det

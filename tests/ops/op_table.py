@@ -88,6 +88,12 @@ def scatter_add(a, src):
     return out
 
 
+def index_add(a, source):
+    out = a.copy()
+    np.add.at(out, (slice(None), INDEX[0]), -2 * source)
+    return out
+
+
 def linalg(name, use, *shapes):
     """`use` takes needle's or numpy's function, and matrices with distinct, large diagonals."""
 
@@ -221,6 +227,14 @@ CASES = [
     ),
     Case("scatter", lambda a, b: a.scatter(1, INDEX, b), scatter, SCATTERED),
     Case("scatter_add", lambda a, b: a.scatter_add(-1, INDEX, b), scatter_add, SCATTERED),
+    Case(
+        "index_add",
+        lambda a, b: a.index_add(1, INDEX[0], b, alpha=-2),
+        index_add,
+        [((2, 4), (2, 3)), ((1, 5, 2), (1, 3, 2))],
+    ),
+    plain("outer", shapes=[((0,), (2,)), ((3,), (5,))]),
+    plain("cov", shapes=[((5,),), ((1, 4),), ((3, 7),)]),
     Case("masked_fill", lambda a: a.masked_fill(a > 0.3, 2), lambda a: np.where(a > 0.3, 2, a)),
     Case("tril", lambda a: a.tril(-1), lambda a: np.tril(a, -1), EMPTY_CUBE),
     plain("triu", shapes=EMPTY_CUBE),

@@ -233,6 +233,13 @@ def test_dtypes(compute, dtype, expected, backend):
         (lambda a: a.long().masked_fill(a > 0, -np.inf), "int64 cannot hold -inf"),
         (lambda a: a[0].tril(), r"tril: .*\(4,\)"),
         (lambda a: a[None].diag(), r"diag: .*\(1, 3, 4\)"),
+        (lambda a: a.outer(a[0]), r"outer .*\(3, 4\) and \(4,\)"),
+        (lambda a: a.index_add(0, [0], a), r"index_add: .*needs \[1, 4\]"),
+        (lambda a: a.index_add(0, [-1], a[:1]), "out of"),
+        (lambda a: a[None].cov(), r"cov: .*\(1, 3, 4\)"),
+        (lambda a: a.cov(aweights=[1, 2, 3]), "do not fit the columns"),
+        (lambda a: a.cov(aweights=-a[0]), "cannot be negative"),
+        (lambda a: a.cov(fweights=a[0]), "must be integers"),
         (lambda a: a.chunk(0), "0 chunks"),
         (lambda a: a.repeat(2), r"repeat: \(2,\)"),
         (lambda a: a.roll((1, 1), 0), "one shift for each axis"),
@@ -369,3 +376,20 @@ def test_gradients_of_gathers_slices_and_wholes_add_in_any_order(backend):
                 expected, ... if key is None else key, 2 * values[... if key is None else key]
             )
         close(x.grad, expected)
+
+
+@pytest.mark.parametrize("correction", [0, 1, 2])
+def test_cov_takes_weights(correction, backend):
+    a, counts, trust = np.random.randn(2, 5), [1, 0, 3, 2, 1], np.random.uniform(0.5, 2, 5)
+    for f, w in (counts, None), (None, trust), (counts, trust):
+        ours = ndl.cov(a, correction=correction, fweights=f, aweights=w)
+        close(ours, np.cov(a, ddof=correction, fweights=f, aweights=w), 1e-12)
+    assert ndl.gradcheck(lambda a, w: a.cov(correction=correction, aweights=w), a, trust)
+
+
+def test_cov_is_accurate_far_from_zero(backend):
+    offsets = np.random.randint(0, 4, (2, 50))
+    for a in np.float32(offsets + 2**23), offsets + 2**40:
+        assert ndl.cov(a).dtype == "float32"
+        close(ndl.cov(a), np.cov(offsets), 1e-6)
+    assert ndl.cov([1.0]).isnan()

@@ -41,6 +41,7 @@ x.to("cpu", non_blocking=True) is x, x.to(torch.device("cpu:0"), torch.double), 
 a.int(), a.bool(), mask.byte(), i.float(), a.to(dtype=torch.int16), a.dtype == torch.bfloat16
 x * torch.tensor(np.float64(2)), torch.tensor(np.float64(2)) - x, i.int() + i[0], i * v[0].double()
 torch.tensor([0.1]) == torch.tensor(0.1, dtype=torch.double), i / 2, i * 0.5, mask + 1, x + i[:, None]
+torch.cov(x), v.cov(correction=0), a.cov(), x[:, :3].cov(fweights=i + 1, aweights=v[:3].exp())
 x.mm(y.t()), z.bmm(z.mT), x.mv(v), v.dot(v), torch.outer(v, v), torch.addmm(v[:3], x, y.T)
 torch.add(x, y, alpha=2), x.sub(1, alpha=3), x.mul(y), torch.div(x, 2), torch.pow(2, x), x.pow(2), x.neg()
 [torch.div(i - 7, 2, rounding_mode=mode) for mode in ("floor", "trunc", None)], a.div(0.3, rounding_mode="trunc")

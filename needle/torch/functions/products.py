@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import needle as ndl
 from needle import ops
-from needle.fusion import Composite
 from needle.ops import indexing
 from needle.torch import layouts
+from needle.torch.functions.promotion import floats
 from needle.torch.wrappers import retyped
 
 if TYPE_CHECKING:
@@ -49,15 +49,18 @@ def dot(input: Tensor, tensor: Tensor) -> Tensor:
     return input @ tensor
 
 
-class Outer(Composite):
-    def formula(self, a: ndl.Tensor, b: ndl.Tensor) -> ndl.Tensor:
-        return a[:, None] * b
-
-
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
-    if (input.ndim, vec2.ndim) != (1, 1):
-        raise _wrong_ndims("outer", (1, 1), input, vec2)
-    return Outer()(input, vec2)
+    return ops.outer(input, vec2)
+
+
+def cov(
+    input: Tensor,
+    *,
+    correction: int = 1,
+    fweights: Tensor | None = None,
+    aweights: Tensor | None = None,
+) -> Tensor:
+    return ops.cov(floats(input), correction=correction, fweights=fweights, aweights=aweights)
 
 
 def trace(input: Tensor) -> Tensor:

@@ -13,9 +13,7 @@ from needle import ops
 from needle.autograd import Operand, as_tensor
 from needle.autograd.interop import values_for
 from needle.autograd.modes import is_in_graph
-from needle.autograd.primitives import Copy
 from needle.backend import Arrays, Device
-from needle.backend.dtypes import uint64
 from needle.backend.shapes import as_axis, broadcast_shapes
 from needle.fusion import Composite
 from needle.ops import indexing
@@ -104,34 +102,12 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return layouts.set_layout(_along("index_select", input, dim, vector.long()))
 
 
-def _addends(
-    input: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float
-) -> tuple[int, ndl.Tensor, ndl.Tensor]:
-    """For `index_add`: the axis, the values, and a copy of the indices, which are not negative."""
-    axis, shape = as_axis("index_add", dim, input.ndim), list(input.shape)
-    shape[axis] = len(vector := _as_vector("index_add", index))
-    if list(source.shape) != shape:
-        raise ValueError(f"index_add: the source has the shape {source.shape}, and needs {shape}")
-    if alpha != 1:
-        source = source * indexing.as_fill_value("index_add", alpha, input)
-    values = indexing.as_fill_value("index_add", source, input)
-    return axis, values, Copy(index.device, index.device, uint64)(vector)
-
-
-def _as_vector(name: str, index: Tensor) -> Tensor:
-    if index.ndim > 1 or index.dtype.kind not in "iu":
-        given = f"{index.dtype} of the shape {index.shape}"
-        raise IndexError(f"{name}: the index must be a vector of integers, not {given}")
-    return index if index.ndim else index[None]
-
-
 def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
 ) -> Tensor:
     if not input.ndim:
         return on_vectors(index_add, input, dim, index, source, alpha=alpha)
-    axis, values, vector = _addends(input, dim, index, source, alpha)
-    return layouts.set_layout(indexing.ScatterAdd(input._array.shape, axis)(input, values, vector))
+    return layouts.set_layout(ops.index_add(input, dim, index, source, alpha=alpha))
 
 
 class UpdateSlices(Update):
@@ -155,7 +131,7 @@ def index_add_(
 ) -> Tensor:
     if is_in_graph(input, source) or not input.ndim:
         return input.copy_(index_add(input.clone(), dim, index, source, alpha=alpha))
-    axis, values, vector = _addends(input, dim, index, source, alpha)
+    axis, values, vector = indexing.index_add_operands(input, dim, index, source, alpha)
     UpdateSlices("add", axis)(input, values, vector)
     return input
 
@@ -177,7 +153,8 @@ def _filling(
     value = indexing.as_fill_value("index_fill", value, input)
     if value.ndim:
         raise ValueError(f"index_fill: takes one value, not the shape {value.shape}")
-    return as_axis("index_fill", dim, input.ndim), value, _as_vector("index_fill", index).long()
+    vector = indexing.as_index_vector("index_fill", index).long()
+    return as_axis("index_fill", dim, input.ndim), value, vector
 
 
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
