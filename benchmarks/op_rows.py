@@ -567,6 +567,7 @@ NEEDLE_ONLY = """
     ndl.FloatTensor(array) -> torch.FloatTensor(array).clone()
     data.numpy() -> data.numpy().copy()
     model.state_dict() -> {key: a.clone() for key, a in model.state_dict().items()}
+    f = nn.Linear(d, d); nn.functional_call(f, {"weight": w}, x) -> f = nn.Linear(d, d); torch.func.functional_call(f, {"weight": w}, x)
     ndl.Tensor(array) -> torch.tensor(array, requires_grad=True)
     nn.LayerNorm1d(d) | x -> nn.LayerNorm(d) | x
     nn.SoftmaxLoss() | x, labels -> nn.CrossEntropyLoss() | x, labels

@@ -30,7 +30,7 @@ from needle.nn.losses import (
     SmoothL1Loss,
     SoftmaxLoss,
 )
-from needle.nn.module import Module, Parameter
+from needle.nn.module import Module, Parameter, functional_call
 from needle.nn.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm1d, RMSNorm
 from needle.nn.pooling import AdaptiveAvgPool2d, AvgPool2d, MaxPool1d, MaxPool2d
 from needle.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
@@ -47,5 +47,5 @@ __all__ = [
     "ModuleDict", "ModuleList", "MultiheadAttention", "NLLLoss", "Parameter", "ParameterList",
     "RMSNorm", "RNNCell", "ReLU", "Residual", "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss",
     "Softmax", "SoftmaxLoss", "Softplus", "Tanh", "TransformerEncoder", "TransformerEncoderLayer",
-    "functional",
+    "functional", "functional_call",
 ]  # fmt: skip

@@ -1,7 +1,8 @@
-"""Module and Parameter."""
+"""Module and Parameter, and calling a module with other parameters."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections import deque
@@ -13,12 +14,12 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, Self, TypeVar, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from needle.autograd import Operand, Tensor
+from needle.autograd import Operand, Tensor, as_tensor
 from needle.autograd.creation import copy_of, replace_values, tensor, zero_grad
 from needle.autograd.grad_state import pending_grad
 from needle.autograd.hooks import Hook, RemovableHandle
 from needle.autograd.modes import no_grad
-from needle.autograd.primitives import destination
+from needle.autograd.primitives import Depends, destination
 from needle.backend.devices import DeviceLike
 from needle.nn.errors import add_error_context
 from needle.serialization import ForeignTensor, check_shapes
@@ -210,6 +211,10 @@ class Module:
 
     def _attributes(self) -> Mapping[str, Any]:
         return vars(self)
+
+    def _overwrite(self, attributes: dict[str, Any]) -> None:
+        """Set attributes that exist, without the checks of an assignment."""
+        vars(self).update(attributes)
 
     def _own_members(self) -> Members:
         found: Members = []
@@ -407,6 +412,79 @@ def _call_with_hooks(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
             if (result := hook.function(module, *inputs, output)) is not None:
                 output = result
     return output
+
+
+def functional_call(
+    module: Module,
+    parameters: dict[str, Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Any:
+    """Call `module(*args, **kwargs)` with other values for some parameters and buffers, by name.
+
+    Gradients go to those values. A tied weight is replaced under all its names. What the call does
+    to a buffer that was given shows in `parameters`. `args` is a tuple, or else the one argument.
+
+    >>> from needle.nn import Linear
+    >>> functional_call(Linear(1, 1), {"weight": [[2.0]], "bias": [1.0]}, tensor([3.0])).tolist()
+    [7.0]
+    """
+    state = module._state()
+    stand_ins = _stand_ins(state, parameters)
+    originals = []
+    try:
+        for _, owner in unique(module._walk()):
+            old = vars(owner)
+            new = {name: _substituted(value, stand_ins) for name, value in old.items()}
+            new = {name: value for name, value in new.items() if value is not old[name]}
+            originals.append((owner, {name: old[name] for name in new}))
+            owner._overwrite(new)
+        result = module(*(args if isinstance(args, tuple) else (args,)), **(kwargs or {}))
+        for name, x in module._state().items():
+            if name in parameters and x is not stand_ins[id(state[name])]:
+                parameters[name] = x  # `forward` has assigned to it
+        return result
+    finally:
+        for owner, attributes in originals:
+            owner._overwrite(attributes)
+
+
+def _stand_ins(state: dict[str, Tensor], given: dict[str, Any]) -> dict[int, Tensor]:
+    """What takes the place of each tensor that is replaced, by that tensor's id."""
+    if not isinstance(given, Mapping):
+        raise TypeError("functional_call takes a dict, such as dict(module.named_parameters())")
+    stand_ins: dict[int, Tensor] = {}
+    first_names: dict[int, str] = {}
+    for name, value in given.items():
+        if name not in state:
+            raise ValueError(
+                f"functional_call: the module has no parameter or buffer {name!r}; "
+                f"it has {', '.join(state) or 'none':.200}"
+            )
+        old, new = state[name], as_tensor(value, beside=state[name])
+        if new.shape != old.shape:
+            raise ValueError(f"functional_call: {name} has the shape {old.shape}, not {new.shape}")
+        if given[first := first_names.setdefault(id(old), name)] is not value:
+            raise ValueError(f"functional_call: {first} and {name} are tied; give only one of them")
+        if isinstance(old, Parameter):  # so it is still one, as `self.parameters()` needs
+            node, new = Depends()(new), object.__new__(type(old))
+            vars(new).update(vars(node))
+        stand_ins[id(old)] = new
+    return stand_ins
+
+
+def _substituted(value: Any, stand_ins: dict[int, Tensor]) -> Any:
+    """`value`, with the stand-ins. Only a container that holds a replaced tensor is copied."""
+    if type(value) in _PLAIN or not any(id(x) in stand_ins for _, x in _members("", value)):
+        return value
+    if isinstance(value, Tensor):
+        return stand_ins[id(value)]
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))(_substituted(x, stand_ins) for x in value)
+    result = copy.copy(value)
+    for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+        result[key] = _substituted(item, stand_ins)
+    return result
 
 
 def _check_layout(layout: str | None) -> None:

@@ -127,6 +127,11 @@ class Module(ndl.nn.Module):
     def _attributes(self) -> Mapping[str, Any]:
         return self._registry
 
+    def _overwrite(self, attributes: dict[str, Any]) -> None:
+        if attributes:
+            registry = {name: attributes.get(name, x) for name, x in self._registry.items()}
+            vars(self).update(attributes, _registry=registry)
+
     def add_module(self, name: str, module: Module | None) -> None:
         if module is not None and _kind_of(module) != "module":
             raise TypeError(f"{type(self).__name__} holds modules, such as ReLU(), not {module!r}")
