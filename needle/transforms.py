@@ -2,6 +2,9 @@
 
 Arguments are tensors, arrays or floats, or lists, tuples and dicts of them. No `.grad` is touched.
 A result stays in the graph if it depends on anything outside that requires a gradient.
+
+With `has_aux=True`, the function returns a pair. Its second part, the auxiliary value, may be
+anything, and is passed on without being differentiated.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +22,7 @@ from needle.autograd.modes import Using, mode
 from needle.autograd.primitives import Variable, zero_gradient
 from needle.autograd.vjp import gradients
 from needle.backend import Device, devices
-from needle.backend.dtypes import SCALARS, float64
+from needle.backend.dtypes import SCALARS, default_float, float32, float64
 from needle.numpy_adapter.proxy import as_proxy, check_plain
 from needle.utils import trees
 
@@ -42,41 +45,66 @@ def _in_place_of(value: Any, variable: Tensor) -> Any:
     return as_proxy(variable, isinstance(value, SCALARS))
 
 
-def _gradients(
-    outputs: list[Tensor], vectors: list[Any], variables: list[Tensor], keep_graph: bool
-) -> list[Tensor]:
-    """The gradient of sum(output * vector), over all the outputs, by each variable."""
-    found = Using(grad=keep_graph).call(gradients, outputs, vectors, variables)
-    return [found[x] if x in found else zero_gradient(x) for x in variables]
+class _UsingDefaultFloat(Using):
+    state = default_float
+
+
+def _split_aux(returned: Any) -> tuple[Any, Any]:
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        raise TypeError("with has_aux=True, the function must return a pair: (result, aux)")
+    return returned[0], returned[1]
+
+
+def _dependents(roots: list[Tensor], own: set[Tensor]) -> set[Tensor]:
+    """The nodes, up to the roots, that need a gradient for a leaf that is not in `own`."""
+    found: set[Tensor] = set()
+    for node in reversed(youngest_first(*roots)):
+        if node.inputs:
+            if not found.isdisjoint(compress(node.inputs, node.needs_input_grad)):
+                found.add(node)
+        elif node.requires_grad and node not in own:
+            found.add(node)
+    return found
 
 
 class Linearization:
-    def __init__(self, f: Function, primals: Sequence[Any]) -> None:
+    """One run of a function, with the graph from its variables to its outputs."""
+
+    def __init__(self, f: Function, primals: Sequence[Any], has_aux: bool) -> None:
         passed = trees.leaves(list(primals))
         given = unwrapped(passed)
         device = next((x.device for x in given if isinstance(x, Tensor)), devices.device())
         self.variables = [_variable(x, device) for x in given]
         self.primals = trees.with_leaves(list(primals), self.variables)
+        # A subclass, such as needle.torch's, has dtype rules of its own.
+        is_float64 = all(x.dtype == float64 and x.result_class is None for x in self.variables)
+        self.floats = _UsingDefaultFloat(dtype=float64 if is_float64 else float32)
         made = {} if mode.variables is None else mode.variables
         made.update(zip(self.variables, given, strict=True))
         before_f = len(made)
         with Using(grad=True, every_op=True, variables=made):
-            arguments = map(_in_place_of, passed, self.variables)
-            self.result = unwrapped(f(*trees.with_leaves(self.primals, arguments)))
+            arguments = trees.with_leaves(self.primals, map(_in_place_of, passed, self.variables))
+            returned = unwrapped(self.floats.call(f, *arguments))
+        self.aux: Any
+        self.result, self.aux = _split_aux(returned) if has_aux else (returned, None)
         self.outputs = trees.leaves(self.result)
         for y in self.outputs:
             if not isinstance(y, Tensor):
                 raise TypeError(
                     f"the function returned a {type(y).__name__}, which has no graph; "
-                    "compute the result with tensor ops, without item() or numpy()"
+                    "compute the result with tensor ops, without item() or numpy(), or pass it on "
+                    "with has_aux=True"
                 )
         inner = list(islice(reversed(made), len(made) - before_f))  # of transforms that f called
         self._check_used(made, inner)
-        own = {*self.variables, *inner}
-        self.depends_on_outside = any(
-            not node.inputs and node.requires_grad and node not in own
-            for node in youngest_first(*self.outputs)
-        )
+
+        in_aux = [x for x in trees.leaves(self.aux) if isinstance(x, Tensor) and x.requires_grad]
+        dependents = _dependents([*self.outputs, *in_aux], {*self.variables, *inner})
+        self.depends_on_outside = not dependents.isdisjoint(self.outputs)
+        if cut := {x: x.detach() for x in in_aux if not (mode.grad and x in dependents)}:
+            self.aux = trees.map_leaves(
+                lambda x: cut.get(x, x) if isinstance(x, Tensor) else x, self.aux
+            )
 
     def _check_used(self, stands_for: dict[Tensor, Any], inner: list[Tensor]) -> None:
         """Refuse a result that bypasses a variable, and uses the tensor that it stands for."""
@@ -103,16 +131,88 @@ class Linearization:
     def value(self) -> Any:
         return self.result if self.keeps_graph() else trees.map_leaves(Tensor.detach, self.result)
 
+    def _gradients(
+        self, outputs: list[Tensor], vectors: list[Any], inputs: list[Tensor], keep_graph: bool
+    ) -> list[Tensor]:
+        """The gradient of sum(output * vector), over all the outputs, by each input."""
+        using = Using(grad=keep_graph, every_op=True)
+        found = self.floats.call(using.call, gradients, outputs, vectors, inputs)
+        return [found[x] if x in found else zero_gradient(x) for x in inputs]
+
     def vjp(self, cotangent: Any) -> tuple[Any, ...]:
         vectors = trees.leaves_like(self.result, cotangent)
-        grads = _gradients(self.outputs, vectors, self.variables, self.keeps_graph(*vectors))
+        grads = self._gradients(self.outputs, vectors, self.variables, self.keeps_graph(*vectors))
         return tuple(trees.with_leaves(self.primals, grads))
+
+    def _backward_graph(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The variables' gradients, as a graph, and the cotangents that they are computed from.
+
+        The backward pass is linear in those, so differentiating it by them gives forward mode.
+        """
+        cotangents = [zero_gradient(y).requires_grad_() for y in self.outputs]
+        return self._gradients(self.outputs, cotangents, self.variables, True), cotangents
+
+    def jvp(self, tangents: Any) -> Any:
+        pairs = zip(self.variables, trees.leaves_like(self.primals, tangents), strict=True)
+        vectors = [as_tensor(tangent, beside=x) for x, tangent in pairs]
+        for x, vector in zip(self.variables, vectors, strict=True):
+            if vector.shape != x.shape:
+                raise ValueError(f"jvp: a primal is {x.shape}, but its tangent is {vector.shape}")
+        grads, cotangents = self._backward_graph()
+        derivatives = self._gradients(grads, vectors, cotangents, self.keeps_graph(*vectors))
+        return trees.with_leaves(self.result, derivatives)
+
+    def _rows(self, y: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+        """For each input x, dy/dx as a matrix. It takes a backward pass for each element of y."""
+        rows = []
+        for position in np.ndindex(y.shape):
+            vector = zero_gradient(y)
+            vector[position] = 1
+            rows.append(self._gradients([y], [vector], inputs, self.keeps_graph()))
+        stacked = [ops.stack(parts) for parts in zip(*rows, strict=True)]
+        stacked = stacked or [zero_gradient(x[None][:0]) for x in inputs]
+        return [a.reshape(len(rows), x.numel()) for a, x in zip(stacked, inputs, strict=True)]
+
+    def _in_forward_mode(self) -> list[list[Tensor]] | None:
+        """dy/dx for each output and variable, with a pass for each column, if that is right."""
+        start = min((x.sequence_number for x in self.variables), default=0)
+        for node in youngest_first(*self.outputs, since=start):
+            is_linear = not node._hooks and (node.op is None or node.op.transposable)  # noqa: SLF001
+            if node.sequence_number >= start and not is_linear:
+                return None
+        grads, cotangents = self._backward_graph()
+        columns = [self._rows(grad, cotangents) for grad in grads]
+        matrices = [
+            [
+                part[i].T.to(x.device, x.dtype)
+                for x, part in zip(self.variables, columns, strict=True)
+            ]
+            for i in range(len(self.outputs))
+        ]
+        # A tangent of 0 may meet an infinite derivative that reverse mode would mask out, as in
+        # sqrt(relu(x)). No listener hears this look at the values, or jit could never replay.
+        has_nan = Using(listeners=()).call(any, (a.isnan().any() for a in trees.leaves(matrices)))
+        return None if has_nan else matrices
+
+    def jacobian(self) -> Any:
+        is_tall = sum(map(Tensor.numel, self.variables)) < sum(map(Tensor.numel, self.outputs))
+        matrices = self._in_forward_mode() if is_tall else None
+        matrices = matrices or [self._rows(y, self.variables) for y in self.outputs]
+        blocks = []
+        for y, row in zip(self.outputs, matrices, strict=True):
+            shaped = [
+                a.reshape(y.shape + x.shape) for x, a in zip(self.variables, row, strict=True)
+            ]
+            blocks.append(trees.with_leaves(self.primals[0], shaped))
+        return trees.with_leaves(self.result, blocks)
 
 
 Argnums = int | Sequence[int]
 
 
-def _at(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) -> Linearization:
+def _at(
+    f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any, has_aux: bool
+) -> Linearization:
     """Linearize f in one argument, which is a tuple of the chosen ones if `argnums` is."""
     chosen = [argnums] if isinstance(argnums, int) else list(argnums)
     valid = {i % len(args) for i in chosen if -len(args) <= i < len(args)}
@@ -126,82 +226,84 @@ def _at(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) -> Line
         return f(*full, **kwargs)
 
     picked = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in chosen)
-    return Linearization(restricted, [picked])
+    return Linearization(restricted, [picked], has_aux)
 
 
-def value_and_grad(f: Function, argnums: Argnums = 0) -> Function:
-    """Return a function that gives f's scalar value and its gradient, from one run of f."""
+def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """Return a function that gives f's scalar value and its gradient, from one run of f.
 
-    def evaluate(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
-        point = _at(f, argnums, args, kwargs)
+    With `has_aux`, it gives ((value, aux), gradient).
+    """
+
+    def evaluate(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        point = _at(f, argnums, args, kwargs, has_aux)
         if not isinstance(point.result, Tensor) or point.result.numel() != 1:
             shapes = trees.map_leaves(lambda y: y.shape, point.result)
-            raise ValueError(f"grad needs a scalar result, not the shape {shapes}; use jacobian")
-        return point.value(), point.vjp(None)[0]
+            raise ValueError(
+                f"grad needs a scalar result, not the shape {shapes}; use jacobian, "
+                "or has_aux=True for a pair (scalar, aux)"
+            )
+        value = point.value()
+        return (value, point.aux) if has_aux else value, point.vjp(None)[0]
 
     return evaluate
 
 
-def grad(f: Function, argnums: Argnums = 0) -> Function:
+def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Return the gradient of a scalar function, by the arguments at `argnums`.
+
+    With `has_aux`, the new function gives (gradient, aux).
 
     >>> grad(grad(lambda x: x**3))(2.0).item()
     12.0
     """
-    evaluate = value_and_grad(f, argnums)
-    return lambda *args, **kwargs: evaluate(*args, **kwargs)[1]
-
-
-def vjp(f: Function, *primals: Any) -> tuple[Any, Function]:
-    """Return f(*primals), and a function from a cotangent to a tuple of the primals' gradients."""
-    point = Linearization(f, primals)
-    return point.value(), point.vjp
-
-
-def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """Return f(*primals), and its derivative in the direction of `tangents`.
-
-    The backward pass is linear in its cotangent, so differentiating it by that gives forward mode.
-    """
-    if not isinstance(primals, list | tuple) or not isinstance(tangents, list | tuple):
-        raise TypeError("jvp: primals and tangents must be tuples, with an entry for each argument")
-    point = Linearization(f, primals)
-    pairs = zip(point.variables, trees.leaves_like(point.primals, tangents), strict=True)
-    vectors = [as_tensor(tangent, beside=x) for x, tangent in pairs]
-    for x, vector in zip(point.variables, vectors, strict=True):
-        if vector.shape != x.shape:
-            raise ValueError(f"jvp: a primal is {x.shape}, but its tangent is {vector.shape}")
-    cotangents = [zero_gradient(y).requires_grad_() for y in point.outputs]
-    grads = _gradients(point.outputs, cotangents, point.variables, keep_graph=True)
-    derivatives = _gradients(grads, vectors, cotangents, point.keeps_graph(*vectors))
-    return point.value(), trees.with_leaves(point.result, derivatives)
-
-
-def jacobian(f: Function, argnums: Argnums = 0) -> Function:
-    """Return a function that gives df/dx, of shape f.shape + x.shape: a backward pass a row."""
+    with_value = value_and_grad(f, argnums, has_aux)
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        point = _at(f, argnums, args, kwargs)
-
-        def block(y: Tensor) -> Any:
-            rows = []
-            for position in np.ndindex(y.shape):
-                vector = zero_gradient(y)
-                vector[position] = 1
-                rows.append(_gradients([y], [vector], point.variables, point.keeps_graph()))
-            blocks = []
-            for i, x in enumerate(point.variables):
-                stacked = (
-                    ops.stack([row[i] for row in rows]) if rows else zero_gradient(x[None][:0])
-                )
-                blocks.append(stacked.reshape(y.shape + x.shape))
-            return trees.with_leaves(point.primals[0], blocks)
-
-        return trees.map_leaves(block, point.result)
+        returned, gradient = with_value(*args, **kwargs)
+        return (gradient, returned[1]) if has_aux else gradient
 
     return evaluate
 
 
-def hessian(f: Function, argnums: Argnums = 0) -> Function:
+def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """Return f(*primals), and a function from a cotangent to a tuple of the primals' gradients.
+
+    With `has_aux`, the auxiliary value comes third.
+    """
+    point = Linearization(f, primals, has_aux)
+    pair = point.value(), point.vjp
+    return (*pair, point.aux) if has_aux else pair
+
+
+def jvp(
+    f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> tuple[Any, ...]:
+    """Return f(*primals), and its derivative in the direction of `tangents`.
+
+    With `has_aux`, the auxiliary value comes third.
+    """
+    if not isinstance(primals, list | tuple) or not isinstance(tangents, list | tuple):
+        raise TypeError("jvp: primals and tangents must be tuples, with an entry for each argument")
+    point = Linearization(f, primals, has_aux)
+    pair = point.value(), point.jvp(tangents)
+    return (*pair, point.aux) if has_aux else pair
+
+
+def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
+    """Return a function that gives df/dx, of shape f.shape + x.shape, or (df/dx, aux).
+
+    f runs once. Then each row takes a pass in reverse mode, or if there are fewer columns, each of
+    those takes one in forward mode.
+    """
+
+    def evaluate(*args: Any, **kwargs: Any) -> Any:
+        point = _at(f, argnums, args, kwargs, has_aux)
+        return (point.jacobian(), point.aux) if has_aux else point.jacobian()
+
+    return evaluate
+
+
+def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Return a function that gives the second derivatives, of shape f.shape + x.shape + x.shape."""
-    return jacobian(jacobian(f, argnums), argnums)
+    return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)

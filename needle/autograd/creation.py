@@ -18,6 +18,7 @@ from needle.backend.dtypes import (
     SCALARS,
     as_dtype,
     as_host_array,
+    default_float,
     float32,
     float64,
     floating,
@@ -62,6 +63,8 @@ def _converted_together(operands: tuple[Operand, ...]) -> list[Tensor]:
 
 def _converted(operand: Any, device: Device, partner: DType | None) -> Tensor:
     if partner is not None and issubclass(type(operand), SCALARS):  # and no proxy for one
+        if partner.kind != "f" and isinstance(operand, float | np.floating):
+            partner = default_float.dtype  # which the cache must see
         return _constant(operand, math.copysign(1, operand), partner, device)
     if operand is None:
         raise TypeError(
@@ -74,8 +77,9 @@ def _converted(operand: Any, device: Device, partner: DType | None) -> Tensor:
     if any(isinstance(x, Tensor) and has_gradient_to_lose(x) for x in parts):
         raise TypeError("a list of tensors would lose their gradients; join them with stack")
     values = as_host_array(operand)
-    has_python_floats = values.dtype == float64 and not hasattr(operand, "dtype")
-    dtype = float32 if has_python_floats and partner is not float64 else values.dtype
+    dtype = values.dtype
+    if dtype == float64 and not hasattr(operand, "dtype"):  # Python's floats
+        dtype = default_float.dtype if partner is None else floating(partner)
     return Tensor(values, device=device, dtype=dtype, requires_grad=False).detach()
 
 
@@ -133,7 +137,7 @@ def tensor(
             first = first[0]
         data = np.asarray(data)
         if data.dtype == float64 and getattr(first, "dtype", float32) != float64:
-            dtype = float32
+            dtype = default_float.dtype
     return copy_of(data, device, dtype).requires_grad_(requires_grad)
 
 

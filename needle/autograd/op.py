@@ -38,6 +38,7 @@ class TensorOp:
     needs_only_shapes = False  # True if it only moves or adds values; see backward.reusable
     reads_values = True  # False if the gradient is right even after a change in place
     needs_current_inputs = True  # False if it may take a stale view; see inplace.py
+    transposable = False  # True if its rule is known to be linear in out_grad; see transforms.py
     stands_for_leaf = False  # True if its result is what a transform differentiates by
 
     def __call__(self, *operands: Operand) -> Any:
@@ -118,6 +119,8 @@ class TensorOp:
 
 class KernelOp(TensorOp):
     """One of needle's own ops. It holds only settings, and computes with a device's kernels."""
+
+    transposable = True
 
     def compute_on(self, device: Device, arrays: Arrays) -> Any:
         """Return the result as an array on `device`, or a tuple of them."""

@@ -1,6 +1,7 @@
 """The dtypes that a tensor may hold, and how they combine."""
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,19 @@ int64, uint64, bool_ = np.dtype(np.int64), np.dtype(np.uint64), np.dtype(np.bool
 SCALARS = (int, float, np.number, np.bool_)
 # For hot paths: a failing isinstance costs as much as a small kernel.
 SCALAR_TYPES = frozenset({int, float, bool, float32.type, float64.type, int64.type})
+
+
+class DefaultFloat(threading.local):
+    """The dtype of a float that nothing else decides, as in `mask * 0.1` and `zeros(3)`.
+
+    A transform makes it float64 while it differentiates by float64 variables.
+    """
+
+    def __init__(self) -> None:
+        self.dtype: DType = float32
+
+
+default_float = DefaultFloat()
 
 
 def as_dtype(dtype: DTypeLike) -> DType:
@@ -49,7 +63,7 @@ def promote_scalar(dtype: DType, scalar: float) -> DType:
     if dtype.kind == "f" or isinstance(scalar, bool):
         return dtype
     if isinstance(scalar, float):
-        return float32
+        return default_float.dtype
     if not -(2**63) <= scalar < 2**63:
         raise OverflowError(f"{scalar} does not fit in int64")
     fits = dtype != bool_ and np.iinfo(dtype).min <= scalar <= np.iinfo(dtype).max
@@ -67,7 +81,7 @@ def check_fit_in_int64(*arrays: Array) -> None:
 
 
 def floating(dtype: DType) -> DType:
-    return dtype if dtype.kind == "f" else float32
+    return dtype if dtype.kind == "f" else default_float.dtype
 
 
 _FLOAT_ONLY = {

@@ -84,6 +84,7 @@ class ZeroWhere(OnHost):
     """Its first input. It raises unless that is 0 under a mask, and so does its gradient."""
 
     differentiable = True
+    transposable = False  # nor is an op whose rule uses it: forward mode would fail more checks
 
     def __init__(self, reason: str) -> None:
         super().__init__(_check_zero, reason)
@@ -308,6 +309,7 @@ class EighResult(NamedTuple):
 
 class Eigh(Lapack):
     routine = partial(_of_finite, np.linalg.eigh)
+    transposable = False
 
     def gradient(self, grads: Any, node: Tensor) -> Tensor:
         (w, v), (dw, dv) = node.outputs, grads
@@ -347,6 +349,7 @@ class QRResult(NamedTuple):
 
 class Qr(Lapack):
     routine = np.linalg.qr
+    transposable = False
 
     def gradient(self, grads: Any, node: Tensor) -> Tensor:
         (a,), (q, r), (dq, dr) = node.inputs, node.outputs, with_zeros(grads, node)
@@ -388,6 +391,7 @@ class SVDResult(NamedTuple):
 
 class Svd(Lapack):
     routine = partial(_of_finite, np.linalg.svd)
+    transposable = False
 
     def gradient(self, grads: Any, node: Tensor) -> Tensor:
         (u, s, vh), (du, ds, dvh) = node.outputs, grads

@@ -12,7 +12,7 @@ from needle.autograd.primitives import Full
 from needle.autograd.tensor import wrap
 from needle.backend import Array, Arrays, Device, DType, HostArray, Shape, devices
 from needle.backend.devices import DeviceLike
-from needle.backend.dtypes import as_dtype, as_host_array, float32, int64
+from needle.backend.dtypes import as_dtype, as_host_array, default_float, float32, int64
 from needle.backend.shapes import Sizes, as_shape
 
 
@@ -57,7 +57,7 @@ def full(
     """A tensor that holds `value` everywhere."""
     number = value if type(value) is float or type(value) is int else np.asarray(value).item()
     if dtype is None:
-        dtype = float32 if isinstance(number, float) else type(number)
+        dtype = default_float.dtype if isinstance(number, float) else type(number)
     dtype = as_dtype(dtype)
     if dtype.kind in "iu" and isinstance(number, int) and not -(2**63) <= number < 2**63:
         raise OverflowError(f"full: {number} does not fit in int64; pass an array to tensor()")
@@ -66,9 +66,8 @@ def full(
 
 
 def _filled(shape: Shape, value: int, dtype: DTypeLike | None, device: DeviceLike) -> Tensor:
-    return Full(
-        shape, value, float32 if dtype is None else as_dtype(dtype), devices.device(device)
-    )()
+    dtype = default_float.dtype if dtype is None else as_dtype(dtype)
+    return Full(shape, value, dtype, devices.device(device))()
 
 
 def zeros(
@@ -132,7 +131,7 @@ def arange(
     if end is None or step == 0:
         raise ValueError("arange needs an end, and a step that is not 0")
     values = np.arange(start or 0, end, step)
-    default = float32 if values.dtype.kind == "f" else int64
+    default = default_float.dtype if values.dtype.kind == "f" else int64
     return tensor(values, dtype or default, device, requires_grad)
 
 
@@ -146,7 +145,8 @@ def linspace(
     requires_grad: bool = False,
 ) -> Tensor:
     """`steps` evenly spaced values, both ends included."""
-    return tensor(np.linspace(start, end, steps), dtype or float32, device, requires_grad)
+    values = np.linspace(start, end, steps)
+    return tensor(values, dtype or default_float.dtype, device, requires_grad)
 
 
 def eye(
@@ -158,7 +158,7 @@ def eye(
     requires_grad: bool = False,
 ) -> Tensor:
     """Ones on the diagonal of an (n, m) matrix."""
-    return tensor(np.eye(n, m, dtype=bool), dtype or float32, device, requires_grad)
+    return tensor(np.eye(n, m, dtype=bool), dtype or default_float.dtype, device, requires_grad)
 
 
 def one_hot(
@@ -173,8 +173,9 @@ def one_hot(
     indices = as_tensor(labels)
     if indices.dtype.kind not in "iu":
         raise TypeError(f"one_hot: indices must be integers, not {indices.dtype}")
+    op = OneHot(n, as_dtype(dtype or default_float.dtype))
     try:
-        result = OneHot(n, as_dtype(dtype or float32))(indices.to(device) if device else indices)
+        result = op(indices.to(device) if device else indices)
     except IndexError as error:
         problem = str(error).partition(" for an axis")[0]
         raise IndexError(f"one_hot: {problem} for {n} classes") from None

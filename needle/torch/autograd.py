@@ -113,6 +113,7 @@ class FunctionOp(KernelOp):
     """
 
     reads_values = False  # the FunctionCtx checks those that it saved
+    transposable = False
 
     def __init__(
         self, function: Any, ctx: FunctionCtx, args: Sequence[Any], results: Sequence[Any]

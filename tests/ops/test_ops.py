@@ -393,3 +393,36 @@ def test_cov_is_accurate_far_from_zero(backend):
         assert ndl.cov(a).dtype == "float32"
         close(ndl.cov(a), np.cov(offsets), 1e-6)
     assert ndl.cov([1.0]).isnan()
+
+
+@every_case
+def test_forward_mode_gives_the_jacobian_of_reverse_mode(case):
+    inputs = [ndl.tensor(a) for a in samples(case, case.shapes[-1])]
+    directions = [np.random.randn(*x.shape) for x in inputs]
+
+    def along(t):
+        y = case.function(*(x + t * v for x, v in zip(inputs, directions, strict=True)))
+        return ndl.stack([y, y])
+
+    y, pull_back = ndl.vjp(along, 0.0)
+    jacobian, weights = ndl.jacobian(along)(0.0), np.random.randn(*y.shape)
+    assert not jacobian.requires_grad
+    close((jacobian * weights).sum(), pull_back(weights)[0], 1e-11)
+
+
+@every_case
+def test_float64_never_passes_through_float32(case):
+    class Dtypes(Listener):
+        def wrap_kernel(self, device, name, kernel):
+            def run(*args):
+                seen.update(str(a.dtype) for a in args if isinstance(a, np.ndarray))
+                return kernel(*args)
+
+            return run
+
+    inputs = [ndl.tensor(a, requires_grad=True) for a in samples(case, case.shapes[-1])]
+    seen = set()
+    with listening(Dtypes()):
+        grads = ndl.autograd.grad(case.function(*inputs).sin().sum(), inputs, create_graph=True)
+        sum(grad.sin().sum() for grad in grads).backward()
+    assert "float64" in seen and "float32" not in seen
