@@ -22,7 +22,7 @@ from needle.ops.shapes import cat, permute, reshape, sum_to, transpose
 
 # Eigenvalues or singular values that differ by less than this, relative to the largest, are tied.
 RESOLUTION = {float32: 1e-6, float64: 1e-13}
-MAX_SIZE_TO_INVERT = 32  # of a triangular matrix; a larger one is split
+MAX_SIZE_TO_INVERT, MAX_SIZE_TO_SOLVE = 32, 64  # of a triangular matrix; a larger one is split
 
 _TIED = (
     "the vectors of repeated eigenvalues or singular values have no derivative, nor have those of "
@@ -127,8 +127,20 @@ def _is_negligible(x: Tensor, beside: Tensor, axis: int) -> Tensor:
     return abs(x) <= largest * RESOLUTION[x.dtype]
 
 
+def _solve(a: HostArray, b: HostArray) -> HostArray:
+    """By substitution if `a` is block triangular, where numpy would factor it all the same."""
+    if a.ndim > 1 < b.ndim and a.shape[-2] == a.shape[-1] == b.shape[-2] > MAX_SIZE_TO_SOLVE:
+        top, bottom = slice(a.shape[-1] // 2), slice(a.shape[-1] // 2, None)
+        for first, second in (top, bottom), (bottom, top):
+            if not a[..., first, second].any():
+                x = _solve(a[..., first, first], b[..., first, :])
+                y = _solve(a[..., second, second], b[..., second, :] - a[..., second, first] @ x)
+                return np.concatenate((x, y) if first is top else (y, x), -2)
+    return np.linalg.solve(a, b)
+
+
 class Solve(Lapack):
-    routine = np.linalg.solve
+    routine = _solve
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
         (a, b), (needs_a, needs_b) = node.inputs, needed(node)

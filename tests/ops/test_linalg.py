@@ -208,3 +208,14 @@ def test_autocast_leaves_the_gradients_at_full_precision():
     with ndl.autocast():
         rounded = gradient(linalg.inv, a)
     identical(rounded, gradient(linalg.inv, a))
+
+
+@pytest.mark.parametrize("triangle", [np.tril, np.triu, lambda a: np.tril(a, 1)])
+@pytest.mark.parametrize(("batch", "right"), [((), (150,)), ((2,), (150, 3)), ((), (2, 150, 1))])
+def test_a_large_triangular_system(triangle, batch, right):
+    rng = np.random.default_rng(0)
+    a, b = triangle(rng.normal(size=(*batch, 150, 150)) + 20 * np.eye(150)), rng.normal(size=right)
+    np.testing.assert_allclose(ndl.linalg.solve(a, b), np.linalg.solve(a, b), atol=1e-14)
+    a[..., 100, :] = 0
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        ndl.linalg.solve(a, b)
