@@ -23,6 +23,7 @@ constexpr Index kBandRows = 40 * kStrip;  // whose A and C stay in cache from on
 constexpr Index kMaxPanels = 64;          // in a block, which lists them on the stack
 constexpr Index kMaxPanelBytes = 4 * kLine;  // across: four vectors, of the widest kind
 constexpr Index kDotColumns = 60;  // whole tiles of 5, and a strip of them fits a scratch tile
+constexpr Index kDotRows = 256;  // of a single column, which an epilogue then takes at once
 constexpr Index kSliceUnit = 16;   // terms: a whole number of vectors, of any kind
 constexpr Index kPairedUnit = 32;  // terms: a vector of pairs
 constexpr Index kInterleavedDepth = 64;   // terms, whose lines stay in L1 from tile to tile
@@ -455,10 +456,11 @@ void Matmul::run_dots(const Operands& at, Range rows, Range cols) const {
     loop->pack(n, depth, packed, std::exchange(right, packed));
   }
   const auto dots = method == by_terms ? loop->dots : loop->plain_dots;
-  for (Index row = rows.first; row < rows.last; row += kStrip)
+  const Index height = n == 1 ? kDotRows : kStrip;
+  for (Index row = rows.first; row < rows.last; row += height)
     for (Index col = cols.first; col < cols.last; col += kDotColumns) {
       stop_if_canceled();
-      const Range strip{row, std::min(rows.last, row + kStrip)};
+      const Range strip{row, std::min(rows.last, row + height)};
       const Range span{col, std::min(cols.last, col + kDotColumns)};
       dots(strip.size(), span.size(), depth, destination(at, row, span),
            {at.a + row * down + at.terms.first * along, down, along},

@@ -14,6 +14,8 @@ namespace {
 
 // by_terms ends each sum by adding up a vector's lanes, which only a long sum repays.
 constexpr Index kMinDotTerms = 64;
+// Beside a single column, a vector of rows shares that cost.
+constexpr Index kMinSharedDotTerms = 4, kMinRowsToShareSums = 16;
 // With this few rows or columns, transposing B into panels would cost as much as the product.
 constexpr Index kThin = 4;
 // by_terms transposes a B whose columns are not contiguous, all of it at once. That needs enough
@@ -173,7 +175,9 @@ bool Matmul::suits_pairs() const {
 }
 
 bool Matmul::suits_terms() const {
-  const bool long_contiguous_rows = a_cols.strides[0] == size && k >= kMinDotTerms;
+  const bool is_matrix_by_vector = n == 1 && all_rows >= kMinRowsToShareSums;
+  const Index enough_terms = is_matrix_by_vector ? kMinSharedDotTerms : kMinDotTerms;
+  const bool long_contiguous_rows = a_cols.strides[0] == size && k >= enough_terms;
   const bool thin_with_b_transposed = b_row == size && std::min(all_rows, n) <= kThin;
   const bool worth_transposing_b = is_narrow() && all_rows >= kMinRowsToTransposeB &&
                                    k >= kMinTermsPerColumn * n && k <= kMaxTransposedTerms;

@@ -387,3 +387,14 @@ def test_any_byte_but_zero_is_true(op, length):
         out = np.empty(a.shape, bool)
         native.map(op, out, x.view(bool), y.view(bool))
         assert (out.view(np.uint8) == reference.MAPS[op](x != 0, y != 0)).all()
+
+
+@pytest.mark.parametrize("dtype", ["f", "d"])
+def test_a_row_times_a_vector_does_not_depend_on_the_other_rows(native, dtype):
+    """Threads cut the rows anywhere, and only whole vectors of them share their sums."""
+    rng = np.random.default_rng(0)
+    for k in 4, 7, 8, 17, 64, 65, 128, 129:
+        a, b = rng.normal(size=(300, k)).astype(dtype), rng.normal(size=(k, 1)).astype(dtype)
+        whole = ndl.matmul(a, b).numpy()
+        np.testing.assert_allclose(whole, a.astype("d") @ b, atol=k * 8 * np.finfo(dtype).eps)
+        identical(ndl.matmul(a[5:36], b).numpy(), whole[5:36])

@@ -266,9 +266,28 @@ void dot_rows(Index cols, Index depth, Block to, Block a, Block b, Index ahead =
     if (cols > 0) dot_rows<T, Rows, Cols - 1>(cols, depth, to, a, b, ahead);
 }
 
+// A vector of dot products with one b, as `dot_tile` sums them. They share the sums across lanes.
+template <class T>
+void short_dots(Index depth, char* to, Block a, const char* b) {
+  using V = Vec<T>;
+  constexpr int lanes = kLanes<T>;
+  V sums[lanes] = {};
+  for (Index k = 0; k < depth; k += lanes) {
+    const Index count = std::min<Index>(lanes, depth - k), at = k * kSize<T>;
+    const V right = load_first<V>(b + at, count);
+#pragma GCC unroll 16
+    for (int i = 0; i < lanes; ++i)
+      sums[i] = fma(load_first<V>(a.data + i * a.row + at, count), right, sums[i]);
+  }
+  store(to, sum_lanes_of_each<lanes / 2>(sums, std::make_index_sequence<lanes>{}) + 0);
+}
+
 template <class T>
 void dots(Index rows, Index cols, Index depth, Block to, Block a, Block b) {
-  constexpr int tall = kRegisters / 8;
+  constexpr int tall = kRegisters / 8, lanes = kLanes<T>;
+  if (cols == 1 && to.row == kSize<T> && depth <= 8 * lanes)
+    for (; rows >= lanes; rows -= lanes, to.data += kVectorBytes, a.data += lanes * a.row)
+      short_dots<T>(depth, to.data, a, b.data);
   for (; rows >= tall; rows -= tall, to.data += tall * to.row, a.data += tall * a.row)
     dot_rows<T, tall>(cols, depth, to, a, b);
   for (; rows > 0; --rows, to.data += to.row, a.data += a.row)

@@ -245,5 +245,19 @@ NEEDLE_INLINE Lane<V> sum_lanes(V v) {
   return across_lanes(v, [](V a, V b) { return a + b; });
 }
 
+// Lane i of the result is sum_lanes(v[i]). Each round halves the vectors, by folding two into one.
+template <int Distance, class V, std::size_t... I>
+NEEDLE_INLINE V sum_lanes_of_each(V* v, std::index_sequence<I...> lanes) {
+  constexpr std::size_t n = sizeof...(I);
+#pragma GCC unroll 8
+  for (int i = 0; i < Distance; ++i) {
+    const V a = v[i], b = v[i + Distance];
+    v[i] = shuffle<(I & Distance ? n + I : I)...>(a, b) +
+           shuffle<((I & Distance ? n + I : I) ^ Distance)...>(a, b);
+  }
+  if constexpr (Distance > 1) return sum_lanes_of_each<Distance / 2>(v, lanes);
+  return v[0];
+}
+
 }  // namespace
 }  // namespace needle
