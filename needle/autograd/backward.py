@@ -19,7 +19,7 @@ taking the youngest first gives such an order.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import Any
@@ -58,10 +58,17 @@ def backward(
         retain_graph = any(map(attrgetter("retains_grad"), nodes))
     grad_state.drop_consumed(leaves)
     if all(map(attrgetter("_accumulates"), leaves)):
-        grads = _WITHOUT_GRAPH.call(leaf_gradients, nodes, out_grad, retain_graph)
+        grads = _WITHOUT_GRAPH.call(as_pass(nodes, leaf_gradients), nodes, out_grad, retain_graph)
         grad_state.accumulate(grads, in_place)
     else:
         autograd.course.backward(nodes, leaves, out_grad, retain_graph, in_place)
+
+
+def as_pass(nodes: list[Tensor], run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, which backpropagates through `nodes`, as any listeners have wrapped it."""
+    for listener in mode.listeners:
+        run = listener.wrap_pass(nodes, run)
+    return run
 
 
 def youngest_first(*roots: Tensor, since: int = 0) -> list[Tensor]:

@@ -38,6 +38,10 @@ class Listener:
         """Return the arrays for an op to compute on: these, or views of the same values."""
         return arrays
 
+    def wrap_pass(self, nodes: Sequence[Tensor], run: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what to call in the place of `run`, which backpropagates through these nodes."""
+        return run
+
     def wrap_rule(self, rule: Rule) -> Rule:
         """Return what to call in the place of rule(grad, node)."""
         return rule

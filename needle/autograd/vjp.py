@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from needle.autograd.backward import (
+    as_pass,
     backpropagate,
     initial_gradient,
     without_aliases,
@@ -55,7 +56,7 @@ def vjp(
                 if node.op is not None and node.sequence_number == oldest:
                     break  # what it came from does not matter, and may have changed since
 
-    Using(wanted=wanted, in_backward=True).call(run)
+    Using(wanted=wanted, in_backward=True).call(as_pass(nodes, run))
     return totals
 
 

@@ -10,6 +10,7 @@ order. `relu(x @ w + bias)`, with x, w, bias and the result y as Refs, is the si
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from needle.backend.protocol import Array, DType, Shape
@@ -53,40 +54,41 @@ class Buffer(NamedTuple):
 
 
 # Where each kernel's outputs are among its arguments.
-_OUTPUTS = {"matmul": (0,), "gather": (0,), "random": (0,), "softmax_loss": (0, 1)}
+_OUTPUTS = {
+    **dict.fromkeys(("map", "reduce", "scatter"), slice(1, 2)),
+    **dict.fromkeys(("matmul", "gather", "random"), slice(1)),
+    "softmax_loss": slice(2),
+}
 
 
-class Call(NamedTuple):
+@dataclass(init=False)
+class Call:
     """A kernel call, with Refs for arrays. As a step, it is any kernel but map and matmul."""
 
+    __slots__ = "args", "kernel", "outputs", "refs"
     kernel: str
     args: tuple[Any, ...]
+
+    def __init__(self, kernel: str, args: tuple[Any, ...]) -> None:
+        self.kernel, self.args = kernel, args
+        self.refs: list[Ref] = [x for x in args if type(x) is Ref]
+        # Those of "call" are (function, count, *outputs, *inputs).
+        where = slice(2, 2 + args[1]) if kernel == "call" else _OUTPUTS[kernel]
+        self.outputs: tuple[Ref, ...] = args[where]
 
     @property
     def name(self) -> str:
         """What a profile calls it."""
         return str(self.args[0]) if self.kernel in ("map", "reduce") else self.kernel
 
-    @property
-    def refs(self) -> list[Ref]:
-        return [x for x in self.args if isinstance(x, Ref)]
-
-    @property
-    def outputs(self) -> list[Ref]:
-        if self.kernel == "call":  # whose arguments are (function, count, *outputs, *inputs)
-            return list(self.args[2 : 2 + self.args[1]])
-        return [self.args[i] for i in _OUTPUTS.get(self.kernel, (1,))]
-
     def with_refs(self, moved: Mapping[int, tuple[int, int]]) -> "Call":
         """Move the operands in each buffer of `moved` to its (new buffer, offset in that)."""
-
-        def move(x: Any) -> Any:
-            if not isinstance(x, Ref) or x.buffer not in moved:
-                return x
-            buffer, offset = moved[x.buffer]
-            return x._replace(buffer=buffer, offset=offset + x.offset)
-
-        return Call(self.kernel, tuple(map(move, self.args)))
+        args = list(self.args)
+        for i, x in enumerate(args):
+            if type(x) is Ref and x.buffer in moved:
+                buffer, offset = moved[x.buffer]
+                args[i] = Ref(buffer, offset + x.offset, x.shape, x.strides, x.dtype)
+        return Call(self.kernel, tuple(args))
 
 
 class FusedElementwise(NamedTuple):
@@ -97,6 +99,16 @@ class FusedElementwise(NamedTuple):
     @property
     def name(self) -> str:
         return "+".join(call.name for call in self.maps)
+
+
+class Unrolled(NamedTuple):
+    """Small maps of any shapes, in order. A backend may run them an element at a time."""
+
+    maps: tuple[Call, ...]
+
+    @property
+    def name(self) -> str:
+        return "unrolled"
 
 
 class SgdUpdate(NamedTuple):
@@ -146,14 +158,14 @@ class Loop(NamedTuple):
     iterations: int
     parts: tuple[Buffer, ...]
     local_bytes: int
-    steps: tuple["Step", ...]  # no Callback, and no Loop
+    steps: tuple["Step", ...]  # no Callback, Unrolled or Loop
 
     @property
     def name(self) -> str:
         return f"loop({', '.join(step.name for step in self.steps)})"
 
 
-Step: TypeAlias = Call | FusedElementwise | Product | Callback | Loop
+Step: TypeAlias = Call | FusedElementwise | Unrolled | Product | Callback | Loop
 
 # program(arrays, seconds) runs the steps, and appends the time of each to `seconds` if that is a
 # list. It returns `arrays` followed by those that it has allocated. It returns None, having run

@@ -15,6 +15,7 @@ const Loops& loops();
 bool has_fast_bfloat16();
 
 Step plan_elementwise(std::vector<Map> maps);
+Step plan_unrolled(std::vector<Map> maps);
 Step plan_reduce(std::string_view op, const View& out, const View& a, bool in_loop);
 Step plan_gather(const View& out, const View& a, std::vector<View> indices);
 Step plan_scatter(std::string_view op, const View& out, const View& values,

@@ -7,9 +7,10 @@ from typing import Any
 
 from needle.backend import Array
 from needle.backend.dtypes import float64
-from needle.backend.steps import Buffer, Call, Loop, Ref, Step
+from needle.backend.steps import Buffer, Call, Loop, Ref, Step, Unrolled
 from needle.fusion import fuse, loops, memory_planning, simplify
 from needle.fusion.ir import Group, Trace, reshape_and_transpose, size, touched, written
+from needle.fusion.unroll import Run
 
 Relocations = dict[int, tuple[int, int]]  # by buffer: the one that it lies in, and its offset there
 
@@ -19,7 +20,8 @@ def _calls(stage: loops.Stage) -> list[Call]:
 
 
 def _as_step(group: Group, moved: Relocations) -> Step:
-    return fuse.as_step([call.with_refs(moved) for call in group])
+    calls = [call.with_refs(moved) for call in group]
+    return Unrolled(tuple(calls)) if type(group) is Run else fuse.as_step(calls)
 
 
 def _as_loop(stage: loops.Stage, own: set[int], moved: Relocations) -> Loop:
@@ -61,9 +63,13 @@ def _optimize(trace: Trace, slots: dict[int, int]) -> tuple[list[Step], int | No
 
     uses = []
     for stage in stages:
-        if stage.iterations == 1:
+        if stage.iterations > 1:
+            uses.append(touched(_calls(stage)) - own)
+        elif type(stage.groups[0]) is Run:
+            uses += [{ref.buffer for ref in call.refs} for call in stage.groups[0]]
+        else:
             stage.groups[:] = fuse.keep_in_tiles(stage.groups, own)
-        uses.append(touched(_calls(stage)) - (own if stage.iterations > 1 else set()))
+            uses.append(touched(_calls(stage)))
     sizes = {b: size(trace.layouts[b]) * trace.layouts[b].dtype.itemsize for b in private}
     offsets, arena_bytes = memory_planning.plan_buffers(uses, sizes)
     moved = {buffer: (slot, 0) for buffer, slot in slots.items()}

@@ -30,6 +30,7 @@ from needle.fusion.ir import (
     written,
 )
 from needle.fusion.simplify import find_barriers
+from needle.fusion.unroll import Run, find_runs
 
 MAX_GROUP = 32  # calls
 
@@ -125,11 +126,16 @@ def fuse(calls: list[Call]) -> list[Group]:
             for j in takewhile(lambda j: j > i, reversed(indices))
         )
 
-    for call in calls:
-        group = [call]
-        sources = {writers[b][-1] for b in touched(group) if writers[b] and call.kernel == "map"}
+    for group in find_runs(calls):
+        call = group[0]
+        may_fuse = call.kernel == "map" and type(group) is not Run
+        sources = {writers[b][-1] for b in touched(group) if writers[b]} if may_fuse else ()
         for i in sorted(sources, reverse=True):
-            if can_delay(i) and (joined := _try_fuse(groups[i], group)):
+            if (
+                type(groups[i]) is not Run
+                and can_delay(i)
+                and (joined := _try_fuse(groups[i], group))
+            ):
                 group, groups[i] = joined, []
         for buffer in touched(group):
             users[buffer].append(len(groups))
@@ -190,7 +196,9 @@ def keep_in_tiles(groups: list[Group], private: set[int]) -> list[Group]:
     """
     users = Counter(buffer for group in groups for buffer in touched(group))
     alone = {buffer for buffer, count in users.items() if count == 1 and buffer in private}
-    return [_in_tiles(x, written(x) & alone) if len(x) > 1 else x for x in groups]
+    return [
+        x if len(x) == 1 or type(x) is Run else _in_tiles(x, written(x) & alone) for x in groups
+    ]
 
 
 def match_sgd_update(product: Tile, maps: Group) -> SgdUpdate | None:

@@ -43,15 +43,16 @@ class Trace(Listener):
         self._roots: dict[int, tuple[weakref.ref[Array], int]] = {}  # and numbers, by arrays' ids
 
     def add_buffer(self, root: Array) -> int:
-        self._roots[id(root)] = weakref.ref(root), len(self.layouts)
-        self.layouts.append(ref_to(root, len(self.layouts)))
-        return len(self.layouts) - 1
+        buffer = len(self.layouts)
+        self._roots[id(root)] = weakref.ref(root), buffer
+        self.layouts.append(ref_to(root, buffer))
+        return buffer
 
     def add_call(self, kernel: str, args: Iterable[Any]) -> None:
         self.calls.append(Call(kernel, tuple(map(self.operand, args))))
 
     def operand(self, value: Any) -> Any:
-        return value if isinstance(value, str | int | float) else self.ref(value)
+        return value if isinstance(value, (str, int, float)) else self.ref(value)
 
     def find(self, array: Array, storage: Storage) -> tuple[Array, int | None]:
         """Climb to the first known array that this one is a view of, or else to its owner."""
@@ -64,6 +65,9 @@ class Trace(Listener):
             array = parent
 
     def ref(self, array: Array) -> Ref:
+        known = self._roots.get(id(array))
+        if known and known[0]() is array:
+            return self.layouts[known[1]]
         storage = self.device.storage_of(array)
         root, buffer = self.find(array, storage)
         if buffer is None:

@@ -12,6 +12,7 @@ from needle.backend import DType, Shape
 from needle.backend.steps import Call, Ref
 from needle.fusion.ir import Group, broadcast, reshaped, size, span, touched, written
 from needle.fusion.simplify import SIDE_EFFECTING
+from needle.fusion.unroll import Run
 
 MIN_ITERATIONS = 8  # so that threads get nearly equal shares
 MIN_ELEMENTS = 1 << 15  # fewer stay in cache as they are
@@ -82,7 +83,7 @@ def _by_rows(group: Group) -> Group | None:
 
         return _map_operands(call, merge)
 
-    if any(0 in ref.shape for call in group for ref in call.refs):
+    if type(group) is Run or any(0 in ref.shape for call in group for ref in call.refs):
         return None
     most = _parallel_axes(group[0])
     if group[0].kernel == "map":

@@ -1,10 +1,11 @@
 """Copy propagation, common subexpression elimination and dead code elimination."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from operator import attrgetter
 from typing import Any
 
 from needle.backend.steps import Call, Ref
-from needle.fusion.ir import Trace, size, touched, written
+from needle.fusion.ir import Trace, size
 
 # These run even if their results are unused, since they raise errors or have effects.
 SIDE_EFFECTING = ("call", "gather", "scatter", "softmax_loss")
@@ -13,13 +14,19 @@ SIDE_EFFECTING = ("call", "gather", "scatter", "softmax_loss")
 _CHEAP = {"copy", "negate", "add", "subtract", "multiply", "divide", "relu", "relu_backward"}
 MAX_REUSED = 1 << 20  # elements. A larger result would have left the cache, and hold much memory.
 
+_buffer = attrgetter("buffer")
+
+
+def _relocated(call: Call, moved: dict[int, tuple[int, int]]) -> Call:
+    return call if moved.keys().isdisjoint(map(_buffer, call.refs)) else call.with_refs(moved)
+
 
 def find_barriers(calls: list[Call]) -> set[int]:
     """The ids of the calls that may raise or run Python, and that no other call may move past.
 
     Indices that have passed once cannot fail again, as those of a gather in its gradient.
     """
-    writes: Counter[int] = Counter()
+    writes: dict[int, int] = defaultdict(int)
     first: dict[Any, int] = {}
     for call in calls:
         if call.kernel in ("gather", "scatter"):
@@ -28,7 +35,8 @@ def find_barriers(calls: list[Call]) -> set[int]:
             first.setdefault((limits, *((x, writes[x.buffer]) for x in indices)), id(call))
         elif call.kernel in SIDE_EFFECTING:
             first[id(call)] = id(call)
-        writes.update(written([call]))
+        for out in call.outputs:
+            writes[out.buffer] += 1
     return set(first.values())
 
 
@@ -36,9 +44,9 @@ def eliminate_dead_code(calls: list[Call], private: set[int]) -> list[Call]:
     """Drop the calls whose results nobody reads."""
     unread, kept = set(private), []
     for call in reversed(calls):
-        if call.kernel in SIDE_EFFECTING or not written([call]) <= unread:
+        if call.kernel in SIDE_EFFECTING or call.outputs[0].buffer not in unread:
             kept.append(call)
-            unread -= touched([call])
+            unread.difference_update(map(_buffer, call.refs))
     return kept[::-1]
 
 
@@ -49,7 +57,7 @@ def propagate_copies(calls: list[Call], private: set[int], trace: Trace) -> list
     moved: dict[int, tuple[int, int]] = {}
     kept = []
     for i, call in enumerate(calls):
-        call = call if moved.keys().isdisjoint(touched([call])) else call.with_refs(moved)
+        call = _relocated(call, moved)
         if call.name == "copy" and len(call.refs) == 2:
             out, source = call.refs
             is_whole = out == trace.layouts[out.buffer] and source[2:] == out[2:]
@@ -72,7 +80,7 @@ def eliminate_common_subexpressions(calls: list[Call], private: set[int]) -> lis
     moved: dict[int, tuple[int, int]] = {}
 
     def value_number(x: Any) -> Any:  # repr tells 0 from 0.0 and -0.0
-        return (contents.get(x.buffer, x.buffer), *x[1:]) if isinstance(x, Ref) else repr(x)
+        return (contents.get(x.buffer, x.buffer), x[1:]) if type(x) is Ref else repr(x)
 
     kept = []
     for i, call in enumerate(calls):
@@ -82,11 +90,12 @@ def eliminate_common_subexpressions(calls: list[Call], private: set[int]) -> lis
             (i,) if call.kernel in SIDE_EFFECTING else (call.kernel, *map(value_number, call.args))
         )
         first = first_calls.setdefault(key, i)
-        contents.update({ref.buffer: (first, n) for n, ref in enumerate(call.outputs)})
+        for n, ref in enumerate(call.outputs):
+            contents[ref.buffer] = first, n
         out, earlier = call.outputs[0], calls[first].outputs[0]
-        is_worth_it = call.name not in _CHEAP and size(out) <= MAX_REUSED
-        if first < i and is_worth_it and {out.buffer, earlier.buffer} <= assigned_once:
+        is_worth_it = first < i and call.name not in _CHEAP and size(out) <= MAX_REUSED
+        if is_worth_it and {out.buffer, earlier.buffer} <= assigned_once:
             moved[out.buffer] = earlier.buffer, 0
         else:
-            kept.append(call if moved.keys().isdisjoint(touched([call])) else call.with_refs(moved))
+            kept.append(_relocated(call, moved))
     return kept

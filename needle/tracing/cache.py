@@ -282,7 +282,7 @@ def _parameter(function: Callable[..., Any], key: int | str) -> str:
 def audit(new: Recording, old: Recording) -> str | None:
     """Say where two recordings differ, if they do, in case the guards have missed something."""
     for i, (ours, theirs) in enumerate(zip(new.calls, old.calls, strict=False)):
-        if not _same(ours, theirs):
+        if ours.kernel != theirs.kernel or not _same(ours.args, theirs.args):
             return f"kernel call {i} changed from {_summary(theirs)} to {_summary(ours)}"
     if len(new.calls) != len(old.calls):
         return f"it made {len(new.calls)} kernel calls, not {len(old.calls)}"
@@ -313,14 +313,16 @@ def _summary(call: Call) -> str:
 def _same(a: Any, b: Any) -> bool:
     if a is b:
         return True
-    if type(a) is not type(b) or isinstance(a, Tensor):
+    if type(a) is not type(b):
         return False
-    if isinstance(a, GradState):  # an optimizer that the call itself makes is another each time
-        return len(a.consumers) == len(b.consumers)
     if type(a) is Ref:
         return bool(a == b)
+    if isinstance(a, GradState):  # an optimizer that the call itself makes is another each time
+        return len(a.consumers) == len(b.consumers)
     if isinstance(a, (list, tuple)):
         return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, Tensor):
+        return False
     if isinstance(a, dict):
         return _same(list(a.items()), list(b.items()))
     if isinstance(a, float):

@@ -3,7 +3,7 @@
 import gc
 import hashlib
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -53,7 +53,7 @@ class CapturedConstants:
         self._changed: str | None = None  # what an op found changed
         self._local: dict[int, tuple[Any, list[Any]]] = {}  # what the call made, and ops can reach
         self._of_tensors: dict[int, Array] = {}  # the memory of external tensors, by its id
-        self._just_used: list[tuple[Array, Array]] = []
+        self.just_used: list[tuple[Array, Array]] = []
         self._arrays: list[tuple[Array, bytes]] = []
 
     def capture_op(self, op: Any) -> None:
@@ -83,13 +83,16 @@ class CapturedConstants:
 
     def capture_array(self, root: Array, array: Array) -> None:
         if isinstance(array, np.ndarray):
-            self._just_used.append((root, array))
+            self.just_used.append((root, array))
 
-    def after_op(self, of_tensors: Iterable[Array]) -> None:
-        self._of_tensors.update({id(root): root for root in of_tensors})
-        plain = (array for root, array in self._just_used if id(root) not in self._of_tensors)
+    def note_tensor(self, root: Array) -> None:
+        """This memory is an external tensor's, whose changes a replay follows."""
+        self._of_tensors[id(root)] = root
+
+    def after_op(self) -> None:
+        plain = (array for root, array in self.just_used if id(root) not in self._of_tensors)
         self._arrays += [(array, _checksum(array)) for array in plain]
-        self._just_used.clear()
+        self.just_used.clear()
 
     def validate(self) -> str | None:
         """At the end of the call, say why they cannot be used again, if so."""

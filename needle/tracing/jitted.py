@@ -1,7 +1,7 @@
 """`jit`: decides, for each call, whether to record, audit, replay or run eagerly."""
 
 import functools
-import math
+import gc
 import sys
 import traceback
 import warnings
@@ -18,6 +18,7 @@ from needle.autograd.modes import mode
 from needle.autograd.precision import precision
 from needle.backend import Device, devices
 from needle.backend_cpu import native
+from needle.fusion.ir import size
 from needle.tracing import cache
 from needle.tracing.cache import CacheEntry, FastPath, MissHistory, SignatureStats
 from needle.tracing.differentiable import Replayed, is_differentiable
@@ -125,7 +126,7 @@ class Jitted(Generic[P, R]):
         stats = self._history.add(call, sum(self.counts.values()))
         is_final = entry and (entry.replay or entry.recording.fallback_reason is not None)
         if not is_final and self._can_afford_to_record(stats):
-            return self._record(call, signature, entry, stats)
+            return _without_gc(self._record, call, signature, entry, stats)
         self._fast_path = None
         self._misses += bool(is_final) or not self._history.may_yet_recur(stats)
         if self._misses >= MAX_MISSES:
@@ -256,6 +257,17 @@ def _evict(owner: "weakref.ref[Jitted[..., Any]]", signature: Signature, key: in
         jitted._fast_path = None
 
 
+def _without_gc(function: Callable[..., Any], *args: Any) -> Any:
+    """A collection would run others' code under the tracer, and scan a long trace over and over."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        return function(*args)
+    finally:
+        if collects:
+            gc.enable()
+
+
 def _is_recording() -> bool:
     return any(isinstance(x, Recording) for x in mode.listeners)
 
@@ -278,8 +290,8 @@ def _finish_recording(
     if any(map(recording.writes_to, builder.arrays)):
         recording.fall_back("it reads an array that it also changes as a tensor; read the tensor")
     recording.check_mirrors(trees.leaves(result))
-    work = sum(math.prod(ref.shape) for x in recording.calls for ref in x.refs)
-    if builder.size > VALUES_PER_CALL + VALUES_PER_KERNEL * len(recording.calls) + work / 16:
+    excess = builder.size - VALUES_PER_CALL - VALUES_PER_KERNEL * len(recording.calls)
+    if excess > 0 and excess > sum(size(ref) for x in recording.calls for ref in x.refs) / 16:
         recording.fall_back(
             f"it may read all of `{builder.largest[1]}`; pass in the part that it needs"
         )

@@ -17,6 +17,7 @@ from needle.backend import Array, Arrays, Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel, Storage
 from needle.backend.steps import Call, Ref, ref_to
+from needle.backend_cpu import native
 from needle.fusion.ir import Trace, written
 from needle.tracing.constants import CapturedConstants
 from needle.tracing.guards import trust
@@ -184,7 +185,7 @@ class Recording(Trace):
     # The Listener's methods
 
     def substitute(self, arrays: Arrays) -> Arrays:
-        return [self._aliases.get(id(a), a) for a in arrays]
+        return list(map(self._aliases.get, map(id, arrays), arrays))
 
     def leaving_ops(self, what: str) -> None:
         if not self.in_callback:
@@ -200,12 +201,15 @@ class Recording(Trace):
             self.fall_back(_EXTERNAL_GRAPH)
 
     def computed(self, op: TensorOp, inputs: Sequence[Tensor], result: Any) -> None:
-        if self.fallback_reason is None and not self.in_callback:
-            older = (x for x in inputs if self.is_external(x))
-            self.constants.after_op(self.find(x._array, x.device.storage)[0] for x in older)
-        target = as_tuple(result)[0].device
-        source = inputs[0].device if inputs else target
-        if source is not target and not source.on_host and not self.in_callback:
+        if self.fallback_reason is not None or self.in_callback:
+            return
+        for x in inputs:
+            if x.sequence_number < self.start:
+                self.constants.note_tensor(self.find(x._array, x.device.storage)[0])
+        if self.constants.just_used:
+            self.constants.after_op()
+        source = inputs[0].device if inputs else None
+        if source and not source.on_host and source is not as_tuple(result)[0].device:
             self.fall_back(f"it copies a tensor from {source}; do that to what it returns")
 
     def touching(self, tensor: Tensor, field: Field) -> None:
@@ -245,6 +249,13 @@ class Recording(Trace):
             if self.in_callback:
                 self._left_to_callback.add(tensor)
 
+    def wrap_pass(self, nodes: Sequence[Tensor], run: Callable[..., Any]) -> Callable[..., Any]:
+        """A backward pass that can reach only the core's code has nothing to guard."""
+        kinds = {type(x) for node in nodes for x in (node, node.op, *node.inputs)}
+        if any(x._hooks for x in nodes) or not all(map(trust.has_only_trusted_code, kinds)):
+            return run
+        return partial(native.call_untraced, run)
+
     def wrap_rule(self, rule: Rule) -> Rule:
         def wrapper(grad: Any, node: Tensor) -> Any:
             self.ran_rules = True
@@ -254,36 +265,45 @@ class Recording(Trace):
 
         return wrapper
 
+    def tap(self, device: Device) -> Device:
+        if device not in self.taps:
+            tapped = super().tap(device)
+            if device.plan is not None:  # so its own `apply` is quicker than `empty` and `map`
+                tapped.apply = self.wrap_kernel(device, "apply", device.apply)  # type: ignore[method-assign]
+        return self.taps[device]
+
     def wrap_kernel(self, device: Device, name: str, kernel: Kernel) -> Kernel:
-        def wrapper(*args: Any) -> Any:
-            if self.in_callback:
-                return kernel(*args)
-            try:
-                return self._record_kernel(device, name, kernel, args)
-            except Exception as error:  # this only matters if the function goes on
-                self.fall_back(
-                    f"it catches an error that depends on a tensor's values ({error!r}); "
-                    "use `where`, or check outside"
-                )
-                raise
+        return partial(native.call_untraced, self._run_kernel, device, name, kernel)
 
-        return wrapper
-
-    def _record_kernel(
-        self, device: Device, name: str, kernel: Kernel, args: tuple[Any, ...]
-    ) -> Any:
+    def _run_kernel(self, device: Device, name: str, kernel: Kernel, *args: Any) -> Any:
+        if self.in_callback:
+            return kernel(*args)
         if device.name != self.device.name:
             self._change_device(devices.device(device.name))
         self._ran_kernels = True
         if self.fallback_reason is not None:
             return kernel(*args)
-        if name == "empty":
-            self.add_buffer(array := kernel(*args))
-            return array
+        try:
+            return self._record_kernel(name, kernel, args)
+        except Exception as error:  # this only matters if the function goes on
+            self.fall_back(
+                f"it catches an error that depends on a tensor's values ({error!r}); "
+                "use `where`, or check outside"
+            )
+            raise
+
+    def _record_kernel(self, name: str, kernel: Kernel, args: tuple[Any, ...]) -> Any:
         if name == "call":
             return self._record_callback(kernel, *args)
-        self.add_call(name, args)
-        return kernel(*args)
+        result = kernel(*args)
+        if name == "apply":
+            self.add_buffer(self.device.owner(result))
+            self.add_call("map", (args[0], result, *args[1:]))
+        elif name == "empty":
+            self.add_buffer(result)
+        else:
+            self.add_call(name, args)
+        return result
 
     def _change_device(self, device: Device) -> None:
         """The first kernel decides, so a step may begin by moving its batch to another device."""
@@ -312,7 +332,9 @@ class Recording(Trace):
     # Buffers
 
     def operand(self, value: Any) -> Any:
-        if isinstance(ref := super().operand(value), Ref) and ref.buffer in self.fixed:
+        if isinstance(value, (str, int, float)):
+            return value
+        if (ref := self.ref(value)).buffer in self.fixed:
             self.constants.capture_array(self.fixed[ref.buffer], value)
         return ref
 

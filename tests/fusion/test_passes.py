@@ -1,10 +1,13 @@
 """Each of the passes alone, on calls written by hand."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
 from needle.backend.steps import Call, Callback, FusedElementwise, Product, Ref, SgdUpdate, Tile
-from needle.fusion import fuse, loops, memory_planning, simplify
+from needle.fusion import fuse, loops, memory_planning, simplify, unroll
+from needle.fusion.unroll import Run
 
 
 def ref(buffer, strides=(16, 4)):
@@ -57,8 +60,16 @@ def test_only_what_works_tile_by_tile_is_fused():
         [matmul(2, 0, 1), map_("add", 0, 0, 2)],
     ):
         assert len(fuse.fuse(calls)) == 2
-    chain = [map_("exp", i + 1, i) for i in range(fuse.MAX_GROUP + 1)]
+    tall = [ref(i)._replace(shape=(40, 4)) for i in range(fuse.MAX_GROUP + 2)]
+    chain = [map_("exp", y, x) for x, y in pairwise(tall)]
     assert list(map(len, fuse.fuse(chain))) == [fuse.MAX_GROUP, 1]
+
+
+def test_a_run_of_small_maps_is_set_apart():
+    run = [map_("exp", i + 3, i + 2) for i in range(unroll.MAX_RUN + 2)]
+    groups = fuse.fuse([matmul(2, 0, 1), *run])
+    assert [(type(x), len(x)) for x in groups[1:]] == [(Run, unroll.MAX_RUN), (Run, 2)]
+    assert len(fuse.fuse([matmul(2, 0, 1), *run[: unroll.MIN_RUN - 1]])) == 1
 
 
 def test_only_what_one_group_uses_stays_in_tiles():
@@ -107,11 +118,11 @@ def test_buffers_share_room_only_when_their_lives_do_not_overlap():
 
 
 def test_gaps_join_and_live_buffers_never_meet():
-    assert memory_planning.plan_buffers([{0, 1}, {2}], {0: 64, 1: 64, 2: 192})[1] == 192
+    assert memory_planning.plan_buffers([{0, 1}, {2}], {0: 2048, 1: 2048, 2: 6144})[1] == 6144
     rng = np.random.default_rng(0)
     for _ in range(100):
         lives = np.sort(rng.integers(0, 20, (30, 2)))
-        sizes = dict(enumerate(rng.integers(0, 500, 30).tolist()))
+        sizes = dict(enumerate((rng.integers(0, 55, 30) ** 2).tolist()))
         uses = [{b for b in sizes if i in lives[b]} for i in range(20)]
         offsets, size = memory_planning.plan_buffers(uses, sizes)
         for i in range(20):

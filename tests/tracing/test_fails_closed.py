@@ -381,3 +381,23 @@ def test_an_op_sees_state_as_it_is_when_the_op_runs(function, native):
     with pytest.warns(UserWarning, match="runs eagerly"):
         results = [[y.item() for y in jitted(ndl.full((), i), layer)] for i in values]
     assert results == [[i, 2 * i] for i in values]
+
+
+@pytest.mark.parametrize("through", ["an op", "a patched rule", "a patched method"])
+def test_a_backward_pass_is_traced_if_it_can_reach_a_programs_code(through, monkeypatch):
+    setting = Setting(2)
+
+    class Square(ndl.TensorOp):
+        def compute(self, x):
+            return x * x
+
+        def gradient(self, grad, node):
+            return grad * setting.k
+
+    if through == "a patched rule":
+        monkeypatch.setattr(ndl.ops.unary.Exp, "gradient", Square.gradient)
+    if through == "a patched method":
+        monkeypatch.setattr(ndl.Tensor, "__mul__", lambda a, b: a + setting.k)
+    op = Square() if through == "an op" else ndl.exp
+    gradient = ndl.grad(lambda x: op(x).sum())
+    follows(gradient, lambda: setattr(setting, "k", 3), replays=through == "an op")

@@ -104,6 +104,17 @@ auto with_arrays(void (*draw)(const View&, TwisterState&, Settings...)) {
 
 py::object layouts(py::handle, Arguments arguments) { return layout_key(arguments); }
 
+// Calls its first argument with the others, unseen by any trace function and so at full speed.
+py::object call_untraced(py::handle, Arguments arguments) {
+  require(!arguments.empty(), "call_untraced: takes a function and its arguments");
+  PyThreadState* thread = PyThreadState_Get();
+  PyThreadState_EnterTracing(thread);
+  PyObject* result =
+      PyObject_Vectorcall(arguments[0], arguments.data() + 1, arguments.size() - 1, nullptr);
+  PyThreadState_LeaveTracing(thread);
+  return checked(result);
+}
+
 py::object run_program(py::handle capsule, Arguments arguments) {
   require(arguments.size() == 2, "program: takes a tuple of arrays, and a list or None");
   const auto* program = static_cast<Program*>(PyCapsule_GetPointer(capsule.ptr(), nullptr));
@@ -133,6 +144,7 @@ PyMethodDef fast_functions[] = {
     fastcall<layouts>("layouts"),
     fastcall<check_guards>("check_guards"),
     fastcall<check_preconditions>("check_preconditions"),
+    fastcall<call_untraced>("call_untraced"),
     {},
 };
 

@@ -91,6 +91,10 @@ class Program::Planner {
 
   std::variant<Step, Callback> step(py::handle record) const {
     if (is(record, "FusedElementwise")) return plan_elementwise(maps(record, "maps"));
+    if (is(record, "Unrolled")) {
+      require(iterations_ == 1, "program: a loop's maps cannot be unrolled");
+      return plan_unrolled(maps(record, "maps"));
+    }
     if (is(record, "Product")) return product(record);
     if (is(record, "Callback")) return callback(record);
     if (is(record, "Loop")) return loop(record);

@@ -1,7 +1,6 @@
 """Traces a call line by line with `sys.settrace`, and guards everything that each line looks up."""
 
 import functools
-import gc
 import importlib.util
 import inspect
 import itertools
@@ -87,9 +86,8 @@ class LineTracer:
         """Run `function`, which gets all its state from `roots`. A debugger misses this call."""
         for root in roots:
             self.builder.escape(self.builder.track(root))
-        hook, previous, collects = self._on_call, sys.gettrace(), gc.isenabled()
+        hook, previous = self._on_call, sys.gettrace()
         try:
-            gc.disable()  # which would run others' code in the middle of the call
             sys.settrace(hook)
             return function()
         finally:
@@ -98,13 +96,12 @@ class LineTracer:
                 self.builder.fall_back("replaced the hook by which jit traces the call")
             if current is hook or current is None:  # or else a debugger has started, and stays
                 sys.settrace(previous)
-            if collects:
-                gc.enable()
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        code, builder = frame.f_code, self.builder
-        origin = trust.origin_of_file(file := code.co_filename)
-        if origin in TRUSTED or builder.fallback_reason or self._importing or self._is_paused():
+        if (origin := trust.origin_of_file(frame.f_code.co_filename)) in TRUSTED:
+            return None
+        code, file, builder = frame.f_code, frame.f_code.co_filename, self.builder
+        if builder.fallback_reason or self._importing or self._is_paused():
             return None
         if frame.f_globals.get("_tuple_new") is tuple.__new__ and code.co_name == "<lambda>":
             return None  # a named tuple's constructor
@@ -188,9 +185,11 @@ class LineTracer:
         return self._on_line
 
     def _look_up_line(self, frame: FrameType) -> None:
-        code, variables = frame.f_code, frame.f_locals
+        code, variables, external = frame.f_code, frame.f_locals, self.builder.external
         for path in paths_by_line(code, code.co_filename).get(frame.f_lineno, ()):
-            self._look_up(path, frame, variables)
+            is_plain_local = path.scope == "local" and not path.steps and not path.passed_to
+            if not is_plain_local or id(variables.get(path.name)) in external:
+                self._look_up(path, frame, variables)
 
     def _global(self, name: str, frame: FrameType) -> Any:
         builder = self.builder

@@ -107,6 +107,16 @@ def origin_of_class(kind: type) -> Origin:
     return origin_of_module(module_of(kind))
 
 
+def has_only_trusted_code(kind: type) -> bool:
+    """False too for one of the core's classes on which a program has put a method of its own."""
+    if origin_of_class(kind) not in TRUSTED:
+        return is_immutable(kind)
+    members = {name: x for base in kind.__mro__[::-1] for name, x in vars(base).items()}
+    del members["__repr__"]  # which reprlib may have wrapped
+    functions = [f for x in members.values() if inspect.isfunction(f := getattr(x, "fget", x))]
+    return all(origin_of_code(f.__code__) in TRUSTED for f in functions)
+
+
 _PURE_MODULES = {
     "builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools",
     "collections", "_collections", "bisect", "_bisect", "heapq", "_heapq", "types", "copy",
