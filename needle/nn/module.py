@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 from collections import deque
@@ -82,8 +81,9 @@ def _members(name: str, value: Any, ancestors: tuple[int, ...] = ()) -> Named:
     """The modules and tensors in `value`, however deep in lists, tuples and dicts."""
     if isinstance(value, (Module, Tensor)):
         yield name, value
-    elif _is_decorated(value) and isinstance(layer := inspect.unwrap(value), Module):
-        yield name, layer
+    elif _is_decorated(value):
+        if isinstance(layer := inspect.unwrap(value), Module):
+            yield name, layer
     elif isinstance(value, Mapping | list | tuple | deque) and id(value) not in ancestors:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             if type(item) not in _PLAIN:  # a vocabulary may have 50,000 of those
@@ -466,11 +466,17 @@ def _stand_ins(state: dict[str, Tensor], given: dict[str, Any]) -> dict[int, Ten
             raise ValueError(f"functional_call: {name} has the shape {old.shape}, not {new.shape}")
         if given[first := first_names.setdefault(id(old), name)] is not value:
             raise ValueError(f"functional_call: {first} and {name} are tied; give only one of them")
-        if isinstance(old, Parameter):  # so it is still one, as `self.parameters()` needs
-            node, new = Depends()(new), object.__new__(type(old))
-            vars(new).update(vars(node))
-        stand_ins[id(old)] = new
+        stand_ins[id(old)] = _in_graph_as(type(old), new) if isinstance(old, Parameter) else new
     return stand_ins
+
+
+def _in_graph_as(kind: type[Parameter], x: Tensor) -> Parameter:
+    """An alias that passes its gradient on to `x`, and that `self.parameters()` still lists."""
+    node, alias = Depends()(x), object.__new__(kind)
+    alias._adopt(node)
+    alias.op, alias.inputs, alias.needs_input_grad = node.op, node.inputs, node.needs_input_grad
+    alias._layout = x._layout
+    return alias.requires_grad_(node.requires_grad)
 
 
 def _substituted(value: Any, stand_ins: dict[int, Tensor]) -> Any:
@@ -481,7 +487,7 @@ def _substituted(value: Any, stand_ins: dict[int, Tensor]) -> Any:
         return stand_ins[id(value)]
     if isinstance(value, tuple):
         return getattr(value, "_make", type(value))(_substituted(x, stand_ins) for x in value)
-    result = copy.copy(value)
+    result = value.copy()
     for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
         result[key] = _substituted(item, stand_ins)
     return result

@@ -128,9 +128,10 @@ class Module(ndl.nn.Module):
         return self._registry
 
     def _overwrite(self, attributes: dict[str, Any]) -> None:
-        if attributes:
-            registry = {name: attributes.get(name, x) for name, x in self._registry.items()}
-            vars(self).update(attributes, _registry=registry)
+        registry = {name: attributes.get(name, x) for name, x in self._registry.items()}
+        super()._overwrite(attributes)  # which may put back the very registry that jit has guarded
+        if any(self._registry.get(name) is not x for name, x in registry.items()):
+            vars(self)["_registry"] = registry
 
     def add_module(self, name: str, module: Module | None) -> None:
         if module is not None and _kind_of(module) != "module":
