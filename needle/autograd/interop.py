@@ -30,9 +30,10 @@ def check_array(x: Tensor, dtype: DTypeLike | None = None) -> None:
     if not has_gradient_to_lose(x):
         return
     message = (
-        "making an array of this tensor would drop its gradient. To keep it, use needle's ops, "
-        "and join a list of tensors with ndl.stack; for the values alone, pass tensor.detach() "
-        "or tensor.numpy()"
+        "making a plain array of this value would drop its gradient. To keep it, leave out "
+        "np.asarray, join a list with np.stack or ndl.stack, write `A @ x` for `A.dot(x)`, and "
+        "make an array to assign to with np.zeros_like(x) or np.zeros(n, like=x). For the values "
+        "alone, pass x.detach() or x.numpy()"
     )
     # The course's Tensor(...) tracks even labels and indices, which seldom need a gradient.
     if x.dtype.kind != "f" and (dtype is None or np.dtype(dtype).kind != "f"):
@@ -47,7 +48,8 @@ def check_float(x: Tensor) -> None:
         return
     message = (
         "making a Python float of this tensor, as float(x), math.sin(x) and array[i] = x do, "
-        "would drop its gradient. To keep it, use needle's ops; for the value alone, use x.item() "
+        "would drop its gradient. To keep it, use numpy's functions or needle's, and make the "
+        "array with np.zeros_like(x) or np.zeros(n, like=x). For the value alone, use x.item() "
         "or x.detach()"
     )
     if mode.variables is not None:
@@ -90,10 +92,9 @@ def value_for(call: str, x: Tensor) -> Any:
 class Proxy:
     """Stands for a numpy array or scalar, whose values are in a tensor: see numpy_adapter/."""
 
-    tensor: Tensor
-
-    def __init__(self, tensor: Tensor) -> None:
-        vars(self)["tensor"] = tensor
+    @property
+    def tensor(self) -> Tensor:
+        raise NotImplementedError
 
 
 def unwrapped(tree: Any) -> Any:

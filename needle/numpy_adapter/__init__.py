@@ -1,3 +1,7 @@
-"""numpy's functions and methods, with numpy's meanings, computed in needle's ops."""
+"""numpy's functions and methods, with numpy's meanings, computed in needle's ops.
 
-from needle.numpy_adapter import dispatch as dispatch
+proxy.py has the arrays. ufuncs.py, shapes.py, reductions.py and products.py are the tables, which
+dispatch.py and methods.py connect to numpy's protocols and to the arrays' methods.
+"""
+
+from needle.numpy_adapter import methods as methods

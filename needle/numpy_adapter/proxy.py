@@ -1,154 +1,77 @@
 """What a function gets for a numpy array when its work must be done in ops, as in a transform.
 
 A proxy keeps numpy's meaning, and so does whatever is computed from proxies, arrays and numbers
-alone. A call that array_methods.py lacks goes to numpy itself, which refuses to drop a gradient.
-With a tensor, or given to an op, a proxy acts as the array would: as a copy that is a tensor.
+alone. With a tensor, or given to an op, it acts as the array would: as a copy that is a tensor.
+
+**Assignment.** A gradient rule needs the values that its op saw, and numpy programs overwrite them
+freely. So an array copies on write: it changes its tensor in place only while that is *private*,
+which it is until an op reads the whole of it. An op that reads a part of a private tensor gets a
+copy of that part. A view remembers how it was taken, and is taken again after each write.
 """
 
-import contextlib
-import functools
-import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from needle import ops
 from needle.autograd import Tensor, interop
+from needle.autograd.creation import copy_of
 from needle.autograd.interop import Proxy, unwrapped
-from needle.numpy_adapter import dispatch
-from needle.numpy_adapter.dispatch import IN_PLACE, METHODS, UFUNCS, call_on_arrays, call_ufunc
+from needle.autograd.modes import enable_grad, mode
+from needle.autograd.primitives import CloneInOrder
+from needle.backend import DType
+from needle.backend.dtypes import as_dtype
+from needle.ops.indexing import index
 from needle.utils import trees
 
-_NEVER_SCALAR = {"reshape", "squeeze", "transpose", "astype", "copy"}  # even with no axes
-_OF_THE_TENSOR = {"shape", "ndim", "dtype", "device", "data", "item", "tolist"}
+Function = Callable[..., Any]
+NUMBERS = int, float, bool  # Python's own, which do not widen an array's dtype
+_BASIC_INDICES = {int, slice, type(None), type(...)}
 
 
-def as_proxy(x: Tensor, is_scalar: bool) -> Proxy:
-    return (ScalarProxy if is_scalar else ArrayProxy)(x)
+class Unsupported(Exception):
+    """An entry of a table cannot take these arguments, so numpy itself gets them."""
 
 
-def check_plain(user: str, array: Any) -> None:
-    """A subclass such as np.matrix has meanings of its own, which a proxy would lose."""
-    if array.__class__ not in (np.ndarray, np.memmap):
-        raise TypeError(f"{user}: pass a plain array, not a {type(array).__name__}: np.asarray(x)")
+class Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
+    """dispatch.py adds numpy's protocols, and methods.py its methods and the faster operators."""
 
+    __array_function__: Any
+    __array_ufunc__: Any
+    _tensor: Tensor
 
-def _result(value: Any) -> Any:
-    """As in numpy, a computed value with no axes is a scalar."""
-    return as_proxy(value, value.ndim == 0) if isinstance(value, Tensor) else value
+    def operand(self) -> Tensor:
+        """The values, for an op to read."""
+        return self._tensor
 
-
-def _has_tensor(values: Any) -> bool:
-    return any(isinstance(x, Tensor) for x in trees.leaves(values))
-
-
-def _stored(value: Any) -> Any:
-    """As an array does, a proxy refuses to be given a tensor's gradient."""
-    if isinstance(value, Tensor):
-        interop.check_array(value)
-    return np.asarray(value) if isinstance(value, list | tuple) else unwrapped(value)
-
-
-def _by_numpy(function: Any, name: str, args: Any, kwargs: Any) -> Any:
-    return call_on_arrays(function, name, *unwrapped((args, kwargs)))
-
-
-class _Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.keys() == {"out"} and isinstance(target := kwargs["out"][0], _Numpylike):
-            return target._store(ufunc, method, args)  # noqa: SLF001
-        if method == "__call__" and not kwargs:
-            if not any(isinstance(x, Tensor) for x in args):
-                operands = (x.tensor if isinstance(x, Proxy) else x for x in args)
-                if (result := dispatch.apply_ufunc(ufunc, *operands)) is not NotImplemented:
-                    return _result(result)
-            elif ufunc in UFUNCS:
-                return UFUNCS[ufunc](*args)
-        args, kwargs = unwrapped((args, kwargs))
-        if method == "at":
-            return call_ufunc(ufunc, method, args, kwargs)
-        return call_on_arrays(getattr(ufunc, method), ufunc.__name__, args, kwargs)
-
-    def _viewable(self) -> Tensor:
-        """The tensor whose memory a view would share."""
-        return self.tensor
-
-    def _store(self, ufunc: np.ufunc, method: str, args: Any) -> Any:
-        """`ufunc(*args, out=self)`, as `self += x` calls it."""
-        raise NotImplementedError
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _by_numpy(function, function.__name__, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in _OF_THE_TENSOR:
-            return getattr(self.tensor, name)
-        if name.startswith("_") or not (hasattr(np.ndarray, name) or hasattr(self.tensor, name)):
-            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
-        if not hasattr(np.ndarray, name):
-            member = getattr(self.tensor, name)
-            return functools.partial(self._call_tensors, name) if callable(member) else member
-        if callable(getattr(np.ndarray, name)):
-            return functools.partial(self._call_numpys, name)
-        return _by_numpy(lambda array: getattr(array, name), f"ndarray.{name}", (self,), {})
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.tensor, name, value)
-
-    def _call_numpys(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if name in METHODS and not _has_tensor((args, kwargs)):
-            result = NotImplemented
-            with contextlib.suppress(TypeError):  # as for an argument that it lacks
-                result = METHODS[name](self._viewable(), *unwrapped(args), **unwrapped(kwargs))
-            if isinstance(result, Tensor) and name in _NEVER_SCALAR and type(self) is ArrayProxy:
-                return self if result is self.tensor else ArrayProxy(result)
-            if result is not NotImplemented:
-                return _result(result)
-        if hasattr(Tensor, name) and not _numpy_accepts(name, self.tensor, args, kwargs):
-            return self._call_tensors(name, *args, **kwargs)
-
-        def method(array: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return getattr(array, name)(*args, **kwargs)
-
-        return _by_numpy(method, f"ndarray.{name}", (self, *args), kwargs)
-
-    def _call_tensors(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """A method, or a form of one, that only tensors have."""
-        if _has_tensor((args, kwargs)) and not name.endswith("_"):
-            return getattr(self.tensor.clone(), name)(*args, **kwargs)
-        result = getattr(self.tensor, name)(*unwrapped(args), **unwrapped(kwargs))
-        return self if result is self.tensor else trees.map_leaves(_result, result)
-
-    size = property(lambda self: self.tensor.numel())
+    tensor = property(operand)
+    shape = property(lambda self: self._tensor._array.shape)
+    ndim = property(lambda self: self._tensor._array.ndim)
+    dtype = property(lambda self: self._tensor._array.dtype)
+    size = property(lambda self: self._tensor._array.size)
+    device = property(lambda self: self._tensor.device)
     itemsize = property(lambda self: self.dtype.itemsize)
     nbytes = property(lambda self: self.size * self.itemsize)
-    T = property(lambda self: type(self)(self.tensor.T))
 
-    def __getitem__(self, key: Any) -> Any:
-        parts = key if isinstance(key, tuple) else (key,)
-        picked = self._viewable()[key]
-        if picked.ndim or any(part is ... for part in parts):
-            return ArrayProxy(picked)
-        return ScalarProxy(picked.clone())
+    def _values(self) -> Any:
+        return self.operand().numpy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return self.tensor.__array__(dtype, copy)
 
     def __bool__(self) -> bool:
-        return bool(self.tensor)
+        return bool(self.operand())
 
     def __int__(self) -> int:
-        return int(self.tensor)
+        return int(self.operand())
 
     def __index__(self) -> int:
-        return operator.index(self.tensor)
+        return self.operand().__index__()
 
     def __float__(self) -> float:
-        interop.check_float(self.tensor)
-        return float(self.tensor.detach())
-
-    def _values(self) -> Any:
-        raise NotImplementedError
+        interop.check_float(x := self.operand())
+        return float(x.detach())
 
     def __repr__(self) -> str:
         return repr(self._values())
@@ -160,48 +83,150 @@ class _Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
         return format(self._values(), spec)
 
     def __copy__(self) -> Any:
-        return type(self)(self.tensor.clone())
+        return as_proxy(self.operand().clone(), type(self) is ScalarProxy)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.__copy__()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        interop.check_array(self.tensor)
+        interop.check_array(self.operand())
         return self._values().__reduce_ex__(protocol)
 
 
-def _numpy_accepts(name: str, x: Tensor, args: Any, kwargs: Any) -> bool:
-    """False for arguments that mean nothing to numpy, as in `x.sum(dim=1)` and `x.flatten(1)`."""
-    if any(isinstance(y, Proxy) for y in trees.leaves((args, kwargs))) or "out" in kwargs:
-        return True
-    try:
-        getattr(np.ones(x.shape, x.dtype), name)(*args, **kwargs)
-    except (TypeError, ValueError):
-        return False
-    return True
+class ScalarProxy(Numpylike):
+    """Such as `x.sum()` or `x[0]`. It cannot change, so `s += 1` makes another."""
 
+    __class__ = property(lambda self: self.dtype.type)
+    __iter__ = None
 
-class ArrayProxy(_Numpylike):
-    __class__ = np.ndarray  # type: ignore[assignment]  # which isinstance accepts too
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
 
     def _values(self) -> Any:
-        return self.tensor.numpy()
+        return self._tensor.numpy()[()]
 
-    def _store(self, ufunc: np.ufunc, method: str, args: Any) -> Any:
-        if method == "__call__" and args[0] is self and ufunc in IN_PLACE:
-            dispatch.apply_in_place(ufunc, self.tensor, _stored(args[1]))
-            return self
-        result = getattr(ufunc, method)(*(x.copy() if x is self else x for x in args))
-        if not np.can_cast(result.dtype, self.dtype, "same_kind"):
-            raise TypeError(f"np.{ufunc.__name__}: cannot store {result.dtype} in {self.dtype}")
-        self[...] = result
-        return self
+    def __getitem__(self, key: Any) -> Any:
+        return asarray(self)[key]
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._values()) if digits is None else np.round(self, digits)
+
+    def __hash__(self) -> int:
+        return hash(self._values())
+
+
+class ArrayProxy(Numpylike):
+    """If it `is_shared`, others see its tensor's memory, which therefore changes in place."""
+
+    __class__ = np.ndarray  # type: ignore[assignment]  # which isinstance accepts too
+
+    _is_private = False
+    _is_writable = True
+    _version = 0  # how many writes to the base `_tensor` has seen
+    # For a view: the array at the root, and what it is `_take` of, or else the item at `_key` of.
+    _base: Any = None
+    _parent: Any = None
+    _take: Any = None
+    _key: Any = None
+
+    def __init__(self, tensor: Tensor, is_shared: bool = False) -> None:
+        self._tensor, self._is_shared, self._listeners = tensor, is_shared, mode.listeners
+
+    def _root(self) -> "ArrayProxy":
+        return self if self._base is None else self._base
+
+    def current(self) -> Tensor:
+        """The tensor as it is now. No op may keep its values, since the next write changes them."""
+        if self._base is not None and self._version != self._base._version:
+            with enable_grad():
+                whole = self._parent.current()
+                self._tensor = self._take(whole) if self._take else index(whole, self._key)
+            self._version = self._base._version
+        return self._tensor
+
+    @property
+    def tensor(self) -> Tensor:
+        self._root()._is_private = False
+        return self.current()
+
+    def operand(self) -> Tensor:
+        if self._base is None:
+            self._is_private = False
+            return self._tensor
+        return self.current().clone() if self._base._is_private else self.current()
+
+    def _view(self, tensor: Tensor) -> "ArrayProxy":
+        view, base = ArrayProxy(tensor), self._root()
+        view._base, view._parent, view._version = base, self, base._version
+        view._is_writable = self._is_writable
+        return view
+
+    def view_by(self, take: Callable[[Tensor], Tensor], is_writable: bool = True) -> Any:
+        """A view, whose values `take` picks from this array's."""
+        view = self._view(take(self.current()))
+        view._take, view._is_writable = take, is_writable and self._is_writable
+        return view
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if type(key) is tuple else (key,)
+        is_basic = _BASIC_INDICES.issuperset(map(type, parts))
+        picked = index(self.current(), key if is_basic else _as_key(key))
+        if not picked._array.ndim and not any(part is ... for part in parts):
+            base = self._root()
+            return ScalarProxy(picked.clone() if base._is_private or base._is_shared else picked)
+        if not (is_basic or all(type(x) in _BASIC_INDICES or _is_integer(x) for x in parts)):
+            return ArrayProxy(picked)
+        view = self._view(picked)
+        view._key = key
+        return view
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.tensor[key] = _stored(value)
+        if not self._is_writable:
+            raise ValueError("assignment destination is read-only")
+        if type(value) is ArrayProxy and value._parent is self:  # noqa: SIM102
+            if value._key is key and not value._take:  # as at the end of `x[key] += y`
+                return
+        key, value = _as_key(key), _stored(value)
+        if self._base is None:
+            self._count_write()
+            if not (self._is_private or self._is_shared):
+                self._tensor = enable_grad().call(CloneInOrder(), self._tensor)
+                self._is_private = True
+            self._tensor[key] = value
+            return
+        changed = self.current().clone()
+        changed[key] = value
+        if not self._take:
+            self._parent[self._key] = ArrayProxy(changed)
+            return
+        whole = self._parent.current().clone().reshape(-1)
+        positions = ops.factories.arange(len(whole), device=self.device)
+        whole[self._take(positions.reshape(self._parent.shape))] = changed
+        self._parent[...] = ArrayProxy(whole.reshape(self._parent.shape))
+
+    def _count_write(self) -> None:
+        self._version += 1
+        for listener in mode.listeners:
+            if listener not in self._listeners:  # a replay would not change this proxy
+                listener.leaving_ops("writing to an array that its caller computed")
+
+    def store(self, result: Any) -> Any:
+        """Take a result that has just been computed, as `out=` and `+=` do."""
+        if not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise TypeError(f"Cannot cast a result of {result.dtype} to an array of {self.dtype}")
+        if result.ndim > self.ndim:
+            raise ValueError(f"cannot store the shape {result.shape} in the shape {self.shape}")
+        is_alone = self._base is None and not self._is_shared and mode.grad
+        fits = result.shape == self.shape and result.dtype == self.dtype
+        if is_alone and fits and type(result) is ArrayProxy and result._base is None:
+            self._count_write()
+            self._tensor, self._is_private = result.operand(), False
+        else:
+            self[...] = result
+        return self
 
     def __len__(self) -> int:
-        return len(self.tensor)
+        return len(self._tensor)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
@@ -210,23 +235,111 @@ class ArrayProxy(_Numpylike):
         return bool((self == value).any())
 
 
-class ScalarProxy(_Numpylike):
-    """Such as `x.sum()` or `x[0]`. It cannot change, so `s += 1` makes another."""
+PROXIES = ArrayProxy, ScalarProxy  # for `type(x) in`, since their `__class__` slows isinstance
 
-    __class__ = property(lambda self: self.dtype.type)
-    __iter__ = None
 
-    def _values(self) -> Any:
-        return self.tensor.numpy()[()]
+def _is_integer(x: Any) -> bool:
+    return isinstance(x, np.integer)
 
-    def _viewable(self) -> Tensor:
-        return self.tensor.clone()
 
-    def _store(self, ufunc: np.ufunc, method: str, args: Any) -> Any:
-        return getattr(ufunc, method)(*args)
+def _as_key(key: Any) -> Any:
+    if type(key) is tuple:
+        return tuple(map(_as_key, key))
+    return key.operand() if type(key) in PROXIES else key
 
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(self._values()) if digits is None else self.round(digits)
 
-    def __hash__(self) -> int:
-        return hash(self._values())
+def _stored(value: Any) -> Any:
+    """As an array does, a proxy refuses to be given a tensor's gradient, but in a transform."""
+    if type(value) in NUMBERS:
+        return value
+    if type(value) not in PROXIES:
+        if isinstance(value, Tensor) and mode.variables is None:
+            interop.check_array(value)
+        value = asarray(value)
+    return value.operand() if type(value) in PROXIES else value
+
+
+def as_proxy(x: Tensor, is_scalar: bool) -> Any:
+    return ScalarProxy(x) if is_scalar else ArrayProxy(x)
+
+
+def computed(x: Tensor) -> Any:
+    """As in numpy, a computed value with no axes is a scalar."""
+    return ArrayProxy(x) if x._array.ndim else ScalarProxy(x)
+
+
+def check_plain(user: str, array: Any) -> None:
+    """A subclass such as np.matrix has meanings of its own, which a proxy would lose."""
+    if array.__class__ not in (np.ndarray, np.memmap):
+        raise TypeError(f"{user}: pass a plain array, not a {type(array).__name__}: np.asarray(x)")
+
+
+# What the tables are written with
+
+
+def asarray(x: Any) -> Any:
+    """`np.asarray`, but it gives an ArrayProxy if `x` is or holds a proxy or a tensor."""
+    if type(x) is ArrayProxy or type(x) is np.ndarray:
+        return x
+    if type(x) is ScalarProxy:
+        return ArrayProxy(x.operand())
+    if isinstance(x, Tensor):
+        return ArrayProxy(x, is_shared=True)
+    if isinstance(x, list | tuple) and any(isinstance(y, Proxy | Tensor) for y in trees.leaves(x)):
+        return np.stack([asarray(item) for item in x])
+    if type(array := np.asanyarray(x)) not in (np.ndarray, np.memmap):
+        raise Unsupported
+    return array
+
+
+def held(dtype: Any) -> DType:
+    """The dtype, if a tensor can hold it."""
+    dtype = np.dtype(dtype)
+    try:
+        return as_dtype(dtype)
+    except TypeError:
+        raise Unsupported from None
+
+
+def tensors(*operands: Any, dtype: Any = None) -> list[Tensor]:
+    """The operands as tensors on the proxies' device, each in its own dtype or all in this one."""
+    arrays = [x if type(x) in PROXIES else asarray(x) for x in operands]
+    if (device := next((x.device for x in arrays if type(x) in PROXIES), None)) is None:
+        raise Unsupported
+    if dtype is not None:
+        dtype = held(dtype)
+    found = [
+        x.operand() if type(x) in PROXIES else copy_of(x, device, dtype or held(x.dtype))
+        for x in arrays
+    ]
+    return found if dtype is None else [x if x.dtype == dtype else x.to(dtype) for x in found]
+
+
+def promoted(*operands: Any) -> list[Tensor]:
+    """The operands as tensors, in the dtype that numpy gives to arrays of theirs."""
+    arrays = [x if type(x) in PROXIES else asarray(x) for x in operands]
+    dtypes = {x.dtype for x in arrays}
+    return tensors(*arrays, dtype=np.result_type(*dtypes) if len(dtypes) > 1 else None)
+
+
+def lifted(x: Any, like: Any) -> Any:
+    """`x` as an ArrayProxy, on the device of `like`."""
+    x = asarray(x)
+    return x if type(x) is ArrayProxy else ArrayProxy(copy_of(x, like.device, held(x.dtype)))
+
+
+def plain(tree: Any) -> Any:
+    """The values of settings, such as counts, that decide a shape. `jit` cannot replay this."""
+    return trees.map_leaves(
+        lambda x: np.asarray(x) if isinstance(x, Tensor) else x, unwrapped(tree)
+    )
+
+
+def one_element(x: Any) -> Any:
+    """A dummy of the same dtype, from which numpy works out dtypes, and raises its errors."""
+    return x if x is None or type(x) in NUMBERS else np.ones(1, x.dtype)
+
+
+def outline(x: Any) -> Any:
+    """A dummy of the same shape and dtype, which takes no memory."""
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if type(x) in PROXIES else x

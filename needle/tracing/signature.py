@@ -105,7 +105,7 @@ class Arguments:
         arrays = [x for x, given in zip(tensors, self.tensors, strict=True) if x is not given]
         if not arrays:
             return unwrapped(function(*self.args, **self.kwargs))
-        proxies = {x: ArrayProxy(x.to(device)) for x in arrays}
+        proxies = {x: ArrayProxy(x.to(device), is_shared=True) for x in arrays}
         args, kwargs = _with_proxies((self.args, self.kwargs), map(proxies.get, arrays))
         moved = [proxy.tensor for proxy in proxies.values()]
         before = Arguments(args, kwargs).guard_containers() if self.containers else None

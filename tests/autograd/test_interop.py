@@ -42,12 +42,12 @@ def test_numpy_functions_keep_the_gradient_or_raise():
     np.maximum(np.exp(x), 2).sum().backward()
     close(x.grad, [0, np.e])
     for call in (
-        np.arctan,
-        np.sum,
-        np.linalg.norm,
-        lambda x: np.concatenate([x, x]),
+        np.spacing,
+        np.unwrap,
+        np.fft.fft,
+        lambda x: np.sum(x, initial=1),
         total.__iadd__,
-        lambda x: np.dot(total, x),
+        lambda x: np.concatenate([x], out=total),
     ):
         with pytest.raises(TypeError, match="would drop this tensor's gradient"):
             call(x)

@@ -126,7 +126,7 @@ _IMPURE = {
     "id", "print", "input", "open", "eval", "exec", "globals", "locals", "breakpoint", "__import__",
     "manual_seed", "get_rng_state", "set_rng_state", "set_num_threads", "get_num_threads",
     "load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "save", "savetxt", "savez",
-    "savez_compressed", "empty", "empty_like", "seterr", "datetime64",
+    "savez_compressed", "seterr", "datetime64",
 }  # fmt: skip
 
 NUMPY_FUNCTIONS = np.ufunc, type(np.sum)

@@ -13,7 +13,7 @@ import pytest
 
 import needle as ndl
 from tests.helpers import close, host_only, identical, leaf
-from tests.ops import numpy_programs
+from tests.numpy_adapter import numpy_programs
 
 pytestmark = pytest.mark.usefixtures("backend")
 SEEDS = range(int(os.environ.get("RANDOM_PROGRAMS", 150)))
@@ -90,15 +90,16 @@ def test_methods_and_forms_that_only_tensors_have_keep_working():
 @pytest.mark.parametrize(
     "f",
     [
-        lambda x: x.trace(),
-        lambda x: x.real.sum(),
+        lambda x: x.flat[0],
+        lambda x: np.unwrap(x).sum(),
         lambda x: x.sum(where=x > 1),
         lambda x: x.astype("f2").sum(),
         lambda x: np.asarray(x).sum() + x.sum(),
         lambda x: math.sin(x[0, 0]) + x.sum(),
         lambda x: ndl.Tensor(x).sum(),
         lambda x: x.dot(leaf([1, 2])).sum(),
-        lambda x: x.copy().__iadd__(leaf(1)).sum(),
+        lambda x: np.eye(2).dot(x).sum(),
+        lambda x: np.eye(2).__iadd__(x).sum(),
         lambda x: ndl.tensor(x).sum() + x.sum(),
         lambda x: np.array([x[0, 0], x[1, 1]]).sum() + x.sum(),
     ],
