@@ -4,7 +4,17 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import ablation, gpu_races, model_races, models, op_races, programs, races, strain
+from benchmarks import (
+    ablation,
+    gpu_races,
+    model_races,
+    models,
+    op_races,
+    programs,
+    races,
+    scientific_races,
+    strain,
+)
 
 SECTIONS = {
     section.__name__: section
@@ -13,7 +23,8 @@ SECTIONS = {
         model_races.large_model, model_races.bfloat16, races.one_thread, races.avx2, races.limits,
         ablation.passes, races.matmul, races.overheads, races.convolution, strain.ten_times,
         strain.peak_memory, strain.busy_core, programs.whole_run, programs.language_model,
-        programs.footprint, programs.mpi, op_races.ops, model_races.untuned, gpu_races.gpu,
+        programs.footprint, programs.mpi, op_races.ops, model_races.untuned,
+        scientific_races.scientific, gpu_races.gpu,
     )
 }  # fmt: skip
 
