@@ -8,7 +8,7 @@ import needle as ndl
 import needle.torch
 from needle import nn
 from needle.utils import trees
-from tests.helpers import close, identical, leaf
+from tests.helpers import REPLAYING, close, identical, leaf
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -111,9 +111,8 @@ def test_an_error_leaves_the_module_as_it_was(given, message):
     assert list(map(id, model.parameters())) == [id(w)] and model(scale=1).item() == 5
 
 
-@pytest.mark.filterwarnings("ignore:.*jit")
 @pytest.mark.parametrize("library", [ndl, needle.torch], ids=["ndl", "needle.torch"])
-def test_jit_follows_changing_parameters(library):
+def test_jit_follows_changing_parameters(library, backend):
     model = mlp(library)
 
     def loss(parameters, x):
@@ -135,3 +134,4 @@ def test_jit_follows_changing_parameters(library):
             x = library.randn(4, 2).double()
             for a, b in zip(*(trees.leaves(f(given, x)) for f in (jitted, function)), strict=True):
                 identical(a, b)
+        assert jitted.counts["replayed"] == 4 * (backend in REPLAYING)

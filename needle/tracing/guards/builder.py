@@ -213,6 +213,12 @@ class GuardBuilder:
             return UNKNOWN
         is_slot = type(member) is MemberDescriptorType
         if is_slot or (name in own and not hasattr(type(member), "__set__")):
+            if is_external and not is_slot and id(own) in self._escaped:
+                # All of `own` is guarded as the call found it, so the call may swap a value in
+                # and out again, as functional_call does.
+                self.guard(owner, "__dict__")
+                self.guard(owner, CLASS)
+                return own[name]
             if is_external:
                 self.guard(owner, name)
             elif isinstance(owner, Tensor):
