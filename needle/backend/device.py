@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from needle.backend import host
-from needle.backend.dtypes import as_host_array, default_float, result_dtype
+from needle.backend.dtypes import as_host_array, result_dtype
 from needle.backend.protocol import (
     KERNELS,
     Array,
@@ -87,8 +87,8 @@ class Device:
         return a
 
     def layouts(self, *arrays: Array) -> Hashable:
-        """A key for the arrays' shapes, strides and dtypes, and for the default float."""
-        return default_float.dtype, *((a.shape, a.strides, a.dtype) for a in arrays)
+        """A key that is equal only for arrays of the same shapes, strides and dtypes."""
+        return tuple((a.shape, a.strides, a.dtype) for a in arrays)
 
     def empty_like(self, a: Array, dtype: DType, shape: Shape | None = None) -> Array:
         """Images keep their order in memory, so that channels stay last between convolutions."""

@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 from needle.backend import host, reference, self_check
 from needle.backend.device import Device
-from needle.backend.dtypes import default_float
 from needle.backend_cpu import extension, native
 from needle.utils.installation import in_one_line, require
 
@@ -22,7 +21,7 @@ _CHOICES = "cpu, cpu_numpy, cuda, cuda:N"
 if native:
     _CPU.apply = native.with_fast_path(_CPU.apply, False)  # type: ignore[method-assign]
     _CPU.apply_as = native.with_fast_path(_CPU.apply_as, True)  # type: ignore[method-assign]
-    _CPU.layouts = lambda *arrays: (default_float.dtype, native.layouts(*arrays))  # type: ignore[method-assign]
+    _CPU.layouts = native.layouts  # type: ignore[method-assign]
     host.address = native.address
 
 

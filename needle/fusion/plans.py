@@ -9,6 +9,7 @@ from needle.autograd import KernelOp
 from needle.autograd.precision import precision
 from needle.autograd.tuples import as_tuple
 from needle.backend import Array, Arrays, Device
+from needle.backend.dtypes import default_float
 from needle.backend.protocol import Kernel
 from needle.fusion.compiler import Compiled
 from needle.fusion.ir import Trace
@@ -85,7 +86,8 @@ def run(routine: Routine, device: Device, arrays: Arrays, *settings: Any) -> Any
     """
     if device.plan is None:
         return routine(device, arrays)
-    plan = _plan(device, precision.bfloat16, *settings, device.layouts(*arrays))
+    layouts = device.layouts(*arrays)
+    plan = _plan(device, precision.bfloat16, default_float.dtype, *settings, layouts)
     return plan.run(routine, device, arrays)
 
 
@@ -96,7 +98,8 @@ def planned(compute_on: Callable[[Op, Device, Arrays], Any]) -> Callable[..., An
         if device.plan is None:
             return compute_on(op, device, arrays)
         kind: type = type(op)
-        plan = _plan(device, precision.bfloat16, kind, *vars(op).values(), device.layouts(*arrays))
+        settings, layouts = vars(op).values(), device.layouts(*arrays)
+        plan = _plan(device, precision.bfloat16, default_float.dtype, kind, *settings, layouts)
         return plan.run(MethodType(compute_on, op), device, arrays)
 
     return by_plan
