@@ -190,9 +190,12 @@ class Linearization:
             for i in range(len(self.outputs))
         ]
         # A tangent of 0 may meet an infinite derivative that reverse mode would mask out, as in
-        # sqrt(relu(x)). No listener hears this look at the values, or jit could never replay.
-        has_nan = Using(listeners=()).call(any, (a.isnan().any() for a in trees.leaves(matrices)))
-        return None if has_nan else matrices
+        # sqrt(relu(x)).
+        has_nan = ops.stack([a.isnan().any() for a in trees.leaves(matrices)]).any()
+        if Using(listeners=()).call(bool, has_nan):  # unheard, or jit could never replay
+            return None
+        has_nan[None][has_nan.long()]  # a replay in which this is out of range bails out
+        return matrices
 
     def jacobian(self) -> Any:
         is_tall = sum(map(Tensor.numel, self.variables)) < sum(map(Tensor.numel, self.outputs))

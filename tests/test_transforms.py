@@ -240,6 +240,13 @@ def test_jit_records_reverse_mode_where_forward_mode_gives_nan(backend):
     assert jitted.counts["replayed"] == 2 * (backend in REPLAYING)
 
 
+def test_a_replay_of_forward_mode_bails_out_at_a_nan(backend):
+    jitted = ndl.jit(ndl.jacobian(lambda x: x.relu().sqrt().repeat(2)))
+    for first, slope in (1, 0.5), (1, 0.5), (4, 0.25), (-1, 0), (4, 0.25):
+        close(jitted(ndl.tensor([first, 1.0])), [[slope, 0], [0, 0.5]] * 2)
+    assert jitted.counts["replayed"] == 2 * (backend in REPLAYING)
+
+
 def assigned(x):
     out = ndl.zeros(2)
     out[0] = x[0] * 0 + 0.1
