@@ -162,7 +162,7 @@ class ArrayProxy(Numpylike):
         return view
 
     def view_by(self, take: Callable[[Tensor], Tensor], is_writable: bool = True) -> Any:
-        """A view, whose values `take` picks from this array's."""
+        """A view. `take` picks its values, in ops whose gradient rules read only shapes."""
         view = self._view(take(self.current()))
         view._take, view._is_writable = take, is_writable and self._is_writable
         return view

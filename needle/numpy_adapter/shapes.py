@@ -210,7 +210,7 @@ def _windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
 
 def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     if (a.ndim, axis1, axis2) == (2, 0, 1):
-        return a.view_by(partial(ops.diag, diagonal=offset), is_writable=False)
+        return a.view_by(ops.indexing.Diagonal(offset).formula, is_writable=False)
     take = partial(_gathered, lambda x: x.diagonal(offset, axis1, axis2))
     return a.view_by(take, is_writable=False)
 

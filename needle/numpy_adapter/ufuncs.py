@@ -65,7 +65,8 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     """In units of the larger, in which no square overflows or underflows."""
     unit = ops.maximum(abs(a), abs(b)).detach()
     unit = ops.where((unit > 0) & (unit < math.inf), unit, 1)
-    return ops.norm(ops.stack([a / unit, b / unit]), 2, 0) * unit
+    length = ops.norm(ops.stack([a / unit, b / unit]), 2, 0) * unit
+    return ops.where((abs(a) == math.inf) | (abs(b) == math.inf), math.inf, length)
 
 
 def _ignoring_nan(choose: Function) -> Function:

@@ -351,7 +351,7 @@ def eigh(a: Operand, UPLO: str = "L") -> EighResult:
 
     Only the lower or upper triangle is read, as `UPLO` says, and only that gets a gradient.
     """
-    return EighResult(*Eigh()(_mirrored(as_lower(a, UPLO))))
+    return EighResult(*Eigh(UPLO=UPLO)(_mirrored(as_lower(a, UPLO))))
 
 
 class QRResult(NamedTuple):

@@ -130,6 +130,7 @@ WRITES = [
     "np.multiply(y, y.T, out=y); np.sin(y[0], out=y[1]); np.dot(m, v, out=y[2])",
     "np.add.at(y, ([0, 0, 1], [1, 1, 2]), v * v); np.add.at(y[2], v.argsort(), s)",
     "y.sort(0); y[0].fill(s); np.copyto(y[1], v * y[2])",
+    "y[0] = v; z = np.diag(y) * y.diagonal(0, 1, 0) * y[[0, 2]] * np.einsum('ii->i', y); y[1:] = z",
     "y @= m; y %= 100.0",
     "y = np.empty_like(m); y[0] = v\nfor i in range(2): y[i + 1] = y[i] + s * np.sin(y[i])",
     "y = np.zeros((3, 3), like=v); z = y * m; y[0] = 2; y += z + m * y",

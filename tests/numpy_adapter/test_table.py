@@ -9,7 +9,7 @@ import pytest
 import needle as ndl
 from needle.autograd.interop import Proxy
 from needle.numpy_adapter import dispatch, methods, reductions, ufuncs
-from needle.numpy_adapter.proxy import as_proxy
+from needle.numpy_adapter.proxy import ArrayProxy, as_proxy
 from needle.utils import trees
 from tests.helpers import as_numpy, close
 from tests.numpy_adapter.table import ROWS, SHAPES, WRITES
@@ -68,10 +68,11 @@ def test_values_dtypes_and_shapes_are_numpys(source, backend):
 
 
 @pytest.mark.parametrize("row", ROWS)
-def test_a_result_follows_a_write_only_if_numpys_is_a_view(row):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_result_follows_a_write_only_if_numpys_is_a_view(row, is_shared):
     f, names = compiled(f"return {row}")
     values = arguments(names)
-    given = proxies(values)
+    given = [ArrayProxy(x.tensor, is_shared) if x.ndim else x for x in proxies(values)]
     ours, theirs = f(*given), f(*values)
     for x in (*given, *values):
         if x.ndim:
