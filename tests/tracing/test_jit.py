@@ -38,7 +38,7 @@ def test_a_number_argument_is_followed(backend):
         (lambda x: x.numpy(), r"numpy\(\)"),
         (lambda x: x.tolist(), "tolist"),
         (np.asarray, "asarray"),
-        (np.arctan, "arctan"),
+        (np.spacing, "spacing"),
         (print, "print"),
         (lambda x: x.cached_data.shape, "cached_data"),
         (lambda x: x[x > 0], "mask"),
