@@ -27,7 +27,7 @@ CONTESTANTS = {
 
 def scientific(rounds: int) -> None:
     rows = []
-    with Arena(rounds) as arena, Arena(min(rounds, 2)) as starts:
+    with Arena(rounds) as arena:
         for title, program in PROGRAMS.items():
             entries = {
                 who: Entry("scientific", "job", (library, *program), environment)
@@ -36,7 +36,7 @@ def scientific(rounds: int) -> None:
             scores = arena.race(entries, tolerance=1e-8)
             afresh = {who: entries[who] for who in ("needle", "JAX")}
             afresh = {who: x._replace(args=(*x.args, True)) for who, x in afresh.items()}
-            first = [f"{score.seconds:.2f}" for score in starts.race(afresh, 1e-8).values()]
+            first = [f"{score.seconds:.2f}" for score in arena.race(afresh, 1e-8).values()]
             ratio = speedup(scores["needle"], [scores["JAX"], scores["JAX, whole loops"]])
             rows.append([title, *map(milliseconds, scores.values()), f"**{ratio}**", *first])
     header = ["", *CONTESTANTS, "vs JAX at its best", "first three calls, s", "JAX's"]
