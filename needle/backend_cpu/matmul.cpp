@@ -284,15 +284,17 @@ bool Matmul::worth_packing_b(const Operands& at, Range rows) const {
 }
 
 // Tiles load whole vectors, so a panel that ends in part of one is packed, and padded, regardless.
+// A single row of A would not repay that. It reads on into B's next row, and drops those lanes.
 void Matmul::cut_panels(const Operands& at, Range cols, Range terms, bool pack,
                         std::span<Panel> panels) const {
   const Index lanes = loop->lanes;
+  const bool may_read_on = m == 1 && b_row == n * size && (k - terms.last) * n >= lanes;
   char* spare = nullptr;
   for (std::size_t i = 0; i < panels.size(); ++i) {
     Panel& panel = panels[i];
     panel.cols = share(cols, i, panels.size(), lanes);
     panel.b = {at.b + terms.first * b_row + panel.cols.first * b_col, b_row, b_col};
-    if (!pack && panel.cols.size() % lanes == 0) continue;
+    if (!pack && (panel.cols.size() % lanes == 0 || may_read_on)) continue;
     if (!spare) spare = scratch(Scratch::packed_b, terms.size() * (cols.size() + lanes) * size);
     const Block packed{spare, ceil_div(panel.cols.size(), lanes) * lanes * size, size};
     if (method == by_pairs) {
