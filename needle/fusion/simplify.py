@@ -54,6 +54,9 @@ def propagate_copies(calls: list[Call], private: set[int], trace: Trace) -> list
     """Read the original instead of a whole copy of it, if neither changes afterwards."""
     writes = Counter(ref.buffer for call in calls for ref in call.outputs)
     last_write = {ref.buffer: i for i, call in enumerate(calls) for ref in call.outputs}
+    # A callback may write to a fixed buffer, such as a weight, without a trace.
+    last_callback = max((i for i, call in enumerate(calls) if call.kernel == "call"), default=-1)
+    last_write |= {b: max(last_write.get(b, -1), last_callback) for b in trace.fixed}
     moved: dict[int, tuple[int, int]] = {}
     kept = []
     for i, call in enumerate(calls):
@@ -61,8 +64,7 @@ def propagate_copies(calls: list[Call], private: set[int], trace: Trace) -> list
         if call.name == "copy" and len(call.refs) == 2:
             out, source = call.refs
             is_whole = out == trace.layouts[out.buffer] and source[2:] == out[2:]
-            # A callback may write to a fixed buffer, such as a weight, without a trace.
-            stays = last_write.get(source.buffer, -1) < i and source.buffer not in trace.fixed
+            stays = last_write.get(source.buffer, -1) < i
             if is_whole and stays and out.buffer in private and writes[out.buffer] == 1:
                 moved[out.buffer] = source.buffer, source.offset
                 continue
