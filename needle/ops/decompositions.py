@@ -279,14 +279,31 @@ def slogdet(a: Operand) -> SlogdetResult:
     return SlogdetResult(*Slogdet()(a))
 
 
+def _cholesky_gradient(lower: Tensor, grad: Tensor, inverse: Tensor | None = None) -> Tensor:
+    """L^-T S L^-1 / 2, where S mirrors L.T @ grad. By halves, it takes a sixth of the arithmetic.
+
+    The forward steps are L11 = chol(A11), L21 = A21 L11^-T and L22 = chol(A22 - L21 L21.T).
+    """
+    if lower.shape[-1] <= MAX_SIZE_TO_SOLVE:
+        inverse = LowerInverse()(lower) if inverse is None else inverse
+        return transpose(inverse) @ (_mirrored(transpose(lower) @ grad) / 2) @ inverse
+    k = lower.shape[-1] // 2
+    l11, l21, l22 = lower[..., :k, :k], lower[..., k:, :k], lower[..., k:, k:]
+    first = LowerInverse()(l11) if inverse is None else inverse[..., :k, :k]
+    second = None if inverse is None else inverse[..., k:, k:]
+    d22 = _cholesky_gradient(l22, grad[..., k:, k:], second)
+    d21 = (grad[..., k:, :k] / 2 - d22 @ l21) @ first
+    d11 = _cholesky_gradient(l11, grad[..., :k, :k] - 2 * (transpose(d21) @ l21), first)
+    return cat([cat([d11, transpose(d21)], -1), cat([d21, d22], -1)], -2)
+
+
 class Cholesky(Lapack):
     """It reads the lower triangle. Like Eigh's, its gradient is for symmetric changes alone."""
 
     routine = np.linalg.cholesky
 
     def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
-        inverse = LowerInverse()(node)
-        return transpose(inverse) @ (_mirrored(transpose(node) @ grad) / 2) @ inverse
+        return _cholesky_gradient(node, grad)
 
 
 def cholesky(a: Operand, /, *, upper: bool = False) -> Tensor:

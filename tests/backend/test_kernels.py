@@ -398,3 +398,12 @@ def test_a_row_times_a_vector_does_not_depend_on_the_other_rows(native, dtype):
         whole = ndl.matmul(a, b).numpy()
         np.testing.assert_allclose(whole, a.astype("d") @ b, atol=k * 8 * np.finfo(dtype).eps)
         identical(ndl.matmul(a[5:36], b).numpy(), whole[5:36])
+
+
+@pytest.mark.parametrize("n", [1, 3, 17, 50])
+def test_a_vector_times_a_matrix_keeps_its_columns_apart(native, n):
+    """The last vector of a row reads on into the next row."""
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(1, 3000)), rng.normal(size=(3000, n))
+    b[:, : n // 2] = np.nan
+    np.testing.assert_allclose(ndl.matmul(a, b).numpy(), a @ b, atol=1e-12)

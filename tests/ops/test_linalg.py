@@ -219,3 +219,17 @@ def test_a_large_triangular_system(triangle, batch, right):
     a[..., 100, :] = 0
     with pytest.raises(np.linalg.LinAlgError, match="Singular"):
         ndl.linalg.solve(a, b)
+
+
+@pytest.mark.parametrize("shape", [(7, 7), (2, 13, 13)])
+def test_the_gradient_of_cholesky_by_halves(shape, monkeypatch):
+    monkeypatch.setattr(ndl.ops.decompositions, "MAX_SIZE_TO_SOLVE", 2)
+    rng = np.random.default_rng(0)
+    a, directions = rng.normal(size=shape), ndl.tensor(rng.normal(size=(*shape, 3)))
+    start = ndl.tensor(a @ a.mT + 5 * np.eye(shape[-1]))
+    weights = ndl.tensor(rng.normal(size=shape))
+
+    def loss(x):
+        return (ndl.linalg.cholesky(start + directions @ x) * weights).sin().sum()
+
+    assert ndl.gradcheck(loss, np.array([0.1, -0.1, 0.05]))
