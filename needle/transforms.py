@@ -24,6 +24,7 @@ from needle.autograd.vjp import gradients
 from needle.backend import Device, devices
 from needle.backend.dtypes import SCALARS, default_float, float32, float64
 from needle.numpy_adapter.proxy import as_proxy, check_plain
+from needle.numpy_adapter.results import ArrayResult, as_result, returned
 from needle.utils import trees
 
 Function = Callable[..., Any]
@@ -38,6 +39,8 @@ def _variable(value: Any, device: Device) -> Tensor:
 
 def _in_place_of(value: Any, variable: Tensor) -> Any:
     """What the function gets. An array or a number keeps numpy's meaning."""
+    if type(value) is ArrayResult:
+        return as_proxy(variable, value.ndim == 0)
     if isinstance(value, Tensor):
         return variable
     if not isinstance(value, SCALARS):
@@ -45,14 +48,19 @@ def _in_place_of(value: Any, variable: Tensor) -> Any:
     return as_proxy(variable, isinstance(value, SCALARS))
 
 
+def _like(model: Any, x: Tensor) -> Tensor:
+    """A derivative, or a value, is of the same kind as the argument or result that it is for."""
+    return x if isinstance(model, Tensor) and type(model) is not ArrayResult else as_result(x)
+
+
 class _UsingDefaultFloat(Using):
     state = default_float
 
 
-def _split_aux(returned: Any) -> tuple[Any, Any]:
-    if not isinstance(returned, tuple | list) or len(returned) != 2:
+def _split_aux(pair: Any) -> tuple[Any, Any]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError("with has_aux=True, the function must return a pair: (result, aux)")
-    return returned[0], returned[1]
+    return pair[0], pair[1]
 
 
 def _dependents(roots: list[Tensor], own: set[Tensor]) -> set[Tensor]:
@@ -71,7 +79,7 @@ class Linearization:
     """One run of a function, with the graph from its variables to its outputs."""
 
     def __init__(self, f: Function, primals: Sequence[Any], has_aux: bool) -> None:
-        passed = trees.leaves(list(primals))
+        self.passed = passed = trees.leaves(list(primals))
         given = unwrapped(passed)
         device = next((x.device for x in given if isinstance(x, Tensor)), devices.device())
         self.variables = [_variable(x, device) for x in given]
@@ -84,9 +92,9 @@ class Linearization:
         before_f = len(made)
         with Using(grad=True, every_op=True, variables=made):
             arguments = trees.with_leaves(self.primals, map(_in_place_of, passed, self.variables))
-            returned = unwrapped(self.floats.call(f, *arguments))
+            result = returned(self.floats.call(f, *arguments))
         self.aux: Any
-        self.result, self.aux = _split_aux(returned) if has_aux else (returned, None)
+        self.result, self.aux = _split_aux(result) if has_aux else (result, None)
         self.outputs = trees.leaves(self.result)
         for y in self.outputs:
             if not isinstance(y, Tensor):
@@ -101,7 +109,7 @@ class Linearization:
         in_aux = [x for x in trees.leaves(self.aux) if isinstance(x, Tensor) and x.requires_grad]
         dependents = _dependents([*self.outputs, *in_aux], {*self.variables, *inner})
         self.depends_on_outside = not dependents.isdisjoint(self.outputs)
-        if cut := {x: x.detach() for x in in_aux if not (mode.grad and x in dependents)}:
+        if cut := {x: _like(x, x.detach()) for x in in_aux if not (mode.grad and x in dependents)}:
             self.aux = trees.map_leaves(
                 lambda x: cut.get(x, x) if isinstance(x, Tensor) else x, self.aux
             )
@@ -129,7 +137,9 @@ class Linearization:
         )
 
     def value(self) -> Any:
-        return self.result if self.keeps_graph() else trees.map_leaves(Tensor.detach, self.result)
+        if self.keeps_graph():
+            return self.result
+        return trees.map_leaves(lambda y: _like(y, y.detach()), self.result)
 
     def _gradients(
         self, outputs: list[Tensor], vectors: list[Any], inputs: list[Tensor], keep_graph: bool
@@ -142,7 +152,7 @@ class Linearization:
     def vjp(self, cotangent: Any) -> tuple[Any, ...]:
         vectors = trees.leaves_like(self.result, cotangent)
         grads = self._gradients(self.outputs, vectors, self.variables, self.keeps_graph(*vectors))
-        return tuple(trees.with_leaves(self.primals, grads))
+        return tuple(trees.with_leaves(self.primals, map(_like, self.passed, grads)))
 
     def _backward_graph(self) -> tuple[list[Tensor], list[Tensor]]:
         """The variables' gradients, as a graph, and the cotangents that they are computed from.
@@ -160,7 +170,7 @@ class Linearization:
                 raise ValueError(f"jvp: a primal is {x.shape}, but its tangent is {vector.shape}")
         grads, cotangents = self._backward_graph()
         derivatives = self._gradients(grads, vectors, cotangents, self.keeps_graph(*vectors))
-        return trees.with_leaves(self.result, derivatives)
+        return trees.with_leaves(self.result, map(_like, self.outputs, derivatives))
 
     def _rows(self, y: Tensor, inputs: list[Tensor]) -> list[Tensor]:
         """For each input x, dy/dx as a matrix. It takes a backward pass for each element of y."""
@@ -206,7 +216,7 @@ class Linearization:
             shaped = [
                 a.reshape(y.shape + x.shape) for x, a in zip(self.variables, row, strict=True)
             ]
-            blocks.append(trees.with_leaves(self.primals[0], shaped))
+            blocks.append(trees.with_leaves(self.primals[0], map(_like, self.passed, shaped)))
         return trees.with_leaves(self.result, blocks)
 
 
@@ -263,8 +273,8 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     with_value = value_and_grad(f, argnums, has_aux)
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
-        returned, gradient = with_value(*args, **kwargs)
-        return (gradient, returned[1]) if has_aux else gradient
+        value, gradient = with_value(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
 
     return evaluate
 

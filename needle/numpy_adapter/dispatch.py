@@ -20,6 +20,7 @@ from needle.numpy_adapter.proxy import (
     asarray,
     lifted,
 )
+from needle.numpy_adapter.results import ArrayResult
 from needle.utils import trees
 
 FUNCTIONS = ufuncs.FUNCTIONS | shapes.FUNCTIONS | reductions.FUNCTIONS | products.FUNCTIONS
@@ -153,6 +154,8 @@ def _ufunc_entry(ufunc: np.ufunc, method: str) -> Function | None:
 
 
 def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    if type(self) in PROXIES:
+        args = tuple(asarray(x) if type(x) is ArrayResult else x for x in args)
     has_tensor = any(type(x) not in PROXIES and isinstance(x, Tensor) for x in args)
     if has_tensor and ufunc in ufuncs.OF_TENSORS and method == "__call__" and not kwargs:
         return ufuncs.OF_TENSORS[ufunc](*args)

@@ -13,12 +13,12 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from needle.autograd import Tensor
 from needle.autograd.grad_state import GradState
-from needle.autograd.interop import unwrapped
 from needle.autograd.modes import mode
 from needle.autograd.precision import precision
 from needle.backend import Device, devices
 from needle.backend_cpu import native
 from needle.fusion.ir import size
+from needle.numpy_adapter.results import returned
 from needle.tracing import cache
 from needle.tracing.cache import CacheEntry, FastPath, MissHistory, SignatureStats
 from needle.tracing.differentiable import Replayed, is_differentiable
@@ -161,8 +161,8 @@ class Jitted(Generic[P, R]):
 
     def _run_eagerly(self, call: Arguments, device: Device | None = None) -> Any:
         self.counts["eager"] += 1
-        if all(isinstance(x, Tensor) for x in call.tensors):
-            return unwrapped(self.__wrapped__(*call.args, **call.kwargs))
+        if not call.arrays:
+            return returned(self.__wrapped__(*call.args, **call.kwargs))
         device = device or self._device_for(call)
         return call.run(self.__wrapped__, call.as_tensors(device), device)
 

@@ -19,6 +19,7 @@ from needle.backend.protocol import Kernel, Storage
 from needle.backend.steps import Call, Ref, ref_to
 from needle.backend_cpu import native
 from needle.fusion.ir import Trace, written
+from needle.numpy_adapter.results import ArrayResult
 from needle.tracing.constants import CapturedConstants
 from needle.tracing.guards import trust
 from needle.tracing.guards.builder import GuardBuilder
@@ -394,7 +395,8 @@ class Recording(Trace):
         flags = value.requires_grad, value._accumulates, value.op is not None
         if value._grad_state.consumers:
             self.fall_back("it returns a tensor that it has made and optimized; make that outside")
-        kind, grad = value.result_class or Tensor, self._describe_grad(value._grad_state)
+        kind = ArrayResult if type(value) is ArrayResult else value.result_class or Tensor
+        grad = self._describe_grad(value._grad_state)
         return NewTensor(self.ref(value._array), *flags, grad, kind, value._layout)
 
     def _describe_grad(self, state: GradState) -> GradState | NewGrad:

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor, inplace
-from needle.autograd.interop import Proxy, unwrapped
+from needle.autograd.interop import Proxy
 from needle.backend import Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend_cpu import native
 from needle.numpy_adapter.proxy import ArrayProxy, check_plain
+from needle.numpy_adapter.results import ArrayResult, returned
 from needle.ops.factories import from_numpy
 from needle.tracing.guards.builder import TENSOR_FIELDS
 
@@ -25,6 +26,11 @@ Signature = tuple[Any, ...]
 def _is_plain_container(value: Any) -> bool:
     """A list, a tuple or a dict, of any class, that holds nothing but its items."""
     return isinstance(value, list | tuple | dict) and not getattr(value, "__dict__", None)
+
+
+def _needs_proxy(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray) and not isinstance(value, Proxy)
+    return is_array or (type(value) is ArrayResult and not value.requires_grad)
 
 
 def added_attributes(x: Tensor) -> frozenset[str]:
@@ -48,6 +54,7 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Any] = []
+        self.arrays: list[int] = []  # the positions of those that the function gets a proxy for
         self.others: list[Any] = []
         self.containers: dict[int, Any] = {}
         self._first: dict[Any, int] = {}  # where each tensor, and each array, first appears
@@ -66,18 +73,23 @@ class Arguments:
         by_keyword = {key: part for _, key, part in keywords[1:]} if keywords else {}
         return dict(enumerate(by_position)) | by_keyword
 
+    def _describe_tensor(self, value: Tensor) -> Any:
+        position, array, first = len(self.tensors), value._array, self._first.setdefault
+        self.tensors.append(value)
+        flags = value.requires_grad, value._accumulates, value.op is None, type(value)
+        repeats = first(id(value), position), first(id(array), position)
+        added = added_attributes(value)
+        layout = array.shape, array.strides, value._layout
+        return layout, array.dtype, value.device, flags, repeats, added, bool(value._hooks)
+
     def _describe(self, value: Any) -> Any:
         position = len(self.tensors)
+        if _needs_proxy(value):
+            self.arrays.append(position)
         if isinstance(value, Tensor):
-            array, first = value._array, self._first.setdefault
-            self.tensors.append(value)
-            flags = value.requires_grad, value._accumulates, value.op is None, type(value)
-            repeats = first(id(value), position), first(id(array), position)
-            added = added_attributes(value)
-            layout = array.shape, array.strides, value._layout
-            return layout, array.dtype, value.device, flags, repeats, added, bool(value._hooks)
+            return self._describe_tensor(value)
         if isinstance(value, Proxy):  # from a jitted caller, or a transform
-            return type(value), self._describe(value.tensor)
+            return type(value), self._describe_tensor(value.tensor)
         if isinstance(value, np.ndarray):
             first_at = self._first.setdefault(("array", id(value)), position)
             array = _as_argument(value) if first_at == position else self.tensors[first_at]
@@ -102,9 +114,9 @@ class Arguments:
 
     def run(self, function: Callable[..., Any], tensors: list[Tensor], device: Device) -> Any:
         """Call `function`, with proxies for `tensors` in the places of the arrays."""
-        arrays = [x for x, given in zip(tensors, self.tensors, strict=True) if x is not given]
+        arrays = [tensors[i] for i in self.arrays]
         if not arrays:
-            return unwrapped(function(*self.args, **self.kwargs))
+            return returned(function(*self.args, **self.kwargs))
         proxies = {x: ArrayProxy(x.to(device), is_shared=True) for x in arrays}
         args, kwargs = _with_proxies((self.args, self.kwargs), map(proxies.get, arrays))
         moved = [proxy.tensor for proxy in proxies.values()]
@@ -120,7 +132,7 @@ class Arguments:
                 f"jit: the function changed an array that it was passed, but had a copy on "
                 f"{device}; pass a tensor that is there"
             )
-        return unwrapped(result)
+        return returned(result)
 
     def containers_changed(self) -> bool:
         """Whether the call has changed a list or a dict among them."""
@@ -134,7 +146,7 @@ class Arguments:
 
 def _with_proxies(value: Any, proxies: Any) -> Any:
     """`value`, with the next of `proxies` for each array. Only what holds an array is copied."""
-    if isinstance(value, np.ndarray) and not isinstance(value, Proxy):
+    if _needs_proxy(value):
         return next(proxies)
     if not _is_plain_container(value):
         return value
