@@ -63,10 +63,10 @@ def _split_aux(pair: Any) -> tuple[Any, Any]:
     return pair[0], pair[1]
 
 
-def _dependents(roots: list[Tensor], own: set[Tensor]) -> set[Tensor]:
-    """The nodes, up to the roots, that need a gradient for a leaf that is not in `own`."""
+def _dependents(nodes: list[Tensor], own: set[Tensor]) -> set[Tensor]:
+    """Of these nodes, youngest first, those that need a gradient for a leaf outside `own`."""
     found: set[Tensor] = set()
-    for node in reversed(youngest_first(*roots)):
+    for node in reversed(nodes):
         if node.inputs:
             if not found.isdisjoint(compress(node.inputs, node.needs_input_grad)):
                 found.add(node)
@@ -104,20 +104,23 @@ class Linearization:
                     "with has_aux=True"
                 )
         inner = list(islice(reversed(made), len(made) - before_f))  # of transforms that f called
-        self._check_used(made, inner)
-
         in_aux = [x for x in trees.leaves(self.aux) if isinstance(x, Tensor) and x.requires_grad]
-        dependents = _dependents([*self.outputs, *in_aux], {*self.variables, *inner})
+        nodes = youngest_first(*self.outputs, *inner, *in_aux)
+        self._check_used(nodes, made, inner)
+
+        dependents = _dependents(nodes, {*self.variables, *inner})
         self.depends_on_outside = not dependents.isdisjoint(self.outputs)
         if cut := {x: _like(x, x.detach()) for x in in_aux if not (mode.grad and x in dependents)}:
             self.aux = trees.map_leaves(
                 lambda x: cut.get(x, x) if isinstance(x, Tensor) else x, self.aux
             )
 
-    def _check_used(self, stands_for: dict[Tensor, Any], inner: list[Tensor]) -> None:
+    def _check_used(
+        self, nodes: list[Tensor], stands_for: dict[Tensor, Any], inner: list[Tensor]
+    ) -> None:
         """Refuse a result that bypasses a variable, and uses the tensor that it stands for."""
         reached, own = {*self.outputs, *inner}, set(self.variables)
-        for node in youngest_first(*reached):
+        for node in nodes:
             if node in reached and node not in own:
                 reached.update(compress(node.inputs, node.needs_input_grad))
         for variable in self.variables:

@@ -33,6 +33,7 @@ def _jax(make: Make) -> Callable[[], Run]:
         return lambda: jitted(*args).block_until_ready()
 
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # which costs more than these calls
     solve_lower = partial(jax.scipy.linalg.solve_triangular, lower=True)
     function, arrays = make(Library(jax.numpy, jax.grad, jax.numpy.asarray, scan, solve_lower))
     args = list(map(jax.numpy.asarray, arrays))
