@@ -17,6 +17,7 @@ REPLAYING = ["cpu", "sealed"]
 if ndl.cpu() is ndl.cpu_numpy():  # scripts/gpu goes on without the extension, which jit needs
     BACKENDS, REPLAYING = ["cpu_numpy", "sealed"], []
 host_only = pytest.mark.parametrize("backend", ["cpu_numpy", "cpu"], indirect=True)
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
 def has_fast_bfloat16():

@@ -3,12 +3,16 @@
 import os
 import platform
 import shutil
+import struct
+import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 import needle as ndl
 from needle import backend_cpu
-from tests.helpers import ROOT, python
+from needle.backend_cpu import cores
+from tests.helpers import ROOT, forks, python
 
 PRODUCT = """import needle as ndl
 a = (ndl.arange(90000.0).reshape(300, 300) > 2**16).float()
@@ -55,6 +59,7 @@ def test_a_cpu_without_avx_gets_the_baseline():
     assert emulated.split() == ["baseline", output("-c", program).split()[1]]
 
 
+@forks
 def test_a_forked_child_can_use_threads():
     program = f"""{PRODUCT}
 import os
@@ -91,6 +96,14 @@ def each_cpu(name, values):
             },
             3,
         ),
+        (
+            {
+                "proc/self/cgroup": "3:cpuacct,cpu:/",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            3,
+        ),
         ({}, 8),
         (each_cpu(SIBLINGS, "0,4 1,5 2,6 3,7 0,4 1,5 2,6 3,7"), 4),
         (each_cpu(SIBLINGS, "0,8 1,9 2,10 3,11 4,12 5,13 6,14 7,15"), 8),
@@ -109,14 +122,72 @@ def test_the_threads_are_the_fast_physical_cores_that_a_container_allows(
     assert backend_cpu.usable_cores(tmp_path) == expected
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity")
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [
+        ([], 18),
+        ([(8, None), (10, None)], 8),
+        ([(12, "Performance"), (6, "Efficiency")], 12),
+        ([(4, "Super"), (14, "Efficiency")], 4),
+        ([(6, "Super"), (12, "Performance")], 18),
+    ],
+)
+def test_a_mac_counts_every_fast_kind_of_core(monkeypatch, levels, expected):
+    text = "hw.ncpu: 36\nhw.physicalcpu: 18\nhw.physicalcpu_max: 18\n"
+    for i, (count, name) in enumerate(levels):
+        text += f"hw.perflevel{i}.physicalcpu: {count}\nhw.perflevel{i}.physicalcpu_max: {count}\n"
+        text += f"hw.perflevel{i}.name: {name}\n" if name else ""
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=text))
+    assert cores._performance_cores_of_a_mac() == expected
+
+
+# Each core's efficiency class, mask of CPUs and group.
+HYBRID = [(1, 0b11, 0), (1, 0b1100, 0), (0, 0b10000, 0), (0, 0b100000, 0), (0, 0b1000000, 0)]
+TWO_GROUPS = [(0, 0b11 << 2 * i, group) for group in range(2) for i in range(32)]
+
+
+@pytest.mark.parametrize(
+    ("chip", "ours", "everyones", "expected"),
+    [
+        (HYBRID, 0b1111111, 0b1111111, 2),
+        (HYBRID, 0b1110011, 0b1111111, 1),
+        (HYBRID, 0b1110000, 0b1111111, 3),
+        (TWO_GROUPS, 2**64 - 1, 2**64 - 1, 64),
+        (TWO_GROUPS, 0, 0, 64),
+        (TWO_GROUPS, 0b111 << 61, 2**64 - 1, 2),
+    ],
+)
+def test_windows_counts_the_fastest_cores_that_affinity_allows(chip, ours, everyones, expected):
+    records = b"".join(struct.pack("<IIBB20xHQH6x", 0, 48, 0, x[0], 1, *x[1:]) for x in chip)
+
+    def describe(relation, buffer, length):
+        fits, length[0] = length[0] >= len(records), len(records)
+        if fits:
+            buffer.raw = records
+        return fits
+
+    def affinity(process, first, second):
+        first[0], second[0] = ours, everyones
+
+    kernel32 = SimpleNamespace(
+        GetLogicalProcessorInformationEx=describe, GetProcessAffinityMask=affinity
+    )
+    assert cores._performance_cores_on_windows(kernel32) == expected
+
+
+ONE_CPU = {
+    "Linux": "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])",
+    "Windows": "from ctypes import *; windll.kernel32.SetProcessAffinityMask(c_void_p(-1), 1)",
+}
+
+
+@pytest.mark.skipif(platform.system() not in ONE_CPU, reason="needs affinity")
 @pytest.mark.parametrize(
     ("ours", "openmp", "expected"),
     [("", "", "1"), ("3", "5", "3"), ("", "5,2", "5"), ("", "999", "256"), ("", "auto", "1")],
 )
 def test_affinity_caps_the_threads_unless_they_are_set(ours, openmp, expected):
-    program = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
-    program += "import needle; print(needle.get_num_threads())"
+    program = f"{ONE_CPU[platform.system()]}; import needle; print(needle.get_num_threads())"
     assert output("-c", program, NEEDLE_NUM_THREADS=ours, OMP_NUM_THREADS=openmp) == expected
 
 
@@ -166,7 +237,7 @@ print((peak() - before) / arrays[0].size)"""
 )
 def test_ctrl_c_stops_a_long_kernel(backend, work):
     program = f"""{PRODUCT}
-import signal
+import signal, threading
 from needle.backend.steps import Buffer, Product, ref_to
 
 def replay(a, b):
@@ -180,9 +251,9 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 one = ndl.ones(())
-signal.signal(signal.SIGALRM, interrupt)
+signal.signal(signal.SIGINT, interrupt)
 try:
-    signal.setitimer(signal.ITIMER_REAL, 0.3)
+    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
     {work}
 except KeyboardInterrupt:
     print((a @ a.T).sum().item() == total)"""
