@@ -80,7 +80,7 @@ def train(
     with tqdm(steps, unit="step", leave=False, disable=None if leader else True) as bar:
         for step in bar:
             optimizer.lr = learning_rate(step, options.lr, options.decay_steps)
-            starts = np.random.randint(len(tokens) - CONTEXT, size=options.batch)
+            starts = np.random.randint(len(tokens) - CONTEXT, size=options.batch, dtype=np.int64)
             windows = ndl.from_numpy(windows_at(tokens, starts), device)
             loss = run(optimizer.share(windows) if options.mpi else windows).item()
             check_loss(loss, settings["characters"])

@@ -46,7 +46,7 @@ def layer_of(path):
 
 
 def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{name.name}" for name in node.names)
         elif isinstance(node, ast.Import):
@@ -119,7 +119,7 @@ def test_the_core_knows_its_listeners_by_their_hooks_alone():
         node.attr
         for path in SOURCES
         if layer_of(path) not in ("tracing", "debug", "distributed")
-        for node in ast.walk(ast.parse(path.read_text()))
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "listener"
     }
     assert "computed" in used and used <= hooks

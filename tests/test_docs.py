@@ -11,12 +11,12 @@ import needle as ndl
 from tests.helpers import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-REFERENCE = "".join(page.read_text() for page in PAGES if page.name.startswith("api"))
+REFERENCE = "".join(page.read_text("utf-8") for page in PAGES if page.name.startswith("api"))
 NOTEBOOK = ROOT / "docs/how-it-works.ipynb"
 
 
 def program(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M))
 
 
 @pytest.mark.parametrize("page", list(filter(program, PAGES)), ids=lambda page: page.name)
@@ -53,7 +53,7 @@ def test_every_row_of_the_reference_says_what_its_names_mean():
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", NOTEBOOK], ids=lambda x: x.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
@@ -63,7 +63,7 @@ def pictures(notebook):
 
 
 def test_the_notebook_is_stored_small_and_with_its_pictures():
-    text = NOTEBOOK.read_text()
+    text = NOTEBOOK.read_text("utf-8")
     assert set(pictures(json.loads(text))) == {"image/svg+xml", "image/png"}
     assert len(text) < 200_000 and "site-packages" not in text and '"stderr"' not in text
 

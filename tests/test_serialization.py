@@ -3,6 +3,7 @@ import os
 import pickle
 import pkgutil
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,6 +15,12 @@ from needle import nn, optim
 from tests.helpers import ROOT, close, host_only, identical, python
 
 pytestmark = pytest.mark.usefixtures("backend")
+on_windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+on_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's locks and modes")
+
+KILLED_SAVE = """import os, sys, needle
+os.fsync = lambda _: os._exit(9)
+needle.save([3], sys.argv[1])"""
 
 
 def test_any_layout_survives_saving(tmp_path):
@@ -48,12 +55,11 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     def full_disk(descriptor):
         raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match=f"No space.*{path}"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space.*\bf'$"):
         patch.setattr(os, "fsync", full_disk)
         ndl.save([2], path)
     assert list(tmp_path.iterdir()) == [path]
-    killed = "import os, sys, needle; os.fsync = lambda _: os.kill(os.getpid(), 9); "
-    assert python("-c", killed + "needle.save([3], sys.argv[1])", path).returncode == -9
+    assert python("-c", KILLED_SAVE, path).returncode == 9
     assert ndl.load(path) == [1]
 
 
@@ -61,15 +67,17 @@ def test_killed_saves_do_not_pile_up(tmp_path):
     path, others = tmp_path / "run[1]", [".run[1].backup.tmp", ".run1.01234567.tmp"]
     for name in others:
         (tmp_path / name).write_text("another's")
-    killed = "import os, sys, needle; os.fsync = lambda _: os.kill(os.getpid(), 9); "
     for _ in range(2):
-        assert python("-c", killed + "needle.save([3], sys.argv[1])", path).returncode == -9
+        assert python("-c", KILLED_SAVE, path).returncode == 9
         assert len(list(tmp_path.iterdir())) == 3
     ndl.save([1], path)
     assert {file.name for file in tmp_path.iterdir()} == {path.name, *others}
 
 
-@pytest.mark.parametrize("moment", ["fcntl.flock", "os.fsync", "os.replace"])
+@pytest.mark.parametrize(
+    "moment",
+    ["os.fsync", *[pytest.param(x, marks=on_posix) for x in ("fcntl.flock", "os.replace")]],
+)
 def test_a_save_leaves_a_concurrent_one_alone(tmp_path, moment):
     def interrupt(*args):
         patch.undo()
@@ -83,6 +91,18 @@ def test_a_save_leaves_a_concurrent_one_alone(tmp_path, moment):
     assert ndl.load(tmp_path / "f") == ["last"] and len(list(tmp_path.iterdir())) == 1
 
 
+@on_windows
+def test_a_refused_save_leaves_no_temporary_file(tmp_path):
+    ndl.save([1], path := tmp_path / "f")
+    with open(path, "rb"), pytest.raises(PermissionError):
+        ndl.save([2], path)
+    path.chmod(0o400)
+    with suppress(PermissionError):  # Wine lets root replace it
+        ndl.save([1], path)
+    assert ndl.load(path) == [1] and list(tmp_path.iterdir()) == [path]
+
+
+@on_posix
 def test_saving_keeps_links_and_permissions(tmp_path):
     real, link = tmp_path / "real", tmp_path / "link"
     real.touch(0o600)

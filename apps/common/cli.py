@@ -4,11 +4,12 @@ import argparse
 import io
 import math
 import os
-import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
+
+from needle.utils.installation import pip_install
 
 EXTRAS = {"pandas": "csv", "matplotlib": "plot"}  # the apps import these when they need them
 
@@ -91,7 +92,7 @@ def run(main: Callable[[], None]) -> None:
     except ImportError as error:
         package = (error.name or "").partition(".")[0]
         if extra := EXTRAS.get(package):
-            fix = "run: " + shlex.join([sys.executable, "-m", "pip", "install", package])
+            fix = f"run: {pip_install(package)}"
             _fail(f"error: this needs {package}, from needle's extra '{extra}'; {fix}", 1)
         _fail(f"error: {_one_line(error)}", 1)
     except (OSError, ValueError, RuntimeError, MemoryError, ArithmeticError) as error:

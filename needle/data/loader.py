@@ -79,7 +79,9 @@ class DataLoader:
             batches = in_batches(iter(self.sampler), self.batch_size, self.drop_last)
             return (self._load(keys) for keys in batches)
         n, size = len(self.dataset), self.batch_size
-        order = np.random.permutation(n) if self.shuffle else np.arange(n)
+        order = np.arange(n)
+        if self.shuffle:
+            np.random.shuffle(order)  # `permutation(n)` is the same, but int32 on Windows
         return (self._load(order[i * size : (i + 1) * size]) for i in range(len(self)))
 
     def _load(self, keys: Iterable[Any]) -> Any:

@@ -52,10 +52,10 @@ class Generator:
         return np.random.normal(mean, std, size)
 
     def integers(self, low: int, high: int, size: Shape) -> HostArray:
-        return np.random.randint(low, high, size)
+        return np.random.randint(low, high, size, int64)  # the default has 32 bits on Windows
 
     def permutation(self, size: Shape) -> HostArray:
-        return np.random.permutation(size[0])
+        return np.random.permutation(np.arange(size[0]))  # as int64, also on Windows
 
     def gumbel(self, size: Shape) -> HostArray:
         return np.random.gumbel(size=size)

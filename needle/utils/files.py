@@ -39,7 +39,8 @@ def replace_file(target: Path, chunks: Iterable[bytes | memoryview]) -> None:
         with open(temporary, "xb") as file:
             with suppress(OSError):  # a file system without locks keeps its drafts
                 _lock(file)
-            if target.exists():
+            # Windows' only mode is read-only, which would keep the temporary file for good.
+            if target.exists() and sys.platform != "win32":
                 temporary.chmod(target.stat().st_mode)
             file.writelines(chunks)
             file.flush()

@@ -138,6 +138,7 @@ def test_the_header_of_the_predictions_is_one_cell(tmp_path, name):
 
 
 def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
+    pytest.importorskip("resource")
     (out := tmp_path / "out.csv").write_text("old")
     limit = "import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
     program = f"{limit}; runpy.run_module('needle.apps.csv_regression', None, '__main__')"

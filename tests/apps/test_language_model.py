@@ -149,6 +149,12 @@ def test_it_follows_the_same_program_in_pytorch(name, monkeypatch, native):
     assert sample == peer.sample(theirs, TOKENS[:3].tolist(), 80, 2.0)
 
 
+def test_a_sample_that_the_output_cannot_encode_is_escaped(path):
+    path.write_text("λξπψω" * 100, encoding="utf-8")
+    result = app("language_model", path, *QUICK, PYTHONIOENCODING="cp1252")  # as in Windows' pipes
+    assert result.returncode == 0 and "\\u03" in result.stdout, result.stderr
+
+
 @both_models
 def test_a_resumed_run_equals_an_unbroken_one(run, path, tmp_path, name):
     whole, parts = tmp_path / "whole", tmp_path / "parts"

@@ -181,7 +181,7 @@ def test_reductions_in_random_layouts(op, threads):
         dtypes = "fd" if op == "norm" else "fdlfdl?bBhHiIL"
         a = scrambled(rng, random_shape(rng), rng.choice(list(dtypes)))
         kept = tuple(n if rng.random() < 0.5 else 1 for n in a.shape)
-        dtype = a.dtype if a.dtype.kind == "f" and op != "argmax" else "l"
+        dtype = a.dtype if a.dtype.kind == "f" and op != "argmax" else "int64"
         results = [scrambled(rng, kept, dtype) for _ in range(3)]
         for count, out in (1, results[0]), (3, results[1]):
             threads(count)

@@ -84,13 +84,13 @@ def nearly_valid_call(rng):
             ),
             lambda: ("matmul", [a(m, n), a(m, k), a(k, n)]),
             lambda: ("matmul", [a(2, 2 * m, n), a(2, m, 2, k, 3), a(2, 3 * k, n)]),
-            lambda: ("gather", [a(m, n), a(k, n), a(m, dtype="l")]),
+            lambda: ("gather", [a(m, n), a(k, n), a(m, dtype="i8")]),
             lambda: (
                 "scatter",
-                [rng.choice(["add", "copy", "exp"]), a(k, n), a(m), *[a(m, dtype="l")] * 2],
+                [rng.choice(["add", "copy", "exp"]), a(k, n), a(m), *[a(m, dtype="i8")] * 2],
             ),
-            lambda: ("softmax_loss", [a(m), a(m, n), a(m, n), abs(a(m, dtype="l").astype("l"))]),
-            lambda: ("random", [a(m, n), a(dtype="l")]),
+            lambda: ("softmax_loss", [a(m), a(m, n), a(m, n), abs(a(m, dtype="i8").astype("i8"))]),
+            lambda: ("random", [a(m, n), a(dtype="i8")]),
         ]
     )()
     if rng.random() < 0.2:

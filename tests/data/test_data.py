@@ -148,7 +148,7 @@ def test_shuffling_draws_one_permutation_an_epoch(backend):
     epochs = [[ndl.cat(column) for column in zip(*loader, strict=True)] for _ in range(2)]
     np.random.seed(0)
     for first, second in epochs:
-        identical(first, order := np.random.permutation(10))
+        identical(first, order := np.random.permutation(10).astype("int64"))
         identical(second, order.astype(float))
 
 

@@ -32,6 +32,14 @@ def test_without_replacement_each_draw_is_from_what_is_left(backend):
     assert fits(4 * first + second, np.outer(p / (1 - p), p) * (1 - np.eye(4)))
 
 
+def test_a_seed_gives_the_same_integers_on_every_system(backend):
+    ndl.manual_seed(0)
+    assert ndl.randint(10, (3,)).tolist() == [5, 0, 3]
+    assert ndl.randint(2**62, (1,)).tolist() == [1991245225581704899]
+    assert ndl.randperm(5).tolist() == [2, 0, 4, 3, 1]
+    assert ndl.nn.Dropout(0.5)(ndl.ones(6)).tolist() == [2, 0, 2, 2, 2, 0]
+
+
 def test_randperm_gives_each_order_alike(backend):
     orders = np.array([ndl.randperm(3).tolist() for _ in range(600)])
     assert (np.sort(orders) == [0, 1, 2]).all()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.helpers import ROOT, close, fails_in_one_line, python
+from tests.helpers import ROOT, close, fails_in_one_line, forks, python
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ sys.exit(7)
     assert (result.returncode, result.stderr) == (7, "")
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=forks)])
 def test_a_child_process_gets_needle_too(run, method):
     source = """
 import multiprocessing, subprocess, sys

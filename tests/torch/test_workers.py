@@ -2,9 +2,11 @@
 
 import itertools
 import multiprocessing
+import operator
 import os
 import random
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,13 +15,13 @@ import needle.torch as torch
 from needle.torch.utils import data
 from needle.torch.utils.data import DataLoader
 from needle.torch.vision import datasets, transforms
-from tests.helpers import identical, python
+from tests.helpers import forks, identical, python
 
 pytestmark = [
-    pytest.mark.skipif(os.name != "posix", reason="most of these tests fork"),
     pytest.mark.filterwarnings("ignore:.*fork"),  # Python warns of it, and so does JAX
     pytest.mark.filterwarnings("ignore:This DataLoader will create"),
 ]
+METHOD = "fork" if hasattr(os, "fork") else "spawn"  # a test that hands over a lambda needs fork
 
 
 class Calls(data.Dataset):
@@ -34,7 +36,7 @@ class Calls(data.Dataset):
 
 
 def loader(function, length=4, **options):
-    options = {"num_workers": 2, "multiprocessing_context": "fork"} | options
+    options = {"num_workers": 2, "multiprocessing_context": METHOD} | options
     return DataLoader(Calls(function, length), **options)
 
 
@@ -48,6 +50,7 @@ def _no_worker_is_left():
     assert multiprocessing.active_children() == []
 
 
+@forks
 @pytest.mark.parametrize(("persistent", "expected"), [(False, [1, 1, 1]), (True, [1, 0.5, 0.25])])
 def test_a_worker_changes_only_its_own_copy_of_the_data(persistent, expected):
     images = torch.full((1,), 2.0)
@@ -65,6 +68,7 @@ def test_the_number_of_workers_changes_neither_the_batches_nor_later_draws():
     assert run(0) == run(1) == run(3)
 
 
+@forks
 def test_each_worker_of_each_epoch_has_its_own_seeds():
     def draws(seed):
         batches = loader(
@@ -82,12 +86,13 @@ def mark(worker):
     info.dataset.function = lambda i: 10 * worker + i
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_worker_init_fn_runs_in_each_worker(method):
     batches = loader(int, worker_init_fn=mark, multiprocessing_context=method)
     assert epoch(batches) == [[0], [11], [2], [13]] and data.get_worker_info() is None
 
 
+@forks
 @pytest.mark.parametrize("drop_last", [False, True])
 @pytest.mark.parametrize("count", [0, 3])
 def test_an_iterable_dataset_is_read_by_every_worker(count, drop_last, request):
@@ -113,6 +118,7 @@ def fail(error):
     raise error
 
 
+@forks
 @pytest.mark.parametrize(
     ("function", "options", "kind", "words"),
     [
@@ -132,15 +138,19 @@ def test_a_workers_failure_is_raised_in_the_loop(function, options, kind, words,
 
 @pytest.mark.parametrize("count", [0, 2])
 def test_an_epoch_can_go_on_after_an_error(count):
-    batches = iter(loader(lambda i: 6 // i, num_workers=count))
+    batches = iter(loader(partial(operator.floordiv, 6), num_workers=count))
     with pytest.raises(ZeroDivisionError):
         next(batches)
     assert epoch(batches) == [[6], [3], [2]]
 
 
+def large_item(index):
+    return np.zeros(10**6)
+
+
 def test_workers_load_a_bounded_way_ahead_and_stop_when_the_loop_is_left():
     keys = itertools.count()
-    batches = loader(lambda i: np.zeros(10**6), sampler=keys, prefetch_factor=3)
+    batches = loader(large_item, sampler=keys, prefetch_factor=3)
     for _ in batches:
         processes = multiprocessing.active_children()
         break
@@ -153,9 +163,13 @@ def test_tasks_and_batches_may_be_larger_than_a_pipe():
     identical(np.concatenate(list(batches)), np.arange(600_000))
 
 
+def exit_unless_it_exists(path, index):
+    return index if path.exists() else os._exit(1)
+
+
 def test_persistent_workers_are_replaced_after_one_dies(tmp_path):
     alive = tmp_path / "alive"
-    batches = loader(lambda i: i if alive.exists() else os._exit(1), persistent_workers=True)
+    batches = loader(partial(exit_unless_it_exists, alive), persistent_workers=True)
     with pytest.raises(RuntimeError, match="exited"):
         epoch(batches)
     alive.touch()
@@ -166,7 +180,7 @@ def test_persistent_workers_are_replaced_after_one_dies(tmp_path):
 def test_workers_end_with_the_program(ending):
     source = f"""
 import os, needle.torch as torch
-loader = torch.utils.data.DataLoader(range(99), num_workers=2, multiprocessing_context="fork")
+loader = torch.utils.data.DataLoader(range(99), num_workers=2, multiprocessing_context={METHOD!r})
 batches = iter(loader)
 next(batches); {ending}
 """

@@ -18,6 +18,7 @@ import pytest
 import needle as ndl
 from needle import nn, optim
 from needle.tracing import jitted
+from needle.tracing.guards import trust
 from tests.helpers import identical, leaf
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -741,3 +742,22 @@ def test_a_later_phase_of_training_does_not_use_the_last_ones_gradient(wrap, fre
     for _ in range(4):
         step(second, freezes)
     assert (old.item(), new.item()) == (-4, -8)
+
+
+@pytest.mark.parametrize(
+    ("file", "origin"),
+    [
+        (random.__file__, "STANDARD"),
+        (os.path.join.__code__.co_filename, "STANDARD"),
+        (typing.__file__, "TYPING"),
+        (os.path.join(os.path.dirname(typing.__file__), "site-packages", "typing.py"), "OTHER"),
+        (pytest.__file__, "OTHER"),
+        (np.__file__, "NUMPY"),
+        (np.random.__file__, "OTHER"),
+        (nn.__file__, "LAYERS"),
+    ],
+    ids=range(8),
+)
+def test_code_is_known_by_its_file_on_every_system(file, origin):
+    for name in file, os.path.normcase(file):
+        assert trust.origin_of_file(name) is trust.Origin[origin]

@@ -26,7 +26,7 @@ def settle(function, *args):
 def test_a_number_argument_is_followed(backend):
     f = ndl.jit(lambda x, k: x * k)
     assert [f(ndl.tensor(2.0), k).item() for k in [1, 2, 3, 4] * 3] == [2, 4, 6, 8] * 3
-    assert [f(ndl.tensor(2), k=k).dtype for k in [1, 1, 1, 1.0]] == ["l", "l", "l", "f"]
+    assert [f(ndl.tensor(2), k=k).dtype for k in [1, 1, 1, 1.0]] == ["i8", "i8", "i8", "f4"]
 
 
 @pytest.mark.parametrize(

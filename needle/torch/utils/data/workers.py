@@ -98,7 +98,8 @@ def _worker_loop(
 def _shut_down(owner: int, stop: tuple[Any, Any], processes: list[Any], pipes: list[Any]) -> None:
     if os.getpid() != owner:  # a forked process has collected its copy of the Workers
         return
-    stop[1].send_bytes(b"")  # it is never read, so the pipe stays readable for every worker
+    # It is never read, so it stays there for every worker. Windows' `wait` would take an empty one.
+    stop[1].send_bytes(b"stop")
     deadline = time.monotonic() + SECONDS_TO_STOP
     for process in processes:
         process.join(deadline - time.monotonic())
