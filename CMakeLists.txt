@@ -12,8 +12,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# Link-time optimization could move code from one instruction set's build into another's.
-set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+set_property(GLOBAL PROPERTY TARGET_SUPPORTS_SHARED_LIBS ON)  # which zig.cmake's system does not say
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fwrapv
                     -fno-strict-aliasing)
 if(NEEDLE_SANITIZE)
@@ -24,46 +23,67 @@ endif()
 # Unless Python_EXECUTABLE names one, take the Python that the shell would run.
 find_program(Python_EXECUTABLE NAMES python3 python NAMES_PER_DIR PATHS ENV PATH
              NO_DEFAULT_PATH NO_CACHE REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
+# A build for another system sets these variables itself, with -D.
 function(ask_python variable package expression)
-  execute_process(COMMAND ${Python_EXECUTABLE} -c "import ${package}; print(${expression})"
-                  OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed)
+  if(DEFINED ${variable})
+    return()
+  endif()
+  execute_process(COMMAND ${Python_EXECUTABLE} -X utf8 -c "import ${package}; print(${expression})"
+                  OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE ENCODING UTF-8
+                  RESULT_VARIABLE failed)
   if(failed)
     message(FATAL_ERROR "${Python_EXECUTABLE} cannot import ${package}. Activate the right "
                         "environment, or run: ${Python_EXECUTABLE} -m pip install ${package}")
   endif()
-  set(${variable} ${answer} PARENT_SCOPE)
+  string(REPLACE "\\" "/" answer "${answer}")
+  set(${variable} "${answer}" PARENT_SCOPE)
 endfunction()
 
-ask_python(numpy_headers numpy "numpy.get_include()")
-ask_python(pybind11_folder pybind11 "pybind11.get_cmake_dir()")
-find_package(pybind11 3.0.2 CONFIG REQUIRED PATHS ${pybind11_folder} NO_DEFAULT_PATH)
-find_package(Threads REQUIRED)
+ask_python(NEEDLE_SUFFIX sysconfig "sysconfig.get_config_var('EXT_SUFFIX')")
+ask_python(NEEDLE_PYTHON_HEADERS sysconfig "sysconfig.get_path('include')")
+ask_python(NEEDLE_NUMPY_HEADERS numpy "numpy.get_include()")
+ask_python(NEEDLE_PYBIND11_HEADERS pybind11 "pybind11.get_include()")
+include_directories(SYSTEM ${NEEDLE_PYTHON_HEADERS} ${NEEDLE_NUMPY_HEADERS}
+                    ${NEEDLE_PYBIND11_HEADERS})
 
-file(GLOB kernels CONFIGURE_DEPENDS ${source}/*.cpp ${source}/python/*.cpp)
-pybind11_add_module(_native NO_EXTRAS ${kernels})
-target_include_directories(_native SYSTEM PRIVATE ${numpy_headers})
-target_link_libraries(_native PRIVATE Threads::Threads)
+# A module exports only its PyInit function, so it shares no code with any other library.
+if(NEEDLE_SUFFIX MATCHES "pyd$")
+  ask_python(NEEDLE_PYTHON_LIBRARY sys
+             "sys.base_prefix + '/libs/python%d%d.lib' % sys.version_info[:2]")
+  link_libraries(${NEEDLE_PYTHON_LIBRARY})
+  add_compile_definitions(MS_WIN64)  # which Python 3.11's headers define only for MSVC
+elseif(NEEDLE_SUFFIX MATCHES "darwin")
+  add_link_options(LINKER:-undefined,dynamic_lookup
+                   LINKER:-exported_symbol,_PyInit_$<TARGET_PROPERTY:NAME>)
+else()
+  file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit_*; local: *; };")
+  add_link_options(-pthread LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map)
+endif()
 
+function(add_module name)
+  add_library(${name} MODULE ${ARGN})
+  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ${NEEDLE_SUFFIX})
+  # Runs in every build, even one that links nothing, since pip may have put another module there.
+  add_custom_target(copy${name} ALL VERBATIM
+    COMMAND ${CMAKE_COMMAND} -E make_directory ${NEEDLE_DESTINATION}
+    COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:${name}> ${NEEDLE_DESTINATION}
+    COMMENT "Copying ${name} to ${NEEDLE_DESTINATION}")
+endfunction()
+
+# Each instruction set's loops are a module of their own. Were they linked together, the linker
+# would keep one copy of a function such as std::min for all callers, and it might hold AVX.
 function(add_loops name)
   set(flags ${ARGN})
   if(APPLE)  # which may compile a file for two architectures at once
     list(TRANSFORM flags PREPEND "SHELL:-Xarch_x86_64 ")
   endif()
-  add_library(${name} STATIC ${source}/loops/table.cpp)
-  target_compile_definitions(${name} PRIVATE NEEDLE_LOOPS=${name}_loops)
-  target_compile_options(${name} PRIVATE ${flags})
+  add_module(_native_${name} ${source}/loops/table.cpp)
+  target_compile_definitions(_native_${name} PRIVATE NEEDLE_ISA="${name}"
+                             NEEDLE_INIT=PyInit__native_${name})
   # On Arm, GCC would otherwise move a tile's loads so far ahead that its sums spill.
-  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
-  target_link_libraries(_native PRIVATE ${name})
-  # Of a function that was not inlined, such as std::min, the linker keeps one copy for all callers,
-  # and might keep one with AVX in it. So each build's copies are made private to it. macOS has no
-  # objcopy, and there the first copy wins: the plainest build must come first.
-  if(flags AND NOT APPLE)
-    add_custom_command(TARGET ${name} POST_BUILD VERBATIM COMMAND ${CMAKE_OBJCOPY} --wildcard
-      --keep-global-symbol=*${name}_loops* --remove-section=.group $<TARGET_FILE:${name}>)
-  endif()
+  target_compile_options(_native_${name} PRIVATE ${flags}
+                         $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endfunction()
 
 add_loops(baseline)
@@ -75,8 +95,15 @@ if(builds_for_x86 OR "x86_64" IN_LIST CMAKE_OSX_ARCHITECTURES)
   add_loops(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
 endif()
 
-# Runs in every build, even one that links nothing, since pip may have put another extension there.
-add_custom_target(copy_extension ALL VERBATIM
-  COMMAND ${CMAKE_COMMAND} -E make_directory ${NEEDLE_DESTINATION}
-  COMMAND ${CMAKE_COMMAND} -E copy $<TARGET_FILE:_native> ${NEEDLE_DESTINATION}
-  COMMENT "Copying the extension to ${NEEDLE_DESTINATION}")
+file(GLOB kernels CONFIGURE_DEPENDS ${source}/*.cpp ${source}/python/*.cpp)
+add_module(_native ${kernels})
+
+# A hash of the loops' source, by which _native refuses a module that another build left behind.
+file(GLOB loops CONFIGURE_DEPENDS ${source}/loops/* ${source}/loops.h ${source}/view.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${loops})
+foreach(path IN LISTS loops)
+  file(SHA1 ${path} file_hash)
+  string(SHA1 hash "${hash}${file_hash}")
+endforeach()
+set_property(SOURCE ${source}/loops/table.cpp ${source}/dispatch.cpp
+             PROPERTY COMPILE_DEFINITIONS NEEDLE_LOOPS_HASH="${hash}")

@@ -1,6 +1,7 @@
 """needle without its extension, the commands in its hints, and `setup.py`."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -73,6 +74,22 @@ def test_an_extension_that_fails_to_load_is_an_error(unbuilt, tmp_path):
     assert result.returncode != 0 and "_native" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="a Mac refuses a library that was edited")
+@pytest.mark.parametrize("loops", ["missing", "stale"])
+def test_loops_that_are_missing_or_from_another_build_are_an_error(unbuilt, tmp_path, loops):
+    folder = tmp_path / "source/needle/backend_cpu"
+    shutil.copy(backend_cpu.native.__file__, folder)
+    name = backend_cpu.instruction_set
+    if loops == "stale":
+        module = Path(sys.modules[f"needle.backend_cpu._native_{name}"].__file__)
+        label = f"{name} [0-9a-f]{{40}}".encode()
+        stale = re.sub(label, f"{name} {'0' * 40}".encode(), module.read_bytes())
+        (folder / module.name).write_bytes(stale)
+    result = unbuilt("import needle")
+    fails_in_one_line(result, f"cannot load its {name} loops")
+    assert ("another build" in result.stderr) == (loops == "stale")
+
+
 def test_source_that_hides_an_installed_needle_is_named(unbuilt, tmp_path):
     copy_of_needle(tmp_path / "installed").symlink_to(backend_cpu.native.__file__)
     error = unbuilt("import needle").stderr.splitlines()[-1]
@@ -90,7 +107,8 @@ def test_a_missing_extra_gives_a_command_for_this_python(monkeypatch):
 @pytest.fixture
 def project(tmp_path):
     """A copy of what setup.py needs, with a stand-in for the extension of an earlier build."""
-    copy_of_needle(tmp_path).touch()
+    (extension := copy_of_needle(tmp_path)).touch()
+    extension.with_name(f"_native_baseline{EXTENSION_SUFFIXES[0]}").touch()
     shutil.copytree(ROOT / "apps", tmp_path / "apps")
     for name in "setup.py", "pyproject.toml", "README.md", "LICENSE":
         shutil.copy(ROOT / name, tmp_path)
@@ -99,9 +117,9 @@ def project(tmp_path):
     return tmp_path
 
 
-def backend(project, call, **environment):
+def backend(project, call, prelude="", **environment):
     """Call a hook of the build backend, as pip does, with only the project's bin/ on the PATH."""
-    program = f"from setuptools import build_meta; print(build_meta.{call})"
+    program = f"{prelude}\nfrom setuptools import build_meta; print(build_meta.{call})"
     env = {"PATH": project / "bin"} | environment
     command = [sys.executable, "-c", program]
     return subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
@@ -113,10 +131,34 @@ def built(project, hook, **environment):
     return project / "dist" / result.stdout.split()[-1]
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="a Mac's compiler is not found by the PATH")
-def test_with_no_compiler_a_wheel_is_pure_python_and_has_the_apps_and_mnist(project):
-    assert backend(project, "get_requires_for_build_wheel()").stdout.split()[-1] == "[]"
-    wheel = built(project, "build_wheel")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="finds compilers by the PATH")
+NO_HEADERS = "import sysconfig; sysconfig.get_path = lambda *_, **__: 'nowhere'"
+NO_ZIGLANG = "import platform; platform.machine = lambda: 'loongarch64'"
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [({}, True), ({"CXX": "c++"}, False), ({"CXX": "c++", "NEEDLE_ZIG": "1"}, True)],
+)
+def test_zig_is_fetched_if_there_is_no_compiler_or_it_is_asked_for(project, environment, expected):
+    requirements = backend(project, "get_requires_for_build_wheel()", **environment).stdout
+    assert "'ninja'" in requirements and ("'ziglang" in requirements) == expected
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("system", "advice"), [(NO_HEADERS, "python3-dev"), (NO_ZIGLANG, "a C++20 compiler")]
+)
+def test_what_a_build_lacks_is_named_at_install_and_at_import(project, unbuilt, system, advice):
+    result = backend(project, "get_requires_for_build_wheel()", system)
+    assert result.stdout.split()[-1] == "[]" and advice in result.stderr
+    result = unbuilt(f"import os; os.environ.update(PATH='', CXX=''); {system}; import needle")
+    assert result.returncode == 0 and advice in result.stderr
+
+
+def test_without_the_extension_a_wheel_is_pure_python_and_has_the_apps_and_mnist(project):
+    wheel = built(project, "build_wheel", NEEDLE_NO_EXTENSION="1")
     assert wheel.name.endswith("-py3-none-any.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
     apps = {f"needle/{path.relative_to(ROOT)}" for path in (ROOT / "apps").rglob("*.py")}

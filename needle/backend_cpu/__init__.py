@@ -6,7 +6,7 @@ from needle.backend_cpu import extension
 from needle.backend_cpu.cores import MAX_THREADS, requested_threads, usable_cores
 from needle.utils.installation import in_one_line
 
-native = extension.load()  # None if needle was installed without a compiler
+native = extension.load()  # None if needle was installed without it
 
 
 def set_num_threads(count: int) -> None:
@@ -28,5 +28,5 @@ if native:
     if instruction_set not in instruction_sets:
         problem = f"NEEDLE_ISA is {instruction_set!r}, but this CPU runs {instruction_sets}"
         raise in_one_line(ValueError(problem))
-    native.use_instruction_set(instruction_set)
+    extension.load_loops(native, instruction_set)
     set_num_threads(requested_threads() or usable_cores())

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from needle.backend_cpu import toolchain
 from needle.utils.installation import in_one_line, pip_install
 
 
@@ -29,7 +30,18 @@ def load() -> Any:
     return None
 
 
+def load_loops(native: Any, instruction_set: str) -> None:
+    """Give the extension one instruction set's inner loops, which are a module of their own."""
+    try:
+        loops = importlib.import_module(f"needle.backend_cpu._native_{instruction_set}")
+        native.use_loops(instruction_set, loops.table)
+    except (ImportError, ValueError) as error:
+        problem = f"needle cannot load its {instruction_set} loops: {error}. {how_to_build()}"
+        raise in_one_line(ImportError(problem)) from None
+
+
 def how_to_build() -> str:
-    if sys.platform == "win32":
-        return "On Windows, it builds only under WSL"
-    return f"Install a C++20 compiler, then in needle's source folder run: {pip_install('-e', '.')}"
+    command = f"needle's source folder run: {pip_install('-e', '.')}"
+    if missing := toolchain.missing():
+        return f"Install {missing}, then in {command}"
+    return f"To build it, in {command}"

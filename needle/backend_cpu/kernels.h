@@ -8,9 +8,9 @@
 
 namespace needle {
 
-// The instruction sets that this CPU can run, best first, and the choice of one.
+// The instruction sets that this CPU can run, best first, and the choice of one's loops.
 std::vector<std::string> instruction_sets();
-void use_instruction_set(const std::string& name);
+void use_loops(const std::string& instruction_set, const std::string& label, const Loops* table);
 const Loops& loops();
 bool has_fast_bfloat16();
 

@@ -113,8 +113,4 @@ struct Loops {
   void (*box_muller[2])(Index count, void* first, void* second);  // in place, from uniform values
 };
 
-const Loops& baseline_loops();
-const Loops& avx2_loops();
-const Loops& avx512_loops();
-
 }  // namespace needle

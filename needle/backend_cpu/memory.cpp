@@ -1,14 +1,12 @@
 #include "memory.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <bit>
 #include <cstdint>
-#include <cstdlib>
 #include <new>
 #include <utility>
+
+#include "system.h"
 
 namespace needle {
 namespace {
@@ -17,7 +15,7 @@ constexpr std::size_t kLine = 64, kHugePage = 2 << 20;
 constexpr std::size_t kLarge = 128 << 10, kSlack = 32 << 20;
 constexpr int kClassesPerDoubling = 8, kClasses = 64 * kClassesPerDoubling;
 
-const std::size_t physical = std::size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+const std::size_t physical = physical_memory();
 // A large model's step must find its memory again, or it would pay for fresh pages every time.
 const std::size_t most_idle = std::max<std::size_t>(512 << 20, physical / 8);
 
@@ -43,21 +41,16 @@ std::size_t idle_bytes = 0, used_bytes = 0, spare_bytes = 0, most_used = 0, ever
 char* aligned(std::size_t bytes, std::size_t wanted) {
   const bool large = kReuse && bytes >= kHugePage / 2;
   if (large) bytes = std::max(bytes, kHugePage);
-  void* data = nullptr;
-  if (posix_memalign(&data, large ? kHugePage : kLine, bytes) != 0) return nullptr;
-#ifdef MADV_HUGEPAGE
+  void* data = allocate_aligned(bytes, large ? kHugePage : kLine);
   // Contiguous physical pages also spread a weight evenly over the sets of the L2 cache.
-  if (large) madvise(data, std::max(wanted, kHugePage), MADV_HUGEPAGE);
-#endif
+  if (data && large) prefer_huge_pages(data, std::max(wanted, kHugePage));
   return static_cast<char*>(data);
 }
 
 void free_block(Header* block) {
-#ifdef __linux__
   // glibc would keep the pages of a block of up to 32 MB.
-  if (kReuse && block->bytes >= kHugePage) madvise(block, block->bytes, MADV_DONTNEED);
-#endif
-  std::free(block);
+  if (kReuse && block->bytes >= kHugePage) discard_pages(block, block->bytes);
+  free_aligned(block);
 }
 
 Header* take_idle(int size_class) {
@@ -130,13 +123,13 @@ char* scratch(Scratch purpose, std::size_t bytes) {
   thread_local struct Area {
     char* data = nullptr;
     std::size_t bytes = 0;
-    ~Area() { std::free(data); }
+    ~Area() { free_aligned(data); }
   } areas[int(Scratch::count)];
   Area& area = areas[int(purpose)];
   if (area.bytes < bytes) {
     char* larger = aligned(bytes, bytes);
     if (!larger) throw std::bad_alloc();
-    std::free(std::exchange(area.data, larger));
+    free_aligned(std::exchange(area.data, larger));
     area.bytes = bytes;
   }
   return area.data;

@@ -1,7 +1,5 @@
 #include "threads.h"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <chrono>
 #include <cmath>
@@ -11,6 +9,8 @@
 #include <numeric>
 #include <thread>
 #include <utility>
+
+#include "system.h"
 
 namespace needle {
 namespace {
@@ -110,7 +110,7 @@ struct Pool {
 };
 
 // Never destroyed: its threads outlive main. A forked child has none of them, and starts afresh.
-Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Pool);
+Pool* pool = (on_fork([] { pool = new Pool; }), new Pool);
 std::atomic<int> threads{1};
 
 }  // namespace

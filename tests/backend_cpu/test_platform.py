@@ -8,6 +8,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
+from numpy._core._multiarray_umath import __cpu_features__
 
 import needle as ndl
 from needle import backend_cpu
@@ -23,6 +24,14 @@ def output(*args, **options):
     result = python(*args, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.strip()
+
+
+def test_the_best_instruction_set_is_chosen_and_no_other_is_loaded():
+    needs = {"avx512": "AVX512F AVX512DQ AVX512BW AVX512VL", "avx2": "AVX2 FMA3", "baseline": ""}
+    runnable = [x for x in needs if all(__cpu_features__.get(name) for name in needs[x].split())]
+    assert backend_cpu.instruction_sets == runnable
+    program = "import sys, needle; print(*(x for x in sys.modules if 'cpu._native_' in x))"
+    assert output("-c", program, NEEDLE_ISA="") == f"needle.backend_cpu._native_{runnable[0]}"
 
 
 @pytest.mark.parametrize("name", backend_cpu.instruction_sets[1:])
@@ -51,12 +60,16 @@ def test_the_other_instruction_sets(name):
     not shutil.which("qemu-x86_64") or platform.machine() != "x86_64", reason="needs QEMU"
 )
 @pytest.mark.slow
-def test_a_cpu_without_avx_gets_the_baseline():
+@pytest.mark.parametrize(
+    ("cpu", "expected"),
+    [("Nehalem", "baseline"), ("Haswell,-xsave", "baseline"), ("Haswell", "avx2")],
+)
+def test_an_older_cpu_gets_loops_that_it_can_run(cpu, expected):
     program = f"{PRODUCT}; print(ndl.backend_cpu.instruction_set, total)"
     emulated = output(
-        "-c", program, launcher=["qemu-x86_64", "-cpu", "Nehalem"], OPENBLAS_CORETYPE="Nehalem"
+        "-c", program, launcher=["qemu-x86_64", "-cpu", cpu], OPENBLAS_CORETYPE="Nehalem"
     )
-    assert emulated.split() == ["baseline", output("-c", program).split()[1]]
+    assert emulated.split() == [expected, output("-c", program).split()[1]]
 
 
 @forks

@@ -1,10 +1,13 @@
 // Elementary functions on vectors of float or double, each within 4 ulp.
 #pragma once
 
+#include <cmath>
 #include <numbers>
 
 #if defined(__APPLE__)  // whose header declares it only under _REENTRANT
 extern "C" double lgamma_r(double, int*);
+#elif defined(_WIN32)  // which lacks it
+inline double lgamma_r(double x, int*) { return std::lgamma(x); }
 #endif
 
 #include "simd.h"
@@ -244,7 +247,7 @@ NEEDLE_INLINE V sigmoid(V x) {
 template <class V>
 NEEDLE_INLINE V log1p(V x) {
   const V sum = x + 1;
-  return (sum == 1) | (x == Limits<V>::infinity()) ? x : log(sum) * (x / (sum - 1));
+  return ((sum == 1) | (x == Limits<V>::infinity())) ? x : log(sum) * (x / (sum - 1));
 }
 
 template <class V>
@@ -403,7 +406,7 @@ NEEDLE_INLINE V power(V a, V b) {
   } else {
     auto magnitude = []<class W>(W x, W y) { return exp<W, 8>(y * log<W, Base::e, 6>(x)); };
     V size = in_doubles(magnitude, abs(a), b);
-    size = (b == 0) | (abs(a) == 1) ? splat<V>(1) : size;
+    size = ((b == 0) | (abs(a) == 1)) ? splat<V>(1) : size;
     const V signed_size = round(b / 2) * 2 != b ? with_sign_of(a, size) : size;
     const auto has_no_root = (a < 0) & (a > -Limits<V>::infinity());
     return round(b) == b ? signed_size : has_no_root ? splat<V>(Limits<V>::quiet_NaN()) : size;

@@ -1,4 +1,6 @@
-// Compiled once for each instruction set, with NEEDLE_LOOPS naming the result.
+// Compiled once for each instruction set, into a Python module that holds only its table of loops.
+#include <Python.h>
+
 #include "bfloat16.h"
 #include "map.h"
 #include "matmul.h"
@@ -49,7 +51,6 @@ constexpr void add_lane_type(Loops& loops, Dtype lane) {
   }
 }
 
-// Built at compile time: loading the module must run no instruction that the CPU may lack.
 constexpr Loops kLoops = [] {
   Loops loops{};
   loops.maps = kMapOps;
@@ -69,8 +70,17 @@ constexpr Loops kLoops = [] {
   return loops;
 }();
 
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native_" NEEDLE_ISA, {}, -1, {}, {}, {}, {}, {}};
+
 }  // namespace
-
-const Loops& NEEDLE_LOOPS() { return kLoops; }
-
 }  // namespace needle
+
+PyMODINIT_FUNC NEEDLE_INIT() {
+  PyObject* module = PyModule_Create(&needle::definition);
+  if (!module) return nullptr;
+  auto* loops = const_cast<needle::Loops*>(&needle::kLoops);
+  PyObject* table = PyCapsule_New(loops, NEEDLE_ISA " " NEEDLE_LOOPS_HASH, nullptr);
+  if (PyModule_AddObjectRef(module, "table", table) < 0) Py_CLEAR(module);
+  Py_XDECREF(table);
+  return module;
+}

@@ -165,7 +165,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("draw_permutation", with_arrays(draw_permutation));
 
   module.def("instruction_sets", instruction_sets);
-  module.def("use_instruction_set", use_instruction_set);
+  module.def("use_loops", [](const std::string& instruction_set, const py::capsule& table) {
+    use_loops(instruction_set, table.name() ? table.name() : "", table.get_pointer<Loops>());
+  });
   module.def("get_num_threads", thread_count);
   module.def("set_num_threads", set_thread_count);
 }
