@@ -1,7 +1,8 @@
 """Derivatives as functions, shaped like JAX's.
 
 Arguments are tensors, arrays or floats, or lists, tuples and dicts of them. No `.grad` is touched.
-A result stays in the graph if it depends on anything outside that requires a gradient.
+Results are tensors for tensors, and arrays for arrays and floats. But one that depends on anything
+outside that requires a gradient is a tensor, and stays in the graph.
 
 With `has_aux=True`, the function returns a pair. Its second part, the auxiliary value, may be
 anything, and is passed on without being differentiated.
@@ -23,8 +24,8 @@ from needle.autograd.primitives import Variable, zero_gradient
 from needle.autograd.vjp import gradients
 from needle.backend import Device, devices
 from needle.backend.dtypes import SCALARS, default_float, float32, float64
-from needle.numpy_adapter.proxy import as_proxy, check_plain
-from needle.numpy_adapter.results import ArrayResult, as_result, returned
+from needle.numpy_adapter.proxy import PROXIES, as_proxy, check_plain
+from needle.numpy_adapter.results import as_result
 from needle.utils import trees
 
 Function = Callable[..., Any]
@@ -39,8 +40,6 @@ def _variable(value: Any, device: Device) -> Tensor:
 
 def _in_place_of(value: Any, variable: Tensor) -> Any:
     """What the function gets. An array or a number keeps numpy's meaning."""
-    if type(value) is ArrayResult:
-        return as_proxy(variable, value.ndim == 0)
     if isinstance(value, Tensor):
         return variable
     if not isinstance(value, SCALARS):
@@ -48,9 +47,11 @@ def _in_place_of(value: Any, variable: Tensor) -> Any:
     return as_proxy(variable, isinstance(value, SCALARS))
 
 
-def _like(model: Any, x: Tensor) -> Tensor:
-    """A derivative, or a value, is of the same kind as the argument or result that it is for."""
-    return x if isinstance(model, Tensor) and type(model) is not ArrayResult else as_result(x)
+def _like(model: Any, x: Tensor) -> Any:
+    """A value or a derivative is a tensor if what it is for is one, and otherwise an array."""
+    if isinstance(model, Tensor):
+        return x
+    return as_result(x, x.ndim == 0 and not isinstance(model, np.ndarray))
 
 
 class _UsingDefaultFloat(Using):
@@ -92,10 +93,10 @@ class Linearization:
         before_f = len(made)
         with Using(grad=True, every_op=True, variables=made):
             arguments = trees.with_leaves(self.primals, map(_in_place_of, passed, self.variables))
-            result = returned(self.floats.call(f, *arguments))
-        self.aux: Any
-        self.result, self.aux = _split_aux(result) if has_aux else (result, None)
-        self.outputs = trees.leaves(self.result)
+            result = self.floats.call(f, *arguments)
+            self.result, aux = _split_aux(result) if has_aux else (result, None)
+            self.returned = trees.leaves(self.result)
+            self.outputs, in_aux = unwrapped((self.returned, trees.leaves(aux)))
         for y in self.outputs:
             if not isinstance(y, Tensor):
                 raise TypeError(
@@ -104,16 +105,21 @@ class Linearization:
                     "with has_aux=True"
                 )
         inner = list(islice(reversed(made), len(made) - before_f))  # of transforms that f called
-        in_aux = [x for x in trees.leaves(self.aux) if isinstance(x, Tensor) and x.requires_grad]
+        in_aux = [x for x in in_aux if isinstance(x, Tensor) and x.requires_grad]
         nodes = youngest_first(*self.outputs, *inner, *in_aux)
         self._check_used(nodes, made, inner)
 
         dependents = _dependents(nodes, {*self.variables, *inner})
         self.depends_on_outside = not dependents.isdisjoint(self.outputs)
-        if cut := {x: _like(x, x.detach()) for x in in_aux if not (mode.grad and x in dependents)}:
-            self.aux = trees.map_leaves(
-                lambda x: cut.get(x, x) if isinstance(x, Tensor) else x, self.aux
-            )
+
+        def passed_on(leaf: Any) -> Any:
+            if not isinstance(x := unwrapped(leaf), Tensor):
+                return leaf
+            is_cut = x.requires_grad and not (mode.grad and x in dependents)
+            return _like(leaf, x.detach() if is_cut else x)
+
+        has_arrays = in_aux or any(type(x) in PROXIES for x in trees.leaves(aux))
+        self.aux = trees.map_leaves(passed_on, aux) if has_arrays else aux
 
     def _check_used(
         self, nodes: list[Tensor], stands_for: dict[Tensor, Any], inner: list[Tensor]
@@ -140,9 +146,8 @@ class Linearization:
         )
 
     def value(self) -> Any:
-        if self.keeps_graph():
-            return self.result
-        return trees.map_leaves(lambda y: _like(y, y.detach()), self.result)
+        values = self.outputs if self.keeps_graph() else map(Tensor.detach, self.outputs)
+        return trees.with_leaves(self.result, map(_like, self.returned, values))
 
     def _gradients(
         self, outputs: list[Tensor], vectors: list[Any], inputs: list[Tensor], keep_graph: bool
@@ -153,7 +158,7 @@ class Linearization:
         return [found[x] if x in found else zero_gradient(x) for x in inputs]
 
     def vjp(self, cotangent: Any) -> tuple[Any, ...]:
-        vectors = trees.leaves_like(self.result, cotangent)
+        vectors = unwrapped(trees.leaves_like(self.result, cotangent))
         grads = self._gradients(self.outputs, vectors, self.variables, self.keeps_graph(*vectors))
         return tuple(trees.with_leaves(self.primals, map(_like, self.passed, grads)))
 
@@ -173,7 +178,7 @@ class Linearization:
                 raise ValueError(f"jvp: a primal is {x.shape}, but its tangent is {vector.shape}")
         grads, cotangents = self._backward_graph()
         derivatives = self._gradients(grads, vectors, cotangents, self.keeps_graph(*vectors))
-        return trees.with_leaves(self.result, map(_like, self.outputs, derivatives))
+        return trees.with_leaves(self.result, map(_like, self.returned, derivatives))
 
     def _rows(self, y: Tensor, inputs: list[Tensor]) -> list[Tensor]:
         """For each input x, dy/dx as a matrix. It takes a backward pass for each element of y."""
@@ -253,7 +258,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
 
     def evaluate(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         point = _at(f, argnums, args, kwargs, has_aux)
-        if not isinstance(point.result, Tensor) or point.result.numel() != 1:
+        if isinstance(point.result, list | tuple | dict) or point.outputs[0].numel() != 1:
             shapes = trees.map_leaves(lambda y: y.shape, point.result)
             raise ValueError(
                 f"grad needs a scalar result, not the shape {shapes}; use jacobian, "

@@ -115,7 +115,7 @@ def test_has_aux_is_shaped_like_jaxs():
     for aux in a, b, c, d, e, f:
         doubled, nothing = aux.pop("parts")
         assert aux == {"name": "cubes", "count": 2} and nothing is None
-        assert isinstance(doubled, ndl.Tensor) and doubled.tolist() == [2, 4]
+        assert isinstance(doubled, np.ndarray) and doubled.tolist() == [2, 4]
         assert not doubled.requires_grad and not doubled.inputs
     with pytest.raises(TypeError, match="must return a pair"):
         ndl.grad(ndl.sum, has_aux=True)(x)

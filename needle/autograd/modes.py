@@ -26,6 +26,7 @@ class Mode(threading.local):
         self.in_backward = False  # whether gradient rules are being called by such a pass
         self.variables: dict[Tensor, Any] | None = None  # in a transform: what each stands for
         self.every_op = False  # whether each op must really run, with no shortcut in its place
+        self.recorded = False  # whether jit is recording
         self.generator: Any = None  # what random draws come from; None for np.random
         self.listeners: tuple[Listener, ...] = ()
         self.saved: list[dict[str, Any]] = []

@@ -20,7 +20,6 @@ from needle.numpy_adapter.proxy import (
     asarray,
     lifted,
 )
-from needle.numpy_adapter.results import ArrayResult
 from needle.utils import trees
 
 FUNCTIONS = ufuncs.FUNCTIONS | shapes.FUNCTIONS | reductions.FUNCTIONS | products.FUNCTIONS
@@ -96,7 +95,8 @@ def _with_tensors(entry: Function | None, function: Function, args: Any, kwargs:
     tensors = [x for x in leaves if isinstance(x, Tensor)]
     is_tracked = any(map(has_gradient_to_lose, tensors))
     is_tracked &= function.__name__ not in _NOT_DIFFERENTIABLE
-    stays_in_ops = mode.every_op or any(type(x) in PROXIES for x in leaves)
+    stays_in_ops = mode.recorded or mode.variables is not None
+    stays_in_ops |= any(type(x) in PROXIES for x in leaves)
     target = args[0] if function.__name__ in _WRITERS else kwargs.get("out")
     if any(x.result_class or x is target for x in tensors) or not (is_tracked or stays_in_ops):
         raise Unsupported  # needle.torch's tensors behave as PyTorch's
@@ -154,8 +154,6 @@ def _ufunc_entry(ufunc: np.ufunc, method: str) -> Function | None:
 
 
 def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-    if type(self) in PROXIES:
-        args = tuple(asarray(x) if type(x) is ArrayResult else x for x in args)
     has_tensor = any(type(x) not in PROXIES and isinstance(x, Tensor) for x in args)
     if has_tensor and ufunc in ufuncs.OF_TENSORS and method == "__call__" and not kwargs:
         return ufuncs.OF_TENSORS[ufunc](*args)

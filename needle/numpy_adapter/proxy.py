@@ -27,6 +27,7 @@ from needle.utils import trees
 
 Function = Callable[..., Any]
 NUMBERS = int, float, bool  # Python's own, which do not widen an array's dtype
+PLAIN_ARRAYS: set[type] = {np.ndarray, np.memmap}  # and results.py adds its own
 _BASIC_INDICES = {int, slice, type(None), type(...)}
 
 
@@ -270,7 +271,7 @@ def computed(x: Tensor) -> Any:
 
 def check_plain(user: str, array: Any) -> None:
     """A subclass such as np.matrix has meanings of its own, which a proxy would lose."""
-    if array.__class__ not in (np.ndarray, np.memmap):
+    if array.__class__ not in PLAIN_ARRAYS:
         raise TypeError(f"{user}: pass a plain array, not a {type(array).__name__}: np.asarray(x)")
 
 
@@ -287,9 +288,9 @@ def asarray(x: Any) -> Any:
         return ArrayProxy(x, is_shared=True)
     if isinstance(x, list | tuple) and any(isinstance(y, Proxy | Tensor) for y in trees.leaves(x)):
         return np.stack([asarray(item) for item in x])
-    if type(array := np.asanyarray(x)) not in (np.ndarray, np.memmap):
+    if type(array := np.asanyarray(x)) not in PLAIN_ARRAYS:
         raise Unsupported
-    return array
+    return np.asarray(array)
 
 
 def held(dtype: Any) -> DType:

@@ -1,7 +1,7 @@
-"""What `jit` and the transforms return in the place of an array.
+"""What `jit` and the transforms return where the function has an array: an array again.
 
-It is a tensor. But if `x = x - lr * grad(f)(x)` made `x` a tensor, then `x.std()` in `f` would
-change its meaning after the first step. So beside an array, or passed back in, it is an array.
+A tensor would change the caller's numpy code unseen. After `x = x - lr * grad(f)(x)`, for example,
+`x.std()` would divide by n - 1.
 """
 
 from typing import Any
@@ -9,62 +9,65 @@ from typing import Any
 import numpy as np
 
 from needle.autograd import Tensor
-from needle.autograd.interop import Proxy
-from needle.autograd.modes import is_in_graph, mode
-from needle.autograd.primitives import Depends
-from needle.autograd.tensor import wrap
-from needle.numpy_adapter.proxy import PROXIES, Function, computed
+from needle.autograd.modes import mode
+from needle.backend import HostArray
+from needle.numpy_adapter.proxy import PLAIN_ARRAYS, PROXIES, ScalarProxy, as_proxy
+from needle.ops.factories import from_numpy
 from needle.utils import trees
 
 
-class ArrayResult(Tensor):
-    """Arithmetic on these and numbers gives another. With an array, it gives an array."""
+class _WithTensorMethods:
+    """As inside the function, a name that only tensors have, such as `numpy`, is the tensor's."""
 
-    def __getitem__(self, key: Any) -> Tensor:
-        return as_result(super().__getitem__(key))
-
-    def reshape(self, *sizes: Any, **options: Any) -> Tensor:
-        return as_result(super().reshape(*sizes, **options))
-
-    @property
-    def T(self) -> Tensor:
-        return as_result(super().T)
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(from_numpy(np.asarray(self)), name)
 
 
-def as_result(x: Tensor) -> Tensor:
-    """The same memory, and the same place in the graph."""
-    if type(x) is not Tensor:
+class ArrayResult(_WithTensorMethods, np.ndarray[Any, Any]):
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is computed from it is a plain array."""
+        return array[()] if return_scalar else np.asarray(array)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+class _Float32Result(np.float32, _WithTensorMethods):
+    pass
+
+
+class _Float64Result(np.float64, _WithTensorMethods):  # type: ignore[misc]
+    pass
+
+
+PLAIN_ARRAYS.add(ArrayResult)
+_SCALAR_RESULTS = {"f": _Float32Result, "d": _Float64Result}
+
+
+def from_values(values: HostArray, is_scalar: bool) -> Any:
+    if is_scalar:
+        return _SCALAR_RESULTS.get(values.dtype.char, values.dtype.type)(values)
+    return values.view(ArrayResult)
+
+
+def as_result(x: Tensor, is_scalar: bool, copy: bool = True) -> Any:
+    """An outer transform or recording gets a proxy. Outside those, only a tensor has a graph."""
+    if mode.variables is not None or (mode.recorded and not x.requires_grad):
+        return as_proxy(x, is_scalar)
+    if x.requires_grad:
         return x
-    result = wrap(x._array, x.device, ArrayResult)
-    if is_in_graph(x):
-        result.op, result.inputs, result.needs_input_grad = Depends(), (x,), [True]
-        result.requires_grad = True
-    return result
+    return from_values(x.numpy() if copy or not x.device.on_host else x._array, is_scalar)
 
 
 def returned(tree: Any) -> Any:
     """`tree`, with a result for each proxy. If it has none, it is returned as it is."""
-    if not any(type(x) in PROXIES for x in trees.leaves(tree)):
-        return tree
-    return trees.map_leaves(lambda x: as_result(x.tensor) if isinstance(x, Proxy) else x, tree)
 
+    def convert(x: Any) -> Any:
+        if type(x) not in PROXIES or mode.variables is not None:
+            return x
+        return as_result(x.tensor, type(x) is ScalarProxy, copy=False)
 
-def _arithmetic(name: str) -> Function:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(Tensor, name)(self, *args, **kwargs)
-        has_tensor = any(isinstance(x, Tensor) and type(x) is not ArrayResult for x in args)
-        if has_tensor or type(result) is not Tensor:
-            return result
-        arrays = [x for x in args if isinstance(x, np.ndarray)]
-        if arrays and (mode.every_op or any(isinstance(x, Proxy) for x in arrays)):
-            return computed(result)
-        return result.numpy()[()] if arrays and not result.requires_grad else as_result(result)
-
-    return method
-
-
-for _operator in "add", "sub", "mul", "truediv", "pow", "matmul":
-    for _name in f"__{_operator}__", f"__r{_operator}__":
-        setattr(ArrayResult, _name, _arithmetic(_name))
-for _name in "__neg__", "__array_ufunc__":
-    setattr(ArrayResult, _name, _arithmetic(_name))
+    has_proxy = any(type(x) in PROXIES for x in trees.leaves(tree))
+    return trees.map_leaves(convert, tree) if has_proxy else tree

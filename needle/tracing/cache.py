@@ -20,7 +20,6 @@ from needle.backend import Array, Device
 from needle.backend.steps import Call, Ref
 from needle.backend_cpu import native
 from needle.fusion.ir import written
-from needle.numpy_adapter.results import ArrayResult
 from needle.tracing.differentiable import Replayed
 from needle.tracing.guards import trust
 from needle.tracing.guards.builder import ALL, ATTRIBUTES, CLASS, TENSOR_FIELDS, GuardBuilder
@@ -174,8 +173,7 @@ class CacheEntry:
         fields: dict[str, Any] = dict.fromkeys(TENSOR_FIELDS, ...)
         fields |= {"requires_grad": False, "_accumulates": True, "device": device}
         guards = self._fast_path_guards(replay)
-        kind = ArrayResult if ArrayResult in map(type, tensors) else Tensor
-        return Preconditions(are_arrays, kind, fields, self.captured, guards)
+        return Preconditions(are_arrays, Tensor, fields, self.captured, guards)
 
     def _fast_path_guards(self, replay: Replay) -> tuple[Any, ...]:
         """Tensors that only this step should touch are compared whole, which is the quickest.

@@ -13,6 +13,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from needle.autograd import Tensor
 from needle.autograd.grad_state import GradState
+from needle.autograd.interop import unwrapped
 from needle.autograd.modes import mode
 from needle.autograd.precision import precision
 from needle.backend import Device, devices
@@ -126,7 +127,7 @@ class Jitted(Generic[P, R]):
         stats = self._history.add(call, sum(self.counts.values()))
         is_final = entry and (entry.replay or entry.recording.fallback_reason is not None)
         if not is_final and self._can_afford_to_record(stats):
-            return _without_gc(self._record, call, signature, entry, stats)
+            return returned(_without_gc(self._record, call, signature, entry, stats))
         self._fast_path = None
         self._misses += bool(is_final) or not self._history.may_yet_recur(stats)
         if self._misses >= MAX_MISSES:
@@ -161,7 +162,7 @@ class Jitted(Generic[P, R]):
 
     def _run_eagerly(self, call: Arguments, device: Device | None = None) -> Any:
         self.counts["eager"] += 1
-        if not call.arrays:
+        if all(isinstance(x, Tensor) for x in call.tensors):
             return returned(self.__wrapped__(*call.args, **call.kwargs))
         device = device or self._device_for(call)
         return call.run(self.__wrapped__, call.as_tensors(device), device)
@@ -234,7 +235,7 @@ class Jitted(Generic[P, R]):
             warnings.warn(message, stacklevel=len(ours) + 1)
 
     def _warn_of_transform(self, call: Arguments) -> None:
-        if not _is_recording() and self._device_for(call).plan is not None:
+        if not mode.recorded and self._device_for(call).plan is not None:
             self._warn(_IN_A_TRANSFORM, is_lasting=False)
 
     def _insert(self, signature: Signature, entry: CacheEntry, replaced: CacheEntry | None) -> None:
@@ -266,10 +267,6 @@ def _without_gc(function: Callable[..., Any], *args: Any) -> Any:
     finally:
         if collects:
             gc.enable()
-
-
-def _is_recording() -> bool:
-    return any(isinstance(x, Recording) for x in mode.listeners)
 
 
 def _finish_recording(
@@ -304,7 +301,7 @@ def _finish_recording(
     if recording.fallback_reason is not None:
         return None
 
-    leaves, node = trees.leaves(result), None
+    leaves, node = unwrapped(trees.leaves(result)), None
     recording.result = trees.map_leaves(recording.describe, result)
     if not recording.ran_backward and any(is_differentiable(recording, x) for x in leaves):
         node = Replayed(recording, leaves)

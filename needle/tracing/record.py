@@ -8,6 +8,7 @@ import numpy as np
 
 from needle.autograd import Tensor, TensorOp, inplace
 from needle.autograd.grad_state import EMPTY, GradState, history
+from needle.autograd.interop import Proxy
 from needle.autograd.listener import Field, Rule
 from needle.autograd.mirrors import linked
 from needle.autograd.modes import listening, mode
@@ -19,7 +20,6 @@ from needle.backend.protocol import Kernel, Storage
 from needle.backend.steps import Call, Ref, ref_to
 from needle.backend_cpu import native
 from needle.fusion.ir import Trace, written
-from needle.numpy_adapter.results import ArrayResult
 from needle.tracing.constants import CapturedConstants
 from needle.tracing.guards import trust
 from needle.tracing.guards.builder import GuardBuilder
@@ -42,6 +42,13 @@ class NewTensor(NamedTuple):
     grad_state: "GradState | NewGrad" = EMPTY
     kind: type[Tensor] = Tensor
     layout: Any = None
+
+
+class NewArray(NamedTuple):
+    """A numpy array or scalar that a replay must return."""
+
+    ref: Ref
+    is_scalar: bool
 
 
 class ExternalTensor(NamedTuple):
@@ -92,7 +99,7 @@ def descriptions(tree: Any) -> list[Any]:
 
 
 def rebuild(function: Callable[[Any], Any], tree: Any) -> Any:
-    return trees.map_leaves(function, tree, leaf_types=(NewTensor, ExternalTensor))
+    return trees.map_leaves(function, tree, leaf_types=(NewTensor, NewArray, ExternalTensor))
 
 
 _UNSTORED = (
@@ -167,7 +174,7 @@ class Recording(Trace):
                 grad_at_end = mode.grad
 
         try:
-            return listening(self, every_op=True).call(run)
+            return listening(self, every_op=True, recorded=True).call(run)
         finally:
             if grad_at_end != mode.grad:  # which `call` has restored
                 mode.grad = grad_at_end
@@ -381,6 +388,11 @@ class Recording(Trace):
         return tensor in self._old_arrays
 
     def describe(self, value: Any) -> Any:
+        if isinstance(value, Proxy):
+            if value.tensor.device is not self.device:
+                self.fall_back(SILENT)
+                return None
+            return NewArray(self.ref(value.tensor._array), isinstance(value, np.generic))
         if not isinstance(value, Tensor):
             if not isinstance(value, trust.CONSTANTS):
                 self.fall_back(
@@ -395,8 +407,7 @@ class Recording(Trace):
         flags = value.requires_grad, value._accumulates, value.op is not None
         if value._grad_state.consumers:
             self.fall_back("it returns a tensor that it has made and optimized; make that outside")
-        kind = ArrayResult if type(value) is ArrayResult else value.result_class or Tensor
-        grad = self._describe_grad(value._grad_state)
+        kind, grad = value.result_class or Tensor, self._describe_grad(value._grad_state)
         return NewTensor(self.ref(value._array), *flags, grad, kind, value._layout)
 
     def _describe_grad(self, state: GradState) -> GradState | NewGrad:

@@ -13,9 +13,11 @@ from needle.backend.steps import Ref
 from needle.fusion.compiler import Compiled
 from needle.fusion.ir import written
 from needle.fusion.simplify import find_barriers
+from needle.numpy_adapter.results import from_values
 from needle.tracing.record import (
     ExternalTensor,
     Input,
+    NewArray,
     NewGrad,
     NewTensor,
     Recording,
@@ -41,6 +43,8 @@ def without_graph(x: Tensor) -> Tensor:
 def _refs(value: Any) -> list[Ref]:
     if isinstance(value, NewTensor):
         return [value.ref, *_refs(value.grad_state)]
+    if isinstance(value, NewArray):
+        return [value.ref]
     if isinstance(value, NewGrad):
         return _refs(value.grad)
     return [value] if isinstance(value, Ref) else []
@@ -161,6 +165,10 @@ class Replay(Compiled):
                 tensor.requires_grad, tensor._accumulates = value.requires_grad, value.accumulates
                 tensor._grad_state = self._make(value.grad_state, arrays, arguments)
             return without_graph(tensor) if value.had_graph and value.requires_grad else tensor
+        if type(value) is NewArray:
+            array = self.getters[value.ref](arrays)
+            values = array if self.device.on_host else self.device.download(array).copy()
+            return from_values(values, value.is_scalar)
         if type(value) is GradState:
             return value
         if type(value) is NewGrad:

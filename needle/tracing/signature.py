@@ -16,7 +16,7 @@ from needle.backend import Device, HostArray, devices
 from needle.backend.dtypes import as_host_array
 from needle.backend_cpu import native
 from needle.numpy_adapter.proxy import ArrayProxy, check_plain
-from needle.numpy_adapter.results import ArrayResult, returned
+from needle.numpy_adapter.results import returned
 from needle.ops.factories import from_numpy
 from needle.tracing.guards.builder import TENSOR_FIELDS
 
@@ -26,11 +26,6 @@ Signature = tuple[Any, ...]
 def _is_plain_container(value: Any) -> bool:
     """A list, a tuple or a dict, of any class, that holds nothing but its items."""
     return isinstance(value, list | tuple | dict) and not getattr(value, "__dict__", None)
-
-
-def _needs_proxy(value: Any) -> bool:
-    is_array = isinstance(value, np.ndarray) and not isinstance(value, Proxy)
-    return is_array or (type(value) is ArrayResult and not value.requires_grad)
 
 
 def added_attributes(x: Tensor) -> frozenset[str]:
@@ -54,7 +49,6 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[Any] = []
-        self.arrays: list[int] = []  # the positions of those that the function gets a proxy for
         self.others: list[Any] = []
         self.containers: dict[int, Any] = {}
         self._first: dict[Any, int] = {}  # where each tensor, and each array, first appears
@@ -73,23 +67,18 @@ class Arguments:
         by_keyword = {key: part for _, key, part in keywords[1:]} if keywords else {}
         return dict(enumerate(by_position)) | by_keyword
 
-    def _describe_tensor(self, value: Tensor) -> Any:
-        position, array, first = len(self.tensors), value._array, self._first.setdefault
-        self.tensors.append(value)
-        flags = value.requires_grad, value._accumulates, value.op is None, type(value)
-        repeats = first(id(value), position), first(id(array), position)
-        added = added_attributes(value)
-        layout = array.shape, array.strides, value._layout
-        return layout, array.dtype, value.device, flags, repeats, added, bool(value._hooks)
-
     def _describe(self, value: Any) -> Any:
         position = len(self.tensors)
-        if _needs_proxy(value):
-            self.arrays.append(position)
         if isinstance(value, Tensor):
-            return self._describe_tensor(value)
+            array, first = value._array, self._first.setdefault
+            self.tensors.append(value)
+            flags = value.requires_grad, value._accumulates, value.op is None, type(value)
+            repeats = first(id(value), position), first(id(array), position)
+            added = added_attributes(value)
+            layout = array.shape, array.strides, value._layout
+            return layout, array.dtype, value.device, flags, repeats, added, bool(value._hooks)
         if isinstance(value, Proxy):  # from a jitted caller, or a transform
-            return type(value), self._describe_tensor(value.tensor)
+            return type(value), self._describe(value.tensor)
         if isinstance(value, np.ndarray):
             first_at = self._first.setdefault(("array", id(value)), position)
             array = _as_argument(value) if first_at == position else self.tensors[first_at]
@@ -114,7 +103,7 @@ class Arguments:
 
     def run(self, function: Callable[..., Any], tensors: list[Tensor], device: Device) -> Any:
         """Call `function`, with proxies for `tensors` in the places of the arrays."""
-        arrays = [tensors[i] for i in self.arrays]
+        arrays = [x for x, given in zip(tensors, self.tensors, strict=True) if x is not given]
         if not arrays:
             return returned(function(*self.args, **self.kwargs))
         proxies = {x: ArrayProxy(x.to(device), is_shared=True) for x in arrays}
@@ -146,7 +135,7 @@ class Arguments:
 
 def _with_proxies(value: Any, proxies: Any) -> Any:
     """`value`, with the next of `proxies` for each array. Only what holds an array is copied."""
-    if _needs_proxy(value):
+    if isinstance(value, np.ndarray) and not isinstance(value, Proxy):
         return next(proxies)
     if not _is_plain_container(value):
         return value

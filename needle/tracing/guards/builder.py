@@ -25,6 +25,7 @@ import numpy as np
 
 from needle.autograd import Tensor
 from needle.backend_cpu import native
+from needle.numpy_adapter.results import ArrayResult
 from needle.tracing.guards import trust
 from needle.tracing.guards.trust import FIRST_PARTY, TRUSTED, Origin
 
@@ -298,7 +299,7 @@ class GuardBuilder:
         elif isinstance(value, np.ndarray):
             self.arrays.append(value)
             self.guard(value, ALL, 1 + value.nbytes // _BYTES_PER_ITEM)
-            if kind is not np.ndarray or value.dtype.hasobject:
+            if kind not in (np.ndarray, ArrayResult) or value.dtype.hasobject:
                 self.fall_back("is not a plain array of numbers")
         elif isinstance(value, np.void):
             self.fall_back("is a view of a record")
