@@ -35,6 +35,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--rounds", type=int, default=5, help="turns that each contestant gets")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw `training` and `models`")
+    parser.add_argument("--hardware", help="for `--chart`: what its title calls this machine")
     parser.add_argument(
         "--models",
         nargs="+",
@@ -57,8 +58,8 @@ if __name__ == "__main__":
     sections = options.sections or [name for name in SECTIONS if name != "gpu"]
     if unknown := set(sections) - SECTIONS.keys():
         parser.error(f"there is no section {unknown.pop()}")
-    if options.chart and not {"training", "models"} & set(sections):
-        parser.error("--chart needs the section training or models")
+    if options.chart and not (options.hardware and {"training", "models"} & set(sections)):
+        parser.error("--chart needs --hardware, and the section training or models")
     try:
         chosen = {text: models.named(text) for text in options.models}
     except ValueError as error:
@@ -76,4 +77,5 @@ if __name__ == "__main__":
     if options.chart:
         from benchmarks import chart
 
-        chart.draw(results.get("training", {}), results.get("models", {}), options.chart)
+        networks, larger = results.get("training", {}), results.get("models", {})
+        chart.draw(networks, larger, options.hardware, options.chart)

@@ -8,24 +8,20 @@ from benchmarks.harness import Score, milliseconds
 
 Results = dict[str, dict[str, Score]]
 
-NETWORKS = {
-    "softmax": "softmax, 784-10",
-    "mlp": "mlp, 784-400-10",
-    "regression": "regression, 117-16-8-1",
-}
 MODELS = {"gpt": "GPT", "lstm": "LSTM", "resnet": "ResNet", "pinn": "physics-informed network"}
+NETWORKS_IN_A_ROW = 3
 
 
-def draw(networks: Results, models: Results, path: Path) -> None:
-    """A row of panels for each of the two that has results."""
-    rows = {
-        "a step": {MODELS.get(name, name): scores for name, scores in models.items()},
-        "an epoch": {title: networks[name] for name, title in NETWORKS.items() if networks},
-    }
-    rows = {unit: panels for unit, panels in rows.items() if panels}
-    figure = Figure(figsize=(10, 2.7 * len(rows)), layout="constrained")
+def draw(networks: Results, models: Results, hardware: str, path: Path) -> None:
+    """A panel for every race that was run."""
+    rows = [("a step", {MODELS.get(name, name): scores for name, scores in models.items()})]
+    for first in range(0, len(networks), NETWORKS_IN_A_ROW):
+        rows.append(("an epoch", dict(list(networks.items())[first : first + NETWORKS_IN_A_ROW])))
+    rows = [(unit, panels) for unit, panels in rows if panels]
+    figure = Figure(figsize=(10, 2.3 * len(rows) + 0.4), layout="constrained")
+    figure.suptitle(f"Training time on {hardware}")
     strips = figure.subfigures(len(rows), squeeze=False).flat
-    for strip, (unit, panels) in zip(strips, rows.items(), strict=True):
+    for strip, (unit, panels) in zip(strips, rows, strict=True):
         grid = strip.subplots(1, len(panels), sharey=True, squeeze=False)
         for axes, (title, scores) in zip(grid.flat, panels.items(), strict=True):
             times = {who: score.seconds * 1e3 for who, score in reversed(scores.items())}
