@@ -1,6 +1,7 @@
-"""Data-parallel training on MPI. Importing this module joins the job.
+"""Data-parallel training with MPI. Importing this module joins the job.
 
-From then on, an uncaught exception or an early exit on one rank ends all of them.
+`rank` is the number of this process, from 0, and `world_size` is the number of processes. After the
+import, an uncaught exception or an early exit on one rank ends all of them.
 """
 
 import atexit
@@ -54,7 +55,7 @@ def _check_launcher() -> None:
 
 
 def abort(status: int = 1) -> None:
-    """End every rank."""
+    """End every process of the job, with the exit code `status`."""
     sys.stdout.flush()
     sys.stderr.flush()
     time.sleep(0.2)  # the launcher drops output that it has not yet passed on
@@ -138,10 +139,10 @@ def _settings(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 class DataParallel:
-    """Wraps an optimizer, so that each step uses the gradient of all ranks' shares together.
+    """Wraps an optimizer for data-parallel training: each step averages all ranks' gradients.
 
-    It starts every rank from rank 0's parameters, optimizer state and random state. With
-    `max_norm`, it clips the averaged gradient. Other attributes are the optimizer's.
+    Every rank starts from rank 0's parameters, optimizer state and random state. With `max_norm`,
+    the averaged gradient is clipped to that norm. Other attributes are those of the optimizer.
     """
 
     optimizer: Optimizer
@@ -182,7 +183,7 @@ class DataParallel:
         return f"DataParallel, as rank {rank} of {world_size}: {self.optimizer!r}"
 
     def share(self, *batch: Any) -> Any:
-        """Return this rank's rows of each array, and weight its next gradients by their number."""
+        """Return this rank's rows of each array. Their count weights its next gradients."""
         if len(lengths := {len(x) for x in batch}) != 1:
             raise ValueError(
                 f"share: needs arrays of one length, not of the lengths {sorted(lengths)}"
@@ -194,7 +195,7 @@ class DataParallel:
         return parts[0] if len(parts) == 1 else parts
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Average the gradients of a mean loss over the ranks, and step. All must call it."""
+        """Average the gradients of a mean loss over the ranks, and step. All ranks must call it."""
         loss = None if closure is None else enable_grad()(closure)()
         states = [grad_state.read(p, pending_only=True) for p in self.optimizer.params]
         if world_size > 1 and any(state.is_modified() for state in states):

@@ -1,4 +1,4 @@
-"""Weight initialization, from np.random. The shape is (fan_in, fan_out) by default."""
+"""Weight initialization. Each function returns new weights, by default (fan_in, fan_out)."""
 
 import math
 from functools import partial
@@ -66,7 +66,7 @@ def xavier_uniform(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Uniform within gain * sqrt(6 / (fan_in + fan_out))."""
+    """Xavier (Glorot) initialization: uniform within ±gain * sqrt(6 / (fan_in + fan_out))."""
     draw = _uniform(xavier_std(fan_in, fan_out, gain))
     return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
@@ -81,7 +81,7 @@ def xavier_normal(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Normal, with standard deviation gain * sqrt(2 / (fan_in + fan_out))."""
+    """Xavier (Glorot) initialization: normal, with std = gain * sqrt(2 / (fan_in + fan_out))."""
     draw = _normal(xavier_std(fan_in, fan_out, gain))
     return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
@@ -96,7 +96,11 @@ def kaiming_uniform(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Uniform within sqrt(6 / fan_in), for relu."""
+    """Kaiming (He) initialization: uniform within ±gain * sqrt(3 / fan_in).
+
+    The gain depends on `nonlinearity`: sqrt(2) for "relu", 5 / 3 for "tanh", and 1 for "sigmoid"
+    and "linear".
+    """
     draw = _uniform(kaiming_std(fan_in, _gain(nonlinearity)))
     return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)
 
@@ -111,6 +115,9 @@ def kaiming_normal(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Normal, with standard deviation sqrt(2 / fan_in) for relu."""
+    """Kaiming (He) initialization: normal, with std = gain / sqrt(fan_in).
+
+    The gain depends on `nonlinearity`, as in `kaiming_uniform`.
+    """
     draw = _normal(kaiming_std(fan_in, _gain(nonlinearity)))
     return sample(draw, as_shape(shape or (fan_in, fan_out)), dtype, device, requires_grad)

@@ -251,9 +251,9 @@ def _at(
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Return a function that gives f's scalar value and its gradient, from one run of f.
+    """Transform `f` into a function that returns (value, gradient), from one run of `f`.
 
-    With `has_aux`, it gives ((value, aux), gradient).
+    The arguments are those of `grad`. With `has_aux`, the result is ((value, aux), gradient).
     """
 
     def evaluate(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -271,9 +271,12 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
 
 
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Return the gradient of a scalar function, by the arguments at `argnums`.
+    """Transform a scalar-valued function `f` into a function that returns its gradient.
 
-    With `has_aux`, the new function gives (gradient, aux).
+    The gradient is with respect to the argument at position `argnums`, or to each of a tuple of
+    positions. An argument may be a tensor, an array, a float, or a list, tuple or dict of those,
+    and its gradient has the same structure. No `.grad` changes. With `has_aux`, `f` returns
+    (value, aux), and the new function returns (gradient, aux).
 
     >>> grad(grad(lambda x: x**3))(2.0).item()
     12.0
@@ -288,9 +291,10 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """Return f(*primals), and a function from a cotangent to a tuple of the primals' gradients.
+    """The vector-Jacobian product (reverse mode): return f(*primals) and a function.
 
-    With `has_aux`, the auxiliary value comes third.
+    That function maps a cotangent, which is the adjoint of the output, to a tuple with the gradient
+    of each primal. With `has_aux`, `f` returns (value, aux), and aux is the third result.
     """
     point = Linearization(f, primals, has_aux)
     pair = point.value(), point.vjp
@@ -300,9 +304,10 @@ def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 def jvp(
     f: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
-    """Return f(*primals), and its derivative in the direction of `tangents`.
+    """The Jacobian-vector product: return f(*primals) and its derivative along `tangents`.
 
-    With `has_aux`, the auxiliary value comes third.
+    `primals` and `tangents` are tuples with an entry for each argument of `f`. With `has_aux`, `f`
+    returns (value, aux), and aux is the third result.
     """
     if not isinstance(primals, list | tuple) or not isinstance(tangents, list | tuple):
         raise TypeError("jvp: primals and tangents must be tuples, with an entry for each argument")
@@ -312,10 +317,10 @@ def jvp(
 
 
 def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Return a function that gives df/dx, of shape f.shape + x.shape, or (df/dx, aux).
+    """Transform `f` into a function that returns its Jacobian, of shape f(x).shape + x.shape.
 
-    f runs once. Then each row takes a pass in reverse mode, or if there are fewer columns, each of
-    those takes one in forward mode.
+    `f` runs once. Then each row takes one pass in reverse mode or, if there are fewer columns, each
+    column takes one in forward mode. `argnums` and `has_aux` are as in `grad`.
     """
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
@@ -326,5 +331,8 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
 
 
 def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Return a function that gives the second derivatives, of shape f.shape + x.shape + x.shape."""
+    """Transform `f` into a function that returns its Hessian, the second derivatives.
+
+    The shape is f(x).shape + x.shape + x.shape. `argnums` and `has_aux` are as in `grad`.
+    """
     return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)

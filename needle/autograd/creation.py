@@ -29,7 +29,7 @@ from needle.utils import trees
 
 
 def as_tensor(operand: Operand, beside: Tensor | None = None) -> Tensor:
-    """A tensor stays as it is. Anything else is copied, to suit the tensor that it is beside."""
+    """Return a tensor as it is, or copy an array, list or number to suit the tensor `beside`."""
     if isinstance(operand, Tensor):
         return operand
     if beside is None:
@@ -38,7 +38,7 @@ def as_tensor(operand: Operand, beside: Tensor | None = None) -> Tensor:
 
 
 def as_tensors(*operands: Operand) -> list[Tensor]:
-    """Copy arrays to the tensors' device. Numbers and lists also take the tensors' precision."""
+    """Convert operands to tensors on one device. Numbers and lists take the tensors' precision."""
     for x in operands:
         if not isinstance(x, Tensor):
             return _converted_together(operands)
@@ -126,7 +126,10 @@ def tensor(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Copy `data`, as PyTorch does. An array keeps its dtype, and Python floats become float32.
+    """Create a leaf tensor from a copy of `data`, by PyTorch's convention.
+
+    An array keeps its dtype, and Python floats become float32. With `requires_grad=True`, each
+    `backward()` adds to the tensor's `.grad`.
 
     >>> tensor([1.0, 2.0]).dtype
     dtype('float32')

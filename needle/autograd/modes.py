@@ -91,15 +91,16 @@ def listening(listener: Listener, **fields: Any) -> Using:
 
 
 def no_grad() -> Using:
-    """Build no graph in this thread: `with no_grad():`, or `@no_grad()` on a function.
+    """Stop recording the computational graph in this thread, for evaluation or a weight update.
 
-    On a generator or an async function, it holds whenever the body runs, and not in between.
+    Use it as `with no_grad():`, or as the decorator `@no_grad()`. On a generator or an async
+    function, it applies only while the body runs.
     """
     return Using(grad=False)
 
 
 def enable_grad() -> Using:
-    """Build a graph again, inside `no_grad`."""
+    """Record the graph again inside `no_grad`. It is a context manager and a decorator."""
     return Using(grad=True)
 
 

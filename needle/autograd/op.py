@@ -21,7 +21,7 @@ Gradients: TypeAlias = Sequence[Gradient]
 
 
 class TensorOp:
-    """An operation on tensors. To add your own, define `compute` and `gradient`.
+    """A differentiable operation on tensors. To add your own, define `compute` and `gradient`.
 
     >>> class Cube(TensorOp):
     ...     def compute(self, x):
@@ -96,20 +96,20 @@ class TensorOp:
         return result
 
     def compute(self, *arrays: Any, **unused: Any) -> Any:
-        """Return the result as a numpy array, or a tuple of them, from the inputs' arrays."""
+        """The forward pass: map the inputs' numpy arrays to an array, or to a tuple of them."""
         raise NotImplementedError(f"{type(self).__name__} does not define compute")
 
     def gradient(self, out_grad: Any, node: Any, /) -> Gradient | Gradients:
         """The gradient rule, or vector-Jacobian product: the partial adjoint of each input.
 
-        `out_grad` is the adjoint of `node`, and `node.inputs` are the inputs. With several outputs,
-        it is a tuple, and they are `node.outputs`. Write the rule in tensor ops, so that it can be
-        differentiated in its turn.
+        `out_grad` is the adjoint of `node`, and `node.inputs` are the inputs. If the op has several
+        outputs, `node.outputs` lists them and `out_grad` is a tuple. Write the rule in tensor ops,
+        so that it can be differentiated again.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define gradient")
 
     def gradient_as_tuple(self, out_grad: Any, node: Tensor) -> tuple[Tensor | None, ...]:
-        """`gradient`, as a tuple also where there is one input."""
+        """Call `gradient`, and return a tuple even if the op has only one input."""
         return autograd.tuples.as_tuple(self.gradient(out_grad, node))
 
     @reprlib.recursive_repr()
@@ -118,7 +118,7 @@ class TensorOp:
 
 
 class KernelOp(TensorOp):
-    """One of needle's own ops. It holds only settings, and computes with a device's kernels."""
+    """The base class of built-in ops, which hold only settings and call a device's kernels."""
 
     transposable = True
 

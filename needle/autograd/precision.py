@@ -19,7 +19,7 @@ precision = Precision()
 
 
 class autocast(Using):
-    """Let float32 products round their operands to bfloat16, which some CPUs multiply faster.
+    """Let float32 matrix products in this thread round their operands to bfloat16, for speed.
 
     Use it in a `with` block, or as `@autocast()`. Sums, results and weights stay float32. A
     gradient has the precision of its forward pass, wherever `backward()` is called.

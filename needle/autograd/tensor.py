@@ -22,10 +22,14 @@ else:
 
 
 class Tensor(Methods):
-    """An array that knows the `op` that computed it, and that op's `inputs`.
+    """A multidimensional array that is also a node of the computational graph.
 
-    A tensor with no op is a leaf. This constructor makes one from a copy of `array`, by the
-    course's convention. `ndl.tensor` follows PyTorch's, and course.py compares the two.
+    `op` is the `TensorOp` that computed the tensor, and `inputs` are that op's inputs. A tensor
+    with no op is a leaf. `device` is where the values are, and `requires_grad` says whether ops
+    record the tensor in the graph.
+
+    This constructor copies `array` to a leaf by the course's convention: each `backward()` replaces
+    its `.grad`. `ndl.tensor` follows PyTorch's convention, in which gradients accumulate.
 
     >>> x = Tensor(3.0)
     >>> y = x * x
@@ -95,20 +99,21 @@ class Tensor(Methods):
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        """What this node's op computed: this tensor, unless the op has several outputs."""
+        """All the outputs of this node's op. For most ops, that is this tensor alone."""
         return (self,)
 
     def backward(self, out_grad: Operand | None = None, retain_graph: bool | None = None) -> None:
-        """Leave on each leaf the gradient of `(self * out_grad).sum()`, or of `self.sum()`.
+        """Run backpropagation from this tensor, and store each leaf's gradient in its `.grad`.
 
-        It frees the graph as it goes, unless `retain_graph` is True, all the leaves are the
-        course's `Tensor`s, or a node has asked for `retain_grad()`.
+        It differentiates `(self * out_grad).sum()`, or by default `self.sum()`. It frees the graph
+        as it goes, unless `retain_graph` is True, all the leaves were made by `Tensor(...)`, or a
+        node has called `retain_grad()`.
         """
         autograd.backward.backward(self, out_grad, retain_graph)
 
     @property
     def grad(self) -> Tensor | None:
-        """The gradient that `backward()` left here: on a leaf, or after `retain_grad()`."""
+        """The gradient from `backward()`, or None. A non-leaf has one after `retain_grad()`."""
         grad = grad_state.latest_grad(self)
         if grad is None and self.op is not None and not self.retains_grad:
             warnings.warn(
@@ -124,13 +129,13 @@ class Tensor(Methods):
         autograd.creation.assign_grad(self, value)
 
     def retain_grad(self) -> None:
-        """Have `backward()` leave a `.grad` here too, though this is not a leaf."""
+        """Make `backward()` store a `.grad` on this non-leaf, which must require a gradient."""
         if not self.requires_grad:
             raise RuntimeError("retain_grad: this tensor does not require a gradient")
         self.retains_grad = self.op is not None
 
     def register_hook(self, hook: Callable[[Any], Any]) -> hooks.RemovableHandle:
-        """Call `hook(grad)` in each backward pass. Unless it returns None, that is the gradient."""
+        """Call `hook(grad)` in each backward pass. A result other than None replaces `grad`."""
         return hooks.register(self, hook)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -139,7 +144,7 @@ class Tensor(Methods):
         return self
 
     def detach(self) -> Tensor:
-        """The same memory, without the graph."""
+        """Return a tensor that shares this one's memory, but through which no gradient flows."""
         alias: Tensor = autograd.primitives.Detach()(self)
         alias._detached_at = alias.sequence_number
         return alias

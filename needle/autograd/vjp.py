@@ -86,12 +86,13 @@ def grad(
     *,
     materialize_grads: bool = False,
 ) -> tuple[Tensor | None, ...]:
-    """The gradient of the outputs' sum by each input, leaf or not, as in PyTorch.
+    """Return a tuple with the gradient of the outputs' sum with respect to each input.
 
-    An output that is not a scalar needs its own gradient in `grad_outputs`. With `create_graph`,
-    the results can be differentiated in their turn. An input that no output comes from is an
-    error, or gets None with `allow_unused`, or zeros with `materialize_grads`. The graph stays
-    unless `retain_graph` is False. `only_inputs` changes nothing: no `.grad` is touched.
+    The inputs need not be leaves, and no `.grad` changes. An output that is not a scalar needs its
+    adjoint in `grad_outputs`. With `create_graph`, the results can be differentiated again. An
+    input that no output depends on is an error, or gets None with `allow_unused`, or zeros with
+    `materialize_grads`. Unlike in PyTorch, the graph is freed only if `retain_graph` is False.
+    `only_inputs` has no effect.
 
     >>> x = Tensor(2.0)
     >>> (first,) = grad(x**3, x, create_graph=True)

@@ -25,7 +25,10 @@ from needle.backend.steps import Planner
 
 
 class Device:
-    """A backend's kernels and storage, and ways to call the kernels that allocate the result."""
+    """Where tensors are stored and computed: one backend's kernels and memory.
+
+    Get one from `cpu()`, `cpu_numpy()`, `cuda()` or `device(name)`.
+    """
 
     def __init__(
         self, name: str, kernels: Kernels, storage: Storage, plan: Planner | None = None

@@ -26,7 +26,7 @@ if native:
 
 
 def device(name: DeviceLike = None) -> Device:
-    """Return the device "cpu", "cpu_numpy", "cuda" or "cuda:1", or else the default one."""
+    """Return the device named "cpu", "cpu_numpy", "cuda" or "cuda:N", or the default device."""
     if name is None:
         return _DEFAULT
     if found := DEVICES.get(name.name if isinstance(name, Device) else str(name)):
@@ -41,12 +41,12 @@ def is_name(text: str) -> bool:
 
 
 def cpu() -> Device:
-    """The C++ backend, or the numpy one if that is not built."""
+    """Return the device of the C++ backend, or of the numpy backend if the C++ is not built."""
     return DEVICES["cpu"]
 
 
 def cpu_numpy() -> Device:
-    """The numpy backend: slower, and short enough to check by eye."""
+    """Return the device of the numpy backend, a slower but short reference implementation."""
     return DEVICES["cpu_numpy"]
 
 
@@ -83,13 +83,13 @@ _GPUS: dict[int, _Gpu] = {}
 
 
 class _Cuda:
-    """`cuda()` is the first NVIDIA GPU, and `cuda(1)` the second."""
+    """The device of an NVIDIA GPU: `cuda()` is the first, and `cuda(1)` the second."""
 
     def __call__(self, index: int = 0) -> _Gpu:
         return _GPUS.setdefault(index, _Gpu(index))
 
     def is_available(self) -> bool:
-        """False for now, even with a GPU: the backend runs only where it is asked for by name."""
+        """Always False, even with a GPU: this backend is untested, and runs only on request."""
         return self().enabled()
 
 

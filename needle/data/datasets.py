@@ -18,11 +18,10 @@ from needle.ops.random import generator
 
 
 class Dataset:
-    """Define `__len__` and `__getitem__`. An item is a tensor, an array, a number or a string,
-    or a tuple or dict of those.
+    """The base class of datasets. A subclass defines `__len__` and `__getitem__`.
 
-    needle's own datasets are vectorized: where `_can_batch()` is true, `_batch(indices)` gives the
-    collated items with no loop over them.
+    An item is a tensor, an array, a number or a string, or a tuple or dict of those. The built-in
+    datasets load a whole batch with no loop over items, by `_batch(indices)` if `_can_batch()`.
     """
 
     def __len__(self) -> int:
@@ -59,7 +58,7 @@ def batch(dataset: Any, indices: HostArray) -> Any:
 
 
 def collate(items: Sequence[Any]) -> Any:
-    """Stack items into a batch, field by field if they are tuples or dicts."""
+    """Stack a list of items into a batch, field by field if they are tuples or dicts."""
     return collate_with(items, _stack, tuple)
 
 
@@ -92,7 +91,7 @@ def _stack(items: Sequence[Any]) -> Any:
 
 
 class NDArrayDataset(Dataset):
-    """Item i is the tuple of row i of each array or tensor. A batch is one gather from each."""
+    """A dataset of arrays or tensors of equal length. Item i is the tuple of their rows i."""
 
     def __init__(self, *arrays: Any) -> None:
         self.arrays = [a if isinstance(a, Tensor) else np.asarray(a) for a in arrays]
@@ -119,7 +118,7 @@ class NDArrayDataset(Dataset):
 
 
 class Subset(Dataset):
-    """The items of `dataset` at `indices`."""
+    """A dataset with only the items of `dataset` at `indices`."""
 
     def __init__(self, dataset: Any, indices: Sequence[int] | HostArray) -> None:
         self.dataset, self.indices = dataset, np.asarray(indices, np.int64)
@@ -138,7 +137,7 @@ class Subset(Dataset):
 
 
 def random_split(dataset: Any, lengths: Sequence[float]) -> list[Subset]:
-    """Split at random into subsets of these lengths, or of these fractions if they sum to 1."""
+    """Split a dataset at random into disjoint subsets. `lengths` are counts, or fractions of 1."""
     n, sizes = len(dataset), [int(length) for length in lengths]
     if math.isclose(sum(lengths), 1):
         sizes = [math.floor(n * fraction) for fraction in lengths]

@@ -63,16 +63,17 @@ def _flattened(images: HostArray) -> HostArray:
 
 
 def parse_mnist(image_filename: File, label_filename: File) -> tuple[HostArray, HostArray]:
-    """Read IDX files, gzipped or not: float32 (n, 784) pixels in [0, 1], and uint8 labels."""
+    """Read IDX files, gzipped or not, as float32 (n, 784) images in [0, 1] and uint8 labels."""
     images, labels = _read_pair(image_filename, label_filename)
     return _flattened(images), labels
 
 
 def load_mnist(folder: File | None = None) -> tuple[HostArray, HostArray, HostArray, HostArray]:
-    """Return training images and labels, then test images and labels, as `parse_mnist` does.
+    """Return (X, y, X_test, y_test): training and test data, in the form of `parse_mnist`.
 
-    By default they are the MNIST that ships with needle. `folder` holds another set, at most two
-    folders down. If it holds several, give the path of one of the chosen set's files instead.
+    By default this is the MNIST that ships with needle. `folder` holds the four IDX files of
+    another set, at most two folders down. If it holds several sets, give the path of one file of
+    the set that you want.
     """
     files = find_idx_files(Path(__file__).parent / "mnist" if folder is None else Path(folder))
     train, test = (parse_mnist(*pair) for pair in files)
@@ -85,7 +86,10 @@ def load_mnist(folder: File | None = None) -> tuple[HostArray, HostArray, HostAr
 
 
 class MNISTDataset(Dataset):
-    """Items are a (784,) image in [0, 1] and its label. `transforms` see it as (28, 28, 1)."""
+    """A dataset of (image, label) pairs from MNIST's IDX files. An image is (784,), in [0, 1].
+
+    `transforms` is a list of functions, which are applied in order to the image as (28, 28, 1).
+    """
 
     def __init__(
         self,

@@ -24,11 +24,15 @@ def in_batches(keys: Iterable[Any], batch_size: int, drop_last: bool) -> Iterato
 
 @explains_arguments
 class DataLoader:
-    """Yields batches of tensors. With `shuffle`, each epoch draws one `np.random.permutation`.
+    """Iterates over a dataset in minibatches of tensors. Each iteration over it is one epoch.
 
-    `sampler` yields the items' indices instead, or `batch_sampler` a list of them for each batch.
-    `collate_fn` makes a batch from a list of items. PyTorch's `num_workers` and `pin_memory` are
-    accepted, and change nothing.
+    With `shuffle`, each epoch has a new order, from `np.random`. `drop_last` skips a final batch
+    that is smaller than `batch_size`. To choose the order yourself, give a `sampler`, which is an
+    iterable of indices, or a `batch_sampler`, which yields a list of them for each batch. Either is
+    iterated anew each epoch, and may be endless.
+
+    `collate_fn` makes a batch from a list of items, and defaults to `default_collate`.
+    `num_workers` and `pin_memory` are accepted for compatibility with PyTorch, and have no effect.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ DEFAULT_SHIFT = 3  # a shift up to this cannot be a crop size that was passed by
 
 
 class RandomFlipHorizontal:
-    """Mirrors left and right, with probability p."""
+    """Mirrors a (height, width, channels) image left to right, with probability p."""
 
     def __init__(self, p: float = 0.5) -> None:
         if not 0 <= p <= 1:
@@ -24,7 +24,11 @@ class RandomFlipHorizontal:
 
 
 class RandomCrop:
-    """Shifts by up to `padding` pixels along each axis, and fills with zeros."""
+    """Shifts a (height, width, channels) image at random by up to `padding` pixels along each axis.
+
+    The size stays the same, and zeros fill the gap. torchvision's argument is the size of the crop
+    instead, so a `padding` above 3 that reaches half of the image raises, as a likely mistake.
+    """
 
     def __init__(self, padding: int = DEFAULT_SHIFT) -> None:
         if padding < 0:

@@ -75,7 +75,7 @@ def _op_name(op: TensorOp | None) -> str:
 
 
 def explain(tensor: Tensor) -> str:
-    """Name the first op, in the graph that `tensor` already has, that led to its NaN or inf.
+    """Search the graph of `tensor` for the op that caused its NaN or inf, and describe it.
 
     >>> print(explain(Tensor([1.0, -2.0]).log().sum()))
     Log gave NaN at [1] of its result of shape (2,): input 0, of shape (2,), is -2 there.
@@ -168,9 +168,10 @@ class Detector(Listener):
 
 @contextmanager
 def detect_anomaly() -> Iterator[None]:
-    """Raise FloatingPointError at the op that makes a NaN or an inf, forward or backward.
+    """In a `with` block, raise FloatingPointError at the first op that produces a NaN or inf.
 
-    The error gives the source line that ran the op. `jit` is off inside the block.
+    It checks forward and backward passes, and the error gives the source line that ran the op.
+    `jit` is off inside the block.
     """
     with listening(Detector(), every_op=True):
         yield

@@ -109,10 +109,10 @@ def _source(root: Tensor, labels: Mapping[int, str], limit: int) -> Dot:
 
 
 def draw(tensor: Tensor, names: Module | Mapping[str, Any] | None = None, limit: int = 200) -> Dot:
-    """Return the graph behind `tensor`, with ops, shapes and names, cut short at `limit` nodes.
+    """Draw the computational graph of `tensor`, with its ops, shapes and names, as Graphviz DOT.
 
-    In a small graph, small tensors show their values, and their `.grad` if they have one. Names
-    come from a module or a dict, and by default from the caller's variables.
+    At most `limit` nodes are drawn. In a small graph, small tensors show their values, and their
+    `.grad` if they have one. `names` is a module or a dict, and defaults to the caller's variables.
     """
     check_result("draw", tensor)
     if not isinstance(names, Module | Mapping | None):

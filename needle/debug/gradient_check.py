@@ -124,10 +124,11 @@ def _find_faulty_op(result: Tensor) -> str:
 
 
 def gradcheck(f: Function, *inputs: Any) -> bool:
-    """Check f's first and second derivatives at `inputs`, in float64. Return True, or raise.
+    """Compare the first and second derivatives of `f` at `inputs` with finite differences.
 
-    Inputs may be nested in lists and dicts; all that are floating point are checked. The
-    AssertionError names the input, the worst element with both values, and the op at fault.
+    It computes in float64, and returns True or raises AssertionError. The error names the input,
+    the worst element with both values, and the op at fault. Inputs may be nested in lists and
+    dicts, and all the floating-point ones are checked.
 
     >>> gradcheck(lambda x, w: (x @ w).tanh(), np.ones((2, 3)), np.full((3, 4), 0.1))
     True

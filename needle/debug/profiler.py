@@ -51,7 +51,7 @@ class Profile(Listener):
 
 @contextmanager
 def profile() -> Iterator[Profile]:
-    """Time this thread's kernels, and print a table at the end of the block.
+    """Time each kernel that this thread runs in a `with` block, and print a table at the end.
 
     Kernels that `jit` has fused share a row, such as "matmul+add+relu".
     """

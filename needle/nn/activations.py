@@ -41,7 +41,10 @@ class TanhGelu(ElementwiseComposite):
 
 
 def gelu(x: Operand, approximate: str = "none") -> Tensor:
-    """x * P(Z <= x) for a standard normal Z, exactly or by the "tanh" approximation."""
+    """The Gaussian error linear unit: x * P(Z <= x), for a standard normal Z.
+
+    `approximate` is "none" for the exact function, or "tanh" for the usual approximation.
+    """
     if approximate not in ("none", "tanh"):
         raise ValueError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     return Gelu()(x) if approximate == "none" else TanhGelu()(x)
@@ -68,7 +71,7 @@ class LeakyReluBackward(ElementwiseComposite):
 
 
 def leaky_relu(input: Operand, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    """x above 0, and else x * negative_slope."""
+    """The leaky ReLU: x where x > 0, and x * negative_slope elsewhere."""
     keeps_sign = type(negative_slope) is float and negative_slope >= 0
     if inplace and keeps_sign and isinstance(input, Tensor):
         return activate_(LeakyRelu(), LeakyReluBackward(), input, negative_slope)
@@ -82,7 +85,7 @@ class Elu(ElementwiseComposite):
 
 
 def elu(input: Operand, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    """x above 0, and else alpha * (exp(x) - 1)."""
+    """The exponential linear unit: x where x > 0, and alpha * (exp(x) - 1) elsewhere."""
     return activate(Elu(), input, inplace, alpha)
 
 
@@ -98,7 +101,7 @@ class Silu(ElementwiseComposite):
 
 
 def silu(input: Operand, inplace: bool = False) -> Tensor:
-    """x * sigmoid(x)"""
+    """The sigmoid linear unit, also called swish: x * sigmoid(x)."""
     return activate(Silu(), input, inplace)
 
 
@@ -109,7 +112,7 @@ class ScaledSoftplus(ElementwiseComposite):
 
 
 def softplus(input: Operand, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    """log(1 + exp(beta * x)) / beta, or x itself where beta * x is above `threshold`."""
+    """A smooth ReLU: log(1 + exp(beta * x)) / beta, or x where beta * x is above `threshold`."""
     return ScaledSoftplus()(input, beta, threshold)
 
 
@@ -122,13 +125,13 @@ class UnitLength(ElementwiseComposite):
 
 
 def normalize(input: Operand, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Tensor:
-    """x / max(norm(x), eps), which gives the vectors along `dim` a length of 1."""
+    """Scale the vectors along `dim` to a p-norm of 1: x / max(norm(x), eps)."""
     x, axes = with_axes("normalize", input, None, None, dim)
     return UnitLength(p, axes)(x, eps)
 
 
 class ReLU(Layer):
-    """max(x, 0). With `inplace` it also overwrites x, as in PyTorch."""
+    """The rectified linear unit, max(x, 0). `inplace` overwrites the input, to save memory."""
 
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = inplace
@@ -138,7 +141,7 @@ class ReLU(Layer):
 
 
 class LeakyReLU(Layer):
-    """`leaky_relu` as a layer."""
+    """The layer for `leaky_relu`. `inplace` overwrites the input, but saves no memory."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope, self.inplace = negative_slope, inplace
@@ -148,7 +151,7 @@ class LeakyReLU(Layer):
 
 
 class ELU(Layer):
-    """`elu` as a layer."""
+    """The layer for `elu`. `inplace` overwrites the input, but saves no memory."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         self.alpha, self.inplace = alpha, inplace
@@ -158,7 +161,7 @@ class ELU(Layer):
 
 
 class SiLU(Layer):
-    """`silu` as a layer."""
+    """The layer for `silu`, x * sigmoid(x). `inplace` overwrites the input, but saves no memory."""
 
     def __init__(self, inplace: bool = False) -> None:
         self.inplace = inplace
@@ -168,7 +171,7 @@ class SiLU(Layer):
 
 
 class Softplus(Layer):
-    """`softplus` as a layer."""
+    """The layer for `functional.softplus`, a smooth ReLU: log(1 + exp(beta * x)) / beta."""
 
     def __init__(self, beta: float = 1.0, threshold: float = 20.0) -> None:
         self.beta, self.threshold = beta, threshold
@@ -178,21 +181,21 @@ class Softplus(Layer):
 
 
 class Sigmoid(Layer):
-    """1 / (1 + exp(-x))"""
+    """The logistic function, 1 / (1 + exp(-x)), as a layer."""
 
     def forward(self, x: Operand) -> Tensor:
         return ops.sigmoid(x)
 
 
 class Tanh(Layer):
-    """tanh(x)"""
+    """The hyperbolic tangent, as a layer."""
 
     def forward(self, x: Operand) -> Tensor:
         return ops.tanh(x)
 
 
 class GELU(Layer):
-    """`gelu` as a layer."""
+    """The layer for `gelu`, the Gaussian error linear unit. `approximate` is "none" or "tanh"."""
 
     def __init__(self, approximate: str = "none") -> None:
         self.approximate = approximate
@@ -209,7 +212,7 @@ def _softmax_axis(dim: int | None, x: Operand) -> int:
 
 
 class Softmax(Layer):
-    """`softmax` as a layer."""
+    """The layer for `softmax`. An input with more than two axes needs a `dim`."""
 
     def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
@@ -219,7 +222,7 @@ class Softmax(Layer):
 
 
 class LogSoftmax(Layer):
-    """`log_softmax` as a layer."""
+    """The layer for `log_softmax`. An input with more than two axes needs a `dim`."""
 
     def __init__(self, dim: int | None = None) -> None:
         self.dim = dim

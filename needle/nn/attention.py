@@ -136,11 +136,14 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
 ) -> Tensor:
-    """softmax(query @ key.T * scale) @ value: (..., L, E), (..., S, E), (..., S, V) -> (..., L, V).
+    """Attention over the last two axes: softmax(query @ key.T * scale) @ value.
 
-    `scale` is 1 / sqrt(E) by default. A bool mask is True where a query may see a key, and a float
-    mask is added to the scores. With `is_causal`, query i sees no key after key i. A query that
-    sees no key gives zeros.
+    `query` is (..., L, E), `key` is (..., S, E), `value` is (..., S, V), and the result is
+    (..., L, V). `scale` defaults to 1 / sqrt(E), and `dropout_p` applies to the attention weights.
+
+    A bool mask is True where a query may see a key, and a float mask is added to the scores. With
+    `is_causal`, query i also sees no key after key i. A query that sees no key gives zeros, and
+    sends no NaN to any gradient.
 
     >>> same = [[0.0], [0.0]]
     >>> scaled_dot_product_attention(same, same, [[2.0], [4.0]], is_causal=True).tolist()
@@ -152,10 +155,13 @@ def scaled_dot_product_attention(
 
 
 class MultiheadAttention(Layer):
-    """Projects queries, keys and values, attends in `num_heads` parts, and projects the result.
+    """Multi-head attention: project the inputs, attend in each head, and project the result.
 
-    `in_proj_weight` stacks the three (out, in) projections. If `kdim` or `vdim` differs from
-    `embed_dim`, they are `q_proj_weight`, `k_proj_weight` and `v_proj_weight` instead.
+    The parameters have PyTorch's names and initialization. `in_proj_weight` stacks the (out, in)
+    projections of queries, keys and values. If the keys' width `kdim` or the values' width `vdim`
+    differs from `embed_dim`, they are `q_proj_weight`, `k_proj_weight` and `v_proj_weight` instead.
+    `out_proj` is a `Linear`. `add_bias_kv` appends a learned key and value to each sequence, and
+    `add_zero_attn` appends zeros.
     """
 
     _optional_parameters = ("in_proj_weight", "in_proj_bias", "bias_k", "bias_v")
@@ -219,11 +225,15 @@ class MultiheadAttention(Layer):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the result, shaped like `query`, and the weights, (n, L, S) or (n, heads, L, S).
+        """Return (output, attention weights), for L queries and S keys.
 
         Inputs are (length, n, width), (n, length, width) with `batch_first`, or (length, width).
-        Here a bool mask is True where a key is hidden. `key_padding_mask` is (n, S), and
-        `attn_mask` is (L, S) or (n * heads, L, S).
+        The output has the shape of `query`. The weights are (n, L, S), or (n, heads, L, S) without
+        `average_attn_weights`, or None without `need_weights`.
+
+        `key_padding_mask` is (n, S), and `attn_mask` is (L, S) or (n * heads, L, S). A bool mask is
+        True where a key is hidden, the opposite of `scaled_dot_product_attention`. A float mask is
+        added to the scores. `is_causal` hides later keys, with or without a mask.
         """
         inputs = [as_tensor(x, beside=self.out_proj.weight) for x in (query, key, value)]
         self._check(*inputs)

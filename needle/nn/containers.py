@@ -30,6 +30,7 @@ class ListContainer(Module):
         raise NotImplementedError
 
     def extend(self, modules: Iterable[Any]) -> Self:
+        """Append each of the items, and return this container."""
         for module in modules:
             self.append(module)
         return self
@@ -64,6 +65,7 @@ class ModuleList(ListContainer):
         return self._numbered_attributes("modules")
 
     def append(self, module: Module) -> Self:
+        """Add a module at the end, and return this container."""
         _check_layer(self, module)
         self.modules.append(module)
         return self
@@ -80,6 +82,7 @@ class ModuleDict(Module):
             self.update(modules)
 
     def update(self, modules: NamedModules) -> None:
+        """Add the modules of a dict, or of (name, module) pairs."""
         for name, module in dict(modules).items():
             self[name] = module
 
@@ -87,12 +90,15 @@ class ModuleDict(Module):
         return {name: value for name, value in vars(self).items() if callable(value)}
 
     def keys(self) -> list[str]:
+        """The names of the modules."""
         return list(self._layers())
 
     def values(self) -> list[Module]:
+        """The modules, in the order in which they were added."""
         return list(self._layers().values())
 
     def items(self) -> list[tuple[str, Module]]:
+        """The (name, module) pairs."""
         return list(self._layers().items())
 
     def __getitem__(self, name: str) -> Any:
@@ -138,10 +144,12 @@ class ParameterList(ListContainer):
         return value if isinstance(value, self._parameter_class) else self._parameter_class(value)
 
     def append(self, value: Operand) -> Self:
+        """Add a parameter at the end, and return this list."""
         self._values.append(self._as_parameter(value))
         return self
 
     def extend(self, values: Iterable[Operand]) -> Self:
+        """Append each of the values, and return this list."""
         return super().extend(values)
 
     def __setitem__(self, index: int, value: Operand) -> None:
@@ -149,7 +157,7 @@ class ParameterList(ListContainer):
 
 
 class Sequential(ModuleList):
-    """Applies its `modules` in order."""
+    """A chain of layers, in which each one's output is the next one's input."""
 
     def __init__(self, *modules: Module) -> None:
         super().__init__(modules)
@@ -175,7 +183,7 @@ class Sequential(ModuleList):
 
 @explains_arguments
 class Residual(Module):
-    """fn(x) + x"""
+    """A residual (skip) connection, fn(x) + x. The module `fn` must keep the shape of x."""
 
     def __init__(self, fn: Module) -> None:
         self.fn = fn

@@ -25,7 +25,7 @@ def conv1d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Cross-correlate (n, in, length) sequences with (out, in / groups, k) weights."""
+    """The 1-D version of `conv2d`: (n, in, length) inputs, and (out, in / groups, k) weights."""
     x, w = as_tensors(input, weight)
     if w.ndim != 3:
         raise ValueError(f"conv1d: expected (out, in, k) weights, not the shape {w.shape}")
@@ -52,9 +52,12 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: Pair = 1,
 ) -> Tensor:
-    """The gradient of `conv2d` by its images, for (in, out / groups, kh, kw) weights.
+    """The transposed convolution: the gradient of `conv2d` with respect to its input.
 
-    A stride maps several sizes of image to one; `output_padding` picks among them.
+    `weight` is (in, out / groups, kh, kw). A stride enlarges the images. Since a strided `conv2d`
+    maps several sizes to one, `output_padding` chooses among them. The output height is
+
+        (h - 1) * stride - 2 * padding + dilation * (kh - 1) + output_padding + 1
 
     >>> from needle import ones
     >>> conv_transpose2d(ones(8, 16, 7, 7), ones(16, 3, 4, 4), stride=2, padding=1).shape
@@ -114,7 +117,10 @@ def _check_channels(layer: str, inputs: int, outputs: int, groups: int) -> None:
 
 
 class Conv1d(Layer):
-    """`conv1d` with its own weight and bias, which start uniform within 1 / sqrt(fan-in)."""
+    """A 1-D convolution layer for (n, in_channels, length) sequences. See `conv1d`.
+
+    The weight and the bias start uniform within ±1 / sqrt(fan_in), as in PyTorch.
+    """
 
     _optional_parameters = ("bias",)
     padding_mode = Fixed("zeros")
@@ -148,7 +154,11 @@ class Conv1d(Layer):
 
 
 class Conv2d(Layer):
-    """`conv2d` with an (out, in / groups, kh, kw) weight, which starts as Linear's does."""
+    """A 2-D convolution layer for (n, in_channels, h, w) images. `conv2d` explains the settings.
+
+    The weight is (out_channels, in_channels / groups, kh, kw). Unlike in PyTorch, it starts uniform
+    within ±sqrt(6 / fan_in), and the bias starts at zero.
+    """
 
     _optional_parameters = ("bias",)
     padding_mode = Fixed("zeros")
@@ -184,7 +194,7 @@ class Conv2d(Layer):
 
 
 class ConvTranspose2d(Layer):
-    """`conv_transpose2d` with its own weight and bias, which start as PyTorch's do."""
+    """A transposed convolution layer, initialized as in PyTorch. See `conv_transpose2d`."""
 
     _optional_parameters = ("bias",)
     padding_mode = Fixed("zeros")

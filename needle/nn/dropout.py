@@ -30,13 +30,13 @@ class DropChannels(DropValues):
 
 
 def dropout(x: Operand, p: float = 0.5, training: bool = True) -> Tensor:
-    """Zero each value with probability p, and scale the rest by 1 / (1 - p)."""
+    """If `training`, zero each value with probability p, and scale the rest by 1 / (1 - p)."""
     a, p = as_tensor(x), check_probability(p)
     return DropValues(p)(a, generator().dropout_noise(a, p)) if training and p > 0 else a
 
 
 def dropout2d(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:
-    """`dropout` of whole channels, in each of the (n, channels, height, width) images."""
+    """Apply `dropout` to whole channels of (n, channels, height, width) images."""
     x, p = as_tensor(input), check_probability(p)
     if x.ndim != 4:
         raise ValueError(f"dropout2d: expected (n, channels, height, width), not {x.shape}")
@@ -47,7 +47,7 @@ def dropout2d(input: Operand, p: float = 0.5, training: bool = True) -> Tensor:
 
 
 class Dropout(Layer):
-    """In training, zeros each value with probability p and scales the rest by 1 / (1 - p)."""
+    """Zeros each value with probability p, and scales the rest by 1 / (1 - p), until `eval()`."""
 
     inplace = Fixed(False)
 
@@ -59,7 +59,7 @@ class Dropout(Layer):
 
 
 class Dropout2d(Layer):
-    """`dropout2d` as a layer."""
+    """Like `Dropout`, but zeros whole channels of (n, channels, height, width) images."""
 
     inplace = Fixed(False)
 

@@ -44,7 +44,7 @@ class EmbeddingLookup(KernelOp):
 
 
 def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -> Tensor:
-    """weight[input], for indices from 0 up. The row `padding_idx` gets no gradient."""
+    """Look up weight[i] for each index i >= 0. The row `padding_idx` gets no gradient."""
     indices, table = as_tensors(input, weight)
     if table.ndim != 2:
         raise ValueError(f"Embedding: the weight must be a matrix, not of shape {table.shape}")
@@ -58,9 +58,10 @@ def embedding(input: Operand, weight: Operand, padding_idx: int | None = None) -
 
 
 class Embedding(Layer):
-    """Looks up rows of a (num_embeddings, embedding_dim) weight, which starts standard normal.
+    """A table of learned vectors: indices of shape (...) give (..., embedding_dim).
 
-    The row `padding_idx` starts as zeros, and gets no gradient.
+    The weight is (num_embeddings, embedding_dim), and starts standard normal. The row `padding_idx`
+    starts as zeros, and gets no gradient.
     """
 
     max_norm, scale_grad_by_freq, sparse = Fixed(None), Fixed(False), Fixed(False)

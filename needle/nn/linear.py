@@ -18,7 +18,11 @@ T = TypeVar("T")
 
 
 class Linear(Layer):
-    """x @ weight + bias. The weight is (in, out), uniform within sqrt(6 / in); the bias is 0."""
+    """A fully connected layer, x @ weight + bias, from (..., in_features) to (..., out_features).
+
+    The weight is (in_features, out_features), the transpose of PyTorch's. It starts uniform within
+    ±sqrt(6 / in_features), which is Kaiming initialization, and the bias starts at zero.
+    """
 
     _optional_parameters = ("bias",)
     _transposed_in_torch = ("weight",)
@@ -51,7 +55,7 @@ class Linear(Layer):
 
 
 class Flatten(Layer):
-    """Merges axes: by default, all but the first."""
+    """Merges the axes from `start_dim` to `end_dim`: by default, all but the batch axis."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim

@@ -71,7 +71,7 @@ class SquaredError(PointwiseLoss):
 
 
 def mse_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
-    """(prediction - target)^2, for equal shapes."""
+    """The mean squared error: the mean of (prediction - target)^2. The shapes must be equal."""
     return SquaredError(reduction)(*_same_shape("mse_loss", prediction, target))
 
 
@@ -81,7 +81,7 @@ class AbsoluteError(PointwiseLoss):
 
 
 def l1_loss(prediction: Operand, target: Operand, *, reduction: str = "mean") -> Tensor:
-    """|prediction - target|, for equal shapes."""
+    """The mean absolute error: the mean of |prediction - target|. The shapes must be equal."""
     return AbsoluteError(reduction)(*_same_shape("l1_loss", prediction, target))
 
 
@@ -105,7 +105,7 @@ class Huber(PointwiseLoss):
 def huber_loss(
     prediction: Operand, target: Operand, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:
-    """Half the squared error up to an error of `delta`, and a straight line from there on."""
+    """The Huber loss: e^2 / 2 for an error |e| <= delta, and delta * (|e| - delta / 2) beyond."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta must be above 0, not {delta}")
     return Huber(reduction)(*_same_shape("huber_loss", prediction, target), delta)
@@ -119,7 +119,7 @@ class SmoothL1(Huber):
 def smooth_l1_loss(
     prediction: Operand, target: Operand, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
-    """`huber_loss` with a delta of `beta`, divided by it. At 0 that is `l1_loss`."""
+    """The Huber loss with delta = `beta`, divided by `beta`. With `beta=0` it is `l1_loss`."""
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta must be at least 0, not {beta}")
     a, b = _same_shape("smooth_l1_loss", prediction, target)
@@ -139,10 +139,11 @@ class KLDivergence(PointwiseLoss):
 def kl_div(
     input: Operand, target: Operand, *, reduction: str = "mean", log_target: bool = False
 ) -> Tensor:
-    """target * (log(target) - input), where `input` holds log-probabilities.
+    """The Kullback-Leibler divergence, whose terms are target * (log(target) - input).
 
-    A class whose target probability is 0 adds 0, even if its input is -inf.
-    The mean divergence of a batch's rows is `reduction="batchmean"`: the sum, divided by n.
+    `input` holds log-probabilities, and so does `target` with `log_target`. A target probability of
+    0 adds 0, even if its input is -inf. "mean" averages all the terms. For the mean divergence of a
+    batch's n rows, use `reduction="batchmean"`, which divides the sum by n.
     """
     log_q, p = _same_shape("kl_div", input, target)
     if check_reduction(reduction, "batchmean") == "batchmean":
@@ -182,7 +183,11 @@ class LogisticLoss(PointwiseLoss):
 def binary_cross_entropy(
     input: Operand, target: Operand, weight: Operand | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """-y log(p) - (1 - y) log(1 - p), from probabilities p. No log goes below -100."""
+    """The binary cross-entropy of probabilities p and targets y: -y log(p) - (1 - y) log(1 - p).
+
+    Each p must be in [0, 1], and `weight` scales the terms. As in PyTorch, each logarithm is at
+    least -100, and the derivative's divisor p (1 - p) is at least 1e-12.
+    """
     p, y = _same_shape("binary_cross_entropy", input, target)
     OnHost(_check_probabilities)(p, y)
     return _weighted(BinaryLoss, (p, y), weight, reduction)
@@ -196,7 +201,12 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Operand | None = None,
 ) -> Tensor:
-    """-pos_weight y log(sigmoid(z)) - (1 - y) log(1 - sigmoid(z)), without overflow."""
+    """The binary cross-entropy of logits z and targets y, computed without overflow.
+
+        -pos_weight * y * log(sigmoid(z)) - (1 - y) * log(1 - sigmoid(z))
+
+    `weight` scales the terms, and `pos_weight` only the cost of missing a positive example.
+    """
     z, y = _same_shape("binary_cross_entropy_with_logits", logits, target)
     factors = [] if pos_weight is None else [_factor("pos_weight", pos_weight, z)]
     return _weighted(LogisticLoss, (z, y, *factors), weight, reduction)
@@ -208,21 +218,21 @@ class Loss(Layer):
 
 
 class MSELoss(Loss):
-    """(prediction - target)^2. The shapes must be equal."""
+    """The mean squared error, called as `loss(prediction, target)`. The shapes must be equal."""
 
     def forward(self, prediction: Operand, target: Operand) -> Tensor:
         return mse_loss(prediction, target, reduction=self.reduction)
 
 
 class L1Loss(Loss):
-    """|prediction - target|. The shapes must be equal."""
+    """The mean absolute error, called as `loss(prediction, target)`. The shapes must be equal."""
 
     def forward(self, prediction: Operand, target: Operand) -> Tensor:
         return l1_loss(prediction, target, reduction=self.reduction)
 
 
 class HuberLoss(Loss):
-    """`huber_loss` as a module."""
+    """The Huber loss, which is quadratic up to an error of `delta`. See `huber_loss`."""
 
     def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
@@ -233,7 +243,7 @@ class HuberLoss(Loss):
 
 
 class SmoothL1Loss(Loss):
-    """`smooth_l1_loss` as a module."""
+    """The Huber loss with delta = `beta`, divided by `beta`. See `smooth_l1_loss`."""
 
     def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
         super().__init__(reduction=reduction)
@@ -244,7 +254,7 @@ class SmoothL1Loss(Loss):
 
 
 class KLDivLoss(Loss):
-    """`kl_div` as a module."""
+    """The Kullback-Leibler divergence, from log-probabilities and targets. See `kl_div`."""
 
     def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
         self.reduction, self.log_target = check_reduction(reduction, "batchmean"), log_target
@@ -254,7 +264,7 @@ class KLDivLoss(Loss):
 
 
 class BCELoss(Loss):
-    """Binary cross-entropy, from probabilities and targets in [0, 1]."""
+    """The binary cross-entropy of probabilities and targets. See `binary_cross_entropy`."""
 
     _buffers = ("weight",)
 
@@ -267,7 +277,7 @@ class BCELoss(Loss):
 
 
 class BCEWithLogitsLoss(Loss):
-    """Binary cross-entropy, from logits and targets in [0, 1]."""
+    """The binary cross-entropy of logits and targets. See `binary_cross_entropy_with_logits`."""
 
     _buffers = ("weight", "pos_weight")
 
@@ -418,10 +428,15 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """-log(softmax(logits)[label]), for class indices, or its mean under given probabilities.
+    """The softmax cross-entropy loss for classification: -log(softmax(logits)[label]).
 
-    Probabilities are floats in the shape of the logits. `label_smoothing` is the part of each
-    label that is spread evenly over all the classes.
+    `logits` is (n, classes), (n, classes, ...) or (classes,). `labels` holds integer class indices,
+    in that shape without the class axis, or float probabilities in the shape of `logits`.
+
+    `weight` has a factor for each class. With class indices, the mean then divides by the sum of
+    the labels' weights. Labels equal to `ignore_index` do not count. By default none is ignored, so
+    PyTorch's -100 raises unless you pass it. `label_smoothing` is the fraction of each label's
+    probability that is spread evenly over all the classes.
     """
     z, y = as_tensors(logits, labels)
     if not 0 <= label_smoothing <= 1:
@@ -496,7 +511,10 @@ def nll_loss(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    """-input[label], from log-probabilities, such as `log_softmax` gives, and class indices."""
+    """The negative log-likelihood, -input[label], of log-probabilities and class indices.
+
+    Shapes, `weight` and `ignore_index` are as in `cross_entropy`.
+    """
     z, y = as_tensors(input, target)
     ignored = None if ignore_index is None else operator.index(ignore_index)
     op = NegativeLogLikelihood(reduction, ignored)
@@ -508,7 +526,7 @@ def nll_loss(
 
 
 class SoftmaxLoss(Loss):
-    """`cross_entropy`, from logits and either class indices or probabilities."""
+    """The softmax cross-entropy loss, called as `loss(logits, labels)`. See `cross_entropy`."""
 
     _buffers = ("weight",)
 
@@ -535,7 +553,7 @@ class SoftmaxLoss(Loss):
 
 
 class NLLLoss(Loss):
-    """`nll_loss`, from log-probabilities and class indices."""
+    """The negative log-likelihood of log-probabilities and class indices. See `nll_loss`."""
 
     _buffers = ("weight",)
 

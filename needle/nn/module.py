@@ -37,7 +37,10 @@ _PLAIN = frozenset({bool, bytes, float, int, str, type(None)})
 
 
 class Parameter(Tensor):
-    """A copy of `data` that a Module lists among its parameters, by PyTorch's convention."""
+    """A trainable tensor, which a `Module` lists in `parameters()` and saves in `state_dict()`.
+
+    It is a copy of `data`. As with `ndl.tensor`, each `backward()` adds to its `.grad`.
+    """
 
     def __init__(
         self,
@@ -144,9 +147,10 @@ def load_into(
 
 
 class Module:
-    """A layer or a model: set attributes in `__init__`, and define `forward`.
+    """The base class of layers and models. Set attributes in `__init__`, and define `forward`.
 
-    Parameters and modules are found among the attributes, also inside lists, tuples and dicts.
+    Calling the module runs `forward`. Its parameters and submodules are found among its attributes,
+    even inside lists, tuples and dicts. `training` is True until `eval()` is called.
     """
 
     training = True
@@ -170,13 +174,21 @@ class Module:
     def register_forward_pre_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
-        """Call `hook(module, args)` before `forward`. It may return other arguments."""
+        """Call `hook(module, args)` before `forward`. A result other than None replaces `args`.
+
+        With `with_kwargs`, the call is `hook(module, args, kwargs)`, and a result is the pair
+        (args, kwargs). The rest is as for `register_forward_hook`.
+        """
         return RemovableHandle(owner=self, hook=Hook(hook, True, with_kwargs), prepend=prepend)
 
     def register_forward_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
-        """Call `hook(module, args, output)` after `forward`. It may return another output."""
+        """Call `hook(module, args, output)` after `forward`, and return a handle with `remove()`.
+
+        A result other than None replaces the output. With `with_kwargs`, the call is
+        `hook(module, args, kwargs, output)`. With `prepend`, it runs before the other hooks.
+        """
         return RemovableHandle(owner=self, hook=Hook(hook, False, with_kwargs), prepend=prepend)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -250,7 +262,7 @@ class Module:
         return dict(self._collect(_own_state))
 
     def named_modules(self) -> list[tuple[str, Module]]:
-        """This module and all its descendants."""
+        """List (name, module) for this module and all its descendants."""
         return list(unique([(path[:-1], module) for path, module, _ in self._search("", (), [])]))
 
     def children(self) -> list[Module]:
@@ -258,11 +270,11 @@ class Module:
         return list({id(x): x for _, x in self._own_members() if isinstance(x, Module)}.values())
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
-        """A shared parameter is listed once, under its first name."""
+        """List (name, parameter) pairs. A shared parameter appears once, under its first name."""
         return list(unique(self._collect(own_parameters)))
 
     def parameters(self) -> list[Parameter]:
-        """The parameters of this module and all below it, once each."""
+        """List the parameters of this module and of all its descendants, once each."""
         return [parameter for _, parameter in self.named_parameters()]
 
     def _visit_children(self, visit: Callable[[Module], object]) -> None:
@@ -284,7 +296,7 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
-        """Make dropout and batch normalization act as in training. Each child's `train` runs."""
+        """Set training mode here and in all submodules. It affects dropout and batch norm."""
         if not isinstance(mode, (int, np.bool_)):
             raise TypeError(f"train only sets the mode: pass True or False, not {mode!r:.60}")
         self.training = bool(mode)
@@ -292,7 +304,7 @@ class Module:
         return self
 
     def eval(self) -> Self:
-        """Make dropout and batch normalization act as in inference."""
+        """Set evaluation mode: dropout is off, and batch norm uses its running statistics."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -302,7 +314,7 @@ class Module:
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop every parameter's gradient, or set it to zeros."""
+        """Set every parameter's gradient to None, or to zeros if `set_to_none` is False."""
         for parameter in self.parameters():
             zero_grad(parameter, set_to_none)
 
@@ -313,7 +325,7 @@ class Module:
         device: DeviceLike = None,
         dtype: DTypeLike | None = None,
     ) -> Self:
-        """Move the parameters and buffers to a device, or their floats to a dtype, in place."""
+        """Move the parameters and buffers to a device, or convert the float ones, in place."""
         device, dtype = destination(targets, device, dtype)
         for x in self._state().values():
             moved = x.to(device=device, dtype=dtype if x.dtype.kind == "f" else None)
@@ -328,11 +340,11 @@ class Module:
         return self.to(np.float64)
 
     def cpu(self) -> Self:
-        """Bring the module to the host's memory. On a CPU backend, this does nothing."""
+        """Move the module to the CPU. On either CPU backend, this does nothing."""
         return self if all(x.device.on_host for x in self._state().values()) else self.to("cpu")
 
     def cuda(self, device: int | None = None) -> Self:
-        """Move the module to the GPU of this index, or else the first."""
+        """Move the module to the GPU with the index `device`, by default the first."""
         return self.to(f"cuda:{device or 0}")
 
     def _transposed_keys(self) -> set[str]:
@@ -341,7 +353,7 @@ class Module:
         }
 
     def state_dict(self, *, layout: str | None = None) -> dict[str, Tensor]:
-        """Copies of the parameters and buffers, under PyTorch's keys.
+        """Return a dict with copies of the parameters and buffers, under their dotted names.
 
         `layout="torch"` gives a state for PyTorch, whose Linear weights are (out, in).
         """
@@ -355,10 +367,11 @@ class Module:
     def load_state_dict(
         self, state: Mapping[str, Any], layout: str | None = None, *, strict: bool = True
     ) -> UnmatchedKeys:
-        """Copy values in. If any does not fit, raise and change nothing.
+        """Copy a `state_dict` into the module. If any value does not fit, raise and change nothing.
 
-        `layout="torch"` takes a state from PyTorch, whose Linear weights are (out, in). With
-        `strict=False`, keys that only one side has are skipped, and the result lists them.
+        `layout="torch"` takes a state from PyTorch, whose Linear weights are (out, in), and
+        `layout="needle"` says that they are (in, out) already. With `strict=False`, keys that only
+        one side has are skipped, and the result lists them as `missing_keys` and `unexpected_keys`.
         """
         _check_layout(layout)
         targets, state = self._state(), dict(state)
@@ -378,7 +391,7 @@ class Module:
         return load_into(targets, state, strict)
 
     def extra_repr(self) -> str:
-        """The settings to print between the brackets."""
+        """Return the settings that `print(module)` shows in parentheses after the class name."""
         plain = {k: v for k, v in vars(self).items() if k != "training" and not k.startswith("_")}
         numbers = (int, float, str, tuple)
         shown = (k for k, v in plain.items() if isinstance(v, numbers) and not any(_members(k, v)))
@@ -420,10 +433,11 @@ def functional_call(
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Call `module(*args, **kwargs)` with other values for some parameters and buffers, by name.
+    """Call `module(*args, **kwargs)` with other values for some parameters and buffers.
 
-    Gradients go to those values. A tied weight is replaced under all its names. What the call does
-    to a buffer that was given shows in `parameters`. `args` is a tuple, or else the one argument.
+    `parameters` maps dotted names to the values, which get the gradients. A tied weight is replaced
+    under all its names. If the call updates a given buffer, the update appears in `parameters`.
+    `args` is a tuple, or a single argument. The module may also be one of `needle.torch`.
 
     >>> from needle.nn import Linear
     >>> functional_call(Linear(1, 1), {"weight": [[2.0]], "bias": [1.0]}, tensor([3.0])).tolist()

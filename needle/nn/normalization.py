@@ -55,7 +55,10 @@ def layer_norm(
     bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalize over the last axes, whose sizes are `normalized_shape`."""
+    """Layer normalization: (x - mean) / sqrt(variance + eps) * weight + bias.
+
+    The mean and the biased variance are over the last axes, whose sizes are `normalized_shape`.
+    """
     x, shape = _input(input, weight), as_shape(normalized_shape)
     axes = _last_axes("LayerNorm", x, shape)
     scale, shift = _fitted("LayerNorm", x, shape, weight=weight, bias=bias)
@@ -68,7 +71,11 @@ def rms_norm(
     weight: Operand | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """x / sqrt(mean(x^2) + eps) * weight, over the last axes. `eps` defaults to the dtype's."""
+    """Root mean square normalization: x / sqrt(mean(x^2) + eps) * weight.
+
+    The mean is over the last axes, whose sizes are `normalized_shape`. `eps` defaults to the
+    machine epsilon of the dtype.
+    """
     x, shape = _input(input, weight), as_shape(normalized_shape)
     axes = _last_axes("RMSNorm", x, shape)
     (scale,) = _fitted("RMSNorm", x, shape, weight=weight)
@@ -85,7 +92,7 @@ def group_norm(
     bias: Operand | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalize each group of channels in each example of (n, channels, ...)."""
+    """Standardize each group of channels in each example of (n, channels, ...)."""
     x = _input(input, weight)
     if x.ndim < 2 or num_groups < 1 or x.size(1) % num_groups:
         raise ValueError(f"GroupNorm: the channels of {x.shape} do not form {num_groups} groups")
@@ -109,9 +116,12 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalize each channel of (n, channels, ...) by the running statistics.
+    """Batch normalization of (n, channels, ...): (x - mean) / sqrt(variance + eps) * weight + bias.
 
-    In training, use the batch's own, and move the running ones, if given, toward them in place.
+    The statistics of each channel are the running ones, or with `training` those of the batch.
+    Training also updates any running statistics in place, with the unbiased variance:
+
+        running = (1 - momentum) * running + momentum * batch_statistic
     """
     x = _input(input, weight)
     if x.ndim < 2:
@@ -159,7 +169,11 @@ class Normalization(Layer):
 
 
 class LayerNorm1d(Normalization):
-    """(x - mean) / sqrt(variance + eps), over the last axis, or the last few if given a shape."""
+    """Layer normalization: (x - mean) / sqrt(variance + eps) * weight + bias.
+
+    It normalizes over the last axis, of length `dim`, or over the last few if `dim` is a shape.
+    `elementwise_affine=False` leaves out the weight and the bias, and `bias=False` only the bias.
+    """
 
     def __init__(
         self,
@@ -179,7 +193,7 @@ class LayerNorm1d(Normalization):
 
 
 class RMSNorm(Normalization):
-    """`rms_norm` with its own weight."""
+    """Like `LayerNorm1d`, but subtracts no mean and has no bias. See `rms_norm`."""
 
     def __init__(
         self,
@@ -198,7 +212,10 @@ class RMSNorm(Normalization):
 
 
 class GroupNorm(Normalization):
-    """`group_norm` with its own weight and bias for each channel."""
+    """Group normalization of (n, num_channels, ...) inputs, in `num_groups` groups of channels.
+
+    It standardizes each group in each example. With `affine`, each channel has a weight and a bias.
+    """
 
     def __init__(
         self,
@@ -250,11 +267,12 @@ class RunningNormalization(Normalization):
 
 
 class BatchNorm1d(RunningNormalization):
-    """Normalizes each channel of (n, channels) or (n, channels, length) over the batch.
+    """Batch normalization of (n, channels) or (n, channels, length). `batch_norm` has the formulas.
 
-    Training updates `running_mean` and the unbiased `running_var`, and `eval()` uses them.
-    A layer made with `track_running_stats=False` has neither, and always uses the batch's own.
-    Setting it to False later holds them still.
+    Training normalizes each channel by the batch's statistics, and updates `running_mean` and
+    `running_var`, which are used instead after `eval()`. A layer made with
+    `track_running_stats=False` has neither, and always uses the batch's statistics. Setting that
+    attribute to False later freezes them. `affine=False` leaves out the weight and the bias.
     """
 
     _ndims: tuple[int, ...] = (2, 3)
@@ -277,6 +295,6 @@ class BatchNorm1d(RunningNormalization):
 
 
 class BatchNorm2d(BatchNorm1d):
-    """BatchNorm1d for (n, channels, height, width) images."""
+    """Batch normalization of (n, channels, height, width) images. See `BatchNorm1d`."""
 
     _ndims = (4,)

@@ -23,7 +23,7 @@ def max_pool1d(
     padding: Pair = 0,
     dilation: Pair = 1,
 ) -> Tensor:
-    """The largest value of each window along (n, channels, length)."""
+    """The 1-D version of `max_pool2d`, for (n, channels, length) sequences."""
     settings = row_windows(kernel_size, stride, padding, dilation)
     return ops.max_pool2d(as_row("max_pool1d", input), *settings).squeeze(-2)
 
@@ -41,7 +41,7 @@ def row_windows(
 
 
 def adaptive_avg_pool2d(input: Operand, output_size: OutputSize) -> Tensor:
-    """Average over windows that are chosen to give this height and width. None keeps a size."""
+    """Average pooling to the (height, width) `output_size`. A size of None keeps the input's."""
     x = as_tensor(input)
     if x.ndim not in (3, 4) or 0 in x.shape[-2:]:
         raise ValueError(
@@ -77,7 +77,7 @@ def _window_means(x: Tensor, axis: int, count: int) -> Tensor:
 
 
 class MaxPool1d(Layer):
-    """`max_pool1d` as a layer."""
+    """A max pooling layer for (n, channels, length) sequences. See `max_pool1d`."""
 
     ceil_mode, return_indices = Fixed(False), Fixed(False)
 
@@ -92,7 +92,7 @@ class MaxPool1d(Layer):
 
 
 class MaxPool2d(Layer):
-    """`max_pool2d` as a layer."""
+    """A max pooling layer for (n, channels, height, width) images. See `max_pool2d`."""
 
     ceil_mode, return_indices = Fixed(False), Fixed(False)
 
@@ -107,7 +107,7 @@ class MaxPool2d(Layer):
 
 
 class AvgPool2d(Layer):
-    """`avg_pool2d` as a layer."""
+    """An average pooling layer for (n, channels, height, width) images. See `avg_pool2d`."""
 
     ceil_mode, count_include_pad, divisor_override = Fixed(False), Fixed(True), Fixed(None)
 
@@ -119,7 +119,7 @@ class AvgPool2d(Layer):
 
 
 class AdaptiveAvgPool2d(Layer):
-    """`adaptive_avg_pool2d` as a layer."""
+    """Averages over windows that are chosen to give images of the (height, width) `output_size`."""
 
     def __init__(self, output_size: OutputSize) -> None:
         self.output_size = output_size

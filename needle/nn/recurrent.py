@@ -142,7 +142,7 @@ class RNNCellBase(Recurrent):
         self._add_weights("", input_size, device, dtype)
 
     def forward(self, input: Operand, hx: Any = None) -> Any:
-        """The next state, from an (n, input_size) or (input_size,) input and the last state."""
+        """Return the state after `hx`, for an (n, input_size) or (input_size,) input."""
         x = as_tensor(input, beside=self.weight_ih)
         if x.ndim not in (1, 2) or x.shape[-1] != self.input_size:
             raise ValueError(
@@ -155,7 +155,7 @@ class RNNCellBase(Recurrent):
 
 
 class RNNCell(RNNCellBase):
-    """One step of an RNN."""
+    """One time step of an `RNN`: `cell(x, h)` returns the next h. The state defaults to zeros."""
 
     def __init__(
         self,
@@ -172,13 +172,13 @@ class RNNCell(RNNCellBase):
 
 
 class GRUCell(RNNCellBase):
-    """One step of a GRU."""
+    """One time step of a `GRU`: `cell(x, h)` returns the next h. The state defaults to zeros."""
 
     mode = "GRU"
 
 
 class LSTMCell(RNNCellBase):
-    """One step of an LSTM. Its state is the pair (h, c)."""
+    """One time step of an `LSTM`: `cell(x, (h, c))` returns the next (h, c)."""
 
     mode = "LSTM"
 
@@ -219,10 +219,11 @@ class RNNBase(Recurrent):
         return ("", "_reverse") if self.bidirectional else ("",)
 
     def forward(self, input: Operand, hx: Any = None) -> tuple[Tensor, Any]:
-        """Return the last layer's h at every time, and the final state of every layer.
+        """Return the last layer's h at every time step, and the final state of every layer.
 
         The input is (length, n, input_size), (n, length, input_size) with `batch_first`, or
-        (length, input_size). A state is (layers * directions, n, hidden_size), or that without n.
+        (length, input_size). The initial state `hx` is (layers * directions, n, hidden_size),
+        without n for an unbatched input, and defaults to zeros. An LSTM's state is a pair of those.
         """
         x = as_tensor(input, beside=self.weight_ih_l0)
         time = 1 if self.batch_first and x.ndim == 3 else 0
@@ -270,7 +271,15 @@ class RNNBase(Recurrent):
 
 
 class RNN(RNNBase):
-    """h = tanh(W_ih x + b_ih + W_hh h + b_hh) at each time, or the same with relu."""
+    """A recurrent neural network. `layer(x, h)` returns (output, h). Each time step computes
+
+        h = tanh(W_ih x + b_ih + W_hh h + b_hh)
+
+    or the same with `nonlinearity="relu"`. `num_layers` layers are stacked, with `dropout` between
+    them. With `bidirectional`, each layer also runs backward in time, and concatenates the two
+    outputs. As in PyTorch, the weights are (out, in), have names such as `weight_ih_l0`, and start
+    uniform within ±1 / sqrt(hidden_size).
+    """
 
     def __init__(
         self,
@@ -292,12 +301,33 @@ class RNN(RNNBase):
 
 
 class GRU(RNNBase):
-    """`gru_update` at each time. Its weights stack three parts: reset, update and new."""
+    """A gated recurrent unit network. `layer(x, h)` returns (output, h). Each time step computes
+
+        r = sigmoid(W_ir x + b_ir + W_hr h + b_hr)
+        z = sigmoid(W_iz x + b_iz + W_hz h + b_hz)
+        n = tanh(W_in x + b_in + r * (W_hn h + b_hn))
+        h = (1 - z) * n + z * h
+
+    Each weight stacks its parts in the order r, z, n. The arguments are those of `RNN`.
+    """
 
     mode = "GRU"
 
 
 class LSTM(RNNBase):
-    """`lstm_update` at each time. Its state is the pair (h, c); `proj_size` narrows h."""
+    """A long short-term memory network. `layer(x, (h, c))` returns (output, (h, c)).
+
+        i, f, g, o = the four parts of W_ih x + b_ih + W_hh h + b_hh
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    With `proj_size`, a further matrix projects h to that width at each time step. The other
+    arguments are those of `RNN`.
+
+    >>> from needle import randn
+    >>> output, (h, c) = LSTM(16, 32, num_layers=2, batch_first=True)(randn(8, 20, 16))
+    >>> output.shape, h.shape
+    ((8, 20, 32), (2, 8, 32))
+    """
 
     mode = "LSTM"

@@ -37,9 +37,14 @@ def as_activation(activation: str | Callable[[Any], Tensor]) -> Callable[[Any], 
 
 
 class TransformerEncoderLayer(Layer):
-    """Adds self-attention to its input, and then a two-layer network at each position.
+    """A transformer block: self-attention, and then a two-layer feed-forward network.
 
-    A LayerNorm follows each sum, or with `norm_first` starts each of the two branches.
+        x = norm1(x + self_attn(x))
+        x = norm2(x + linear2(activation(linear1(x))))
+
+    With `norm_first`, each layer normalization applies to the input of its residual branch instead.
+    `d_model` is the width of x, and `nhead` the number of heads. `activation` is "relu", "gelu" or
+    a function. The parameters have PyTorch's names and initialization.
     """
 
     def __init__(
@@ -75,7 +80,7 @@ class TransformerEncoderLayer(Layer):
         src_key_padding_mask: Operand | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        """Shapes and masks are as for MultiheadAttention."""
+        """Return a tensor shaped like `src`. Shapes and masks are as for `MultiheadAttention`."""
 
         def attention(x: Tensor) -> Tensor:
             masks: Any = {"attn_mask": src_mask, "key_padding_mask": src_key_padding_mask}
@@ -94,9 +99,10 @@ class TransformerEncoderLayer(Layer):
 
 
 class TransformerEncoder(Layer):
-    """`num_layers` copies of a layer, which all start with its weights, and then `norm`.
+    """A stack of `num_layers` copies of `encoder_layer`, followed by the module `norm`, if any.
 
-    `enable_nested_tensor` and `mask_check` steer a shortcut of PyTorch's, and change nothing here.
+    All copies start with the same weights. `enable_nested_tensor` and `mask_check` are accepted for
+    compatibility with PyTorch, and have no effect.
     """
 
     def __init__(
@@ -119,6 +125,7 @@ class TransformerEncoder(Layer):
         src_key_padding_mask: Operand | None = None,
         is_causal: bool | None = None,
     ) -> Tensor:
+        """Run the layers in order on `src`, each with the same masks."""
         x = self._run_layers(src, mask, src_key_padding_mask, bool(is_causal))
         return x if self.norm is None else self.norm(x)
 

@@ -31,7 +31,7 @@ class Add(Elementwise):
 
 
 def add(a: Operand, b: Operand) -> Tensor:
-    """a + b. Shapes broadcast: (n, d) with (d,) gives (n, d)."""
+    """Add elementwise, a + b. Shapes broadcast: (n, d) with (d,) gives (n, d)."""
     if type(b) in SCALAR_TYPES:
         return AddScalar(b)(a)
     return AddScalar(a)(b) if type(a) in SCALAR_TYPES else Add()(a, b)
@@ -50,7 +50,7 @@ class Subtract(Elementwise):
 
 
 def subtract(a: Operand, b: Operand) -> Tensor:
-    """a - b, with broadcasting."""
+    """Subtract elementwise, a - b, with broadcasting."""
     if type(b) in SCALAR_TYPES:
         return SubScalar(b)(a)
     return SubFromScalar(a)(b) if type(a) in SCALAR_TYPES else Subtract()(a, b)
@@ -68,7 +68,7 @@ class Multiply(Elementwise):
 
 
 def multiply(a: Operand, b: Operand) -> Tensor:
-    """a * b, with broadcasting."""
+    """Multiply elementwise, a * b, with broadcasting."""
     if type(b) in SCALAR_TYPES:
         return MulScalar(b)(a)
     return MulScalar(a)(b) if type(a) in SCALAR_TYPES else Multiply()(a, b)
@@ -107,7 +107,7 @@ class Divide(Elementwise):
 
 
 def divide(a: Operand, b: Operand) -> Tensor:
-    """a / b, with broadcasting. Integers give float32."""
+    """Divide elementwise, a / b, with broadcasting. Integers give floats."""
     return DivScalar(b)(a) if type(b) in SCALAR_TYPES else Divide()(a, b)
 
 
@@ -130,7 +130,10 @@ class Power(Elementwise):
 
 
 def power(a: Operand, b: Operand) -> Tensor:
-    """a ** b. The derivative of x ** 0 is 0, also at 0, and so is that of 0 ** p for p >= 0."""
+    """Raise to a power elementwise, a ** b, with broadcasting.
+
+    The derivative of x ** 0 is 0, even at x = 0. The derivative of 0 ** p is 0 for p >= 0.
+    """
     return PowerScalar(b)(a) if type(b) in SCALAR_TYPES else Power()(a, b)
 
 
@@ -170,7 +173,7 @@ class LogAddExp(Elementwise):
 
 
 def logaddexp(a: Operand, b: Operand) -> Tensor:
-    """log(exp(a) + exp(b)), without overflow. Equal infinities split the gradient evenly."""
+    """Compute log(exp(a) + exp(b)) without overflow. Equal infinities split the gradient."""
     return LogAddExp()(a, b)
 
 
@@ -201,7 +204,7 @@ class AddScalar(WithScalar):
 
 
 def add_scalar(a: Operand, scalar: Operand) -> Tensor:
-    """a + scalar, as one node with one input."""
+    """Add a number, a + scalar. The graph gets one node with one input."""
     return AddScalar(scalar)(a)
 
 
@@ -227,7 +230,7 @@ class MulScalar(WithScalar):
 
 
 def mul_scalar(a: Operand, scalar: Operand) -> Tensor:
-    """a * scalar, as one node with one input."""
+    """Multiply by a number, a * scalar. The graph gets one node with one input."""
     return MulScalar(scalar)(a)
 
 
@@ -239,7 +242,7 @@ class DivScalar(WithScalar):
 
 
 def divide_scalar(a: Operand, scalar: Operand) -> Tensor:
-    """a / scalar, as one node with one input."""
+    """Divide by a number, a / scalar. The graph gets one node with one input."""
     return DivScalar(scalar)(a)
 
 
@@ -273,7 +276,7 @@ class PowerScalar(WithScalar):
 
 
 def power_scalar(a: Operand, scalar: Operand) -> Tensor:
-    """a ** scalar, as one node with one input."""
+    """Raise to a constant power, a ** scalar. The graph gets one node with one input."""
     return PowerScalar(scalar)(a)
 
 
@@ -294,7 +297,7 @@ class Maximum(Elementwise):
 
 
 def maximum(a: Operand, b: Operand) -> Tensor:
-    """The larger of each pair. A tie splits the gradient evenly."""
+    """The elementwise maximum of `a` and `b`. A tie splits the gradient evenly."""
     return Maximum()(a, b)
 
 
@@ -311,7 +314,7 @@ class Minimum(Elementwise):
 
 
 def minimum(a: Operand, b: Operand) -> Tensor:
-    """The smaller of each pair. A tie splits the gradient evenly."""
+    """The elementwise minimum of `a` and `b`. A tie splits the gradient evenly."""
     return Minimum()(a, b)
 
 
@@ -345,7 +348,7 @@ def clipping(min: Operand | None, max: Operand | None) -> tuple[Clip, tuple[Oper
 
 
 def clip(a: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
-    """Limit to [min, max]. The derivative is 1 on the limits too.
+    """Limit each value to the range [min, max]. The derivative is 1 at the limits themselves.
 
     A value or a limit of NaN gives NaN, with the derivative 0.
     """
@@ -369,7 +372,7 @@ def checked_divisor(a: Operand, b: Operand) -> Operand:
 
 
 def floor_divide(a: Operand, b: Operand) -> Tensor:
-    """a // b, rounded down as in Python. An integer divided by zero raises."""
+    """Divide and round down, a // b, as Python does. Dividing an integer by zero raises."""
     return PiecewiseConstant("floor_divide")(a, checked_divisor(a, b))
 
 
@@ -386,5 +389,5 @@ class Remainder(Elementwise):
 
 
 def remainder(a: Operand, b: Operand) -> Tensor:
-    """a % b, with the sign of `b` as in Python. An integer divided by zero raises."""
+    """The remainder a % b, with the sign of `b` as in Python. An integer divisor of 0 raises."""
     return Remainder()(a, checked_divisor(a, b))

@@ -84,7 +84,7 @@ class AllEqual(Composite):
 
 
 def equal(a: Operand, b: Operand) -> bool:
-    """Whether two tensors have the same shape and values. To compare each pair, use `==`."""
+    """Return True if the shapes and all values are equal. To compare elementwise, use `==`."""
     a, b = as_tensors(a, b)
     return a.shape == b.shape and bool(AllEqual()(a, b))
 
@@ -109,7 +109,7 @@ class AllClose(IsClose):
 def allclose(
     a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> bool:
-    """Whether |a - b| <= atol + rtol |b| everywhere. An infinity is close only to itself."""
+    """Return True if |a - b| <= atol + rtol * |b| everywhere. An inf is close only to itself."""
     return bool(AllClose(float(rtol), float(atol), bool(equal_nan))(a, b))
 
 
@@ -126,10 +126,10 @@ class Where(Elementwise):
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
-    """`a` where the condition holds, else `b`.
+    """Choose elementwise: `a` where the condition is True, and `b` elsewhere.
 
-    A NaN that is not chosen does not reach the value, but the op that made it may still send NaN
-    to the gradient: mask that op's input too.
+    A NaN that is not chosen does not reach the result, but the op that produced it may still make
+    the gradient NaN. To prevent that, mask that op's input too.
     """
     if not hasattr(condition, "dtype"):
         condition = np.asarray(condition)

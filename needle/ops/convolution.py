@@ -386,7 +386,18 @@ def conv2d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Cross-correlate (n, in, h, w) images with (out, in / groups, kh, kw) weights.
+    """The 2-D convolution of deep learning, which is a cross-correlation: filters are not flipped.
+
+    `input` is (n, in, h, w) or (in, h, w), `weight` is (out, in / groups, kh, kw), and `bias` is
+    (out,). `stride`, `padding` and `dilation` are each a number or a (height, width) pair.
+    `padding` adds zeros on both sides, and may be "valid" for none, or "same" to keep the size at
+    stride 1. `groups` splits the channels into sets that are convolved separately. The output
+    height is
+
+        (h + 2 * padding - dilation * (kh - 1) - 1) // stride + 1
+
+    A large 3x3 convolution in float32 uses Winograd's method. It is as accurate, but an infinite
+    pixel gives NaN, and a pixel under a weight of 0 may change the last bits of a result.
 
     >>> from needle import ones
     >>> conv2d(ones(8, 3, 32, 32), ones(16, 3, 5, 5), stride=2).shape

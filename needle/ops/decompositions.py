@@ -36,7 +36,11 @@ _DEPENDENT = "qr has no derivative if the leading columns of the matrix are line
 
 
 class LinAlgError(np.linalg.LinAlgError, RuntimeError):
-    """A matrix does not suit the op. It is numpy's error, and a RuntimeError as PyTorch's is."""
+    """The error for an unsuitable matrix, or for a factor that has no derivative.
+
+    The matrix may be singular, not square or not positive definite, or hold an inf or NaN in `eigh`
+    or `svd`. This is a subclass of numpy's `LinAlgError`, and of `RuntimeError`.
+    """
 
 
 def _run(name: str, routine: Callable[..., Any], *arrays: HostArray) -> Any:
@@ -152,7 +156,10 @@ class Solve(Lapack):
 
 
 def solve(a: Operand, b: Operand) -> Tensor:
-    """The x for which a @ x is b. `b` is one vector, or matrices; leading axes broadcast.
+    """Solve the linear system a @ x = b for x.
+
+    `b` is a vector only if it has one axis. Otherwise it holds matrices, and leading axes
+    broadcast.
 
     >>> solve([[2.0, 0.0], [1.0, 1.0]], [4.0, 5.0]).tolist()
     [2.0, 3.0]
@@ -257,7 +264,10 @@ class DetHessianTimes(Lapack):
 
 
 def det(a: Operand) -> Tensor:
-    """The determinant of each matrix. Its two derivatives are right at a singular one too."""
+    """The determinant of each matrix.
+
+    Its first and second derivatives are correct even at a singular matrix. A third one raises.
+    """
     return Det()(a)
 
 
@@ -275,7 +285,7 @@ class Slogdet(Lapack):
 
 
 def slogdet(a: Operand) -> SlogdetResult:
-    """The sign of each determinant, and the logarithm of its size, which does not overflow."""
+    """Return (sign, logabsdet): each determinant's sign, and the log of its absolute value."""
     return SlogdetResult(*Slogdet()(a))
 
 
@@ -307,10 +317,10 @@ class Cholesky(Lapack):
 
 
 def cholesky(a: Operand, /, *, upper: bool = False) -> Tensor:
-    """The lower triangular L for which L @ L.T is `a`, which must be positive definite.
+    """The Cholesky factor of a positive definite matrix: lower triangular L with L @ L.T = a.
 
-    Only the lower triangle of `a` is read, and gets a gradient. With `upper`, it is the upper
-    triangle, and the result is L.T.
+    Only the lower triangle of `a` is read, and only it gets a gradient. With `upper`, the upper
+    triangle is read instead, and the result is L.T.
     """
     return transpose(cholesky(transpose(a))) if upper else Cholesky()(_mirrored(as_tensor(a)))
 
@@ -364,9 +374,10 @@ def as_lower(a: Operand, UPLO: str) -> Tensor:
 
 
 def eigh(a: Operand, UPLO: str = "L") -> EighResult:
-    """The eigenvalues of each symmetric matrix, ascending, and its eigenvectors, as columns.
+    """Return (eigenvalues, eigenvectors) of each symmetric matrix, in ascending order.
 
-    Only the lower or upper triangle is read, as `UPLO` says, and only that gets a gradient.
+    The eigenvectors are the columns. `UPLO` is "L" to read only the lower triangle, or "U" for the
+    upper. Only that triangle gets a gradient.
     """
     return EighResult(*Eigh(UPLO=UPLO)(_mirrored(as_lower(a, UPLO))))
 
@@ -403,9 +414,10 @@ def qr(a: Operand, mode: Literal["r"]) -> Tensor: ...
 @overload
 def qr(a: Operand, mode: Literal["reduced", "complete"] = "reduced") -> QRResult: ...
 def qr(a: Operand, mode: str = "reduced") -> QRResult | Tensor:
-    """Q with orthonormal columns and an upper triangular R, for which Q @ R is the (m, n) matrix.
+    """The QR decomposition (Q, R) of each (m, n) matrix, with Q @ R = a.
 
-    Q has min(m, n) columns, or m if `mode` is "complete". The mode "r" gives R alone.
+    R is upper triangular. Q has min(m, n) orthonormal columns, or m if `mode` is "complete". The
+    mode "r" returns R alone.
     """
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
@@ -455,10 +467,11 @@ class Svdvals(Lapack):
 def svd(
     a: Operand, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
 ) -> Any:
-    """U, S and Vh, for which U * S @ Vh is the (m, n) matrix. The singular values S descend.
+    """The singular value decomposition (U, S, Vh) of each (m, n) matrix, with U * S @ Vh = a.
 
-    With `full_matrices`, U and Vh are square, and only their first min(m, n) vectors are in that
-    product. Without `compute_uv`, the result is S. `hermitian` reads only the lower triangle.
+    The singular values S are in descending order. With `full_matrices`, U and Vh are square, and
+    only their first min(m, n) vectors enter that product. With `compute_uv=False`, the result is S
+    alone. With `hermitian`, only the lower triangle is read.
     """
     a = _mirrored(as_tensor(a)) if hermitian else a
     return SVDResult(*Svd(full_matrices=full_matrices)(a)) if compute_uv else Svdvals()(a)

@@ -130,10 +130,11 @@ class Einsum(Composite):
 
 
 def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Tensor:
-    """Multiply the operands, and sum over the axes whose letters are not in the result.
+    """Einstein summation: multiply the operands, and sum over the letters not in the result.
 
     "ij,jk->ik" is a matrix product, and "ii->i" a diagonal. "..." stands for any other axes, which
-    broadcast. Without "->", the result has those, and then the letters used once, sorted.
+    broadcast. Without "->", the result has those axes, and then the letters that occur once, in
+    sorted order. Operands are multiplied two at a time, the smallest product first.
 
     >>> einsum("ij,j->i", np.array([[1, 2], [3, 4]]), np.array([1, 10])).tolist()
     [21, 43]

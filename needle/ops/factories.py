@@ -17,7 +17,7 @@ from needle.backend.shapes import Sizes, as_shape
 
 
 def FloatTensor(data: Any) -> Tensor:
-    """Copy `data` as float32."""
+    """Create a float32 tensor from a copy of `data`."""
     if isinstance(data, Tensor):
         check_array(data, float32)
     if isinstance(data, int):
@@ -26,9 +26,10 @@ def FloatTensor(data: Any) -> Tensor:
 
 
 def from_numpy(array: HostArray | Tensor, device: DeviceLike = None) -> Tensor:
-    """Share `array`'s memory. Only a byte-swapped or unaligned array is copied.
+    """Create a tensor that shares a numpy array's memory.
 
-    The tensor is on the CPU, unless `device` names one with its own memory, which gets a copy.
+    A byte-swapped or unaligned array is copied. The tensor is on the CPU, unless `device` has its
+    own memory, as a GPU does, and then it is a copy too.
     """
     if isinstance(array, (Tensor, Proxy)):
         check_array(x := unwrapped(array))
@@ -42,7 +43,7 @@ def from_numpy(array: HostArray | Tensor, device: DeviceLike = None) -> Tensor:
 
 
 def from_dlpack(source: Any, device: DeviceLike = None) -> Tensor:
-    """Share the memory of a numpy, PyTorch or JAX array."""
+    """Create a tensor that shares the memory of a numpy, PyTorch or JAX array, through DLPack."""
     return from_numpy(source if isinstance(source, Tensor) else np.from_dlpack(source), device)
 
 
@@ -54,7 +55,7 @@ def full(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """A tensor that holds `value` everywhere."""
+    """Create a tensor of the given shape, filled with `value`."""
     number = value if type(value) is float or type(value) is int else np.asarray(value).item()
     if dtype is None:
         dtype = default_float.dtype if isinstance(number, float) else type(number)
@@ -76,7 +77,7 @@ def zeros(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`zeros(2, 3)` or `zeros((2, 3))`, float32 by default."""
+    """Create a tensor of zeros, float32 by default: `zeros(2, 3)` or `zeros((2, 3))`."""
     return _filled(as_shape(*sizes), 0, dtype, device).requires_grad_(requires_grad)
 
 
@@ -86,7 +87,7 @@ def ones(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`ones(2, 3)` or `ones((2, 3))`, float32 by default."""
+    """Create a tensor of ones, float32 by default: `ones(2, 3)` or `ones((2, 3))`."""
     return _filled(as_shape(*sizes), 1, dtype, device).requires_grad_(requires_grad)
 
 
@@ -125,7 +126,10 @@ def arange(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`arange(end)` or `arange(start, end, step)`: int64 from integers, else float32."""
+    """Create a vector of values from `start` up to but not including `end`, `step` apart.
+
+    `arange(end)` starts at 0. The dtype is int64 for integer arguments, and otherwise float32.
+    """
     if end is None:
         start, end = 0, start
     if end is None or step == 0:
@@ -144,7 +148,7 @@ def linspace(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`steps` evenly spaced values, both ends included."""
+    """Create a vector of `steps` evenly spaced values from `start` to `end`, both included."""
     values = np.linspace(start, end, steps)
     return tensor(values, dtype or default_float.dtype, device, requires_grad)
 
@@ -157,7 +161,7 @@ def eye(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Ones on the diagonal of an (n, m) matrix."""
+    """Create an (n, m) matrix of zeros with ones on the diagonal. `m` defaults to `n`."""
     return tensor(np.eye(n, m, dtype=bool), dtype or default_float.dtype, device, requires_grad)
 
 
@@ -169,7 +173,7 @@ def one_hot(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Rows of `n` zeros, each with a one at its label: shape (...) gives (..., n)."""
+    """One-hot encode labels: each becomes a row of `n` zeros, with a 1 at the label's index."""
     indices = as_tensor(labels)
     if indices.dtype.kind not in "iu":
         raise TypeError(f"one_hot: indices must be integers, not {indices.dtype}")

@@ -275,7 +275,7 @@ def as_fill_value(op: str, values: Operand, a: Tensor) -> Tensor:
 
 
 def masked_fill(a: Operand, mask: Operand, value: Operand) -> Tensor:
-    """`a`, with `value` wherever the mask is True. The shapes broadcast."""
+    """Return a copy of `a` with `value` wherever the mask is True. The shapes broadcast."""
     a = as_tensor(a)
     mask = as_tensor(mask, beside=a)
     if mask.dtype != bool_:
@@ -299,12 +299,15 @@ class Triangle(Composite):
 
 
 def tril(a: Operand, diagonal: int = 0) -> Tensor:
-    """Each matrix, with zeros above a diagonal. 0 is the main one, and 1 the next above it."""
+    """Keep the lower triangle of each matrix, up to `diagonal`, and zero the rest.
+
+    `diagonal` is 0 for the main diagonal, positive above it, and negative below it.
+    """
     return Triangle(diagonal, is_upper=False)(a)
 
 
 def triu(a: Operand, diagonal: int = 0) -> Tensor:
-    """Each matrix, with zeros below a diagonal. 0 is the main one, and 1 the next above it."""
+    """Keep the upper triangle of each matrix, from `diagonal` up, and zero the rest. See `tril`."""
     return Triangle(diagonal - 1, is_upper=True)(a)
 
 
@@ -331,7 +334,10 @@ class Diagonal(Composite):
 
 
 def diag(a: Operand, diagonal: int = 0) -> Tensor:
-    """A matrix's diagonal as a vector, or a vector as the diagonal of a square of zeros."""
+    """Extract a matrix's diagonal, or build a square matrix with a vector as its diagonal.
+
+    `diagonal` is 0 for the main diagonal, positive above it, and negative below it.
+    """
     return Diagonal(diagonal)(a)
 
 
@@ -384,7 +390,9 @@ class GatherAlong(KernelOp):
 
 
 def gather(a: Operand, dim: int, index: Operand) -> Tensor:
-    """Pick along one axis: for dim=1, out[i, j] = a[i, index[i, j]]. No index may be negative.
+    """Select values along an axis: for dim=1, out[i, j] = a[i, index[i, j]].
+
+    The result has the shape of `index`. A negative index is an error.
 
     >>> gather([[1, 2], [3, 4]], 1, [[1], [0]]).tolist()
     [[2], [3]]
@@ -472,9 +480,10 @@ def scatter(
     *,
     value: Operand | None = None,
 ) -> Tensor:
-    """A copy of `a` in which, for dim=1, out[i, index[i, j]] = src[i, j], or one `value` for all.
+    """Write values into a copy of `a`: for dim=1, out[i, index[i, j]] = src[i, j].
 
-    If an index is repeated, the last value stays, and it alone gets a gradient.
+    Give `value` in place of `src` to write one number everywhere. If an index is repeated, the last
+    value stays, and only that value gets a gradient.
     """
     return scattered("scatter", as_tensor(a), dim, index, scatter_source(src, value))
 
@@ -487,7 +496,7 @@ def scatter_source(src: Operand | None, value: Operand | None) -> Operand:
 
 
 def scatter_add(a: Operand, dim: int, index: Operand, src: Operand) -> Tensor:
-    """A copy of `a` in which, for dim=1, each src[i, j] is added to out[i, index[i, j]]."""
+    """Add values into a copy of `a`: for dim=1, out[i, index[i, j]] += src[i, j]."""
     return scattered("scatter_add", as_tensor(a), dim, index, src)
 
 
@@ -514,9 +523,9 @@ def index_add_operands(
 
 
 def index_add(a: Operand, dim: int, index: Operand, source: Operand, *, alpha: float = 1) -> Tensor:
-    """A copy of `a` in which, for dim=0, each alpha * source[i] is added to out[index[i]].
+    """Add slices into a copy of `a`: for dim=0, out[index[i]] += alpha * source[i].
 
-    An index may be repeated, and none may be negative.
+    An index may be repeated. A negative index is an error.
 
     >>> index_add([0, 0, 0], 0, [2, 0, 2], [1, 10, 100]).tolist()
     [10, 0, 101]

@@ -199,7 +199,10 @@ def _product(device: Device, a: Array, b: Array) -> Array:
 
 
 def matmul(a: Operand, b: Operand) -> Tensor:
-    """a @ b by numpy's rules: (..., m, k) by (..., k, n) gives (..., m, n).
+    """The matrix product a @ b: (..., m, k) by (..., k, n) gives (..., m, n).
+
+    As in numpy, leading axes broadcast, and a vector acts as a row on the left or a column on the
+    right.
 
     >>> matmul([[1, 2]], [3, 4]).tolist()
     [11]
@@ -215,7 +218,7 @@ class Outer(Composite):
 
 
 def outer(a: Operand, b: Operand) -> Tensor:
-    """out[i, j] = a[i] * b[j], for two vectors.
+    """The outer product of two vectors: out[i, j] = a[i] * b[j].
 
     >>> outer([1, 2], [3, 4]).tolist()
     [[3, 4], [6, 8]]
@@ -259,10 +262,11 @@ def cov(
     fweights: Operand | None = None,
     aweights: Operand | None = None,
 ) -> Tensor:
-    """The covariance matrix of the variables in the rows of `a`. One variable gives a number.
+    """The covariance matrix of the variables in the rows of `a`. One variable gives a scalar.
 
-    Each column is an observation. `fweights` count how often each was made, and `aweights` say how
-    much to trust it. The default is unbiased, and `correction=0` divides by their number.
+    Each column is an observation. The estimate is unbiased by default, and `correction=0` divides
+    by the number of observations instead. `fweights` are their frequencies, and `aweights` their
+    reliabilities. Weights are checked by value, so `jit` runs a call with weights eagerly.
 
     >>> cov([[1.0, 2.0, 3.0], [6.0, 4.0, 2.0]]).tolist()
     [[1.0, -2.0], [-2.0, 4.0]]

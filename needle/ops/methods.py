@@ -273,42 +273,42 @@ class Methods:
     # Those whose arguments differ from a function's, or that have no function
 
     def reshape(self: Tensor, *sizes: Sizes, shape: Sizes | None = None) -> Tensor:
-        """The same values in another shape, as a view if there is one. One size may be -1."""
+        """Give the values another shape, as a view if possible. One size may be -1."""
         return shapes.reshape(self, as_shape(*sizes) if shape is None else shape)
 
     view = reshape
 
     def broadcast_to(self: Tensor, *sizes: Sizes, shape: Sizes | None = None) -> Tensor:
-        """A read-only view that repeats this tensor, by numpy's rules."""
+        """Broadcast to a shape by numpy's rules. The result is a read-only view."""
         return shapes.broadcast_to(self, as_shape(*sizes) if shape is None else shape)
 
     def permute(self: Tensor, *order: Sizes, axes: Axes = None) -> Tensor:
-        """Axis i of the result is axis `order[i]` of this tensor."""
+        """Reorder the axes: axis i of the result is axis `order[i]` of this tensor."""
         return shapes.permute(self, as_shape(*order) if axes is None else axes)
 
     @property
     def T(self: Tensor) -> Tensor:
-        """All axes reversed."""
+        """The transpose: a view with all the axes in reverse order."""
         return shapes.Permute(tuple(range(self._array.ndim))[::-1])(self)
 
     def add_(self: Tensor, b: Operand) -> Tensor:
-        """self += b, in place."""
+        """Add `b` in place, as `self += b` does, and return this tensor."""
         return inplace.update(binary.add, self, b)
 
     def sub_(self: Tensor, b: Operand) -> Tensor:
-        """self -= b, in place."""
+        """Subtract `b` in place, as `self -= b` does, and return this tensor."""
         return inplace.update(binary.subtract, self, b)
 
     def mul_(self: Tensor, b: Operand) -> Tensor:
-        """self *= b, in place."""
+        """Multiply by `b` in place, as `self *= b` does, and return this tensor."""
         return inplace.update(binary.multiply, self, b)
 
     def div_(self: Tensor, b: Operand) -> Tensor:
-        """self /= b, in place."""
+        """Divide by `b` in place, as `self /= b` does, and return this tensor."""
         return inplace.update(binary.divide, self, b)
 
     def copy_(self: Tensor, value: Operand) -> Tensor:
-        """self[...] = value, in place."""
+        """Overwrite the values, as `self[...] = value` does, and return this tensor."""
         return inplace.assign(self, ..., value)
 
     fill_ = copy_
@@ -342,35 +342,35 @@ class Methods:
         device: DeviceLike = None,
         dtype: DTypeLike | None = None,
     ) -> Tensor:
-        """This tensor on a device, in a dtype, or both. It is returned as it is if it fits."""
+        """Convert to a device, a dtype or both. If nothing changes, return this tensor itself."""
         return primitives.to(self, *primitives.destination(targets, device, dtype))
 
     def astype(self: Tensor, dtype: DTypeLike) -> Tensor:
-        """`to(dtype)`, by numpy's name."""
+        """Convert to a dtype. This is numpy's name for `to(dtype)`."""
         return self.to(dtype=dtype)
 
     def clone(self: Tensor) -> Tensor:
-        """A copy that stays in the graph."""
+        """Return a copy with its own memory. Gradients flow through it to this tensor."""
         return primitives.clone(self)
 
     def cpu(self: Tensor) -> Tensor:
-        """This tensor in the host's memory: as it is, on either CPU backend."""
+        """Copy to the CPU. A tensor on either CPU backend is returned as it is."""
         return self if self.device.on_host else self.to("cpu")
 
     def cuda(self: Tensor, device: int | None = None) -> Tensor:
-        """This tensor on the GPU of this index, or else the first."""
+        """Move to the GPU with the index `device`, by default the first."""
         return self.to(f"cuda:{device or 0}")
 
     def float(self: Tensor) -> Tensor:
-        """This tensor as float32."""
+        """Convert to float32."""
         return primitives.to(self, None, float32)
 
     def double(self: Tensor) -> Tensor:
-        """This tensor as float64."""
+        """Convert to float64."""
         return primitives.to(self, None, float64)
 
     def long(self: Tensor) -> Tensor:
-        """This tensor as int64."""
+        """Convert to int64."""
         return primitives.to(self, None, int64)
 
     @overload
@@ -392,12 +392,12 @@ class Methods:
     # Values, for Python, numpy and other libraries
 
     def realize_cached_data(self: Tensor) -> Array:
-        """The device's live array. Writes to it go unnoticed by the backward pass."""
+        """Return `cached_data`. This is the course's name for reading it."""
         return array_for("cached_data", self)
 
     @property
     def cached_data(self: Tensor) -> Array:
-        """The device's live array. Writes to it go unnoticed by the backward pass."""
+        """The underlying array, not a copy. The backward pass cannot detect writes to it."""
         return array_for("cached_data", self)
 
     def numpy(self: Tensor) -> HostArray:
@@ -474,7 +474,7 @@ class Methods:
 
     @property
     def data(self: Tensor) -> Tensor:
-        """Reading detaches. Assigning gives this tensor a copy of new values."""
+        """The same as `detach()`. Assigning to it gives this tensor a copy of new values."""
         return self.detach()
 
     @data.setter

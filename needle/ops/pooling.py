@@ -201,7 +201,11 @@ def max_pool2d(
     padding: Pair = 0,
     dilation: Pair = 1,
 ) -> Tensor:
-    """The largest value of each window. The stride is the kernel's size by default."""
+    """Max pooling: the largest value in each window of (n, channels, h, w) images.
+
+    The axis n is optional. Each setting is a number or a (height, width) pair. `stride` defaults to
+    `kernel_size`, so that windows do not overlap.
+    """
     x = as_tensor(input)
     return MaxPool(pooling_axes("max_pool2d", x, kernel_size, stride, padding, dilation))(x)
 
@@ -209,6 +213,6 @@ def max_pool2d(
 def avg_pool2d(
     input: Operand, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0
 ) -> Tensor:
-    """The mean of each window, in which padding counts as zeros."""
+    """Average pooling: the mean of each window, as in `max_pool2d`. Padding counts as zeros."""
     x = as_tensor(input)
     return AveragePool(pooling_axes("avg_pool2d", x, kernel_size, stride, padding, 1))(x)

@@ -134,7 +134,7 @@ def rand(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Uniform on [0, 1)."""
+    """Draw a tensor of the given shape from the uniform distribution on [0, 1)."""
     return sample(generator().random, as_shape(*sizes), dtype, device, requires_grad)
 
 
@@ -144,7 +144,7 @@ def randn(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Normal, with mean 0 and variance 1."""
+    """Draw a tensor of the given shape from the normal distribution of mean 0 and variance 1."""
     return sample(partial(generator().normal, 0, 1), as_shape(*sizes), dtype, device, requires_grad)
 
 
@@ -198,7 +198,7 @@ def randint(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`randint(high, size)` or `randint(low, high, size)`: integers from low to high - 1."""
+    """Draw integers from low to high - 1: `randint(high, size)` or `randint(low, high, size)`."""
     if high is None or size is None:
         low, high, size = 0, low, high if size is None else size
     if not isinstance(size, list | tuple):
@@ -236,17 +236,17 @@ def dropout_mask(a: Tensor, p: float) -> Tensor:
 
 
 def manual_seed(seed: int) -> None:
-    """Fix needle's randomness. This is `np.random.seed`."""
+    """Seed the random number generator, to make a run repeatable. This is `np.random.seed`."""
     np.random.seed(seed)
 
 
 def get_rng_state() -> dict[str, Any]:
-    """The state of np.random, in a form that `save` takes."""
+    """Return the state of the random number generator, in a form that `save` can write."""
     return dict(np.random.get_state(legacy=False))
 
 
 def set_rng_state(state: dict[str, Any]) -> None:
-    """Return to a state from `get_rng_state`."""
+    """Restore the random number generator to a state from `get_rng_state`."""
     inner = state["state"]
     if not 0 <= inner["pos"] <= len(inner["key"]):
         raise ValueError(f"set_rng_state: position {inner['pos']} is outside the state")
@@ -292,7 +292,7 @@ def _multinomial(source: Generator, count: int, replacement: bool, weights: Host
 
 
 def multinomial(a: Operand, num_samples: int, replacement: bool = False) -> Tensor:
-    """Draw indices in proportion to the weights in a vector, or in each row of a matrix."""
+    """Draw `num_samples` indices, in proportion to the weights in a vector or in each row."""
     a = as_tensor(a)
     if a.ndim not in (1, 2):
         raise ValueError(f"multinomial: needs a vector or a matrix, not the shape {a.shape}")
@@ -309,5 +309,5 @@ def _bernoulli(source: Generator, probabilities: HostArray) -> HostArray:
 
 
 def bernoulli(a: Operand) -> Tensor:
-    """For each element, 1 with that probability and else 0, in the dtype of `a`."""
+    """Draw 1 with each probability in `a`, and 0 otherwise. The result has the dtype of `a`."""
     return OnHost(_bernoulli, generator())(a)

@@ -164,7 +164,11 @@ def var(
     correction: float = 1,
     unbiased: bool = True,
 ) -> Tensor:
-    """sum((a - mean)^2) / (n - correction). The default is unbiased, as in PyTorch."""
+    """The variance over `axes`, by default all: sum((a - mean)^2) / (n - correction).
+
+    The default is the unbiased estimate, as in PyTorch. `correction=0` or `unbiased=False` gives
+    numpy's default. All arguments after `axes` must be passed by name.
+    """
     _refuse_flags("var", axes, *flags)
     a, axes = with_axes("var", a, axes, axis, dim)
     return Variance(axes, keepdims or keepdim, correction if unbiased else 0)(a)
@@ -196,7 +200,10 @@ def std(
     correction: float = 1,
     unbiased: bool = True,
 ) -> Tensor:
-    """The square root of `var`, also where that overflows. Its derivative is 0 where it is 0."""
+    """The standard deviation: the square root of `var`, computed without overflow.
+
+    It takes the arguments of `var`. Where the result is 0, its derivative is 0.
+    """
     _refuse_flags("std", axes, *flags)
     a, axes = with_axes("std", a, axes, axis, dim)
     return StandardDeviation(axes, keepdims or keepdim, correction if unbiased else 0)(a)
@@ -241,7 +248,7 @@ def any(
     dim: Axes = None,
     keepdim: bool = False,
 ) -> Tensor:
-    """Whether any value along `axes` is not zero."""
+    """Whether any value over `axes`, by default all, is True or nonzero."""
     a, axes = with_axes("any", a, axes, axis, dim)
     return AnyNonzero(axes, keepdims or keepdim)(a)
 
@@ -255,7 +262,7 @@ def all(
     dim: Axes = None,
     keepdim: bool = False,
 ) -> Tensor:
-    """Whether no value along `axes` is zero."""
+    """Whether every value over `axes`, by default all, is True or nonzero."""
     a, axes = with_axes("all", a, axes, axis, dim)
     return AllNonzero(axes, keepdims or keepdim)(a)
 
@@ -283,7 +290,7 @@ def argmax(
     dim: Axes = None,
     keepdim: bool = False,
 ) -> Tensor:
-    """The position of the first largest value, counted in row-major order over `axes`."""
+    """The index of the first largest value. Over several axes, or by default all, it is flat."""
     a, axes = with_axes("argmax", a, axes, axis, dim)
     return Argmax(axes, keepdims or keepdim)(a)
 
@@ -307,7 +314,7 @@ def argmin(
     dim: Axes = None,
     keepdim: bool = False,
 ) -> Tensor:
-    """The position of the first smallest value, counted in row-major order over `axes`."""
+    """The index of the first smallest value. Over several axes, or by default all, it is flat."""
     a, axes = with_axes("argmin", a, axes, axis, dim)
     return Argmin(axes, keepdims or keepdim)(a)
 
@@ -357,10 +364,13 @@ def max(
     a: Operand, *, axes: Axes = ..., keepdims: bool = ..., axis: Axes = ..., keepdim: bool = ...
 ) -> Tensor: ...
 def max(a: Operand, *positional: Any, **options: Any) -> Tensor | ValuesAndIndices:
-    """The largest values over `axes=`, by default all. Ties share the gradient.
+    """The maximum. The result depends on how it is called:
 
-    As in PyTorch, `max(a, dim, keepdim)` is the pair (values, indices), in which the first of a tie
-    gets the gradient, and `max(a, b)` is `maximum`.
+        max(a), max(a, axes=...)    the largest values; ties share the gradient
+        max(a, dim, keepdim)        the pair (values, indices); the first of a tie gets the gradient
+        max(a, b)                   `maximum(a, b)`, for a tensor or an array b
+
+    The pair is not a tensor, so `x - x.max(1)` raises. Write `x - x.max(axes=1, keepdims=True)`.
     """
     return _extreme(Max, a, *positional, **options)
 
@@ -374,7 +384,7 @@ def min(
     a: Operand, *, axes: Axes = ..., keepdims: bool = ..., axis: Axes = ..., keepdim: bool = ...
 ) -> Tensor: ...
 def min(a: Operand, *positional: Any, **options: Any) -> Tensor | ValuesAndIndices:
-    """The smallest values, in the manner of `max`."""
+    """The minimum. It has the same three forms as `max`."""
     return _extreme(Min, a, *positional, **options)
 
 
@@ -421,10 +431,10 @@ class Norm(CompositeReduction):
 
 
 def norm(a: Operand, p: float | str | None = 2, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    """sum(|a| ** p) ** (1 / p) over `dim`, by default all axes. Its derivative is 0 where it is 0.
+    """The p-norm over `dim`, by default all axes: sum(|a| ** p) ** (1 / p).
 
-    p may also be inf or -inf for the largest or smallest |a|, 0 to count what is not zero, or
-    "fro", which is 2.
+    `p` may also be inf or -inf for the largest or smallest |a|, 0 to count the nonzero values, or
+    "fro", which means 2. Where the norm is 0, its derivative is 0.
 
     >>> norm([3.0, -4.0]).item()
     5.0
@@ -463,7 +473,7 @@ class Cumsum(KernelOp):
 
 
 def cumsum(a: Operand, dim: int) -> Tensor:
-    """The sum of the values up to each, along an axis. Integers and bools give int64.
+    """The cumulative sum along an axis. Integers and bools give int64.
 
     >>> cumsum([1, 2, 3], 0).tolist()
     [1, 3, 6]

@@ -51,7 +51,7 @@ class Reshape(KernelOp):
 
 
 def reshape(a: Operand, shape: Sizes) -> Tensor:
-    """The same values in another shape. One size may be -1."""
+    """Give the values another shape, as a view if possible. One size may be -1, to be inferred."""
     return Reshape(as_shape(shape))(a)
 
 
@@ -72,7 +72,7 @@ class BroadcastTo(KernelOp):
 
 
 def broadcast_to(a: Operand, shape: Sizes) -> Tensor:
-    """A read-only view that repeats `a`, by numpy's rules."""
+    """Broadcast `a` to `shape` by numpy's rules. The result is a read-only view."""
     return BroadcastTo(as_shape(shape))(a)
 
 
@@ -131,7 +131,7 @@ class Permute(KernelOp):
 
 
 def permute(a: Operand, axes: Axes) -> Tensor:
-    """Axis i of the result is axis `axes[i]` of `a`."""
+    """Reorder the axes: axis i of the result is axis `axes[i]` of `a`."""
     a = as_tensor(a)
     if len(order := as_axes("permute", axes, a.ndim)) != a.ndim:
         raise ValueError(f"permute: {axes} does not list every axis of the shape {a.shape}")
@@ -165,7 +165,7 @@ def transpose(a: Operand, *pair: Axes, axes: Sequence[int] | None = None) -> Ten
 
 
 def squeeze(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
-    """Drop the axes of length 1, among those named or among all."""
+    """Remove the axes of length 1, or only those of them that are among `axes`."""
     a = as_tensor(a)
     chosen = as_axes("squeeze", one_axis("squeeze", axes, axis, dim), a.ndim)
     return Reshape(tuple([n for i, n in enumerate(a.shape) if n != 1 or i not in chosen]))(a)
@@ -259,7 +259,7 @@ def cat_rows(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def cat(tensors: Sequence[Operand], axis: int | None = None, *, dim: int | None = None) -> Tensor:
-    """Join tensors along an axis that they have, by default the first. `tensor([])` fits any."""
+    """Concatenate tensors along an existing axis, by default the first. `tensor([])` is skipped."""
     if not (parts := as_tensors(*tensors)):
         raise ValueError("cat: needs at least one tensor")
     if not (sized := [x for x in parts if x.ndim != 1 or len(x)]):
@@ -353,7 +353,10 @@ class SliceGradients(LazyGradient):
 def split(
     a: Operand, sizes: int | Sequence[int], axis: int | None = None, *, dim: int | None = None
 ) -> tuple[Tensor, ...]:
-    """Cut into pieces of the given sizes, or of one size with a shorter last piece."""
+    """Split along an axis, by default the first, into pieces that keep the axis.
+
+    `sizes` lists the pieces' lengths, or is one length for all, and then the last may be shorter.
+    """
     a = as_tensor(a)
     at = as_axis("split", one_axis("split", None, axis, dim, 0), a.ndim)
     n = a.size(at)
@@ -380,7 +383,7 @@ class Flip(ElementwiseComposite):
 
 
 def flip(a: Operand, axes: Axes = None, *, axis: Axes = None, dims: Axes = None) -> Tensor:
-    """A copy that is reversed along these axes, by default all."""
+    """Return a copy with the order of values reversed along `axes`, by default all."""
     a = as_tensor(a)
     return Flip(as_axes("flip", one_axis("flip", axes, axis, dims), a.ndim))(a)
 
@@ -398,7 +401,7 @@ def pad(a: Operand, widths: ArrayLike) -> Tensor:
 
 
 def chunk(a: Operand, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
-    """Cut into at most `chunks` views of one size, but for a shorter last one."""
+    """Split along an axis into at most `chunks` views of equal length. The last may be shorter."""
     a = as_tensor(a)
     if chunks < 1:
         raise ValueError(f"chunk: cannot cut into {chunks} chunks")
@@ -407,7 +410,7 @@ def chunk(a: Operand, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def unbind(a: Operand, dim: int = 0) -> tuple[Tensor, ...]:
-    """The views at each index of an axis, without that axis. It undoes `stack`."""
+    """Split into one view for each index of an axis, without that axis. This undoes `stack`."""
     a = as_tensor(a)
     whole = (slice(None),) * as_axis("unbind", dim, a.ndim)
     return tuple([Slice((*whole, i, ...))(a) for i in range(a.size(dim))])
@@ -438,7 +441,7 @@ class Repeat(Composite):
 
 
 def repeat(a: Tensor, *repeats: Sizes) -> Tensor:
-    """Copies of the whole, so many along each axis, as `np.tile`. Extra counts add leading axes."""
+    """Tile the tensor the given number of times along each axis, as `np.tile` does."""
     return Repeat(as_shape(*repeats))(a)
 
 

@@ -39,7 +39,7 @@ def logsumexp(
     dim: Axes = None,
     keepdim: bool = False,
 ) -> Tensor:
-    """log(sum(exp(a))), without overflow."""
+    """Compute log(sum(exp(a))) over `axes`, by default all, without overflow."""
     a, axes = with_axes("logsumexp", a, axes, axis, dim)
     return LogSumExp(axes, keepdims or keepdim)(a)
 
@@ -62,7 +62,7 @@ class Softmax(Composite):
 
 
 def softmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
-    """exp(a) / sum(exp(a)), by default along the last axis."""
+    """Turn logits into probabilities, exp(a) / sum(exp(a)), by default along the last axis."""
     a, axes = with_axes("softmax", a, -1 if axes is axis is dim is None else axes, axis, dim)
     return Softmax(axes)(a)
 
@@ -78,7 +78,7 @@ class LogSoftmax(Softmax):
 
 
 def logsoftmax(a: Operand, axes: Axes = None, *, axis: Axes = None, dim: Axes = None) -> Tensor:
-    """log(softmax(a)), without overflow or underflow."""
+    """The logarithm of `softmax`, by default along the last axis, without overflow or underflow."""
     a, axes = with_axes("logsoftmax", a, -1 if axes is axis is dim is None else axes, axis, dim)
     return LogSoftmax(axes)(a)
 

@@ -39,7 +39,7 @@ def _order(axis: int, descending: bool, a: HostArray) -> HostArray:
 
 
 def argsort(a: Operand, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
-    """The indices that sort `a`. Equal values keep their order, whatever `stable` says."""
+    """The indices that sort `a` along an axis. The sort is always stable, and NaN is largest."""
     a = as_tensor(a)
     return OnHost(_order, as_axis("argsort", dim, a.ndim), descending)(a)
 
@@ -53,7 +53,7 @@ def _values_at(a: Tensor, axis: int, indices: Tensor) -> ValuesAndIndices:
 def sort(
     a: Operand, dim: int = -1, descending: bool = False, *, stable: bool = True
 ) -> ValuesAndIndices:
-    """The sorted values, and their `argsort`."""
+    """Sort along an axis, and return (values, indices). It is always stable, and NaN is largest."""
     a = as_tensor(a)
     axis = as_axis("sort", dim, a.ndim)
     return _values_at(a, axis, OnHost(_order, axis, descending)(a))
@@ -75,9 +75,10 @@ def top_indices(k: int, axis: int, largest: bool, a: HostArray) -> HostArray:
 def topk(
     a: Operand, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> ValuesAndIndices:
-    """The `k` largest values, or smallest, and their indices: in order, whatever `sorted` says.
+    """Return (values, indices) of the `k` largest values along an axis, or of the smallest.
 
-    Of values that tie for the last place, any may be chosen.
+    They are always in order, so `sorted` has no effect. If values tie for the last place, any of
+    them may be chosen.
 
     >>> [x.tolist() for x in topk([3, 9, 1, 4], 2)]
     [[9, 4], [1, 3]]

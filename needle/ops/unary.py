@@ -18,7 +18,7 @@ class Exp(Elementwise):
 
 
 def exp(a: Operand) -> Tensor:
-    """e ** a, elementwise."""
+    """The exponential function, e ** a."""
     return Exp()(a)
 
 
@@ -79,7 +79,7 @@ class Rsqrt(ElementwiseComposite):
 
 
 def rsqrt(a: Operand) -> Tensor:
-    """1 / sqrt(a)"""
+    """The reciprocal square root, 1 / sqrt(a)."""
     return Rsqrt()(a)
 
 
@@ -92,7 +92,7 @@ class Log1p(Elementwise):
 
 
 def log1p(a: Operand) -> Tensor:
-    """log(1 + a), also where `a` is too small to add to 1."""
+    """Compute log(1 + a), with full precision near a = 0."""
     return Log1p()(a)
 
 
@@ -105,7 +105,7 @@ class Expm1(Elementwise):
 
 
 def expm1(a: Operand) -> Tensor:
-    """exp(a) - 1, also where exp(a) would round to 1."""
+    """Compute exp(a) - 1, with full precision near a = 0."""
     return Expm1()(a)
 
 
@@ -118,7 +118,7 @@ class Sin(Elementwise):
 
 
 def sin(a: Operand) -> Tensor:
-    """The sine, of radians."""
+    """The sine of an angle in radians."""
     return Sin()(a)
 
 
@@ -131,7 +131,7 @@ class Cos(Elementwise):
 
 
 def cos(a: Operand) -> Tensor:
-    """The cosine, of radians."""
+    """The cosine of an angle in radians."""
     return Cos()(a)
 
 
@@ -144,7 +144,7 @@ class Tan(Elementwise):
 
 
 def tan(a: Operand) -> Tensor:
-    """The tangent, of radians."""
+    """The tangent of an angle in radians."""
     return Tan()(a)
 
 
@@ -299,7 +299,7 @@ class Sigmoid(Elementwise):
 
 
 def sigmoid(a: Operand) -> Tensor:
-    """1 / (1 + exp(-a)), without overflow."""
+    """The logistic function, 1 / (1 + exp(-a)), computed without overflow."""
     return Sigmoid()(a)
 
 
@@ -312,7 +312,7 @@ class Softplus(Elementwise):
 
 
 def softplus(a: Operand) -> Tensor:
-    """log(1 + exp(a)), without overflow."""
+    """A smooth approximation of ReLU, log(1 + exp(a)), computed without overflow."""
     return Softplus()(a)
 
 
@@ -358,7 +358,7 @@ class Lgamma(Elementwise):
 
 
 def lgamma(a: Operand) -> Tensor:
-    """log |gamma(a)|, so that lgamma(n + 1) is log n!. It is inf at 0 and the negative integers."""
+    """The log-gamma function, log |gamma(a)|. It is inf at 0 and at the negative integers."""
     return Lgamma()(a)
 
 
@@ -371,7 +371,7 @@ class Negate(Elementwise):
 
 
 def negate(a: Operand) -> Tensor:
-    """-a, elementwise."""
+    """Negate elementwise, -a."""
     return Negate()(a)
 
 
@@ -393,7 +393,7 @@ class ReluBackward(Elementwise):
 
 
 def relu(a: Operand) -> Tensor:
-    """max(a, 0), with derivative 0 at 0. NaN stays NaN."""
+    """The rectified linear unit, max(a, 0). Its derivative at 0 is 0, and NaN stays NaN."""
     return Relu()(a)
 
 
@@ -411,7 +411,7 @@ class Sign(Elementwise):
 
 
 def abs(a: Operand) -> Tensor:
-    """|a|, with derivative 0 at 0."""
+    """The absolute value. Its derivative at 0 is 0."""
     return Abs()(a)
 
 
@@ -427,18 +427,18 @@ class PiecewiseConstant(Elementwise):
 
 
 def sign(a: Operand) -> Tensor:
-    """1 above zero, -1 below it, and else 0, also for NaN."""
+    """The sign: 1 above zero, -1 below it, and 0 for zero and NaN. Its derivative is 0."""
     return PiecewiseConstant("sign")(a)
 
 
 def floor(a: Operand) -> Tensor:
-    """The whole number at or below each value, in the same dtype."""
+    """Round down to a whole number, in the same dtype. The derivative is 0."""
     a = as_tensor(a)
     return PiecewiseConstant("floor" if a.dtype.kind == "f" else "copy")(a)
 
 
 def round(a: Operand, *, decimals: int = 0) -> Tensor:
-    """Round to so many decimal places, in the same dtype. A half goes to the even neighbor."""
+    """Round to `decimals` places, with halves to even, in the same dtype. The derivative is 0."""
     a = as_tensor(a)
     if decimals == 0:
         return PiecewiseConstant("round" if a.dtype.kind == "f" else "copy")(a)

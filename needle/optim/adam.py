@@ -58,14 +58,15 @@ def _buffer_names(group: Group) -> tuple[str, ...]:
 
 @explains_arguments
 class Adam(Optimizer):
-    """Steps along the mean of the gradients, in units of their root mean square. At step t:
+    """The Adam optimizer, which scales each step by running moments of the gradient. At step t:
 
-    g = grad + weight_decay * p
-    m = beta1 * m + (1 - beta1) * g
-    v = beta2 * v + (1 - beta2) * g^2
-    p -= lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)
+        g = grad + weight_decay * p
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        p -= lr * (m / (1 - beta1^t)) / (sqrt(v / (1 - beta2^t)) + eps)
 
-    With `amsgrad`, the last line takes the largest v so far.
+    With `amsgrad`, the last line uses the largest v so far. `maximize` negates the gradient, and
+    `decoupled_weight_decay` gives `AdamW`.
     """
 
     betas, eps, weight_decay = Setting(), Setting(), Setting()
@@ -104,7 +105,10 @@ class Adam(Optimizer):
 
 @explains_arguments
 class AdamW(Adam):
-    """Adam that keeps weight decay out of the gradient: first, p -= lr * weight_decay * p."""
+    """Adam with decoupled weight decay, which shrinks the weights and stays out of the gradient.
+
+    Each step first computes p -= lr * weight_decay * p, and then Adam's update.
+    """
 
     def __init__(
         self,

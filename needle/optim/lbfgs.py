@@ -51,11 +51,25 @@ def _direction(grad: Tensor, history: list[Pair]) -> Tensor:
 
 @explains_arguments
 class LBFGS(Optimizer):
-    """A quasi-Newton method, for a smooth loss over all the data at once.
+    """Limited-memory BFGS, a quasi-Newton optimizer for a smooth loss over the whole dataset.
 
-    Each `step(closure)` takes up to `max_iter` iterations, and stops early after `max_eval` calls
-    of the closure, or when the gradient or the progress is within its tolerance. It remembers
-    `history_size` steps, in twice as many copies of the parameters.
+    Each `step(closure)` takes up to `max_iter` iterations. It stops early after `max_eval` calls of
+    the closure, or when the gradient or the progress is within its tolerance. The step size is
+    `lr`, or is found by a line search with `line_search_fn="strong_wolfe"`. It takes one parameter
+    group, and keeps 2 * `history_size` copies of the parameters.
+
+    A step branches on the loss's values, so `jit` runs it eagerly. Apply `jit` to the closure:
+
+    >>> import needle as ndl
+    >>> x = ndl.tensor([-1.2, 1.0], requires_grad=True)
+    >>> @ndl.jit
+    ... def closure():
+    ...     loss = (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
+    ...     loss.backward()
+    ...     return loss
+    >>> _ = LBFGS([x], max_iter=100, line_search_fn="strong_wolfe").step(closure)
+    >>> x.allclose([1.0, 1.0], atol=1e-3)
+    True
     """
 
     def __init__(
@@ -125,7 +139,7 @@ class LBFGS(Optimizer):
 
     @no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
-        """`closure` computes the loss, calls `backward()` and returns the loss."""
+        """Run the iterations. `closure` must compute the loss, call `backward()` and return it."""
         (group,) = self.param_groups
         if (search := group["line_search_fn"]) not in (None, "strong_wolfe"):
             raise ValueError(f"line_search_fn must be None or 'strong_wolfe', not {search!r}")

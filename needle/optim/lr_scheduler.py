@@ -40,10 +40,12 @@ def _one_of(name: str, value: str, *choices: str) -> str:
 
 
 class LRScheduler:
-    """A subclass defines `get_lr`, and sets its own attributes before it calls `__init__`.
+    """The base class of learning-rate schedules.
 
-    The schedule starts at the epoch after `last_epoch`. The first schedule of an optimizer notes
-    each group's learning rate as its "initial_lr", and `base_lrs` lists those.
+    A subclass defines `get_lr`, and sets its own attributes before it calls `__init__`. The
+    schedule starts at the epoch after `last_epoch`, which lets it continue from an optimizer whose
+    state was loaded. An optimizer's first schedule stores each group's learning rate as its
+    "initial_lr", and `base_lrs` lists those.
     """
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
@@ -63,11 +65,11 @@ class LRScheduler:
         return with_settings(self, self.state_dict())
 
     def get_lr(self) -> list[float]:
-        """Each group's learning rate for `last_epoch`."""
+        """Compute each parameter group's learning rate for the epoch `last_epoch`."""
         raise NotImplementedError(f"{type(self).__name__} does not define get_lr")
 
     def step(self) -> None:
-        """Move on one epoch."""
+        """Advance one epoch, and set the learning rates. Call it after the optimizer's `step`."""
         self.last_epoch += 1
         try:
             self._apply(self.get_lr())
@@ -103,7 +105,7 @@ class LRScheduler:
         return {name: copy.copy(x) for name, x in vars(self).items() if name != "optimizer"}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Return to a `state_dict`, and set the optimizer's learning rates to match."""
+        """Restore a `state_dict`, and set the optimizer's learning rates to match."""
         if odd := saved.keys() ^ self.state_dict().keys():
             raise ValueError(f"the state does not fit a {type(self).__name__}: see {sorted(odd)}")
         if len(saved["last_lrs"]) != (count := len(self.optimizer.param_groups)):
@@ -172,8 +174,9 @@ def _line(start: float, end: float, progress: float) -> float:
 
 @explains_arguments
 class LinearLR(LRScheduler):
-    """Scales the rate by a factor that goes from `start_factor` to `end_factor` in a straight
-    line, over `total_iters` epochs. It is the usual warm-up.
+    """Scales the learning rate by a factor that changes linearly, as in a warm-up.
+
+    The factor goes from `start_factor` to `end_factor` over `total_iters` epochs, and then stays.
     """
 
     def __init__(
@@ -209,7 +212,10 @@ class LinearLR(LRScheduler):
 
 @explains_arguments
 class CosineAnnealingLR(LRScheduler):
-    """Follows half a cosine from the initial rate down to `eta_min`, over `T_max` epochs."""
+    """Lowers the learning rate to `eta_min` along half a cosine, over `T_max` epochs.
+
+    At epoch t, it is eta_min + (initial_lr - eta_min) * (1 + cos(pi * t / T_max)) / 2.
+    """
 
     def __init__(
         self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1
@@ -229,10 +235,10 @@ class CosineAnnealingLR(LRScheduler):
 
 @explains_arguments
 class CosineAnnealingWarmRestarts(LRScheduler):
-    """Follows half a cosine from the initial rate down to `eta_min`, again and again.
+    """Cosine annealing down to `eta_min` that restarts from the initial learning rate.
 
-    The first period has `T_0` epochs, and each has `T_mult` times as many as the one before. It is
-    `T_cur` epochs into a period of `T_i`.
+    The first period has `T_0` epochs, and each later one is `T_mult` times as long as the last.
+    `T_i` is the length of the current period, and `T_cur` the position in it.
     """
 
     def __init__(
@@ -262,7 +268,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
             self.T_i, self.T_cur = self.T_i * self.T_mult, self.T_cur - self.T_i
 
     def step(self, epoch: float | None = None) -> None:
-        """Move on one epoch, or to `epoch`, which may have a fraction."""
+        """Advance one epoch, or go to `epoch`, which may be fractional."""
         if epoch is not None:
             self._seek(epoch)
         elif self.T_cur + 1 < self.T_i:
@@ -277,9 +283,10 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
 @explains_arguments
 class LambdaLR(LRScheduler):
-    """Multiplies the initial rate by `lr_lambda(epoch)`. A list has a function for each group.
+    """Sets the learning rate to its initial value times `lr_lambda(epoch)`.
 
-    The functions are not saved, but the attributes of a callable object are.
+    `lr_lambda` may be a list, with a function for each parameter group. `state_dict` does not save
+    functions, but it does save the attributes of a callable object.
     """
 
     def __init__(
@@ -313,10 +320,14 @@ class LambdaLR(LRScheduler):
 
 @explains_arguments
 class OneCycleLR(LRScheduler):
-    """Rises from max_lr / div_factor to `max_lr`, then falls to the start / final_div_factor.
+    """The one-cycle policy: the learning rate rises to `max_lr`, and then falls.
 
-    The rise takes the share `pct_start` of the steps. With `three_phase`, a fall as long leads back
-    to the start first. The momentum, or Adam's beta1, falls while lr rises, and then returns.
+    Call `step` after each batch. The cycle has `total_steps` steps, or `epochs * steps_per_epoch`.
+    The rise starts at `max_lr / div_factor`, and takes the fraction `pct_start` of them. The fall
+    ends at the starting value divided by `final_div_factor`. With `three_phase`, it first returns
+    to the starting value as fast as it rose. `anneal_strategy` is "cos" or "linear". With
+    `cycle_momentum`, the momentum or Adam's beta1 moves the opposite way, between `max_momentum`
+    and `base_momentum`.
     """
 
     def __init__(
@@ -388,11 +399,13 @@ class OneCycleLR(LRScheduler):
 
 @explains_arguments
 class ReduceLROnPlateau(LRScheduler):
-    """Multiplies the learning rate by `factor` when a metric stalls for over `patience` epochs.
+    """Multiplies the learning rate by `factor` when a metric has stopped improving.
 
-    To improve is to beat the best by `threshold`, times the best's magnitude if `threshold_mode` is
-    "rel". The `cooldown` epochs after a cut do not count. No cut goes below `min_lr`, and one of
-    `eps` or less is skipped.
+    Pass the metric to `step`. `mode` is "min" if lower is better, or "max". The learning rate is
+    cut after more than `patience` epochs without beating the best value by `threshold`, which is
+    relative to that value's magnitude if `threshold_mode` is "rel", or absolute if it is "abs". The
+    `cooldown` epochs after a cut do not count. No cut goes below `min_lr`, and a cut of `eps` or
+    less is skipped.
     """
 
     def __init__(
@@ -432,7 +445,7 @@ class ReduceLROnPlateau(LRScheduler):
         return lower if lr - lower > self.eps else lr
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
-        """Move on one epoch, whose metric was this number or tensor."""
+        """Advance one epoch, given its metric as a number or a tensor."""
         value, floors = as_number(metrics), _for_each_group(self.optimizer, "min_lr", self.min_lr)
         self.last_epoch += 1
         self.num_bad_epochs += 1
@@ -448,7 +461,11 @@ class ReduceLROnPlateau(LRScheduler):
 
 @explains_arguments
 class SequentialLR(LRScheduler):
-    """Runs schedules in turn. At each milestone, the next one starts from the initial rates."""
+    """Runs schedules one after another, and switches at the epochs in `milestones`.
+
+    Each starts from the initial learning rates. None may be a `ReduceLROnPlateau` or another
+    `SequentialLR`.
+    """
 
     def __init__(
         self,

@@ -55,9 +55,13 @@ def _consuming(step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Optimizer:
-    """`params` lists tensors, or groups: dicts of "params" and the settings that differ.
+    """The base class of optimizers, which update parameters from their gradients.
 
-    A subclass defines `update`, and `new_state` if it keeps any, or else a `step` of its own.
+    `params` lists tensors, or parameter groups: dicts with "params" and any settings that differ
+    from `defaults`. `param_groups` holds the groups. Assigning a setting, as in
+    `optimizer.lr = 0.1`, changes every group.
+
+    A subclass defines `update`, and `new_state` if it keeps state. It may define `step` instead.
     """
 
     lr = Setting()
@@ -87,7 +91,7 @@ class Optimizer:
         return [p for group in self.param_groups for p in group["params"]]
 
     def add_param_group(self, entries: Mapping[str, Any]) -> None:
-        """Add a dict of "params" and the settings that differ from the defaults."""
+        """Add a parameter group: a dict with "params" and any settings that differ."""
         self._check_names(entries)
         params = _once_each(entries["params"])
         for p in params:
@@ -108,7 +112,7 @@ class Optimizer:
             raise ValueError(f"{type(self).__name__} has no setting {sorted(unknown)[0]!r}")
 
     def new_state(self, p: Tensor, group: Group) -> dict[str, Tensor]:
-        """The tensors to keep for one parameter. They are made at its first update."""
+        """Create the state of one parameter, such as its momentum, before its first update."""
         return {}
 
     def _init_state(self, p: Tensor, group: Group) -> None:
@@ -116,7 +120,7 @@ class Optimizer:
             self.state[p] = state
 
     def state_beside(self, p: Tensor) -> dict[str, Tensor]:
-        """The tensors kept for `p`. They follow it, if it has moved to another device."""
+        """Return the state of the parameter `p`, moved to the device that `p` is now on."""
         state = self.state[p]
         for name, x in state.items():
             if x.device is not p.device:
@@ -137,7 +141,7 @@ class Optimizer:
         return buffers
 
     def update(self, p: Tensor, grad: Tensor, group: Group) -> None:
-        """Change one parameter in place. This runs under `no_grad`."""
+        """Update the parameter `p` in place, by its group's settings. Runs under `no_grad`."""
         self._update_together([p], [grad], group if isinstance(group, Group) else Group(group))
 
     _inherited_update = update
@@ -175,9 +179,10 @@ class Optimizer:
         grad_state.consume(params, self._mark)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update each parameter that has a gradient which this optimizer has not yet used.
+        """Update each parameter that has a new gradient, and consume that gradient.
 
-        A `closure` is called first, to compute the gradients, and its result is returned.
+        The next `backward()` then starts from zero, even without `zero_grad()`. A `closure` is
+        called first, to compute the gradients, and its result is returned.
         """
         loss = None if closure is None else enable_grad()(closure)()
         _NO_GRAD.call(self._update_all)
@@ -200,7 +205,7 @@ class Optimizer:
         self._consume(chain(*found))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients, or set them to zeros. It is not needed after `step`."""
+        """Set the gradients to None, or to zeros. Unlike in PyTorch, `step` makes it optional."""
         for p in self.params:
             zero_grad(p, set_to_none)
 
@@ -216,7 +221,7 @@ class Optimizer:
         return "\n".join(lines)
 
     def state_dict(self) -> dict[str, Any]:
-        """Copies of the settings and the state, with parameters numbered in order."""
+        """Return copies of the settings and the state, with the parameters numbered in order."""
         state = {
             i: {name: tensor(value) for name, value in self.state.get(p, {}).items()}
             for i, p in enumerate(self.params)
@@ -249,7 +254,7 @@ class Optimizer:
 
     @no_grad()
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Copy a `state_dict` in. If it does not fit, raise and change nothing."""
+        """Restore a `state_dict`. If it does not fit, raise and change nothing."""
         groups = self._groups_to_load(saved.get("param_groups", ()))
         state: dict[Tensor, dict[str, Tensor]] = {}
         group_of = {p: group for group in groups for p in group["params"]}
@@ -303,7 +308,10 @@ class ClipNorm(KernelOp):
 
 @no_grad()
 def clip_grad_norm(params: Iterable[Tensor] | Tensor, max_norm: float) -> Tensor:
-    """Scale the gradients to a joint L2 norm of at most `max_norm`. Return the old norm."""
+    """Clip the gradients: scale them so that their joint L2 norm is at most `max_norm`.
+
+    It returns the norm before clipping. Call it between `backward()` and `step()`.
+    """
     if not max_norm >= 0:
         raise ValueError(f"clip_grad_norm: max_norm must be from 0 up, not {max_norm}")
     params = _once_each(params)

@@ -69,11 +69,13 @@ def _adadelta(
 
 @explains_arguments
 class Adagrad(Optimizer):
-    """Steps along the gradient, in units of the root of all its squares so far. At step t:
+    """The Adagrad optimizer, which scales each step by all past squared gradients. At step t:
 
-    g = grad + weight_decay * p
-    s = s + g^2, from `initial_accumulator_value`
-    p -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+        g = grad + weight_decay * p
+        s = s + g^2
+        p -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+
+    The sum s starts at `initial_accumulator_value`.
     """
 
     lr_decay, weight_decay, initial_accumulator_value = Setting(), Setting(), Setting()
@@ -118,14 +120,15 @@ def _buffer_names(group: Group) -> list[str]:
 
 @explains_arguments
 class RMSprop(Optimizer):
-    """Steps along the gradient, in units of its recent root mean square.
+    """The RMSprop optimizer, which scales each step by a moving average of squared gradients.
 
-    g = grad + weight_decay * p
-    v = alpha * v + (1 - alpha) * g^2
-    b = momentum * b + g / (sqrt(v) + eps)
-    p -= lr * b
+        g = grad + weight_decay * p
+        v = alpha * v + (1 - alpha) * g^2
+        b = momentum * b + g / (sqrt(v) + eps)
+        p -= lr * b
 
-    With `centered`, the root is of v less the square of g's running mean: of its variance.
+    With `centered`, the root is of the gradient's variance: v minus the squared moving average of
+    g.
     """
 
     alpha, eps, weight_decay, momentum = Setting(), Setting(), Setting(), Setting()
@@ -165,13 +168,15 @@ class RMSprop(Optimizer):
 
 @explains_arguments
 class Adadelta(Optimizer):
-    """RMSprop whose steps are in units of the recent steps, so that `lr` can stay at 1.
+    """The Adadelta optimizer, which is like RMSprop, but also scales by the size of recent steps.
 
-    g = grad + weight_decay * p
-    v = rho * v + (1 - rho) * g^2
-    delta = sqrt((u + eps) / (v + eps)) * g
-    u = rho * u + (1 - rho) * delta^2
-    p -= lr * delta
+        g = grad + weight_decay * p
+        v = rho * v + (1 - rho) * g^2
+        delta = sqrt((u + eps) / (v + eps)) * g
+        u = rho * u + (1 - rho) * delta^2
+        p -= lr * delta
+
+    The learning rate can therefore usually stay at 1.
     """
 
     rho, eps, weight_decay, maximize = Setting(), Setting(), Setting(), Setting()

@@ -34,9 +34,14 @@ def _sgd_with_momentum(
 
 @explains_arguments
 class SGD(Optimizer):
-    """g = grad + weight_decay * p;  v = momentum * v + (1 - dampening) * g;  p -= lr * v
+    """Stochastic gradient descent, with optional momentum and weight decay.
 
-    At the first step, v = g. With `nesterov`, p -= lr * (g + momentum * v).
+        g = grad + weight_decay * p
+        v = momentum * v + (1 - dampening) * g
+        p -= lr * v
+
+    At the first step, v = g. With `nesterov`, the last line is p -= lr * (g + momentum * v).
+    `maximize` negates the gradient, for gradient ascent.
     """
 
     momentum, dampening, weight_decay = Setting(), Setting(), Setting()

@@ -84,9 +84,10 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 def save(state: Any, path: str | os.PathLike[str]) -> None:
-    """Write tensors, arrays, numbers and strings, nested in dicts, lists and tuples.
+    """Write a checkpoint to `path`, as a safetensors file.
 
-    The file is replaced in one step: if this fails or is killed, the old one is still there.
+    `state` holds tensors, arrays, numbers and strings, nested in dicts, lists and tuples. The file
+    is replaced atomically: if saving fails or is killed, the old file is still whole.
     """
     save_with_metadata(state, {}, path)
 
@@ -110,9 +111,10 @@ def write_file(path: str | os.PathLike[str], chunks: Iterable[bytes | memoryview
 
 
 def load(path: str | os.PathLike[str], device: DeviceLike = None) -> Any:
-    """Read what `save` wrote, with tensors for arrays, or what `torch.save` wrote.
+    """Read a checkpoint that `save` or `torch.save` wrote. Arrays come back as tensors on `device`.
 
-    Any other safetensors file gives a dict.
+    Any other safetensors file gives a flat dict, and half precision becomes float32. Loading never
+    runs code from the file.
     """
     with open(path, "rb") as file:
         if pytorch_reader.is_pytorch_file(file):

@@ -325,11 +325,12 @@ def _as_replayed(recording: Recording, result: Any) -> Any:
 
 
 def jit(function: Callable[P, R]) -> Jitted[P, R]:
-    """Record a function's kernel calls, and replay them with the same results, bit for bit.
+    """Speed up a function by recording its kernel calls and replaying them, with identical results.
 
     The function may run a forward pass, `backward()` and `optimizer.step()`, and its result can be
-    differentiated. Arrays keep numpy's meaning in it. It is replayed only while all that it read
-    is unchanged; where that cannot be known, it runs eagerly, and warns once. See docs/jit.md.
+    differentiated. numpy arrays behave as usual inside it. A recording is replayed only while
+    everything that the function read is unchanged. Where that cannot be checked, the function runs
+    eagerly, as ordinary Python, and warns once. See docs/jit.md.
 
     >>> double = jit(lambda x: x * 2)
     >>> [double(Tensor(i, requires_grad=False)).item() for i in range(4)]
