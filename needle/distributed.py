@@ -183,7 +183,10 @@ class DataParallel:
         return f"DataParallel, as rank {rank} of {world_size}: {self.optimizer!r}"
 
     def share(self, *batch: Any) -> Any:
-        """Return this rank's rows of each array. Their count weights its next gradients."""
+        """Return this rank's share of a batch: its rows of each array.
+
+        The next `step` weights this rank's gradients by the number of those rows.
+        """
         if len(lengths := {len(x) for x in batch}) != 1:
             raise ValueError(
                 f"share: needs arrays of one length, not of the lengths {sorted(lengths)}"

@@ -27,7 +27,8 @@ from needle.backend.steps import Planner
 class Device:
     """Where tensors are stored and computed: one backend's kernels and memory.
 
-    Get one from `cpu()`, `cpu_numpy()`, `cuda()` or `device(name)`.
+    Get one from `cpu()`, `cpu_numpy()`, `cuda()` or `device(name)`. Apart from `enabled`, its
+    methods are for the authors of ops and backends, and work on arrays rather than tensors.
     """
 
     def __init__(
@@ -54,14 +55,14 @@ class Device:
         return self.name
 
     def tapped(self, wrap: Callable[[str, Kernel], Kernel]) -> Device:
-        """This device, with wrap(name, kernel) in the place of each kernel and of `call`."""
+        """Return a copy of this device with `wrap(name, kernel)` for each kernel and for `call`."""
         wrapped = Device(self.name, self, self.storage)
         for name in (*KERNELS, "call"):
             setattr(wrapped, name, wrap(name, getattr(self, name)))
         return wrapped
 
     def call(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        """Run Python in a kernel's place. It takes numpy arrays, and returns one or a tuple."""
+        """Run a Python function as a kernel. It maps numpy arrays to an array or a tuple."""
         result = function(*map(self.download, arrays))
         return tuple(map(self._store, result)) if isinstance(result, tuple) else self._store(result)
 
@@ -84,7 +85,7 @@ class Device:
         return self.call(partial(_converted, dtype), values)
 
     def owner(self, a: Array) -> Array:
-        """The array that stands for `a`'s memory: the same for all views of it."""
+        """The base array that owns the memory of `a`, which is the same for all its views."""
         while (parent := self.storage.parent(a)) is not None:
             a = parent
         return a
@@ -94,7 +95,7 @@ class Device:
         return tuple((a.shape, a.strides, a.dtype) for a in arrays)
 
     def empty_like(self, a: Array, dtype: DType, shape: Shape | None = None) -> Array:
-        """Images keep their order in memory, so that channels stay last between convolutions."""
+        """Allocate an array like `a`. Images keep their memory order, such as channels last."""
         shape = a.shape if shape is None else shape
         if a.ndim < 4 or a.ndim != len(shape) or a.flags.c_contiguous or 0 in a.strides:
             return self.empty(shape, dtype)
@@ -102,7 +103,7 @@ class Device:
         return self.empty(tuple([shape[i] for i in order]), dtype).transpose(inverse(order))
 
     def apply(self, op: str, *operands: Array | float) -> Array:
-        """Return op(*operands), elementwise and broadcast, in the dtype that they call for."""
+        """Apply the elementwise kernel named `op`, with broadcasting and type promotion."""
         return self.apply_as(result_dtype(op, operands), op, *operands)
 
     def apply_as(self, dtype: DType, op: str, *operands: Array | float) -> Array:

@@ -290,7 +290,10 @@ def argmax(
     dim: Axes = None,
     keepdim: bool = False,
 ) -> Tensor:
-    """The index of the first largest value. Over several axes, or by default all, it is flat."""
+    """The index of the first largest value over `axes`, by default all.
+
+    Several axes count as one, flattened in row-major order.
+    """
     a, axes = with_axes("argmax", a, axes, axis, dim)
     return Argmax(axes, keepdims or keepdim)(a)
 
@@ -314,7 +317,7 @@ def argmin(
     dim: Axes = None,
     keepdim: bool = False,
 ) -> Tensor:
-    """The index of the first smallest value. Over several axes, or by default all, it is flat."""
+    """The index of the first smallest value over `axes`, counted as in `argmax`."""
     a, axes = with_axes("argmin", a, axes, axis, dim)
     return Argmin(axes, keepdims or keepdim)(a)
 
