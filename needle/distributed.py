@@ -27,6 +27,8 @@ from needle.ops.random import get_rng_state, set_rng_state
 from needle.optim import LBFGS, Optimizer, clip_grad_norm
 from needle.utils.installation import pip_install, require
 
+__all__ = ["DataParallel", "abort", "broadcast", "rank", "world_size"]
+
 try:
     MPI = require("mpi4py.MPI", "mpi")
 except RuntimeError as error:  # mpi4py's, with every path that it tried
@@ -35,8 +37,8 @@ except RuntimeError as error:  # mpi4py's, with every path that it tried
     ) from error
 
 _world = MPI.COMM_WORLD.Dup()
-rank: int = _world.rank
-world_size: int = _world.size
+rank: int = _world.rank  # the number of this process, from 0
+world_size: int = _world.size  # how many processes the job has
 
 # Where Open MPI, MPICH and srun say how many tasks they started. The first that is set counts,
 # since an mpiexec under Slurm starts its helpers, one to a host, with srun.

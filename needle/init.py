@@ -11,6 +11,8 @@ from needle.backend.devices import DeviceLike
 from needle.backend.shapes import Sizes, as_shape
 from needle.ops.random import Distribution, generator, sample
 
+__all__ = ["kaiming_normal", "kaiming_uniform", "xavier_normal", "xavier_uniform"]
+
 GAINS = {"relu": math.sqrt(2), "tanh": 5 / 3, "sigmoid": 1.0, "linear": 1.0}
 
 

@@ -10,8 +10,7 @@ import pytest
 import needle as ndl
 from tests.helpers import ROOT, python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-REFERENCE = "".join(page.read_text("utf-8") for page in PAGES if page.name.startswith("api"))
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 NOTEBOOK = ROOT / "docs/how-it-works.ipynb"
 
 
@@ -38,20 +37,7 @@ def test_the_docstring_examples_run(native):
     )
 
 
-def test_the_reference_lists_every_public_name():
-    listed = set(re.findall(r"`(\w+)", REFERENCE))
-    for module in ndl, ndl.nn, ndl.nn.functional, ndl.optim, ndl.data:
-        assert set(module.__all__) - listed <= {"ops"}
-
-
-def test_every_row_of_the_reference_says_what_its_names_mean():
-    rows = re.findall(r"^\|.*\| *(.*?) *\|$", REFERENCE, re.M)
-    names_alone = re.compile(r"(`[^`]*`|[ ,.()])*")
-    assert len(rows) > 100
-    assert [cell for cell in rows if names_alone.fullmatch(cell)] == []
-
-
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", NOTEBOOK], ids=lambda x: x.name)
+@pytest.mark.parametrize("page", [*PAGES, NOTEBOOK], ids=lambda x: x.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []

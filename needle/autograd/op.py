@@ -17,7 +17,7 @@ from needle.backend import Array, Arrays, Device, devices
 from needle.utils.arguments import with_settings
 
 Gradient: TypeAlias = Tensor | LazyGradient | None  # None stands for zero
-Gradients: TypeAlias = Sequence[Gradient]
+Gradients: TypeAlias = Sequence[Gradient]  # one gradient for each input of an op
 
 
 class TensorOp:

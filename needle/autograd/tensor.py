@@ -41,12 +41,12 @@ class Tensor(Methods):
     """
 
     _array: Array
-    device: Device
-    requires_grad: bool
+    device: Device  # holds the values, and computes on them
+    requires_grad: bool  # whether the ops that use this tensor record it in the graph
     sequence_number: int  # counts up as tensors are made, so it is higher than those of the inputs
 
-    op: TensorOp | None
-    inputs: tuple[Tensor, ...]
+    op: TensorOp | None  # the op that computed this tensor, or None for a leaf
+    inputs: tuple[Tensor, ...]  # the tensors that `op` computed it from
     needs_input_grad: Sequence[bool]  # which inputs required a gradient when the op ran
     retains_grad = False
     _grad_state = grad_state.EMPTY  # holds .grad
@@ -150,7 +150,7 @@ class Tensor(Methods):
         return alias
 
 
-Operand: TypeAlias = Tensor | ArrayLike
+Operand: TypeAlias = Tensor | ArrayLike  # a tensor, an array, a list or a number
 _allocate = object.__new__
 
 

@@ -1,0 +1,29 @@
+"""Sphinx's configuration. The source directory is the repository's root: see docs/index.md."""
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent))
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from needle import __version__
+
+project, release = "needle", __version__
+root_doc = "docs/index"
+include_patterns = ["*.md", "docs/**"]
+exclude_patterns = [".*", "**/.*", "build", "docs/site", "docs/how-it-works.ipynb"]
+extensions = ["myst_nb", "sphinx.ext.linkcode", "links", "reference"]
+
+myst_heading_anchors = 6
+myst_enable_extensions = ["attrs_inline"]
+nb_execution_mode = "off"  # the notebook is stored with its outputs, and the tests run it
+smartquotes = False  # it would turn --flag into a dash
+maximum_signature_line_length = 76
+toc_object_entries_show_parents = "hide"
+
+html_theme = "furo"
+html_title = f"needle {release}"
+html_show_copyright = html_copy_source = False
+templates_path = ["templates"]
+html_static_path = ["static"]
+html_css_files = ["needle.css"]
