@@ -15,7 +15,7 @@ import pytest
 
 from needle import backend_cpu
 from needle.utils.installation import require
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, fails_in_one_line, python
 
 TRAINING = """import needle as ndl
 from needle import nn
