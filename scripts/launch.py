@@ -109,7 +109,8 @@ def build_inputs() -> str:
     ]
     packaging = checksums("setup.py", "pyproject.toml", "CMakeLists.txt", "*.cmake")
     sources = checksums("needle/backend_cpu/**/*.cpp", "needle/backend_cpu/**/*.h")
-    return f"{ROOT}\n{tools}\n{packaging}{sources}"
+    toolchain = checksums("needle/backend_cpu/toolchain.py")
+    return f"{ROOT}\n{tools}\n{packaging}{toolchain}{sources}"
 
 
 def build_outputs() -> str:
