@@ -47,15 +47,17 @@ ask_python(NEEDLE_PYBIND11_HEADERS pybind11 "pybind11.get_include()")
 include_directories(SYSTEM ${NEEDLE_PYTHON_HEADERS} ${NEEDLE_NUMPY_HEADERS}
                     ${NEEDLE_PYBIND11_HEADERS})
 
-# A module exports only its PyInit function, so it shares no code with any other library.
+# A module exports only its PyInit function, so that no other library runs its code.
 if(NEEDLE_SUFFIX MATCHES "pyd$")
   ask_python(NEEDLE_PYTHON_LIBRARY sys
              "sys.base_prefix + '/libs/python%d%d.lib' % sys.version_info[:2]")
   link_libraries(${NEEDLE_PYTHON_LIBRARY})
   add_compile_definitions(MS_WIN64)  # which Python 3.11's headers define only for MSVC
 elseif(NEEDLE_SUFFIX MATCHES "darwin")
+  # zig ignores the list, and leaves it to hidden visibility. scripts/macos checks the result.
+  file(CONFIGURE OUTPUT exports.txt CONTENT "_PyInit_*\n")
   add_link_options(LINKER:-undefined,dynamic_lookup
-                   LINKER:-exported_symbol,_PyInit_$<TARGET_PROPERTY:NAME>)
+                   LINKER:-exported_symbols_list,${PROJECT_BINARY_DIR}/exports.txt)
 else()
   file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit_*; local: *; };")
   add_link_options(-pthread LINKER:--version-script=${PROJECT_BINARY_DIR}/exports.map)
