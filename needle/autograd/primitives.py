@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from needle.autograd.op import Gradients, KernelOp
 from needle.autograd.tensor import Tensor, wrap
 from needle.backend import Array, Arrays, Device, DType, HostArray, Shape, devices
+from needle.backend.device import Pure
 from needle.backend.devices import DeviceLike
 from needle.backend.dtypes import as_dtype, float64
 
@@ -144,12 +145,13 @@ class OnHost(KernelOp):
     """function(*settings, *inputs), on numpy arrays. The result is outside the graph."""
 
     differentiable = False
+    callback: type[partial[Any]] = Pure
 
     def __init__(self, function: Callable[..., HostArray], *settings: Any) -> None:
         self.function, self.settings = function, settings
 
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        return device.call(partial(self.function, *self.settings), *arrays)
+        return device.call(self.callback(self.function, *self.settings), *arrays)
 
 
 def clone(a: Tensor) -> Tensor:

@@ -24,6 +24,10 @@ from needle.backend.shapes import broadcast_shapes, inverse
 from needle.backend.steps import Planner
 
 
+class Pure(partial[Any]):
+    """A function for `call` that has no side effects, so that it is safe to run it again."""
+
+
 class Device:
     """Where tensors are stored and computed: one backend's kernels and memory.
 
@@ -82,7 +86,7 @@ class Device:
         """A copy of a numpy array, on this device."""
         if self.on_host:
             return self.copy(values, dtype)
-        return self.call(partial(_converted, dtype), values)
+        return self.call(Pure(_converted, dtype), values)
 
     def owner(self, a: Array) -> Array:
         """The base array that owns the memory of `a`, which is the same for all its views."""

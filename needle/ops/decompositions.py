@@ -12,6 +12,7 @@ from needle.autograd.precision import autocast
 from needle.autograd.primitives import OnHost
 from needle.autograd.tuples import with_zeros
 from needle.backend import Arrays, Device, HostArray
+from needle.backend.device import Pure
 from needle.backend.dtypes import float32, float64, floating, promote
 from needle.backend.shapes import Axes, as_axes
 from needle.ops import reductions
@@ -69,7 +70,7 @@ class Lapack(KernelOp):
 
     def compute_on(self, device: Device, arrays: Arrays) -> Any:
         routine = partial(type(self).routine, **vars(self))
-        return device.call(partial(_run, type(self).__name__, routine), *arrays)
+        return device.call(Pure(_run, type(self).__name__, routine), *arrays)
 
     def __call__(self, *operands: Operand) -> Any:
         inputs = as_tensors(*operands)

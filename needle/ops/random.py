@@ -268,6 +268,10 @@ def randperm(
     return op().requires_grad_(requires_grad)
 
 
+class DrawOnHost(OnHost):
+    callback = partial  # and not Pure, since it advances a generator
+
+
 def _multinomial(source: Generator, count: int, replacement: bool, weights: HostArray) -> HostArray:
     rows = np.atleast_2d(weights).astype(floating(weights.dtype), copy=False)
     lowest, fewest = rows.min(initial=np.inf), 1 if replacement else count
@@ -298,7 +302,7 @@ def multinomial(a: Operand, num_samples: int, replacement: bool = False) -> Tens
         raise ValueError(f"multinomial: needs a vector or a matrix, not the shape {a.shape}")
     if num_samples < 1:
         raise ValueError(f"multinomial: cannot draw {num_samples} samples")
-    return OnHost(_multinomial, generator(), operator.index(num_samples), replacement)(a)
+    return DrawOnHost(_multinomial, generator(), operator.index(num_samples), replacement)(a)
 
 
 def _bernoulli(source: Generator, probabilities: HostArray) -> HostArray:
@@ -310,4 +314,4 @@ def _bernoulli(source: Generator, probabilities: HostArray) -> HostArray:
 
 def bernoulli(a: Operand) -> Tensor:
     """Draw 1 with each probability in `a`, and 0 otherwise. The result has the dtype of `a`."""
-    return OnHost(_bernoulli, generator())(a)
+    return DrawOnHost(_bernoulli, generator())(a)

@@ -15,6 +15,7 @@ from needle.autograd.modes import listening, mode
 from needle.autograd.precision import precision
 from needle.autograd.tuples import as_tuple
 from needle.backend import Array, Arrays, Device, HostArray, devices
+from needle.backend.device import Pure
 from needle.backend.dtypes import as_host_array
 from needle.backend.protocol import Kernel, Storage
 from needle.backend.steps import Call, Ref, ref_to
@@ -332,7 +333,8 @@ class Recording(Trace):
             self.in_callback = False
         for out in (outputs := as_tuple(result)):
             self.add_buffer(out)
-        callback = partial(_replay_callback, self.device, function, len(outputs))
+        kind = Pure if type(function) is Pure else partial
+        callback = kind(_replay_callback, self.device, function, len(outputs))
         operands = map(self.operand, (*outputs, *arrays))
         self.calls.append(Call("call", (callback, len(outputs), *operands)))
         return result

@@ -9,6 +9,7 @@ from needle.autograd.modes import mode
 from needle.autograd.primitives import error_node
 from needle.autograd.tensor import wrap
 from needle.backend import Array
+from needle.backend.device import Pure
 from needle.backend.steps import Ref
 from needle.fusion.compiler import Compiled
 from needle.fusion.ir import written
@@ -65,11 +66,11 @@ def _is_constant(effect: SideEffect) -> bool:
 
 
 def _can_bail_out(recording: Recording) -> bool:
-    """Whether a replay that raises has run no Python, and written to no external memory."""
+    """Whether a replay that raises has had no side effect, in Python or in external memory."""
     calls, barriers = recording.calls, find_barriers(recording.calls)
     risky = calls[: max((i + 1 for i, call in enumerate(calls) if id(call) in barriers), default=0)]
-    runs_python = any(call.kernel == "call" for call in risky)
-    return not runs_python and written(risky).isdisjoint(recording.external_buffers())
+    is_pure = all(type(call.args[0]) is Pure for call in risky if call.kernel == "call")
+    return is_pure and written(risky).isdisjoint(recording.external_buffers())
 
 
 class Replay(Compiled):
@@ -101,7 +102,7 @@ class Replay(Compiled):
         self, arguments: Sequence[Any], argument_arrays: tuple[Array, ...] | None = None
     ) -> Any:
         """Return BAILOUT, having done nothing, if a layout differs or written memory overlaps.
-        It also does so at a bad index, if it can: the function itself may catch that error.
+        It also does so at an error such as a bad index, if it can: the function may catch that.
 
         The fast path passes `argument_arrays`. There the last run's constant side effects stand.
         """
@@ -125,7 +126,7 @@ class Replay(Compiled):
         except BaseException as error:
             if after is not None:  # the weights have moved, so the rest must follow
                 self._apply_side_effects(after, arguments, argument_arrays is not None)
-            elif self.can_bail_out and isinstance(error, IndexError):
+            elif self.can_bail_out and isinstance(error, Exception):
                 return BAILOUT
             else:
                 self._bump_versions(arrays)
