@@ -6,8 +6,9 @@ from typing import Any
 from needle.autograd import Gradients, KernelOp, Operand, Tensor, as_tensor, as_tensors, inplace
 from needle.autograd.backward import needed
 from needle.autograd.inplace import note_write
+from needle.autograd.lazy import LazyGradient
 from needle.autograd.mirrors import mirrored, repeat_write
-from needle.autograd.modes import is_in_graph
+from needle.autograd.modes import is_in_graph, mode
 from needle.autograd.primitives import CloneInOrder, Detach
 from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.dtypes import int64
@@ -17,7 +18,7 @@ from needle.ops import indexing
 from needle.ops.comparisons import Where, where
 from needle.ops.factories import arange, zeros
 from needle.ops.indexing import Gather, Selection, as_index_vectors, basic_key, select, take
-from needle.ops.shapes import BroadcastTo, Permute, Reshape, Slice, sum_to
+from needle.ops.shapes import BroadcastTo, Permute, Reshape, Slice, SliceGradients, sum_to
 from needle.ops.unary import Relu, ReluBackward
 
 
@@ -80,7 +81,7 @@ class Update(Mutation):
             device.map(self.kernel, target, target, values)
 
 
-_COPY = Update("copy")
+_COPY, _ADD = Update("copy"), Update("add")
 
 
 class UpdateAlong(Mutation):
@@ -124,6 +125,40 @@ def _misfit(op: str, given: Shape, shape: Shape) -> ValueError:
     return ValueError(f"{op}: cannot write the shape {given} into the shape {shape}")
 
 
+class OwnedGradient(LazyGradient):
+    """A buffer that each assignment's rule hands to the one before, and that changes in place.
+
+    A loop that fills T rows would otherwise copy the whole gradient T times.
+    """
+
+    def __init__(self, buffer: Tensor) -> None:
+        super().__init__((), None, 0, 0)
+        self.buffer = buffer
+
+    @classmethod
+    def passed_to(cls, node: Tensor, buffer: Tensor) -> Tensor | LazyGradient:
+        """The buffer itself, if anything but the node's rule might see or keep it."""
+        is_seen = mode.grad or not mode.in_backward or node.retains_grad or node._hooks  # noqa: SLF001
+        if is_seen or type(node.op) is not IndexPut:
+            return buffer
+        node._op_state = {"buffer": buffer}  # noqa: SLF001
+        return cls(buffer)
+
+    def __add__(self, other: Tensor | LazyGradient) -> Tensor | LazyGradient:
+        if type(other) is SliceGradients:
+            ((key, grad),) = other.terms
+            _ADD(Slice(key)(self.buffer), grad)
+        else:
+            _ADD(self.buffer, other if isinstance(other, Tensor) else other.materialize())
+        return self
+
+    def __radd__(self, other: Tensor | LazyGradient) -> Tensor | LazyGradient:
+        return self + other
+
+    def materialize(self) -> Tensor:
+        return self.buffer
+
+
 class IndexPut(KernelOp):
     """The node of `a[key] = values`. Its inputs are the previous `a`, the values and indices."""
 
@@ -136,18 +171,21 @@ class IndexPut(KernelOp):
         return arrays[0]  # it has been written already
 
     def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
-        (_, values, *indices), (needs_previous, needs_values, *_) = node.inputs, needed(node)
+        previous, values, *indices = node.inputs
+        needs_previous, needs_values, *_ = needed(node)
         chosen = self.chosen._replace(indices=indices)
+        is_owned = bool(node._op_state) and node._op_state.pop("buffer") is grad  # noqa: SLF001
         da = dvalues = None
-        if needs_previous:
-            da = _put(grad.clone(), chosen, as_tensor(0, beside=grad))
         if needs_values:
             dvalues = take(grad, chosen)
             if chosen.indices and self.last_only:
                 dvalues = where(_is_last_write(grad, chosen), dvalues, 0)
             elif needs_previous and not chosen.indices:
-                dvalues = dvalues.clone()  # a view would keep each of a loop's copies of `grad`
+                dvalues = dvalues.clone()  # `grad` may be about to change
             dvalues = sum_to(dvalues, values.shape)
+        if needs_previous:
+            zeroed = _put(grad if is_owned else grad.clone(), chosen, as_tensor(0, beside=grad))
+            da = OwnedGradient.passed_to(previous, zeroed)
         return da, dvalues, *(None for _ in indices)
 
     def __repr__(self) -> str:
