@@ -1,4 +1,4 @@
-"""Reductions, and the cumulative sum.
+"""Reductions, and cumulative sums and products.
 
 They take `axes` and `keepdims`, numpy's `axis`, or PyTorch's `dim` and `keepdim`.
 """
@@ -6,13 +6,16 @@ They take `axes` and `keepdims`, numpy's `axis`, or PyTorch's `dim` and `keepdim
 import builtins
 import functools
 import math
-from functools import partial
 from typing import Any, NamedTuple, NoReturn, overload
 
 import numpy as np
 
 from needle.autograd import KernelOp, Operand, Tensor, as_tensor
+from needle.autograd.modes import mode
+from needle.autograd.primitives import Depends
+from needle.autograd.vjp import vjp
 from needle.backend import Array, Arrays, Device, HostArray, Shape
+from needle.backend.device import Pure
 from needle.backend.dtypes import check_fit_in_int64, float64, floating, int64
 from needle.backend.shapes import Axes, as_axes, as_axis, one_axis
 from needle.fusion import Composite, planned, planned_gradient
@@ -20,7 +23,7 @@ from needle.ops.binary import clip, maximum, minimum
 from needle.ops.comparisons import where
 from needle.ops.factories import ones
 from needle.ops.indexing import GatherAlong
-from needle.ops.shapes import BroadcastTo, Reshape, reduce_to, reshape
+from needle.ops.shapes import BroadcastTo, Reshape, along, cat, reduce_to, reshape
 from needle.ops.unary import log, sqrt
 
 
@@ -465,7 +468,7 @@ class Cumsum(KernelOp):
     def compute_on(self, device: Device, arrays: Arrays) -> Array:
         (a,) = arrays
         if a.dtype.kind != "f":
-            return device.call(partial(_running_sums, self.axis), a)
+            return device.call(Pure(_running_sums, self.axis), a)
         out, step = device.empty(a.shape, a.dtype), -1 if self.reverse else 1
         device.reduce(self.kernel, *(x.swapaxes(self.axis, -1)[..., ::step] for x in (out, a)))
         return out
@@ -483,6 +486,45 @@ def cumsum(a: Operand, dim: int) -> Tensor:
     """
     a = as_tensor(a)
     return Cumsum(as_axis("cumsum", dim, a.ndim))(a)
+
+
+class CumulativeProduct(Cumsum):
+    kernel = "cumprod"
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Any:
+        (x,) = node.inputs
+        if mode.grad:
+            return vjp([products_by_doubling(y := Depends()(x), self.axis)], [grad], [y])[y]
+        return CumulativeProductGradient(self.axis)(x, grad)
+
+
+class CumulativeProductGradient(Composite):
+    """Dividing a product by a factor gives the others' product. After a zero, that is zero too."""
+
+    differentiable = False
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def formula(self, x: Tensor, grad: Tensor) -> Tensor:
+        is_zero, x = x == 0, x.double()
+        zeros = Cumsum(self.axis)(is_zero.float())
+        factors = where(is_zero & (zeros == 1), 1, x)
+        terms = CumulativeProduct(self.axis)(factors) * grad
+        later = Cumsum(self.axis, reverse=True)
+        before_zero = later(where(zeros == 0, terms, 0)) / factors
+        at_zero = where(is_zero & (zeros == 1), later(terms), 0)
+        return where(zeros == 0, before_zero, at_zero).to(grad.dtype)
+
+
+def products_by_doubling(x: Tensor, axis: int) -> Tensor:
+    """A parallel scan, for integers and for higher derivatives. Each round doubles the factors."""
+    dtype, step = x.dtype, 1
+    x = (x.double() if dtype.kind == "f" else x.long()).clone()
+    while step < x.shape[axis]:
+        later = x[along(axis, slice(step, None))] * x[along(axis, slice(-step))]
+        x, step = cat([x[along(axis, slice(step))], later], axis), step * 2
+    return x.to(dtype) if dtype.kind == "f" else x
 
 
 class Product(CompositeReduction):

@@ -350,6 +350,38 @@ class SliceGradients(LazyGradient):
         return Unslice(self.shape, keys)(*grads)
 
 
+class Windows(KernelOp):
+    """A view of the windows along an axis. A new last axis runs within each."""
+
+    needs_only_shapes = True
+
+    def __init__(self, axis: int, size: int, step: int) -> None:
+        self.axis, self.size, self.step = axis, size, step
+
+    def windows(self, shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
+        axis, count = self.axis, (shape[self.axis] - self.size) // self.step + 1
+        return (
+            (*shape[:axis], count, *shape[axis + 1 :], self.size),
+            (*strides[:axis], strides[axis] * self.step, *strides[axis + 1 :], strides[axis]),
+        )
+
+    def compute_on(self, device: Device, arrays: Arrays) -> Array:
+        (a,) = arrays
+        return device.storage.view(a, *self.windows(a.shape, a.strides))
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Tensor:
+        """Add up a slice for each window, or for each place within one, if those are fewer."""
+        axis, size, step, count = self.axis, self.size, self.step, grad.size(self.axis)
+        if count < size or not size:
+            parts = [slice(i * step, i * step + size) for i in range(count)]
+            grads = grad.transpose(axis, -1).unbind(-1)
+        else:
+            parts = [slice(i, i + count * step, step) for i in range(size)]
+            grads = grad.unbind(-1)
+        shape = node.inputs[0]._array.shape  # noqa: SLF001
+        return Unslice(shape, [along(axis, part) for part in parts])(*grads)
+
+
 def split(
     a: Operand, sizes: int | Sequence[int], axis: int | None = None, *, dim: int | None = None
 ) -> tuple[Tensor, ...]:

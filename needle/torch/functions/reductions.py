@@ -11,13 +11,8 @@ from numpy.typing import DTypeLike
 
 import needle as ndl
 from needle import ops
-from needle.autograd.modes import mode
-from needle.autograd.primitives import Depends
-from needle.autograd.vjp import vjp
 from needle.backend.shapes import Axes, as_axis
-from needle.fusion import Composite
-from needle.ops.reductions import Cumsum
-from needle.ops.shapes import along
+from needle.ops.reductions import CumulativeProduct, products_by_doubling
 from needle.torch import layouts, return_types
 from needle.torch.functions.promotion import narrowed
 from needle.torch.functions.shapes import on_vectors
@@ -200,45 +195,6 @@ def cumsum(
     return ops.cumsum(input, dim) if dtype is None else ops.cumsum(input.to(dtype), dim).to(dtype)
 
 
-class CumulativeProduct(Cumsum):
-    kernel = "cumprod"
-
-    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> ndl.Tensor:
-        (x,) = node.inputs
-        if mode.grad:
-            return vjp([_products_by_doubling(y := Depends()(x), self.axis)], [grad], [y])[y]
-        return CumulativeProductGradient(self.axis)(x, grad)
-
-
-class CumulativeProductGradient(Composite):
-    """Dividing a product by a factor gives the others' product. After a zero, that is zero too."""
-
-    differentiable = False
-
-    def __init__(self, axis: int) -> None:
-        self.axis = axis
-
-    def formula(self, x: ndl.Tensor, grad: ndl.Tensor) -> ndl.Tensor:
-        is_zero, x = x == 0, x.double()
-        zeros = Cumsum(self.axis)(is_zero.float())
-        factors = ops.where(is_zero & (zeros == 1), 1, x)
-        terms = CumulativeProduct(self.axis)(factors) * grad
-        later = Cumsum(self.axis, reverse=True)
-        before_zero = later(ops.where(zeros == 0, terms, 0)) / factors
-        at_zero = ops.where(is_zero & (zeros == 1), later(terms), 0)
-        return ops.where(zeros == 0, before_zero, at_zero).to(grad.dtype)
-
-
-def _products_by_doubling(x: ndl.Tensor, axis: int) -> ndl.Tensor:
-    """A parallel scan, for integers and for higher derivatives. Each round doubles the factors."""
-    dtype, step = x.dtype, 1
-    x = (x.double() if dtype.kind == "f" else x.long()).clone()
-    while step < x.shape[axis]:
-        later = x[along(axis, slice(step, None))] * x[along(axis, slice(-step))]
-        x, step = ops.cat([x[along(axis, slice(step))], later], axis), step * 2
-    return x.to(dtype) if dtype.kind == "f" else x
-
-
 def cumprod(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tensor:
     if not input._array.ndim:
         return on_vectors(cumprod, input, dim, dtype=dtype)
@@ -247,7 +203,7 @@ def cumprod(input: Tensor, dim: int, *, dtype: DTypeLike | None = None) -> Tenso
         return cumprod(input.to(dtype), axis).to(dtype)
     if input.dtype.kind == "f":
         return CumulativeProduct(axis)(input)
-    return layouts.set_layout(_products_by_doubling(input, axis))
+    return layouts.set_layout(products_by_doubling(input, axis))
 
 
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Any:

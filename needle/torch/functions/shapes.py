@@ -9,10 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import needle as ndl
 from needle import ops
-from needle.autograd import KernelOp
-from needle.backend import Array, Arrays, Device, Shape
 from needle.backend.shapes import Axes, Sizes, as_axis, as_shape
-from needle.ops.shapes import BroadcastTo, Permute, Reshape, Unslice, along
+from needle.ops.shapes import BroadcastTo, Permute, Reshape, Windows, along
 from needle.torch import layouts
 from needle.torch.wrappers import retyped
 from needle.utils import trees
@@ -98,37 +96,6 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return input[along(as_axis("narrow", dim, input.ndim), slice(first, first + length))]
 
 
-class Unfold(KernelOp):
-    """A view of the windows along an axis. A new last axis runs within each."""
-
-    needs_only_shapes = True
-
-    def __init__(self, axis: int, size: int, step: int) -> None:
-        self.axis, self.size, self.step = axis, size, step
-
-    def windows(self, shape: Shape, strides: Shape) -> tuple[Shape, Shape]:
-        axis, count = self.axis, (shape[self.axis] - self.size) // self.step + 1
-        return (
-            (*shape[:axis], count, *shape[axis + 1 :], self.size),
-            (*strides[:axis], strides[axis] * self.step, *strides[axis + 1 :], strides[axis]),
-        )
-
-    def compute_on(self, device: Device, arrays: Arrays) -> Array:
-        (a,) = arrays
-        return device.storage.view(a, *self.windows(a.shape, a.strides))
-
-    def gradient(self, grad: ndl.Tensor, node: ndl.Tensor) -> ndl.Tensor:
-        """Add up a slice for each window, or for each place within one, if those are fewer."""
-        axis, size, step, count = self.axis, self.size, self.step, grad.size(self.axis)
-        if count < size or not size:
-            parts = [slice(i * step, i * step + size) for i in range(count)]
-            grads = grad.transpose(axis, -1).unbind(-1)
-        else:
-            parts = [slice(i, i + count * step, step) for i in range(size)]
-            grads = grad.unbind(-1)
-        return Unslice(node.inputs[0]._array.shape, [along(axis, part) for part in parts])(*grads)
-
-
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not input.ndim:
         return unfold(input[None], dimension, size, step)[0]
@@ -137,5 +104,5 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
         raise ValueError(
             f"unfold: windows of {size}, {step} apart, do not fit axis {axis} of {input.shape}"
         )
-    op = Unfold(axis, *as_shape(size, step))
+    op = Windows(axis, *as_shape(size, step))
     return layouts.set_layout(op(input), layouts.Layout(*op.windows(*layouts.layout_of(input))))
