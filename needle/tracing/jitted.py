@@ -39,7 +39,7 @@ MAX_PER_SIGNATURE = 8  # each call may check them all
 # replay adds much more, since it saves time. A signature that recurs has a budget of its own, as
 # long as all the signatures so far would fit in the cache.
 INITIAL_BUDGET, BUDGET_PER_CALL, BUDGET_PER_REPLAY = 20, 1 / 2000, 1 / 64
-MAX_MISSES = 32  # cache misses in a row, after which it backs off
+MISSES_TO_WARN, MAX_MISSES = 8, 32  # cache misses in a row, after which it warns, and backs off
 MIN_BACKOFF, MAX_BACKOFF = 200, 4000  # calls
 MAX_MUTATING_RECORDINGS = 3  # in a row that change Python's state, after which it backs off too
 
@@ -130,10 +130,10 @@ class Jitted(Generic[P, R]):
             return returned(_without_gc(self._record, call, signature, entry, stats))
         self._fast_path = None
         self._misses += bool(is_final) or not self._history.may_yet_recur(stats)
+        if entry is None and self._misses in (MISSES_TO_WARN, MAX_MISSES):
+            self._warn(self._what_keeps_changing(call, signature))
         if self._misses >= MAX_MISSES:
             self._back_off()
-            if entry is None:
-                self._warn(self._what_keeps_changing(call, signature))
         return self._run_eagerly(call, entry.device if entry else None)
 
     def _what_keeps_changing(self, call: Arguments, signature: Signature) -> str:
@@ -290,7 +290,8 @@ def _finish_recording(
     excess = builder.size - VALUES_PER_CALL - VALUES_PER_KERNEL * len(recording.calls)
     if excess > 0 and excess > sum(size(ref) for x in recording.calls for ref in x.refs) / 16:
         recording.fall_back(
-            f"it may read all of `{builder.largest[1]}`; pass in the part that it needs"
+            f"it may read all of `{builder.largest[1]}`; pass that as an argument if it is an "
+            "array, or else pass in the part that it needs"
         )
     for x in trees.branches(result):
         is_plain = type(x) in (list, tuple, dict) or hasattr(x, "_make")
