@@ -24,7 +24,7 @@ from needle.autograd.primitives import Variable, zero_gradient
 from needle.autograd.vjp import gradients
 from needle.backend import Device, devices
 from needle.backend.dtypes import SCALARS, default_float, float32, float64
-from needle.numpy_adapter.proxy import PROXIES, as_proxy, check_plain
+from needle.numpy_adapter.proxy import PROXIES, as_proxy, check_plain, is_contiguous
 from needle.numpy_adapter.results import as_result
 from needle.utils import trees
 
@@ -44,7 +44,8 @@ def _in_place_of(value: Any, variable: Tensor) -> Any:
         return variable
     if not isinstance(value, SCALARS):
         check_plain("a transform", value)
-    return as_proxy(variable, isinstance(value, SCALARS))
+    proxy = as_proxy(variable, isinstance(value, SCALARS))
+    return proxy if is_contiguous(value) else proxy.with_unknown_order()
 
 
 def _like(model: Any, x: Tensor) -> Any:
@@ -250,6 +251,13 @@ def _at(
     return Linearization(restricted, [picked], has_aux)
 
 
+def _named(transform: str, f: Function, result: Function) -> Function:
+    """For messages. `functools.wraps` would claim that the result computes what f does."""
+    name = getattr(f, "__name__", type(f).__name__)
+    result.__name__ = result.__qualname__ = f"{transform}({name})"
+    return result
+
+
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Transform `f` into a function that returns (value, gradient), from one run of `f`.
 
@@ -267,7 +275,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
         value = point.value()
         return (value, point.aux) if has_aux else value, point.vjp(None)[0]
 
-    return evaluate
+    return _named("value_and_grad", f, evaluate)
 
 
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -287,7 +295,7 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
         value, gradient = with_value(*args, **kwargs)
         return (gradient, value[1]) if has_aux else gradient
 
-    return evaluate
+    return _named("grad", f, evaluate)
 
 
 def vjp(f: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -327,7 +335,7 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
         point = _at(f, argnums, args, kwargs, has_aux)
         return (point.jacobian(), point.aux) if has_aux else point.jacobian()
 
-    return evaluate
+    return _named("jacobian", f, evaluate)
 
 
 def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -335,4 +343,4 @@ def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
 
     The shape is f(x).shape + x.shape + x.shape. `argnums` and `has_aux` are as in `grad`.
     """
-    return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)
+    return _named("hessian", f, jacobian(jacobian(f, argnums, has_aux), argnums, has_aux))

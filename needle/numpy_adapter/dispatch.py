@@ -1,6 +1,7 @@
 """What numpy's functions do with a proxy or a tensor: stay in the graph, or refuse to leave it."""
 
 import inspect
+import sys
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from needle.numpy_adapter.proxy import (
     Unsupported,
     asarray,
     lifted,
+    ordered_as,
 )
 from needle.utils import trees
 
@@ -32,6 +34,9 @@ _WRITERS = {"at", "copyto", "put", "place", "putmask", "put_along_axis", "fill_d
 _MAKERS = {
     np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.arange, np.array, np.asarray
 }  # fmt: skip
+_KEEP_TRACK_OF_ORDER = {shapes.copy, shapes.reshape_method, FUNCTIONS[np.reshape]}
+_MATRIX_PRODUCTS = {FUNCTIONS[np.matmul], FUNCTIONS[np.dot]}  # which give a matrix in C order
+_MAY_TRANSPOSE = {FUNCTIONS[f] for f in (np.einsum, np.delete, np.cross)}  # even in C order
 _OWN_TYPES = frozenset({*PROXIES, np.ndarray})
 
 
@@ -44,44 +49,64 @@ def call_entry(entry: Function | None, args: Any, kwargs: dict[str, Any]) -> Any
         if type(out := kwargs.pop("out")) is ArrayProxy:
             return out.store(call_entry(entry, args, kwargs))
         if out is not None:
-            raise Unsupported
+            raise Unsupported("out")
     try:
-        return entry(*args, **kwargs)
+        result = entry(*args, **kwargs)
     except TypeError:
+        signature = inspect.signature(entry)
         try:
-            inspect.signature(entry).bind(*args, **kwargs)
+            signature.bind(*args, **kwargs)
         except TypeError:
-            raise Unsupported from None
+            raise Unsupported(*(x for x in kwargs if x not in signature.parameters)) from None
         raise
+    for y in result if isinstance(result, list | tuple) else (result,):
+        if type(y) is ArrayProxy and y.ndim > 1 and entry not in _KEEP_TRACK_OF_ORDER:
+            if entry in _MAY_TRANSPOSE and y._base is None:
+                y.with_unknown_order()
+            elif y.ndim > 2 or entry not in _MATRIX_PRODUCTS:
+                ordered_as(y, *trees.leaves((args, kwargs)))
+    return result
 
 
-def call_on_arrays(function: Function, name: str, args: Any, kwargs: Any) -> Any:
-    """Run numpy on read-only views. Bools, indices and shapes have no gradient to lose."""
+def _values(call: str, tree: Any) -> Any:
+    return trees.map_leaves(
+        lambda x: values_for(call, x) if isinstance(x, Tensor) else x, unwrapped(tree)
+    )
+
+
+def call_on_arrays(
+    function: Function, name: str, args: Any, kwargs: Any, keywords: Any = ()
+) -> Any:
+    """Run numpy on read-only views. Bools, indices and shapes have no gradient to lose.
+
+    `name` is the function's full name, and `keywords` are those that its entry lacks.
+    """
     args, kwargs = unwrapped((args, kwargs))
     tensors = [x for x in trees.leaves((args, kwargs)) if isinstance(x, Tensor)]
     if not tensors:
         return NotImplemented
     if function in (np.shape, np.ndim):  # they read no values
-        return getattr(tensors[0], name)
+        return getattr(tensors[0], function.__name__)
     if function.__name__ == "at" and isinstance(args[0], Tensor):  # it ignores the read-only flag
-        raise TypeError(f"np.{name}.at cannot write to a tensor")
-    in_graph = [x for x in tensors if has_gradient_to_lose(x) and name not in _NOT_DIFFERENTIABLE]
+        raise TypeError(f"{name} cannot write to a tensor")
+    is_differentiable = function.__name__ not in _NOT_DIFFERENTIABLE
+    in_graph = [x for x in tensors if has_gradient_to_lose(x) and is_differentiable]
     if in_graph and (kwargs.get("out") is not None or function.__name__ in _WRITERS):
         raise TypeError(
-            f"np.{name} would drop this tensor's gradient by writing it to a plain array. Write "
+            f"{name} would drop this tensor's gradient by writing it to a plain array. Write "
             "`a = a + x` for `a += x`, or make the array with np.zeros_like(x) or like=x"
         )
-    args, kwargs = trees.map_leaves(
-        lambda x: values_for(f"np.{name}()", x) if isinstance(x, Tensor) else x, (args, kwargs)
-    )
+    args, kwargs = _values(f"{name}()", (args, kwargs))
     result = function(*args, **kwargs)
     if not in_graph:
         return result
     kinds = {np.asarray(x).dtype.kind for x in trees.leaves(result)}
     if not kinds <= set("biuU"):
+        lacking = "complex numbers" if "c" in kinds else "the function or one of these arguments"
+        lacking = " and ".join(f"its argument {x}=" for x in keywords) or lacking
         raise TypeError(
-            f"np.{name} would drop this tensor's gradient, since needle lacks the function or one "
-            "of these arguments; use other functions or needle's ops, or pass tensor.numpy()"
+            f"{name} would drop this tensor's gradient, since needle lacks {lacking}; "
+            "use other functions or needle's ops, or pass tensor.numpy()"
         )
     for x in in_graph:
         if x.dtype.kind != "f" and not kinds.isdisjoint("iu"):  # as for a sum of integers
@@ -120,9 +145,10 @@ def _array_function(self: Any, function: Any, types: Any, args: Any, kwargs: Any
         if _OWN_TYPES.issuperset(types):
             return call_entry(entry, args, kwargs)
         return _with_tensors(entry, function, args, kwargs)
-    except Unsupported:
-        pass
-    return call_on_arrays(function, function.__name__, args, kwargs)
+    except Unsupported as error:
+        keywords = error.args
+    name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
+    return call_on_arrays(function, name, args, kwargs, keywords)
 
 
 def _made_like(like: Any, function: Any, args: Any, kwargs: Any) -> Any:
@@ -153,7 +179,23 @@ def _ufunc_entry(ufunc: np.ufunc, method: str) -> Function | None:
     return reductions.REDUCE.get(ufunc) if method == "reduce" else None
 
 
+def _ufunc_name(ufunc: np.ufunc, method: str) -> str:
+    name = ufunc.__name__
+    for module, prefix in (np, "np"), (sys.modules.get("scipy.special"), "scipy.special"):
+        if getattr(module, name, None) is ufunc:
+            name = f"{prefix}.{name}"
+    return name if method == "__call__" else f"{name}.{method}"
+
+
+def errors_raise() -> bool:
+    """Whether `np.errstate` asks for a FloatingPointError, which only numpy itself can raise."""
+    return "raise" in np.geterr().values()
+
+
 def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+    if type(self) in PROXIES and method == "__call__" and errors_raise():
+        operands, options = _values("np.errstate", (args, {**kwargs, "out": (None,) * ufunc.nout}))
+        ufunc(*operands, **options)
     has_tensor = any(type(x) not in PROXIES and isinstance(x, Tensor) for x in args)
     if has_tensor and ufunc in ufuncs.OF_TENSORS and method == "__call__" and not kwargs:
         return ufuncs.OF_TENSORS[ufunc](*args)
@@ -170,9 +212,9 @@ def _array_ufunc(self: Any, ufunc: np.ufunc, method: str, *args: Any, **kwargs: 
         if has_tensor or isinstance(self, Tensor):
             return _with_tensors(entry, function, args, options)
         return call_entry(entry, args, options)
-    except Unsupported:
-        pass
-    return call_on_arrays(function, ufunc.__name__, args, kwargs)
+    except Unsupported as error:
+        keywords = error.args
+    return call_on_arrays(function, _ufunc_name(ufunc, method), args, kwargs, keywords)
 
 
 for _kind in Tensor, Numpylike:

@@ -6,19 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from needle import ops
 from needle.autograd import Tensor
 from needle.autograd.inplace import share_memory
 from needle.autograd.interop import Proxy, unwrapped
 from needle.numpy_adapter import shapes
-from needle.numpy_adapter.dispatch import FUNCTIONS, call_entry, call_on_arrays
+from needle.numpy_adapter.dispatch import FUNCTIONS, call_entry, call_on_arrays, errors_raise
 from needle.numpy_adapter.proxy import (
     PROXIES,
+    UNKNOWN_ORDER,
     ArrayProxy,
     Function,
     Numpylike,
     ScalarProxy,
     Unsupported,
     computed,
+    ordered_as,
 )
 from needle.numpy_adapter.ufuncs import OF_TENSORS
 from needle.utils import trees
@@ -34,17 +37,20 @@ _OPERATORS: dict[str, np.ufunc] = {
 
 def _operator(name: str, op: Function, is_reflected: bool) -> Function:
     """Floats of one dtype go straight to the op, since numpy's dispatch would cost as much."""
-    general = getattr(Numpylike, name)
+    general, can_fail = getattr(Numpylike, name), op in (ops.divide, ops.power)
 
     def method(self: Any, other: Any) -> Any:
         dtype, kind = self._tensor._array.dtype, type(other)
-        if dtype.kind != "f":
+        if dtype.kind != "f" or (can_fail and errors_raise()):
             return general(self, other)
         if kind in PROXIES and other._tensor._array.dtype == dtype:
-            other = other.operand()
-        elif kind is not float and kind is not int and kind is not dtype.type:
+            b = other.operand()
+        elif kind is float or kind is int or kind is dtype.type:
+            b = other
+        else:
             return general(self, other)
-        return computed(op(other, self.operand()) if is_reflected else op(self.operand(), other))
+        y = op(b, self.operand()) if is_reflected else op(self.operand(), b)
+        return ordered_as(ArrayProxy(y), self, other) if y._array.ndim > 1 else computed(y)
 
     return method
 
@@ -65,21 +71,17 @@ def _sort(a: Any, axis: int = -1, kind: Any = None) -> None:
     a[...] = np.sort(a, axis, kind)
 
 
-def _reshape(a: Any, first: Any, *others: int, order: str = "C") -> Any:
-    return FUNCTIONS[np.reshape](a, (first, *others) if others else first, order)
-
-
 _AS_FUNCTIONS = (
     "all", "any", "argmax", "argmin", "argpartition", "argsort", "astype", "clip", "cumprod",
     "cumsum", "diagonal", "dot", "max", "mean", "min", "prod", "ravel", "repeat", "round",
     "searchsorted", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 )  # fmt: skip
 METHODS: dict[str, Function] = {name: FUNCTIONS[getattr(np, name)] for name in _AS_FUNCTIONS} | {
-    "copy": lambda a: a.__copy__(),
+    "copy": shapes.copy,
     "conj": lambda a: a,
     "fill": lambda a, value: a.__setitem__(..., value),
     "flatten": shapes.flatten,
-    "reshape": _reshape,
+    "reshape": shapes.reshape_method,
     "sort": _sort,
     "transpose": lambda a, *axes: np.transpose(a, axes[0] if len(axes) == 1 else axes or None),
 }
@@ -93,6 +95,8 @@ _OF_THE_TENSOR = {"item", "tolist"}
 
 
 def _attribute(self: Any, name: str) -> Any:
+    if name == "_tensor":
+        raise RuntimeError(UNKNOWN_ORDER)
     if name in ATTRIBUTES:
         return ATTRIBUTES[name](self)
     if name in _OF_THE_TENSOR:
@@ -104,7 +108,7 @@ def _attribute(self: Any, name: str) -> Any:
         return partial(_call_tensors, self, name) if is_method else getattr(self.tensor, name)
     if callable(getattr(np.ndarray, name)):
         return partial(_call_numpys, self, name)
-    return call_on_arrays(lambda array: getattr(array, name), f"ndarray.{name}", (self,), {})
+    return call_on_arrays(lambda array: getattr(array, name), f"np.ndarray.{name}", (self,), {})
 
 
 def _has_tensor(values: Any) -> bool:
@@ -132,11 +136,12 @@ def _call_numpys(self: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
             return _call_tensors(self, name, *args, **kwargs)
         if isinstance(error, TypeError):
             raise
+        keywords = error.args
 
     def method(array: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(array, name)(*args, **kwargs)
 
-    return call_on_arrays(method, f"ndarray.{name}", (self, *args), kwargs)
+    return call_on_arrays(method, f"np.ndarray.{name}", (self, *args), kwargs, keywords)
 
 
 def _call_tensors(self: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:

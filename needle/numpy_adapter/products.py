@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
-from numpy.lib.stride_tricks import sliding_window_view
 
 from needle import ops
-from needle.autograd import Tensor
+from needle.autograd import Gradients, Tensor
+from needle.autograd.backward import needed
 from needle.autograd.primitives import OnHost
 from needle.numpy_adapter.proxy import (
     ArrayProxy,
@@ -97,13 +97,32 @@ def _cross(
     return np.stack(parts, axisc if parts[0].ndim else 0)
 
 
+class Convolve(OnHost):
+    """`np.convolve` in the mode "full", or in "valid" with the longer vector first."""
+
+    differentiable = True
+
+    def __init__(self, mode: str) -> None:
+        super().__init__(partial(np.convolve, mode=mode))
+        self.mode = mode
+
+    def gradient(self, grad: Tensor, node: Tensor) -> Gradients:
+        (a, v), (needs_a, needs_v) = node.inputs, needed(node)
+        full, valid = Convolve("full"), Convolve("valid")
+        da = dv = None
+        if needs_a:
+            da = (valid if self.mode == "full" else full)(grad, v[::-1])
+        if needs_v:
+            dv = valid(grad, a[::-1]) if self.mode == "full" else valid(a[::-1], grad)
+        return da, dv
+
+
 def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     a, v = sorted((np.atleast_1d(asarray(x)) for x in (a, v)), key=len, reverse=True)
     if mode not in ("full", "same", "valid") or not a.ndim == v.ndim == 1 or not len(v):
         raise Unsupported
-    n = len(v) - 1
-    widths = {"full": (n, n), "same": (n - n // 2, n // 2), "valid": (0, 0)}[mode]
-    return sliding_window_view(np.pad(a, widths), len(v)) @ v[::-1]
+    y = Convolve("valid" if mode == "valid" else "full")(*promoted(a, v))
+    return ArrayProxy(y[(len(v) - 1) // 2 :][: len(a)] if mode == "same" else y)
 
 
 def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:

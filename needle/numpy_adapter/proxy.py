@@ -7,8 +7,13 @@ alone. With a tensor, or given to an op, it acts as the array would: as a copy t
 freely. So an array copies on write: it changes its tensor in place only while that is *private*,
 which it is until an op reads the whole of it. An op that reads a part of a private tensor gets a
 copy of that part. A view remembers how it was taken, and is taken again after each write.
+
+**Order in memory** decides whether a reshape is a view. numpy keeps the order of a transpose in
+what it computes from one, and needle does not, so such a result has an *unknown order*. A reshape
+of it is a copy, and a write to either makes the other unreadable.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,10 +34,18 @@ Function = Callable[..., Any]
 NUMBERS = int, float, bool  # Python's own, which do not widen an array's dtype
 PLAIN_ARRAYS: set[type] = {np.ndarray, np.memmap}  # and results.py adds its own
 _BASIC_INDICES = {int, slice, type(None), type(...)}
+UNKNOWN_ORDER = (
+    "this array's values depend on whether a reshape or ravel gave a view, since it or its base "
+    "was written to, and needle does not know the base's order in memory. For a view, first write "
+    "`a = a.copy()`. For a copy, write `a.flatten()` or `a.reshape(...).copy()`"
+)
 
 
 class Unsupported(Exception):
-    """An entry of a table cannot take these arguments, so numpy itself gets them."""
+    """An entry of a table cannot take these arguments, so numpy itself gets them.
+
+    Its arguments are the keywords at fault, if those are known.
+    """
 
 
 class Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
@@ -59,6 +72,10 @@ class Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
         return self.operand().numpy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if self.dtype.kind != "f":  # numpy does not say what it wants the array for
+            interop.array_for(
+                "np.asarray(), or indexing an array that is no argument,", self.tensor
+            )
         return self.tensor.__array__(dtype, copy)
 
     def __bool__(self) -> bool:
@@ -84,7 +101,7 @@ class Numpylike(Proxy, np.lib.mixins.NDArrayOperatorsMixin):
         return format(self._values(), spec)
 
     def __copy__(self) -> Any:
-        return as_proxy(self.operand().clone(), type(self) is ScalarProxy)
+        return ordered_as(as_proxy(self.operand().clone(), type(self) is ScalarProxy), self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self.__copy__()
@@ -123,6 +140,8 @@ class ArrayProxy(Numpylike):
 
     _is_private = False
     _is_writable = True
+    _has_unknown_order = False
+    _possible_aliases: Any = ()  # weak references to the arrays whose memory numpy's might share
     _version = 0  # how many writes to the base `_tensor` has seen
     # For a view: the array at the root, and what it is `_take` of, or else the item at `_key` of.
     _base: Any = None
@@ -168,6 +187,23 @@ class ArrayProxy(Numpylike):
         view._take, view._is_writable = take, is_writable and self._is_writable
         return view
 
+    def has_numpys_order(self) -> bool:
+        """Whether the strides of its tensor are those that numpy's array would have."""
+        base = self._root()
+        is_as_made = base._is_shared or base._tensor._array.flags.c_contiguous
+        return is_as_made and self._is_writable and not base._has_unknown_order
+
+    def with_unknown_order(self) -> "ArrayProxy":
+        self._root()._has_unknown_order = True
+        return self
+
+    def possible_view(self, shape: Any) -> "ArrayProxy":
+        """A reshape for which numpy might give a view or a copy."""
+        result, base = ArrayProxy(self.operand().reshape(shape)), self._root()
+        result._possible_aliases = base._possible_aliases = base._possible_aliases or []
+        result._possible_aliases += weakref.ref(base), weakref.ref(result)
+        return result.with_unknown_order()
+
     def __getitem__(self, key: Any) -> Any:
         parts = key if type(key) is tuple else (key,)
         is_basic = _BASIC_INDICES.issuperset(map(type, parts))
@@ -176,7 +212,9 @@ class ArrayProxy(Numpylike):
             base = self._root()
             return ScalarProxy(picked.clone() if base._is_private or base._is_shared else picked)
         if not (is_basic or all(type(x) in _BASIC_INDICES or _is_integer(x) for x in parts)):
-            return ArrayProxy(picked)
+            result = ordered_as(ArrayProxy(picked), self, *parts)
+            is_transposed = type(parts[0]) in _BASIC_INDICES and picked.ndim > 1
+            return result.with_unknown_order() if is_transposed else result
         view = self._view(picked)
         view._key = key
         return view
@@ -207,6 +245,10 @@ class ArrayProxy(Numpylike):
 
     def _count_write(self) -> None:
         self._version += 1
+        while self._possible_aliases:
+            if (other := self._possible_aliases.pop()()) is not None and other is not self:
+                other._version += 1
+                vars(other).pop("_tensor", None)  # so that to read it raises UNKNOWN_ORDER
         for listener in mode.listeners:
             if listener not in self._listeners:  # a replay would not change this proxy
                 listener.leaving_ops("writing to an array that its caller computed")
@@ -246,6 +288,8 @@ def _is_integer(x: Any) -> bool:
 def _as_key(key: Any) -> Any:
     if type(key) is tuple:
         return tuple(map(_as_key, key))
+    if type(key) is list and any(type(x) in PROXIES for x in trees.leaves(key)):
+        key = asarray(key)
     return key.operand() if type(key) in PROXIES else key
 
 
@@ -267,6 +311,33 @@ def as_proxy(x: Tensor, is_scalar: bool) -> Any:
 def computed(x: Tensor) -> Any:
     """As in numpy, a computed value with no axes is a scalar."""
     return ArrayProxy(x) if x._array.ndim else ScalarProxy(x)
+
+
+def is_contiguous(x: Any) -> bool:
+    """Whether numpy's array is known to be C-contiguous."""
+    if type(x) is ArrayProxy:
+        return x.has_numpys_order() and x._tensor._array.flags.c_contiguous
+    return not issubclass(type(x), np.ndarray) or x.flags.c_contiguous
+
+
+def _gives_c_order(x: Any) -> bool:
+    if is_contiguous(x) or x.ndim < 2:
+        return True
+    if type(x) is ArrayProxy and not x.has_numpys_order():
+        return False
+    array = x._tensor._array if type(x) is ArrayProxy else x
+    strides = [abs(s) for s, n in zip(array.strides, array.shape, strict=True) if n > 1]
+    return strides == sorted(strides, reverse=True)
+
+
+def ordered_as(result: Any, *operands: Any) -> Any:
+    """Note if the order of a result is unknown. It may be one of the operands, or a view of one."""
+    if type(result) is not ArrayProxy or result._tensor._array.ndim < 2:
+        return result
+    if result._tensor._array.flags.c_contiguous and all(map(_gives_c_order, operands)):
+        return result
+    is_view = any(type(x) is ArrayProxy and x._root() is result._root() for x in operands)
+    return result if is_view else result.with_unknown_order()
 
 
 def check_plain(user: str, array: Any) -> None:
@@ -326,7 +397,9 @@ def promoted(*operands: Any) -> list[Tensor]:
 def lifted(x: Any, like: Any) -> Any:
     """`x` as an ArrayProxy, on the device of `like`."""
     x = asarray(x)
-    return x if type(x) is ArrayProxy else ArrayProxy(copy_of(x, like.device, held(x.dtype)))
+    if type(x) is ArrayProxy:
+        return x
+    return ordered_as(ArrayProxy(copy_of(x, like.device, held(x.dtype))), x)
 
 
 def plain(tree: Any) -> Any:

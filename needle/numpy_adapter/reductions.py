@@ -115,6 +115,8 @@ def _scan(ufunc: np.ufunc, a: Any, axis: int | None = None, dtype: Any = None) -
     """`ufunc.accumulate` for an associative ufunc, in steps that double the reach of each value."""
     a, axis = flattened_unless(axis, a)
     a, reach = a.astype(ufunc.accumulate(one_element(a), dtype=dtype).dtype), 1
+    if ufunc is np.multiply and a.dtype.kind == "f":
+        return ArrayProxy(ops.reductions.CumulativeProduct(axis)(a.operand()))
     while reach < a.shape[axis]:
         combined = ufunc(a[along(axis, slice(-reach))], a[along(axis, slice(reach, None))])
         a, reach = np.concatenate([a[along(axis, slice(reach))], combined], axis), 2 * reach

@@ -24,6 +24,7 @@ from needle.numpy_adapter.proxy import (
     asarray,
     computed,
     held,
+    is_contiguous,
     lifted,
     outline,
     plain,
@@ -59,6 +60,11 @@ def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
     if (dtype := held(dtype)) == x.dtype:
         return x.__copy__() if copy else x
     return as_proxy(x.operand().to(dtype), type(x) is ScalarProxy)
+
+
+def copy(a: Any) -> Any:
+    """The method, which gives C order, where the function keeps the order."""
+    return as_proxy(a.operand().clone(), type(a) is ScalarProxy)
 
 
 def _array(object: Any, dtype: Any = None, *, copy: bool = True) -> Any:
@@ -98,8 +104,14 @@ def _reshape(a: Any, shape: Any, order: str = "C") -> Any:
         return _reshape(a.T, shape[::-1]).T
     if order != "C":
         raise Unsupported
+    if a.ndim > 1 and not a.has_numpys_order():
+        return a.possible_view(shape)
     view = a.view_by(ops.shapes.Reshape(shape))
     return view if share_memory(view.current(), a.current()) else ArrayProxy(view.current())
+
+
+def reshape_method(a: Any, first: Any, *others: int, order: str = "C") -> Any:
+    return _reshape(a, (first, *others) if others else first, order)
 
 
 def flatten(a: Any, order: str = "C") -> Any:
@@ -112,7 +124,9 @@ def _ravel(a: Any, order: str = "C") -> Any:
     a = asarray(a)
     if order == "F":
         return _ravel(a.T)
-    return _reshape(a, -1, order) if a.current()._array.flags.c_contiguous else flatten(a, order)
+    if order == "C" and not a.has_numpys_order():
+        return a.possible_view(-1)
+    return _reshape(a, -1, order) if is_contiguous(a) else flatten(a, order)
 
 
 def _flip(m: Any, axis: Any = None) -> Any:
@@ -204,8 +218,11 @@ def _copying(function: Function) -> Function:
 
 
 def _windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
-    take = partial(_gathered, lambda y: sliding_window_view(y, window_shape, axis))
-    return x.view_by(take, is_writable=False)
+    sizes = sliding_window_view(outline(x), window_shape, axis).shape[x.ndim :]
+    axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
+    for i, size in zip(axes, sizes, strict=True):
+        x = x.view_by(ops.shapes.Windows(i, size, 1), is_writable=False)
+    return x
 
 
 def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
@@ -305,7 +322,10 @@ def _of_outline(function: Function) -> Function:
     return lambda *args, **kwargs: function(*map(outline, args), **kwargs)
 
 
-_OF_OUTLINES: Sequence[Any] = np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj
+_OF_OUTLINES: Sequence[Any] = (
+    np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj,
+    np.diag_indices_from, np.triu_indices_from, np.tril_indices_from,
+)  # fmt: skip
 _PERMUTING = np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose
 
 FUNCTIONS: dict[Any, Function] = {

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -244,6 +245,7 @@ def _nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = N
 
 
 FUNCTIONS: dict[Any, Function] = {
+    np.matmul: partial(apply, np.matmul),
     np.where: _where,
     np.select: _select,
     np.clip: _clip,

@@ -84,6 +84,9 @@ np.einsum("ij,kj", a, b), np.einsum("ii", m), np.einsum("ii->i", m), np.einsum("
 np.einsum(a, [0, 1], v, [1], [0]), np.einsum(c, [..., 30], v, [30], optimize=True)
 np.kron(a, v), np.kron([1, 2], v), np.cross(v, w), np.cross(a.T, b.T, axis=0), np.cross(a, v)
 np.convolve(u, v), np.convolve(v[:2], u, "same"), np.convolve(u, [1, 2], "valid")
+m[np.diag_indices_from(m)], a[np.triu_indices_from(a, 1)], m[np.tril_indices_from(m)]
+u[[0, v.argmax()]]
+np.lib.stride_tricks.sliding_window_view(c, (2, 1, 2), (-1, 0, -1)), np.convolve(u, v, "valid")
 np.correlate(u, v), np.correlate(v[:2], u, "same"), np.correlate(v, u, "full")
 np.polyval(v, a), np.polyval([1, 2, 3], s)
 np.interp(a, [1.5, 2.5, 3.5], v), np.interp([0, 2.2, 4.7, 99], np.cumsum(v), w, -1, s)
@@ -123,6 +126,7 @@ WRITES = [
     "other = y; y *= y; other /= v; y **= 2",
     "y.T[0] = v; y.reshape(-1)[4:6] *= s; np.flip(y)[0, 0] = s; np.split(y, 3)[1][0] -= v",
     "y.T.reshape(-1)[0] = s; y.flatten()[1] = s; y[[0]][0] = s; y[:, :2].ravel()[0] = s",
+    "k = v.argmax(); y[[0, k]] = y[[k, 0]]",
     "y[0] = v; y[:, :2].reshape(-1)[0] = s; y[v.argmax()][1] = s",
     "diagonal, rows = np.diag(y), np.broadcast_to(y[0], (3, 3)); y *= y; y = rows * diagonal",
     "np.einsum('ii->i', y)[:] += v; np.fill_diagonal(y[1:], s)",

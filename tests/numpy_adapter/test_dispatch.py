@@ -1,5 +1,7 @@
 """What numpy's functions do with tensors, with arguments that the tables lack, and under jit."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -161,3 +163,130 @@ def test_extreme_and_missing_values():
     ]:  # fmt: skip
         with np.errstate(all="ignore"):
             np.testing.assert_allclose(ndl.vjp(f, x)[0].numpy(), f(x), 1e-13)
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "a.T * 2",
+        "np.exp(a.T)",
+        "a[:, [0, 2]]",
+        "np.copy(a.T)",
+        "np.ones_like(a.T)",
+        "a[:, :1] * A.T",
+    ],
+)
+@pytest.mark.parametrize("write", ["v = c.reshape(-1); c += 1", "v = c; c.T.ravel()[1] = 0"])
+def test_a_write_that_depends_on_an_unknown_order_raises(made, write):
+    x = np.arange(9.0).reshape(3, 3)
+
+    def function(*lines):
+        scope = {"np": np, "A": x}
+        exec(f"def f(a): {'; '.join(lines)}; return np.sum(v * v)", scope)
+        return scope["f"]
+
+    with pytest.raises(RuntimeError, match="order in memory"):
+        ndl.grad(function(f"c = {made}", write))(x)
+    for f in [
+        function(f"c = ({made}).copy()", write),
+        function(f"c = ({made}).T @ a", write),
+        function(f"v = ({made}).ravel(); v[1] = 0"),
+    ]:
+        close(ndl.value_and_grad(f)(x)[0], f(x))
+
+
+@pytest.mark.parametrize("x", [np.eye(3).T[:], np.eye(3)[:, :2], np.ones(6)[::2]])
+def test_an_argument_that_is_not_contiguous_has_an_unknown_order(x):
+    with pytest.raises(RuntimeError, match="order in memory"):
+        ndl.grad(lambda a: a.ravel().fill(0) or a.sum())(x)
+
+
+@pytest.mark.filterwarnings("ignore:jit")
+@pytest.mark.parametrize("risky", [np.log, lambda x: 1 / x, lambda x: (x - 1) ** 0.5])
+def test_errstate_raises_as_in_numpy(risky):
+    def f(x):
+        try:
+            with np.errstate(all="raise"):
+                return risky(x).sum()
+        except FloatingPointError:
+            return 7 * x.sum()
+
+    jitted = ndl.jit(ndl.value_and_grad(f))
+    for x in 2.0, 3.0, 4.0, 0.0:
+        close(jitted(np.array([x]))[0], f(np.array([x])))
+
+
+def test_a_replay_lets_the_function_catch_a_linalg_error():
+    def f(a):
+        try:
+            return np.linalg.cholesky(np.sort(a)[::-1] * np.eye(2)).sum()
+        except np.linalg.LinAlgError:
+            return 7 * a.sum()
+
+    jitted = ndl.jit(ndl.value_and_grad(f))
+    for x in 1.0, 2.0, 3.0, -1.0, 4.0:
+        close(jitted(np.array([x, 5]))[0], f(np.array([x, 5])))
+    assert jitted.counts["replayed"] == (2 if ndl.device().plan else 0)
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (np.linalg.trace, "^np.linalg.trace "),
+        (np.fft.rfft, "^np.fft.rfft "),
+        (lambda x: np.add.reduceat(x, [0]), "^np.add.reduceat "),
+        (lambda x: pytest.importorskip("scipy.special").erfc(x), "^scipy.special.erfc "),
+        (lambda x: np.gradient(x, axis=0, edge_order=2), "lacks its argument edge_order=;"),
+        (lambda x: x.max(initial=0), "^np.ndarray.max .* initial=;"),
+        (lambda x: np.exp(1j * x), "complex numbers"),
+    ],
+)
+def test_an_error_names_what_is_lacking(f, message):
+    with pytest.raises(TypeError, match=message):
+        ndl.jacobian(f)(np.eye(3))
+
+
+def test_jits_warnings_name_the_function_and_the_cause(native):
+    table = np.arange(3.0)
+
+    def loss(x, i):
+        return np.sum(x * table[i])
+
+    with pytest.warns(UserWarning, match=r"grad\(loss\) runs eagerly.*indexing an array"):
+        ndl.jit(ndl.grad(loss))(np.ones(2), np.array([0, 2]))
+    jitted = ndl.jit(lambda x, t: x * t)
+    with pytest.warns(UserWarning, match="`t` keeps changing"):
+        [jitted(table, t / 7) for t in range(30)]
+
+
+def test_convolutions_and_windows_take_linear_memory():
+    def f(x):
+        windows = np.lib.stride_tricks.sliding_window_view(x, 1000)
+        return np.correlate(x, x, "full").sum() + windows[5].sum()
+
+    tracemalloc.start()
+    ndl.vjp(f, np.ones(2000))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2e6
+
+
+def test_a_loop_of_assignments_copies_its_gradient_once(monkeypatch):
+    def f(c):
+        u = np.zeros((7, 3), like=c)
+        u[0] = c
+        for n in range(6):
+            u[n + 1] = u[n] + np.sin(u[n]) * u[n // 2, ::-1] + u[[0, 0]].sum() / 9
+            u[n, 0] *= 0.5
+        return np.sum(u**2)
+
+    x, steps = np.array([0.1, 0.2, 0.3]), 1e-6 * np.eye(3)
+    jitted = ndl.jit(ndl.grad(f))
+    for _ in range(3):
+        close(jitted(x), [(f(x + h) - f(x - h)) / 2e-6 for h in steps], 1e-6)
+    close(ndl.hessian(f)(x), [(jitted(x + h) - jitted(x - h)) / 2e-6 for h in steps], 1e-6)
+
+    pull_back, shapes, clone = ndl.vjp(f, x)[1], [], ndl.Tensor.clone
+    monkeypatch.setattr(ndl.Tensor, "clone", lambda a: shapes.append(a.shape) or clone(a))
+    close(pull_back(1.0)[0], pull_back(1.0)[0])
+    assert shapes.count((7, 3)) == 2

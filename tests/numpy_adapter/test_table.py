@@ -9,7 +9,7 @@ import pytest
 import needle as ndl
 from needle.autograd.interop import Proxy
 from needle.numpy_adapter import dispatch, methods, reductions, ufuncs
-from needle.numpy_adapter.proxy import ArrayProxy, as_proxy
+from needle.numpy_adapter.proxy import ArrayProxy, as_proxy, is_contiguous
 from needle.utils import trees
 from tests.helpers import as_numpy, close
 from tests.numpy_adapter.table import ROWS, SHAPES, WRITES
@@ -78,6 +78,19 @@ def test_a_result_follows_a_write_only_if_numpys_is_a_view(row, is_shared):
         if x.ndim:
             x[...] = 7
     same(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "row", [*ROWS, "c[:, [0, 0]], c[[0, 0]], c[0, :, [0, 0]], a[a.argsort(0) % 2]"]
+)
+@pytest.mark.parametrize("order", "CF")
+def test_an_order_that_is_known_is_numpys(row, order):
+    f, names = compiled(f"return {row}")
+    values = [x.copy(order) for x in arguments(names)]
+    given = [ArrayProxy(ndl.from_numpy(x), True) if x.ndim else proxies([x])[0] for x in values]
+    for i, (x, y) in enumerate(zip(trees.leaves(f(*given)), trees.leaves(f(*values)), strict=True)):
+        if type(x) is ArrayProxy and x.ndim > 1 and x.has_numpys_order():
+            assert is_contiguous(x) == y.flags.c_contiguous, i
 
 
 @each_program
