@@ -28,6 +28,7 @@ from sphinx.util import logging
 import needle as ndl
 
 NAMESPACES = "linalg", "autograd", "init", "nn", "nn.functional", "optim", "data", "distributed"
+KINDS = "class", "function", "data"  # in the order of a page
 FOLDER = "docs/api"
 TOPIC = re.compile(r"^\| ([^|]+) \| ([^|]+) \| (.*\]\(\.\./needle/.*) \|$", re.M)
 
@@ -141,6 +142,7 @@ def members(name: str, cls: type, public: dict[int, list[str]]) -> list[Entry]:
         elif thing.__doc__ or key in {"forward", "step"} or cls is ndl.Tensor:
             found.setdefault(thing, []).append(f"{name}.{key}")
     methods = [describe(names, x, [], is_member=True) for x, names in found.items()]
+    methods = [x for x in methods if x.file == file or cls is ndl.Tensor]
     return attributes + sorted(methods, key=lambda x: (x.file != file, x.line))
 
 
@@ -172,11 +174,11 @@ def public_entries(files: list[Path]) -> list[Entry]:
         if cls := class_of(thing):
             entry.members = members(entry.names[0], cls, names)
         entries.append(entry)
-    return sorted(entries, key=lambda entry: (entry.kind == "data", entry.names[0].lower()))
+    return sorted(entries, key=lambda entry: (KINDS.index(entry.kind), entry.names[0].lower()))
 
 
 def markdown(doc: str) -> str:
-    """A docstring is Markdown, but for its doctests, bare * and <, and mentions of pages."""
+    """A docstring is Markdown, but for its doctests, a bare *, < or [, and its mentions of pages."""
     blocks = []
     for block in re.split(r"^(>>> (?s:.*?))(?=\n\n|\Z)", doc, flags=re.M):
         if block.startswith(">>> "):
@@ -187,8 +189,7 @@ def markdown(doc: str) -> str:
 
 
 def prose(paragraph: str) -> str:
-    is_formula = all(re.match(r"  |\S+ [-+*/]?= ", line) for line in paragraph.split("\n"))
-    if paragraph.strip() and is_formula:
+    if paragraph.startswith("  "):  # a formula
         return f"```text\n{textwrap.dedent(paragraph)}\n```"
     return inline(paragraph)
 
@@ -202,6 +203,16 @@ def link(entry: Entry, name: str, prefix: str = "") -> str:
     return f"{{py:obj}}`{name.removeprefix(prefix)} <{entry.names[0]}>`"
 
 
+def rows_of(entries: list[Entry]) -> list[tuple[str, Entry]]:
+    """Each entry under its name, and under its aliases in the same namespace."""
+    return [
+        (name, entry)
+        for entry in entries
+        for name in entry.names
+        if name.rpartition(".")[0] == entry.names[0].rpartition(".")[0]
+    ]
+
+
 def summary(rows: list[tuple[str, Entry]], prefix: str = "ndl.") -> str:
     """A table of names, each with the first sentence of its docstring."""
     lines = ["```{table}", ":class: summary", "", "| Name | Summary |", "| --- | --- |"]
@@ -212,7 +223,7 @@ def summary(rows: list[tuple[str, Entry]], prefix: str = "ndl.") -> str:
     return "\n".join([*lines, "```", ""])
 
 
-def render(entry: Entry, parent: str = "") -> str:
+def render(entry: Entry, prefix: str = "") -> str:
     name, *aliases = entry.names
     if not entry.doc and not name.endswith(".forward"):
         warn(f"{name} has no docstring")
@@ -221,17 +232,16 @@ def render(entry: Entry, parent: str = "") -> str:
     if aliases:
         parts.append(f"Also named {', '.join(f'`{x}`' for x in aliases)}.\n")
     if len(entry.members) > 8:
-        parts.append(summary([(x.names[0], x) for x in entry.members], f"{name}."))
-    parts += [render(member, name) for member in entry.members]
-    fence = "````" if parent else "`````"
-    title = name.removeprefix(f"{parent}.") if entry.kind != "function" and parent else name
+        parts.append(summary(rows_of(entry.members), f"{name}."))
+    parts += [render(x, f"{name}." if entry.kind == "class" else "") for x in entry.members]
+    fence, title = "`" * (5 if entry.members else 4), name.removeprefix(prefix)
     return "\n".join([f"{fence}{{py:{entry.kind}}} {title}{entry.signature}\n", *parts, fence, ""])
 
 
 def topic_page(title: str, about: str, entries: list[Entry], everything: list[Entry]) -> str:
     parts = [f"# {title}\n\n{about}\n"]
     if len(entries) > 1:
-        parts.append(summary([(x.names[0], x) for x in entries]))
+        parts.append(summary(rows_of(entries)))
     parts += map(render, entries)
     if entries[0].names[0] == "ndl.Tensor":
         ops = [(name, x) for x in everything for name in x.names if name.startswith("ndl.Tensor.")]
