@@ -35,7 +35,7 @@ def parser(description: str | None, epochs: int, lr: float, batch: int = 100) ->
     return flags
 
 
-def _row(cells: Any) -> str:
+def table_row(cells: Any) -> str:
     return (
         "| "
         + " | ".join(f"{x:>{len(name)}}" for x, name in zip(cells, COLUMNS, strict=True))
@@ -103,7 +103,7 @@ def train(
     if leader and len(history) >= options.epochs:
         print(f"{options.checkpoint} has had {len(history)} epochs already.", file=sys.stderr)
     if leader:
-        print(_row(COLUMNS), flush=True)
+        print(table_row(COLUMNS), flush=True)
     for epoch in range(len(history), options.epochs):
         model.train()
         starts = range(0, len(X), options.batch)
@@ -121,7 +121,7 @@ def train(
                 f"training diverged in epoch {epoch}, with a loss of {metrics[0]:.5g}; lower --lr"
             )
         history.append(metrics)
-        print(_row([epoch, *(f"{x:.5f}" for x in metrics)]), flush=True)
+        print(table_row([epoch, *(f"{x:.5f}" for x in metrics)]), flush=True)
         if options.checkpoint:
             checkpoints.save(options.checkpoint, settings, objects, history)
 

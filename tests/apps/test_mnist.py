@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import subprocess
 import sys
 import termios
@@ -84,6 +85,30 @@ def test_the_small_homework_functions():
     assert simple_ml.add(5, 6) == 11 and simple_ml.parse_mnist is ndl.data.parse_mnist
     loss = simple_ml.softmax_loss(np.zeros((2, 10)), np.uint8([1, 2]))
     assert type(loss) is float and abs(loss - np.log(10)) < 1e-15
+
+
+def test_loss_err():
+    logits = np.log([[0.5, 0.25, 0.25], [0.125, 0.75, 0.125], [0.25, 0.25, 0.5], [0.5, 0.25, 0.25]])
+    close(simple_ml.loss_err(logits, np.uint8([0, 0, 2, 0])), [1.5 * np.log(2), 0.25], 1e-15)
+
+
+@pytest.mark.parametrize("cpp", [False, True])
+def test_train_softmax_prints_the_published_table(cpp, mnist, capsys):
+    simple_ml.train_softmax(*mnist, epochs=2, lr=0.2, cpp=cpp)
+    printed = capsys.readouterr().out
+    header, first, _ = printed.splitlines()
+    assert header == "| Epoch | Train Loss | Train Err | Test Loss | Test Err |"
+    assert re.sub(r"\d", "0", first) == "|     0 |    0.00000 |   0.00000 |   0.00000 |  0.00000 |"
+    error = abs(rows_of(printed) - published("softmax")[:2])
+    assert (error <= [0, 0.00002, 0.0002, 0.00002, 0.0002]).all()
+
+
+@pytest.mark.slow
+def test_train_nn_prints_the_published_first_row(mnist, capsys):
+    np.random.seed(1)
+    simple_ml.train_nn(*mnist, hidden_dim=400, epochs=1, lr=0.2)
+    error = abs(rows_of(capsys.readouterr().out) - published("mlp")[0])
+    assert error.max() <= 0.00002
 
 
 def test_jit_and_threads_change_no_figure(small):
