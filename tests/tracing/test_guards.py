@@ -511,6 +511,12 @@ def test_an_argument_may_be_a_key(key):
     assert [f(x).item() for x in (a, a, a, a, b)] == [2, 2, 2, 2, 3]
 
 
+def test_a_cast_to_a_type_variable_replays():
+    T, P = typing.TypeVar("T"), typing.ParamSpec("P")  # which are written in C from Python 3.12 on
+    f = ndl.jit(lambda x: typing.cast(T, typing.cast(P, x) * 2))
+    assert [f(ndl.tensor(i)).item() for i in range(4)] == [0, 2, 4, 6] and f.counts["replayed"]
+
+
 def test_a_global_is_followed(monkeypatch):
     def make():
         monkeypatch.setitem(globals(), "SCALE", 1.0)

@@ -151,7 +151,7 @@ REFLECTIVE_ATTRIBUTES = {
 CONSTANTS = (
     int, float, complex, str, bytes, range, slice, np.generic, np.dtype, re.Pattern,
     types.NoneType, types.EllipsisType, types.NotImplementedType, types.UnionType,
-    types.GenericAlias, types.CodeType,
+    types.GenericAlias, types.CodeType, typing.TypeVar, typing.ParamSpec,
 )  # fmt: skip
 CONTAINERS = list, tuple, dict, set, frozenset, collections.deque
 _TRANSPARENT = {
