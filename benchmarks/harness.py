@@ -8,7 +8,6 @@ import importlib
 import math
 import multiprocessing
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -44,6 +43,8 @@ class Score(NamedTuple):
 
 def peak_megabytes() -> float:
     if sys.platform == "darwin":
+        import resource  # which Windows lacks
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     # On Linux, getrusage would also count the peak of the process that started this one.
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6

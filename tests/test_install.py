@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 
 from needle import backend_cpu
-from needle.utils.installation import require
+from needle.utils.installation import pip_install, require
 from tests.helpers import ROOT, fails_in_one_line, python
 
 TRAINING = """import needle as ndl
@@ -41,11 +40,11 @@ def copy_of_needle(folder):
 def unbuilt(tmp_path):
     """Runs a program that can import numpy and an unbuilt needle, but no installed one."""
     copy_of_needle(tmp_path / "source")
-    for path in Path(np.__file__).parents[1].glob("numpy*"):
-        (tmp_path / "source" / path.name).symlink_to(path)
+    packages = str(Path(np.__file__).parents[1])
+    prelude = f"import sys; sys.path.append({packages!r}); import numpy; sys.path.pop()\n"
     path = f"{tmp_path / 'source'}{os.pathsep}{tmp_path / 'installed'}"
     return lambda program, backend="": python(
-        "-SPc", program, PYTHONPATH=path, NEEDLE_BACKEND=backend
+        "-SPc", prelude + program, PYTHONPATH=path, NEEDLE_BACKEND=backend
     )
 
 
@@ -54,7 +53,7 @@ def test_without_the_extension_needle_trains_on_numpy_and_says_so_once(unbuilt):
     assert result.returncode == 0, result.stderr
     assert result.stdout == python("-c", TRAINING, NEEDLE_BACKEND="cpu_numpy").stdout
     assert result.stderr.count("Warning") == 1
-    assert shlex.join([sys.executable, "-m", "pip", "install", "-e", "."]) in result.stderr
+    assert pip_install("-e", ".") in result.stderr
 
 
 def test_without_the_extension_cpu_means_numpy(unbuilt):
@@ -91,7 +90,7 @@ def test_loops_that_are_missing_or_from_another_build_are_an_error(unbuilt, tmp_
 
 
 def test_source_that_hides_an_installed_needle_is_named(unbuilt, tmp_path):
-    copy_of_needle(tmp_path / "installed").symlink_to(backend_cpu.native.__file__)
+    shutil.copy(backend_cpu.native.__file__, copy_of_needle(tmp_path / "installed"))
     error = unbuilt("import needle").stderr.splitlines()[-1]
     assert error.startswith(f"ImportError: needle was imported from the source in {tmp_path}")
     assert f"hides the needle installed in {tmp_path / 'installed'}" in error
@@ -100,7 +99,8 @@ def test_source_that_hides_an_installed_needle_is_named(unbuilt, tmp_path):
 def test_a_missing_extra_gives_a_command_for_this_python(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     monkeypatch.setattr(sys, "executable", "/my files/python")
-    with pytest.raises(ImportError, match=r"run: '/my files/python' -m pip install pillow$"):
+    quoted = '"/my files/python"' if sys.platform == "win32" else "'/my files/python'"
+    with pytest.raises(ImportError, match=f"run: {quoted} -m pip install pillow$"):
         require("PIL.Image", "images")
 
 
@@ -120,7 +120,7 @@ def project(tmp_path):
 def backend(project, call, prelude="", **environment):
     """Call a hook of the build backend, as pip does, with only the project's bin/ on the PATH."""
     program = f"{prelude}\nfrom setuptools import build_meta; print(build_meta.{call})"
-    env = {"PATH": project / "bin"} | environment
+    env = {"PATH": str(project / "bin"), "SYSTEMROOT": os.getenv("SYSTEMROOT", "")} | environment
     command = [sys.executable, "-c", program]
     return subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
 
@@ -161,17 +161,18 @@ def test_without_the_extension_a_wheel_is_pure_python_and_has_the_apps_and_mnist
     wheel = built(project, "build_wheel", NEEDLE_NO_EXTENSION="1")
     assert wheel.name.endswith("-py3-none-any.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
-    apps = {f"needle/{path.relative_to(ROOT)}" for path in (ROOT / "apps").rglob("*.py")}
+    apps = {f"needle/{path.relative_to(ROOT).as_posix()}" for path in (ROOT / "apps").rglob("*.py")}
     assert apps | {"needle/py.typed", "needle/data/mnist/images.gz"} <= names
-    assert [name for name in names if name.endswith((".so", ".cpp", ".pyc"))] == []
+    assert [name for name in names if name.endswith((".so", ".pyd", ".cpp", ".pyc"))] == []
 
 
 def test_an_editable_install_is_a_plain_path_and_can_leave_the_extension_out(project):
     wheel = zipfile.ZipFile(built(project, "build_editable", CXX="c++", NEEDLE_NO_EXTENSION="1"))
     paths = [wheel.read(name).decode().strip() for name in wheel.namelist() if ".pth" in name]
-    assert paths == [str(project)] and list(project.rglob("_native*.so")) == []
+    assert paths == [str(project)] and list(project.rglob(f"_native*{EXTENSION_SUFFIXES[0]}")) == []
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs `false`")
 @pytest.mark.parametrize("hook", ["build_wheel", "build_editable"])
 def test_a_failed_build_is_an_error_that_names_the_way_round_it(project, hook):
     (project / "bin/cmake").symlink_to(shutil.which("false"))

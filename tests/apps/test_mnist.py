@@ -1,9 +1,7 @@
 import os
-import pty
 import re
 import subprocess
 import sys
-import termios
 
 import numpy as np
 import pytest
@@ -171,7 +169,8 @@ def test_bad_input_gets_one_line(small, arguments, word):
 
 
 def test_the_plot_and_the_progress_bar(small, tmp_path):
-    ours, terminal = pty.openpty()
+    termios = pytest.importorskip("termios")
+    ours, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     arguments = *small, "--epochs", 1, "--plot", tmp_path / "run.svg"
     subprocess.run(

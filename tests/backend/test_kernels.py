@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from needle.backend_cpu import native
 from tests.helpers import close, has_fast_bfloat16, identical
 
 FLOATS = [np.dtype("float32"), np.dtype("float64")]
-DTYPES = [np.dtype(code) for code in "?bBhHiIlLfd"]
+DTYPES = [np.dtype(code) for code in "?bBhHiIpPfd"]  # p has 64 bits, and on Windows l has 32
 SPECIAL = [
     0.0,
     -0.0,
@@ -49,6 +50,15 @@ def scrambled(rng, shape, dtype, kind=None):
     )
 
 
+def rounded_erf(x):
+    """By a series of positive terms, to 28 digits. It is for |x| < 6, where erf reaches 1."""
+    term = total = x = Decimal(x)
+    for n in range(3, 400, 2):
+        term *= 2 * x * x / n
+        total += term
+    return float(total * (-x * x).exp() * Decimal("1.128379167095512573896158903"))  # 2 / sqrt(pi)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("op", FUNCTIONS.split())
 def test_within_4_ulp(op, dtype):
@@ -70,7 +80,16 @@ def test_within_4_ulp(op, dtype):
         rounded = exact.astype(dtype)
     result, finite = ndl.cpu().apply(op, x), np.isfinite(rounded)
     identical(result[~finite], rounded[~finite])
-    assert (abs(result[finite] - exact[finite]) / np.spacing(abs(rounded[finite]))).max() <= 4
+    x, result, exact, ulp = (
+        x[finite],
+        result[finite],
+        exact[finite],
+        np.spacing(abs(rounded[finite])),
+    )
+    if op == "erf":  # Windows' own is up to 4 ulp out, so a slower reference settles disputes.
+        for i in np.flatnonzero(abs(result - exact) / ulp > 4)[:1000]:
+            exact[i] = rounded_erf(float(x[i]))
+    assert (abs(result - exact) / ulp).max() <= 4
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -166,8 +185,8 @@ def test_maps_in_random_layouts(threads):
         shapes = [
             [n if rng.random() < 0.8 else 1 for n in shape[rng.integers(0, 2) :]] for _ in range(3)
         ]
-        inputs = [scrambled(rng, s, rng.choice(list("fffdlB"))) for s in shapes]
-        ours = scrambled(rng, shape, rng.choice(list("ffdl?")))
+        inputs = [scrambled(rng, s, rng.choice(list("fffdpB"))) for s in shapes]
+        ours = scrambled(rng, shape, rng.choice(list("ffdp?")))
         expected = np.empty_like(ours)
         native.map("where", ours, *inputs)
         reference.map("where", expected, *inputs)
@@ -178,7 +197,7 @@ def test_maps_in_random_layouts(threads):
 def test_reductions_in_random_layouts(op, threads):
     rng = np.random.default_rng(0)
     for _ in range(400):
-        dtypes = "fd" if op == "norm" else "fdlfdl?bBhHiIL"
+        dtypes = "fd" if op == "norm" else "fdpfdp?bBhHiIP"
         a = scrambled(rng, random_shape(rng), rng.choice(list(dtypes)))
         kept = tuple(n if rng.random() < 0.5 else 1 for n in a.shape)
         dtype = a.dtype if a.dtype.kind == "f" and op != "argmax" else "int64"

@@ -58,7 +58,7 @@ def array(rng, shape, dtype):
     if rng.random() < 0.1:
         shape = [rng.choice([0, 1, 2, 5]) for _ in range(rng.randrange(4))]
     if rng.random() < 0.1:
-        dtype = rng.choice("?bBhiIlLefd")
+        dtype = rng.choice("?bBhiIpPefd")
     values = np.array(np.random.randint(-2, 4, shape), order=rng.choice("CCF")).astype(dtype)
     if rng.random() < 0.1:
         return np.broadcast_to(np.ones((), dtype), shape)
@@ -67,7 +67,7 @@ def array(rng, shape, dtype):
 
 def nearly_valid_call(rng):
     m, k, n = (rng.choice([0, 1, 2, 5, 17, 70]) for _ in range(3))
-    dtype = rng.choice("ffdl")
+    dtype = rng.choice("ffdp")
 
     def a(*shape, dtype=dtype):
         return array(rng, shape, dtype)

@@ -106,10 +106,10 @@ def test_of_several_sets_one_must_be_chosen(tmp_path, patterns):
     with pytest.raises(ValueError, match="holds 2 sets") as refusal:
         data.load_mnist(tmp_path)
     offered = str(refusal.value).partition("file: ")[2].split(", ")
-    assert [data.load_mnist(file)[3][0] for file in offered] == [0, 1]
+    assert sorted(data.load_mnist(file)[3][0] for file in offered) == [0, 1]
     files[0].unlink()
     with pytest.raises(FileNotFoundError, match="t10k-labels"):  # and the other set's is not taken
-        data.load_mnist(offered[0])
+        data.load_mnist(min(offered))
     write_set(tmp_path, "{0}-{1}", 7)
     assert data.load_mnist(tmp_path)[1][0] == 7
 
@@ -130,7 +130,7 @@ def test_a_set_beside_its_own_archives_is_one_set(tmp_path):
 
 
 def test_a_folder_without_a_set_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match=f"{tmp_path}.*unpack"):
+    with pytest.raises(FileNotFoundError, match=f"{tmp_path.name}.*unpack"):
         data.load_mnist(tmp_path)
     with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
         data.load_mnist(tmp_path / "absent")
