@@ -178,7 +178,7 @@ def public_entries(files: list[Path]) -> list[Entry]:
 
 
 def markdown(doc: str) -> str:
-    """A docstring is Markdown, but for its doctests, a bare *, < or [, and its mentions of pages."""
+    """A docstring is Markdown, but for its doctests, a bare *, < or [, and its page names."""
     blocks = []
     for block in re.split(r"^(>>> (?s:.*?))(?=\n\n|\Z)", doc, flags=re.M):
         if block.startswith(">>> "):
