@@ -1,4 +1,4 @@
-"""Sphinx's configuration. The source directory is the repository's root: see docs/index.md."""
+"""Sphinx's configuration. The source directory is the repository's root: see CONTRIBUTING.md."""
 
 import sys
 from pathlib import Path
@@ -18,7 +18,7 @@ myst_heading_anchors = 6
 myst_enable_extensions = ["attrs_inline"]
 nb_execution_mode = "off"  # the notebook is stored with its outputs, and the tests run it
 smartquotes = False  # it would turn --flag into a dash
-maximum_signature_line_length = 76
+maximum_signature_line_length = 70
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
