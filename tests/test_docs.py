@@ -26,6 +26,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "page.py").write_text(program(page))
     result = python("page.py", NEEDLE_BACKEND="cpu")
     assert result.returncode == 0, result.stderr
+    if page.name == "README.md":
+        assert f"```text\n{result.stdout}```" in page.read_text("utf-8")
 
 
 def test_the_docstring_examples_run(native):
