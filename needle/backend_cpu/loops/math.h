@@ -6,8 +6,10 @@
 
 #if defined(__APPLE__)  // whose header declares it only under _REENTRANT
 extern "C" double lgamma_r(double, int*);
-#elif defined(_WIN32)  // which lacks it
-inline double lgamma_r(double x, int*) { return std::lgamma(x); }
+#elif defined(_WIN32)  // which lacks it, and whose lgamma overflows just below 0
+inline double lgamma_r(double x, int*) {
+  return std::abs(x) < 0x1p-60 ? -std::log(std::abs(x)) : std::lgamma(x);
+}
 #endif
 
 #include "simd.h"
