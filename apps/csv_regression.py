@@ -1,6 +1,7 @@
 """Learns to predict one column of a CSV file from the others."""
 
 import math
+import os
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +11,6 @@ import numpy as np
 import needle as ndl
 from needle.apps.common import cli, plots
 from needle.apps.tabular.ensemble import Ensemble
-from needle.utils.files import replace_file
 
 if TYPE_CHECKING:  # What needs pandas is imported on use, so that its absence gets one line.
     from needle.apps.tabular.dataset import Dataset
@@ -83,10 +83,17 @@ def write_predictions(path: Path, name: str, predictions: np.ndarray) -> None:
     if path.exists() and not path.is_file():  # such as /dev/stdout
         path.write_text(text, "utf-8")
         return
-    try:
-        replace_file(path.resolve(), [text.encode()])
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:  # A write that fails leaves the old file whole.
+        draft.write_text(text, "utf-8")
+        if path.exists() and os.name != "nt":  # where a read-only draft could not be removed
+            draft.chmod(path.stat().st_mode)
+        draft.replace(path)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def main() -> None:

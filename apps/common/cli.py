@@ -4,12 +4,12 @@ import argparse
 import io
 import math
 import os
+import shlex
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
-
-from needle.utils.installation import pip_install
 
 EXTRAS = {"pandas": "csv", "matplotlib": "plot"}  # the apps import these when they need them
 
@@ -92,7 +92,8 @@ def run(main: Callable[[], None]) -> None:
     except ImportError as error:
         package = (error.name or "").partition(".")[0]
         if extra := EXTRAS.get(package):
-            fix = f"run: {pip_install(package)}"
+            join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+            fix = "run: " + join([sys.executable, "-m", "pip", "install", package])
             _fail(f"error: this needs {package}, from needle's extra '{extra}'; {fix}", 1)
         _fail(f"error: {_one_line(error)}", 1)
     except (OSError, ValueError, RuntimeError, MemoryError, ArithmeticError) as error:
