@@ -47,7 +47,7 @@ from needle.serialization import load, save
 from needle.tracing import jit
 from needle.transforms import grad, hessian, jacobian, jvp, value_and_grad, vjp
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 float, double, long = float32, float64, int64
 
