@@ -179,7 +179,7 @@ def test_older_files_can_follow_each_other_in_a_stream():
     file.seek(4)
     assert described(ours.load(file)) == described(ours.load(file)) and not file.read()
     assert "state" in ours.load(types.SimpleNamespace(read=ZIP.read_bytes))
-    with pytest.raises(ValueError, match="several archives"):
+    with pytest.raises(ValueError, match=r"several archives|zip64"):  # as a newer zipfile says
         ours.load(io.BytesIO(ZIP.read_bytes() * 2))
     with pytest.raises(ValueError, match=r"seek\(0\)"):
         ours.load(file)
