@@ -388,7 +388,7 @@ def test_cov_takes_weights(correction, backend):
 
 
 def test_cov_is_accurate_far_from_zero(backend):
-    offsets = np.random.randint(0, 4, (2, 50))
+    offsets = np.random.randint(0, 4, (2, 50), "int64")
     for a in np.float32(offsets + 2**23), offsets + 2**40:
         assert ndl.cov(a).dtype == "float32"
         close(ndl.cov(a), np.cov(offsets), 1e-6)
