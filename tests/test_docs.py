@@ -11,7 +11,7 @@ import needle as ndl
 from tests.helpers import ROOT, python
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-NOTEBOOK = ROOT / "docs/how-it-works.ipynb"
+NOTEBOOK = ROOT / "docs/notebook.ipynb"
 
 
 def program(page):

@@ -11,7 +11,7 @@ from needle import __version__
 project, release = "needle", __version__
 root_doc = "docs/index"
 include_patterns = ["*.md", "docs/**"]
-exclude_patterns = [".*", "**/.*", "build", "docs/site", "docs/how-it-works.ipynb"]
+exclude_patterns = [".*", "**/.*", "build", "docs/site"]
 extensions = ["myst_nb", "sphinx.ext.linkcode", "links", "reference"]
 
 myst_heading_anchors = 6

@@ -7,7 +7,6 @@ shows the file.
 import html
 import posixpath
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,6 @@ from pygments.lexers import TextLexer, find_lexer_class_for_filename
 from sphinx.application import Sphinx
 
 ROOT = Path(__file__).resolve().parents[2]
-# Sphinx names a page by its file's stem, which the notebook shares with how-it-works.md.
-NOTEBOOK, NOTEBOOK_COPY = "how-it-works.ipynb", "notebook.ipynb"
 
 linked: set[Path] = set()
 
@@ -38,14 +35,6 @@ def toctree(entries: list[tuple[str, str]], caption: str = "") -> str:
     options = [":hidden:", f":caption: {caption}"] if caption else [":hidden:"]
     lines = [f"{title} <{target}>" for title, target in entries]
     return "\n".join(["", "```{toctree}", *options, "", *lines, "```", ""])
-
-
-def copy_notebook(app: Sphinx) -> None:
-    shutil.copyfile(ROOT / "docs" / NOTEBOOK, ROOT / "docs" / NOTEBOOK_COPY)
-
-
-def link_to_notebook(app: Sphinx, page: str, source: list[str]) -> None:
-    source[0] = source[0].replace(f"{NOTEBOOK})", f"{NOTEBOOK_COPY})")
 
 
 def add_navigation(app: Sphinx, page: str, source: list[str]) -> None:
@@ -91,8 +80,6 @@ def source_pages(app: Sphinx) -> Iterator[tuple[str, dict[str, Any], str]]:
 
 
 def setup(app: Sphinx) -> None:
-    app.connect("builder-inited", copy_notebook)
-    app.connect("source-read", link_to_notebook)
     app.connect("source-read", add_navigation)
     app.connect("source-read", link_to_sources)
     app.connect("html-collect-pages", source_pages)
