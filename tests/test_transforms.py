@@ -271,7 +271,6 @@ TENTHS = [  # each of them is 0.1 for the first element, at x = [1, -1]
     lambda x: ndl.tensor(0.1),
     lambda x: ndl.linspace(0.1, 1, 2),
     lambda x: ndl.arange(0.1, 2),
-    lambda x: ndl.randn(2) * 0 + 0.1,
     assigned,
 ]
 
@@ -317,3 +316,11 @@ def test_float32_stays_float32_inside_a_float64_transform():
 def test_needle_torch_keeps_pytorchs_default_float():
     gradient = ndl.grad(lambda x: (x * x, (x > 0) * 0.1), has_aux=True)
     assert gradient(needle.torch.tensor(1.0).double())[1].dtype == ndl.float32
+
+
+@pytest.mark.parametrize("draw", [ndl.rand, ndl.randn])
+def test_a_seed_gives_the_same_draws_inside_a_transform(draw):
+    ndl.manual_seed(0)
+    outside = draw(3).tolist()
+    ndl.manual_seed(0)
+    assert ndl.grad(lambda x: (x * draw(3)).sum())(np.ones(3)).tolist() == outside

@@ -16,7 +16,7 @@ from needle.autograd.modes import mode
 from needle.autograd.primitives import OnHost
 from needle.backend import Array, Arrays, Device, DType, HostArray, Shape, devices
 from needle.backend.devices import DeviceLike
-from needle.backend.dtypes import as_dtype, default_float, float64, floating, int64
+from needle.backend.dtypes import as_dtype, float32, float64, floating, int64
 from needle.backend.shapes import Sizes, as_shape
 from needle.ops.sorting import top_indices
 
@@ -110,7 +110,7 @@ def _draw(distribution: Distribution, shape: Shape, dtype: DType) -> HostArray:
 
 
 def float_dtype(dtype: DTypeLike | None) -> DType:
-    if (dtype := as_dtype(dtype or default_float.dtype)).kind != "f":
+    if (dtype := as_dtype(dtype or float32)).kind != "f":
         raise TypeError(f"this draws floats, which {dtype} cannot hold; for integers, use randint")
     return dtype
 
