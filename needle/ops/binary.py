@@ -129,12 +129,27 @@ class Power(Elementwise):
         return da, db
 
 
+def _check_not_negative(exponent: HostArray) -> HostArray:
+    if (exponent < 0).any():
+        raise ValueError("power: a negative power of an integer is no integer; make either a float")
+    return exponent
+
+
+def checked_exponent(a: Operand, b: Operand) -> list[Tensor]:
+    """The operands as tensors, unless they are integers and their power would be a fraction."""
+    base, exponent = operands = as_tensors(a, b)
+    if exponent.dtype.kind == "i" and base.dtype.kind != "f":
+        OnHost(_check_not_negative)(exponent)
+    return operands
+
+
 def power(a: Operand, b: Operand) -> Tensor:
     """Raise to a power elementwise, a ** b, with broadcasting.
 
     The derivative of x ** 0 is 0, even at x = 0. The derivative of 0 ** p is 0 for p >= 0.
+    Integers cannot be raised to a tensor of negative integers.
     """
-    return PowerScalar(b)(a) if type(b) in SCALAR_TYPES else Power()(a, b)
+    return PowerScalar(b)(a) if type(b) in SCALAR_TYPES else Power()(*checked_exponent(a, b))
 
 
 class Atan2(Elementwise):

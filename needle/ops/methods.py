@@ -160,7 +160,7 @@ class Methods:
         return inplace.update(binary.remainder, self, divisor)
 
     def __ipow__(self: Tensor, b: Operand) -> Tensor:
-        return inplace.update(binary.power, self, b)
+        return inplace.update(binary.power, *binary.checked_exponent(self, b))
 
     def __getitem__(self: Tensor, key: Any) -> Tensor:
         return indexing.index(self, key)

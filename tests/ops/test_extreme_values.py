@@ -178,3 +178,16 @@ def test_integers_of_any_size_sort_stably(largest, descending):
     values = [0, largest, -largest - 1, 3, largest, 0, -largest - 1]
     expected = sorted(range(7), key=values.__getitem__, reverse=descending)
     assert ndl.argsort(ndl.tensor(values), descending=descending).tolist() == expected
+
+
+def test_a_negative_power_of_an_integer_is_never_rounded_to_zero(backend):
+    assert (10 ** ndl.arange(3)).tolist() == [1, 10, 100]
+    assert (
+        (2.0 ** -ndl.arange(3)).tolist() == (ndl.tensor([1, 2, 4]) ** -1).tolist() == [1, 0.5, 0.25]
+    )
+    with pytest.raises(ValueError, match="negative power"):
+        10 ** -ndl.arange(3)
+    x = ndl.tensor([2, 4])
+    with pytest.raises(ValueError, match="negative power"):
+        x **= -1
+    assert x.tolist() == [2, 4]
