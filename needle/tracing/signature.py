@@ -107,6 +107,9 @@ class Arguments:
         if not arrays:
             return returned(function(*self.args, **self.kwargs))
         proxies = {x: ArrayProxy(x.to(device), is_shared=True) for x in arrays}
+        for x in arrays:
+            if not (device.on_host or x._array.flags.c_contiguous):  # its copy there is contiguous
+                proxies[x].with_unknown_order()
         args, kwargs = _with_proxies((self.args, self.kwargs), map(proxies.get, arrays))
         moved = [proxy.tensor for proxy in proxies.values()]
         before = Arguments(args, kwargs).guard_containers() if self.containers else None
