@@ -1,6 +1,6 @@
 # A CMake toolchain file for the compiler in PyPI's ziglang, which needs no other tool.
 #
-#   cmake -GNinja --toolchain zig.cmake -DZIG=path/to/ziglang/zig [-DZIG_TARGET=x86_64-windows-gnu]
+#   cmake -B build -GNinja --toolchain zig.cmake -DZIG=/path/to/zig [-DZIG_TARGET=x86_64-windows-gnu]
 if(NOT ZIG_TARGET)
   set(ZIG_TARGET native)
 endif()

@@ -173,6 +173,7 @@ def setup(*names: str) -> None:
     stamp = VENV / "installed-needle"
     if not stamp.exists():
         say("Installing needle. Compiling its C++ can take a few minutes.")
+        say("If you have no compiler, pip downloads one for this build.")
         pip_install("--editable", ".")
         stamp.write_bytes(os.fsencode(inputs + build_outputs()))
 

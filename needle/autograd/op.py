@@ -23,6 +23,8 @@ Gradients: TypeAlias = Sequence[Gradient]  # one gradient for each input of an o
 class TensorOp:
     """A differentiable operation on tensors. To add your own, define `compute` and `gradient`.
 
+    An op without a derivative, such as a comparison, sets `differentiable = False` instead.
+
     >>> class Cube(TensorOp):
     ...     def compute(self, x):
     ...         return x**3

@@ -215,7 +215,9 @@ const MapOp& find_map_op(std::string_view name) {
     return ops;
   }();
   auto found = by_name.find(name);
-  require(found != by_name.end(), "map: no such op");
+  if (found == by_name.end())
+    throw std::invalid_argument("map: no such op: " + std::string(name) +
+                                ". If you have just added it, build needle again");
   return *found->second;
 }
 
