@@ -30,8 +30,8 @@ _NOT_DIFFERENTIABLE = {
     "zeros_like", "ones_like", "empty_like", "size", "result_type",
     "argmax", "argmin", "argsort", "nonzero", "count_nonzero",
 }  # fmt: skip
-_WRITERS = {"at", "copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal"}
-_MAKERS = {
+_IN_PLACE = {"at", "copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal"}
+_CREATION_FUNCTIONS = {
     np.zeros, np.ones, np.empty, np.full, np.eye, np.identity, np.arange, np.array, np.asarray
 }  # fmt: skip
 _KEEP_TRACK_OF_ORDER = {shapes.copy, shapes.reshape_method, FUNCTIONS[np.reshape]}
@@ -91,7 +91,7 @@ def call_on_arrays(
         raise TypeError(f"{name} cannot write to a tensor")
     is_differentiable = function.__name__ not in _NOT_DIFFERENTIABLE
     in_graph = [x for x in tensors if has_gradient_to_lose(x) and is_differentiable]
-    if in_graph and (kwargs.get("out") is not None or function.__name__ in _WRITERS):
+    if in_graph and (kwargs.get("out") is not None or function.__name__ in _IN_PLACE):
         raise TypeError(
             f"{name} would drop this tensor's gradient by writing it to a plain array. Write "
             "`a = a + x` for `a += x`, or make the array with np.zeros_like(x) or like=x"
@@ -122,7 +122,7 @@ def _with_tensors(entry: Function | None, function: Function, args: Any, kwargs:
     is_tracked &= function.__name__ not in _NOT_DIFFERENTIABLE
     stays_in_ops = mode.recorded or mode.variables is not None
     stays_in_ops |= any(type(x) in PROXIES for x in leaves)
-    target = args[0] if function.__name__ in _WRITERS else kwargs.get("out")
+    target = args[0] if function.__name__ in _IN_PLACE else kwargs.get("out")
     if any(x.result_class or x is target for x in tensors) or not (is_tracked or stays_in_ops):
         raise Unsupported  # needle.torch's tensors behave as PyTorch's
     args, kwargs = trees.map_leaves(
@@ -140,7 +140,7 @@ def _with_tensors(entry: Function | None, function: Function, args: Any, kwargs:
 def _array_function(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     entry = FUNCTIONS.get(function)
     try:
-        if function in _MAKERS:  # called with like=self
+        if function in _CREATION_FUNCTIONS:  # called with like=self
             return _made_like(self, function, args, kwargs)
         if _OWN_TYPES.issuperset(types):
             return call_entry(entry, args, kwargs)

@@ -18,9 +18,9 @@ from needle.numpy_adapter.proxy import (
     Unsupported,
     asarray,
     computed,
+    dummy_like,
     lifted,
     one_element,
-    outline,
     promoted,
     tensors,
 )
@@ -65,7 +65,7 @@ def _einsum(*args: Any, optimize: Any = False) -> Any:
         equation, operands = ",".join(map(_subscripts, args[1::2])), args[:-1:2]
         equation += f"->{_subscripts(args[-1])}" if len(args) % 2 else ""
     if len(operands) == 1:
-        dummy = outline(operands[0])
+        dummy = dummy_like(operands[0])
         if np.may_share_memory(dummy, np.einsum(equation, dummy)):
             return operands[0].view_by(partial(ops.einsum, equation))
     parts = promoted(*operands)

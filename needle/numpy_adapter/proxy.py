@@ -346,7 +346,7 @@ def check_plain(user: str, array: Any) -> None:
         raise TypeError(f"{user}: pass a plain array, not a {type(array).__name__}: np.asarray(x)")
 
 
-# What the tables are written with
+# Helpers for the tables of functions
 
 
 def asarray(x: Any) -> Any:
@@ -364,7 +364,7 @@ def asarray(x: Any) -> Any:
     return np.asarray(array)
 
 
-def held(dtype: Any) -> DType:
+def supported_dtype(dtype: Any) -> DType:
     """The dtype, if a tensor can hold it."""
     dtype = np.dtype(dtype)
     try:
@@ -379,9 +379,9 @@ def tensors(*operands: Any, dtype: Any = None) -> list[Tensor]:
     if (device := next((x.device for x in arrays if type(x) in PROXIES), None)) is None:
         raise Unsupported
     if dtype is not None:
-        dtype = held(dtype)
+        dtype = supported_dtype(dtype)
     found = [
-        x.operand() if type(x) in PROXIES else copy_of(x, device, dtype or held(x.dtype))
+        x.operand() if type(x) in PROXIES else copy_of(x, device, dtype or supported_dtype(x.dtype))
         for x in arrays
     ]
     return found if dtype is None else [x if x.dtype == dtype else x.to(dtype) for x in found]
@@ -399,10 +399,10 @@ def lifted(x: Any, like: Any) -> Any:
     x = asarray(x)
     if type(x) is ArrayProxy:
         return x
-    return ordered_as(ArrayProxy(copy_of(x, like.device, held(x.dtype))), x)
+    return ordered_as(ArrayProxy(copy_of(x, like.device, supported_dtype(x.dtype))), x)
 
 
-def plain(tree: Any) -> Any:
+def concrete(tree: Any) -> Any:
     """The values of settings, such as counts, that decide a shape. `jit` cannot replay this."""
     return trees.map_leaves(
         lambda x: np.asarray(x) if isinstance(x, Tensor) else x, unwrapped(tree)
@@ -414,6 +414,6 @@ def one_element(x: Any) -> Any:
     return x if x is None or type(x) in NUMBERS else np.ones(1, x.dtype)
 
 
-def outline(x: Any) -> Any:
+def dummy_like(x: Any) -> Any:
     """A dummy of the same shape and dtype, which takes no memory."""
     return np.broadcast_to(np.zeros((), x.dtype), x.shape) if type(x) in PROXIES else x

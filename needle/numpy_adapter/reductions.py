@@ -15,10 +15,10 @@ from needle.numpy_adapter.proxy import (
     Unsupported,
     asarray,
     computed,
-    held,
+    concrete,
+    dummy_like,
     one_element,
-    outline,
-    plain,
+    supported_dtype,
     tensors,
 )
 from needle.numpy_adapter.shapes import flattened_unless
@@ -30,7 +30,7 @@ def _accumulator(function: Function, a: Any, dtype: Any) -> Tensor:
     (x,) = tensors(a)
     if dtype is None and x.dtype.kind == "f":
         return x
-    return x.to(held(function(one_element(x), dtype=dtype).dtype))
+    return x.to(supported_dtype(function(one_element(x), dtype=dtype).dtype))
 
 
 def _accumulating(function: Function, reduce: Function) -> Function:
@@ -62,7 +62,7 @@ def _on_host(function: Function, count: int = 1) -> Function:
     def entry(*args: Any, **kwargs: Any) -> Any:
         if len(args) < count:
             raise Unsupported
-        settings, options = plain((args[count:], kwargs))
+        settings, options = concrete((args[count:], kwargs))
         op = OnHost(lambda *arrays: function(*arrays, *settings, **options))
         return computed(op(*tensors(*args[:count])))
 
@@ -125,7 +125,7 @@ def _scan(ufunc: np.ufunc, a: Any, axis: int | None = None, dtype: Any = None) -
 
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     if n <= 0:
-        return a if n == 0 else np.diff(outline(a), n)
+        return a if n == 0 else np.diff(dummy_like(a), n)
     a = asarray(a)
     axis = normalize_axis_index(axis, a.ndim)
     if prepend is not None or append is not None:
@@ -181,7 +181,7 @@ def _sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None
 
 def _partition(a: Any, kth: Any, axis: int | None = -1) -> Any:
     """It sorts, which meets the definition. numpy promises no order within the parts."""
-    np.partition(outline(a), plain(kth), axis)
+    np.partition(dummy_like(a), concrete(kth), axis)
     return _sort(a, axis)
 
 
@@ -198,11 +198,11 @@ def _sorted_first(a: Any, axis: Any) -> Any:
 def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     ordered = _sorted_first(asarray(a), axis)
     middle = np.mean(ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1], 0)
-    return middle.reshape(np.any(outline(a), axis, keepdims=True).shape) if keepdims else middle
+    return middle.reshape(np.any(dummy_like(a), axis, keepdims=True).shape) if keepdims else middle
 
 
 def _quantile(function: Function, whole: int, a: Any, q: Any, axis: Any = None) -> Any:
-    a, q = asarray(a), plain(q)
+    a, q = asarray(a), concrete(q)
     dtype = function(one_element(a), q).dtype
     ordered = _sorted_first(a, axis).astype(float)
     position = np.asarray(q) / whole * (len(ordered) - 1)

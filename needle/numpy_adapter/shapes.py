@@ -1,4 +1,4 @@
-"""numpy's functions that make arrays, view them, join them, or copy their values about."""
+"""numpy's functions that create, view, join and gather from arrays."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -23,22 +23,22 @@ from needle.numpy_adapter.proxy import (
     as_proxy,
     asarray,
     computed,
-    held,
+    concrete,
+    dummy_like,
     is_contiguous,
     lifted,
-    outline,
-    plain,
     promoted,
+    supported_dtype,
     tensors,
 )
 from needle.ops.shapes import along
 from needle.utils import trees
 
-# Making
+# Creation
 
 
 def _filled_like(value: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Any:
-    dtype = held(a.dtype if dtype is None else dtype)
+    dtype = supported_dtype(a.dtype if dtype is None else dtype)
     return ArrayProxy(Full(a.shape if shape is None else as_shape(shape), value, dtype, a.device)())
 
 
@@ -57,7 +57,7 @@ def _full(
 
 
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
-    if (dtype := held(dtype)) == x.dtype:
+    if (dtype := supported_dtype(dtype)) == x.dtype:
         return x.__copy__() if copy else x
     return as_proxy(x.operand().to(dtype), type(x) is ScalarProxy)
 
@@ -87,7 +87,7 @@ def _permuting(function: Function) -> Function:
 
 def _reshaping(function: Function) -> Function:
     def entry(a: Any, *args: Any, **kwargs: Any) -> Any:
-        shape = function(outline(a), *args, **kwargs).shape
+        shape = function(dummy_like(a), *args, **kwargs).shape
         return asarray(a).view_by(ops.shapes.Reshape(shape))
 
     return entry
@@ -145,7 +145,7 @@ def _split(function: Function, ary: Any, indices_or_sections: Any, axis: int = 0
     if type(ary) not in PROXIES:
         raise Unsupported
     axis = normalize_axis_index(axis, ary.ndim)
-    pieces = function(np.arange(ary.shape[axis]), plain(indices_or_sections))
+    pieces = function(np.arange(ary.shape[axis]), concrete(indices_or_sections))
     return [ary[along(axis, slice(x[0], x[-1] + 1) if len(x) else slice(0))] for x in pieces]
 
 
@@ -166,7 +166,7 @@ def _broadcast_arrays(*args: Any) -> Any:
 
 def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> Any:
     vectors = _all_lifted(xi)
-    dummies = np.meshgrid(*map(outline, vectors), sparse=True, indexing=indexing)
+    dummies = np.meshgrid(*map(dummy_like, vectors), sparse=True, indexing=indexing)
     grids = [x.reshape(y.shape) for x, y in zip(vectors, dummies, strict=True)]
     return tuple(x.copy() if copy else x for x in (grids if sparse else _broadcast_arrays(*grids)))
 
@@ -195,7 +195,7 @@ def _column_stack(tup: Any) -> Any:
     return np.concatenate([x.reshape(-1, 1) if x.ndim < 2 else x for x in map(asarray, tup)], 1)
 
 
-# Copying values about
+# Gathering
 
 
 def _gathered(function: Function, *values: Tensor) -> Tensor:
@@ -211,14 +211,14 @@ def _gathered(function: Function, *values: Tensor) -> Tensor:
 
 def _copying(function: Function) -> Function:
     def entry(a: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = plain((args, kwargs))
+        args, kwargs = concrete((args, kwargs))
         return ArrayProxy(_gathered(lambda x: function(x, *args, **kwargs), *tensors(a)))
 
     return entry
 
 
 def _windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
-    sizes = sliding_window_view(outline(x), window_shape, axis).shape[x.ndim :]
+    sizes = sliding_window_view(dummy_like(x), window_shape, axis).shape[x.ndim :]
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
     for i, size in zip(axes, sizes, strict=True):
         x = x.view_by(ops.shapes.Windows(i, size, 1), is_writable=False)
@@ -234,7 +234,7 @@ def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
 
 def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     parts = tensors(arr, values, dtype=asarray(arr).dtype)
-    return ArrayProxy(_gathered(lambda x, y: np.insert(x, plain(obj), y, axis), *parts))
+    return ArrayProxy(_gathered(lambda x, y: np.insert(x, concrete(obj), y, axis), *parts))
 
 
 def _block(arrays: Any) -> Any:
@@ -247,7 +247,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
         raise Unsupported
     if constant_values is None:
         return _copying(np.pad)(array, pad_width, mode)
-    parts, widths = tensors(array, constant_values, dtype=array.dtype), plain(pad_width)
+    parts, widths = tensors(array, constant_values, dtype=array.dtype), concrete(pad_width)
     return ArrayProxy(_gathered(lambda x, y: np.pad(x, widths, mode, constant_values=y), *parts))
 
 
@@ -276,7 +276,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Any:
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return _roll(np.ravel(a), shift, 0).reshape(a.shape)
-    shifts, axes = (x.ravel().tolist() for x in np.broadcast_arrays(plain(shift), axis))
+    shifts, axes = (x.ravel().tolist() for x in np.broadcast_arrays(concrete(shift), axis))
     return ArrayProxy(ops.roll(a.operand(), shifts, axes))
 
 
@@ -313,23 +313,23 @@ def add_at(a: Any, indices: Any, b: Any) -> None:
 def _bincount(x: Any, weights: Any, minlength: int = 0) -> Any:
     if weights is None:
         raise Unsupported
-    length = len(np.bincount(x := plain(x), minlength=minlength))
+    length = len(np.bincount(x := concrete(x), minlength=minlength))
     add_at(totals := lifted(np.zeros(length), weights), x, weights)
     return totals
 
 
-def _of_outline(function: Function) -> Function:
-    return lambda *args, **kwargs: function(*map(outline, args), **kwargs)
+def _on_dummies(function: Function) -> Function:
+    return lambda *args, **kwargs: function(*map(dummy_like, args), **kwargs)
 
 
-_OF_OUTLINES: Sequence[Any] = (
+_METADATA_FUNCTIONS: Sequence[Any] = (
     np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj,
     np.diag_indices_from, np.triu_indices_from, np.tril_indices_from,
 )  # fmt: skip
 _PERMUTING = np.transpose, np.swapaxes, np.moveaxis, np.rollaxis, np.matrix_transpose
 
 FUNCTIONS: dict[Any, Function] = {
-    **{f: _of_outline(f) for f in _OF_OUTLINES},
+    **{f: _on_dummies(f) for f in _METADATA_FUNCTIONS},
     np.zeros_like: partial(_filled_like, 0),
     np.empty_like: partial(_filled_like, 0),
     np.ones_like: partial(_filled_like, 1),

@@ -19,8 +19,8 @@ from needle.numpy_adapter.proxy import (
     Unsupported,
     asarray,
     computed,
-    held,
     one_element,
+    supported_dtype,
     tensors,
 )
 
@@ -165,10 +165,10 @@ def _in_numpys_dtypes(numpys: Function, ours: Function, *operands: Any) -> Any:
     operands = tuple(map(_weak, operands))
     with np.errstate(all="ignore"):
         dummies = list(map(one_element, operands))
-        result = held(numpys(*dummies).dtype)
+        result = supported_dtype(numpys(*dummies).dtype)
     working = result
     if result == bool_:
-        working = held(np.result_type(*(x for x in dummies if x is not None)))
+        working = supported_dtype(np.result_type(*(x for x in dummies if x is not None)))
     return computed(ours(*(_operand(x, working) for x in operands)).to(result))
 
 
@@ -201,7 +201,7 @@ def _where(condition: Any, x: Any, y: Any, /) -> Any:
     dtype = np.result_type(one_element(x), one_element(y))
     x, y = (np.array(z, dtype) if type(z) in NUMBERS else z for z in (x, y))
     condition, x, y = tensors(condition, x, y)
-    return ArrayProxy(ops.where(condition, x.to(held(dtype)), y.to(dtype)))
+    return ArrayProxy(ops.where(condition, x.to(supported_dtype(dtype)), y.to(dtype)))
 
 
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
