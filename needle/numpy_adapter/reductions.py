@@ -112,15 +112,16 @@ def _cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> Any:
 
 
 def _scan(ufunc: np.ufunc, a: Any, axis: int | None = None, dtype: Any = None) -> Any:
-    """`ufunc.accumulate` for an associative ufunc, in steps that double the reach of each value."""
+    """`ufunc.accumulate` for an associative ufunc."""
     a, axis = flattened_unless(axis, a)
-    a, reach = a.astype(ufunc.accumulate(one_element(a), dtype=dtype).dtype), 1
-    if ufunc is np.multiply and a.dtype.kind == "f":
-        return ArrayProxy(ops.reductions.CumulativeProduct(axis)(a.operand()))
-    while reach < a.shape[axis]:
-        combined = ufunc(a[along(axis, slice(-reach))], a[along(axis, slice(reach, None))])
-        a, reach = np.concatenate([a[along(axis, slice(reach))], combined], axis), 2 * reach
-    return a
+    x = a.astype(ufunc.accumulate(one_element(a), dtype=dtype).dtype).operand()
+    if ufunc is np.multiply and x.dtype.kind == "f":
+        return ArrayProxy(ops.reductions.CumulativeProduct(axis)(x))
+
+    def combine(earlier: Tensor, later: Tensor) -> Any:
+        return ufunc(ArrayProxy(earlier), ArrayProxy(later)).operand()
+
+    return ArrayProxy(ops.reductions.associative_scan(combine, x, axis))
 
 
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:

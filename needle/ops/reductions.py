@@ -6,6 +6,7 @@ They take `axes` and `keepdims`, numpy's `axis`, or PyTorch's `dim` and `keepdim
 import builtins
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, overload
 
 import numpy as np
@@ -517,13 +518,20 @@ class CumulativeProductGradient(Composite):
         return where(zeros == 0, before_zero, at_zero).to(grad.dtype)
 
 
+def associative_scan(combine: Callable[[Tensor, Tensor], Tensor], x: Tensor, axis: int) -> Tensor:
+    """The Hillis-Steele inclusive scan: log2(n) calls of `combine(earlier, later)`."""
+    step = 1
+    while step < x.shape[axis]:
+        combined = combine(x[along(axis, slice(-step))], x[along(axis, slice(step, None))])
+        x, step = cat([x[along(axis, slice(step))], combined], axis), step * 2
+    return x
+
+
 def products_by_doubling(x: Tensor, axis: int) -> Tensor:
     """A parallel scan, for integers and for higher derivatives. Each round doubles the factors."""
-    dtype, step = x.dtype, 1
+    dtype = x.dtype
     x = (x.double() if dtype.kind == "f" else x.long()).clone()
-    while step < x.shape[axis]:
-        later = x[along(axis, slice(step, None))] * x[along(axis, slice(-step))]
-        x, step = cat([x[along(axis, slice(step))], later], axis), step * 2
+    x = associative_scan(lambda earlier, later: later * earlier, x, axis)
     return x.to(dtype) if dtype.kind == "f" else x
 
 
